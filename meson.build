@@ -1,0 +1,18 @@
+project('weir', 'c',
+  version: '0.1.0',
+  license: 'BSD-2-Clause',
+  meson_version: '>=1.0',
+  default_options: ['c_std=gnu17', 'buildtype=debugoptimized', 'warning_level=2'])
+
+cc = meson.get_compiler('c')
+add_project_arguments('-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', language: 'c')
+
+# Tests are spared these.
+strict_warnings = cc.get_supported_arguments(
+  '-Wconversion', '-Wshadow', '-Wformat=2', '-Wmissing-prototypes', '-Wstrict-prototypes', '-Wundef', '-Wvla',
+  '-Wwrite-strings')
+
+threads = dependency('threads')
+
+subdir('src')
+subdir('tests')

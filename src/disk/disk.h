@@ -1,0 +1,163 @@
+/*
+ * A disk: the one interface that every way in uses.
+ *
+ * A disk starts no thread and reads no clock. Requests come from any thread, and a hit finishes on that thread. All
+ * else happens in disk_poll, on the disk's *home thread*: the one that its stores belong to.
+ */
+#pragma once
+
+#include "base/failure.h"
+#include "store/layout.h"
+#include "store/store.h"
+
+#include <stddef.h>
+
+struct budget;
+struct disk;
+
+enum durability { DURABILITY_SAFE, DURABILITY_THROUGH };
+
+/* What the disk needs from whoever runs it. Each is called from any thread, maybe under the disk's lock. */
+struct disk_host {
+    uint64_t (*now_ns)(struct disk_host *host);
+    /* Asks for a disk_poll soon. */
+    void (*wake)(struct disk_host *host);
+    /* Optional: a store began to fail with this negative errno, or (0) has caught up again. */
+    void (*health_changed)(struct disk_host *host, const struct store *store, int error);
+    /* Optional: called before each store to the arena's metadata, which is where the simulator kills the worker. */
+    void (*before_arena_store)(struct disk_host *host);
+};
+
+struct disk_config {
+    struct disk_host *host;
+    struct budget *budget; /* cache/budget.h; it may be shared, and outlives the disk */
+    int arena_fd;          /* from disk_create_arena; it stays the caller's */
+    bool wired;            /* allocate and lock the whole arena now */
+    bool read_only;
+
+    struct store *stores[LAYOUT_MAX_MEMBERS]; /* they stay the caller's; none makes a memory disk */
+    unsigned store_count;
+    uint64_t stripe_bytes;
+
+    enum durability durability;
+    uint64_t delay_ns;         /* the age at which dirty data is written */
+    uint64_t store_timeout_ns; /* how long a store may keep failing before waiting requests get its error */
+};
+
+#define DISK_MAX_BYTES (UINT64_C(1) << 52)
+#define DISK_MIN_MEMORY_BYTES (UINT64_C(64) << 10) /* what the engine can work in; it is not quick */
+#define DISK_MAX_MEMORY_BYTES (UINT64_C(1) << 42)
+
+/* Makes an empty arena for a disk that may hold up to memory_bytes of data. Returns a memfd or a negative errno. */
+int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_bytes, struct failure *failure);
+
+/* Serves whatever the arena holds: nothing if it is new, or else all that an earlier worker acknowledged. */
+int disk_open(const struct disk_config *config, struct disk **disk, struct failure *failure);
+
+/*
+ * Writes nothing and forgets parked requests; the arena keeps its contents. Close the stores first, so that none of
+ * their operations is in flight, and the disk last.
+ */
+void disk_close(struct disk *disk);
+
+/*
+ * Does the background work, on the home thread, and returns when it next wants to run, or NEVER_NS. Call it once after
+ * disk_open, then at that time and after each `wake`. The disk submits to its stores nowhere else, and the first call
+ * tells it that no I/O of an earlier worker is still in flight.
+ */
+uint64_t disk_poll(struct disk *disk);
+
+uint64_t disk_size(const struct disk *disk);
+bool disk_is_read_only(const struct disk *disk);
+
+enum disk_op {
+    DISK_READ,
+    DISK_WRITE,
+    DISK_ZERO,     /* always quick: it writes no data before it is acknowledged */
+    DISK_TRIM,     /* a zero, except that a store which cannot zero cheaply may later show other bytes there */
+    DISK_FLUSH,    /* what the durability mode promises; offset and length are ignored */
+    DISK_SYNC,     /* all that was acknowledged before it is durable, in any mode */
+    DISK_PREFETCH, /* brings the range into the cache, as far as it fits */
+    DISK_EXTENTS,  /* describes the range from its start: at least one byte, and no more than was asked */
+};
+
+enum {
+    DISK_FUA = 1,     /* write, zero, trim: a flush follows before it is acknowledged */
+    DISK_NO_HOLE = 2, /* zero: the store stays allocated */
+};
+
+/*
+ * Any offset, length and alignment inside the disk. Errors: -EINVAL outside the disk, -EROFS, -ENOSPC from a memory
+ * disk at its budget, or a store's own. A write that fails may have changed any part of its range.
+ */
+struct disk_request {
+    enum disk_op op;
+    unsigned flags;
+    uint64_t offset, length;
+    const struct iovec *segments; /* read, write: at least `length` bytes, which stay put until the request ends */
+    struct extent *extents;       /* extents: room for extent_room of them, at least one */
+    uint32_t extent_room;
+    void (*done)(struct disk_request *request);
+
+    int error; /* the result: 0 or a negative errno */
+    uint32_t extent_count;
+
+    struct disk_progress { /* the disk's own; disk_submit resets it */
+        TAILQ_ENTRY(disk_request) link;
+        uint64_t done_bytes, segment_start, ticket_ns, parked_ns, failing_since_ns, uncached_end;
+        uint32_t segment;
+    } progress;
+};
+
+/*
+ * Returns true if the request has ended; `done` is then not called. Otherwise it is parked, and `done` is called once,
+ * from disk_poll on the home thread with no lock held, perhaps before this returns. Never blocks on a store.
+ */
+bool disk_submit(struct disk *disk, struct disk_request *request);
+
+/*
+ * Reading without a copy, for the length of one non-blocking system call. A pinned frame's bytes do not change.
+ * The caller sets the arrays and `room`; each 4 KiB page takes at most one entry of each array.
+ */
+struct disk_pins {
+    struct iovec *segments;
+    uint32_t *frames;
+    uint32_t segment_count, frame_count, room;
+};
+
+/*
+ * Appends the longest start of the range that is cached and fits, and returns its length, which may be 0: use
+ * DISK_READ for the rest. The range is inside the disk. Between calls the caller may append segments of its own.
+ */
+size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_pins *pins);
+
+/* Releases every frame, and sets both counts to 0. */
+void disk_unpin(struct disk *disk, struct disk_pins *pins);
+
+struct device_stats {
+    uint64_t in_flight_bytes, window_bytes;
+    uint64_t bytes_per_second, latency_ns; /* measured on writes; 0 until then */
+    uint64_t read_bytes, written_bytes, reads, writes, flushes, errors;
+    int error; /* why it is failing, as a negative errno; 0 when it is healthy */
+    uint64_t failing_ns;
+};
+
+struct disk_stats {
+    uint64_t size_bytes, memory_bytes, resident_bytes;
+    uint64_t dirty_bytes;     /* data that is not yet durable; 0 for a memory disk */
+    uint64_t zeroing_bytes;   /* zeroes and trims that are not yet durable */
+    uint64_t in_flight_bytes; /* writes */
+    uint64_t oldest_dirty_ns; /* an age */
+    uint64_t dirty_low_bytes, dirty_high_bytes, dirty_throttle_bytes, dirty_limit_bytes;
+    uint64_t hit_bytes, miss_bytes, written_bytes; /* by clients, since disk_open */
+    unsigned device_count;
+    struct device_stats devices[LAYOUT_MAX_MEMBERS];
+};
+
+void disk_get_stats(struct disk *disk, struct disk_stats *stats);
+
+/* For tests: checks every structure against every other. Returns NULL, or the rule that is broken. */
+const char *disk_check(struct disk *disk);
+
+/* For tests: how many frames are pinned by readers and by writes in flight. */
+uint32_t disk_pinned_frames(struct disk *disk);

@@ -1,0 +1,23 @@
+/* A regular file or a block device as a store. */
+#pragma once
+
+#include "base/failure.h"
+#include "base/loop.h"
+#include "store/store.h"
+
+struct file_options {
+    const char *path;
+    bool read_only;
+    uint64_t create_bytes; /* if not 0 and the file is missing, file_claim creates it, sparse and durably */
+};
+
+/*
+ * Takes the store for this server: refuses a directory, a mounted device, or a file that another server or QEMU holds.
+ * Returns a descriptor that keeps others out until its last copy closes, and through which no I/O is done; or a
+ * negative errno, which is -EBUSY when somebody else has the store.
+ */
+int file_claim(const struct file_options *options, bool *created, struct failure *failure);
+
+/* Opens a claimed store afresh, for I/O on `loop`. */
+int file_open(const struct file_options *options, int claim_fd, struct loop *loop, struct store **store,
+              struct failure *failure);
