@@ -116,6 +116,12 @@ struct disk_request {
 bool disk_submit(struct disk *disk, struct disk_request *request);
 
 /*
+ * While writes are held, every write, zero and trim parks where it is, unacknowledged. A stop holds them and then
+ * syncs; if the sync fails it lets them go, and clients have seen only a pause.
+ */
+void disk_hold_writes(struct disk *disk, bool hold);
+
+/*
  * Reading without a copy, for the length of one non-blocking system call. A pinned frame's bytes do not change.
  * The caller sets the arrays and `room`; each 4 KiB page takes at most one entry of each array.
  */
