@@ -1,0 +1,236 @@
+#include "base/loop.h"
+
+#include "base/clock.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+enum { EVENTS_PER_WAIT = 64 };
+
+struct loop {
+    int epoll_fd;
+    struct loop_watch doorbell; /* an eventfd, rung only while the loop sleeps */
+    struct loop_watch alarm;    /* a timerfd, since epoll's own timeout counts milliseconds */
+    uint64_t alarm_ns;
+
+    LIST_HEAD(, loop_timer) timers; /* soonest first */
+    struct epoll_event events[EVENTS_PER_WAIT];
+    int event_count;
+
+    _Atomic(struct loop_task *) tasks; /* newest first */
+    atomic_bool sleeping, stopping;
+};
+
+static void clear_counter(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    eventfd_t count;
+    (void)eventfd_read(watch->fd, &count);
+}
+
+static void alarm_rang(struct loop_watch *watch, uint32_t events)
+{
+    clear_counter(watch, events);
+    CONTAINER_OF(watch, struct loop, alarm)->alarm_ns = NEVER_NS;
+}
+
+static int open_descriptors(struct loop *loop)
+{
+    loop->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    if (loop->epoll_fd < 0)
+        return -errno;
+    loop->doorbell.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (loop->doorbell.fd < 0)
+        return -errno;
+    loop->alarm.fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    if (loop->alarm.fd < 0)
+        return -errno;
+    int error = loop_add(loop, &loop->doorbell, EPOLLIN);
+    return error ? error : loop_add(loop, &loop->alarm, EPOLLIN);
+}
+
+int loop_create(struct loop **loop)
+{
+    struct loop *made = calloc(1, sizeof *made);
+    if (!made)
+        return -ENOMEM;
+    made->doorbell = (struct loop_watch){.ready = clear_counter, .fd = -1};
+    made->alarm = (struct loop_watch){.ready = alarm_rang, .fd = -1};
+    made->alarm_ns = NEVER_NS;
+    int error = open_descriptors(made);
+    if (error) {
+        loop_destroy(made);
+        return error;
+    }
+    *loop = made;
+    return 0;
+}
+
+void loop_destroy(struct loop *loop)
+{
+    if (!loop)
+        return;
+    const int descriptors[] = {loop->alarm.fd, loop->doorbell.fd, loop->epoll_fd};
+    for (size_t i = 0; i < COUNT_OF(descriptors); i++)
+        if (descriptors[i] >= 0)
+            close(descriptors[i]);
+    free(loop);
+}
+
+static int control(struct loop *loop, int operation, struct loop_watch *watch, uint32_t events)
+{
+    struct epoll_event event = {.events = events, .data.ptr = watch};
+    return epoll_ctl(loop->epoll_fd, operation, watch->fd, &event) < 0 ? -errno : 0;
+}
+
+int loop_add(struct loop *loop, struct loop_watch *watch, uint32_t events)
+{
+    return control(loop, EPOLL_CTL_ADD, watch, events);
+}
+
+int loop_change(struct loop *loop, struct loop_watch *watch, uint32_t events)
+{
+    return control(loop, EPOLL_CTL_MOD, watch, events);
+}
+
+void loop_remove(struct loop *loop, struct loop_watch *watch)
+{
+    (void)control(loop, EPOLL_CTL_DEL, watch, 0);
+    /* The caller may free the watch while an event for it still awaits its turn. */
+    for (int i = 0; i < loop->event_count; i++)
+        if (loop->events[i].data.ptr == watch)
+            loop->events[i].data.ptr = NULL;
+}
+
+void loop_set_timer(struct loop *loop, struct loop_timer *timer, uint64_t due_ns)
+{
+    if (timer->armed)
+        LIST_REMOVE(timer, link);
+    timer->due_ns = due_ns;
+    timer->armed = due_ns != NEVER_NS;
+    if (!timer->armed)
+        return;
+
+    struct loop_timer *before = NULL;
+    for (struct loop_timer *at = LIST_FIRST(&loop->timers); at && at->due_ns <= due_ns; at = LIST_NEXT(at, link))
+        before = at;
+    if (before)
+        LIST_INSERT_AFTER(before, timer, link);
+    else
+        LIST_INSERT_HEAD(&loop->timers, timer, link);
+}
+
+/*
+ * A poster publishes its task and then reads `sleeping`; the loop sets `sleeping` and then looks for tasks. All four
+ * are sequentially consistent, so at least one side sees the other.
+ */
+static void wake(struct loop *loop)
+{
+    if (atomic_load(&loop->sleeping) && atomic_exchange(&loop->sleeping, false))
+        (void)eventfd_write(loop->doorbell.fd, 1);
+}
+
+void loop_post(struct loop *loop, struct loop_task *task)
+{
+    if (atomic_exchange(&task->posted, true))
+        return;
+    struct loop_task *newest = atomic_load(&loop->tasks);
+    do
+        task->next = newest;
+    while (!atomic_compare_exchange_weak(&loop->tasks, &newest, task));
+    wake(loop);
+}
+
+void loop_stop(struct loop *loop)
+{
+    atomic_store(&loop->stopping, true);
+    wake(loop);
+}
+
+/* Tasks that these post wait for the next turn, so that a busy one cannot starve descriptors. */
+static void run_tasks(struct loop *loop)
+{
+    if (!atomic_load(&loop->tasks))
+        return;
+    struct loop_task *oldest = NULL;
+    for (struct loop_task *task = atomic_exchange(&loop->tasks, NULL), *next; task; task = next) {
+        next = task->next;
+        task->next = oldest;
+        oldest = task;
+    }
+    for (struct loop_task *task = oldest, *next; task; task = next) {
+        next = task->next;
+        /* An exchange, to acquire what was written by posters that found the task already posted. */
+        (void)atomic_exchange(&task->posted, false);
+        task->run(task);
+    }
+}
+
+/* Runs no more timers than were due at the start, so that one which re-arms itself in the past starves nothing. */
+static void run_timers(struct loop *loop)
+{
+    if (LIST_EMPTY(&loop->timers))
+        return;
+    uint64_t now_ns = clock_now_ns();
+    size_t due = 0;
+    for (struct loop_timer *at = LIST_FIRST(&loop->timers); at && at->due_ns <= now_ns; at = LIST_NEXT(at, link))
+        due++;
+    for (; due > 0; due--) {
+        struct loop_timer *timer = LIST_FIRST(&loop->timers);
+        if (!timer || timer->due_ns > now_ns)
+            return;
+        loop_set_timer(loop, timer, NEVER_NS);
+        timer->expired(timer);
+    }
+}
+
+/* An alarm that is too early is left alone: one idle wake-up is cheaper than a system call each time a timer moves. */
+static void set_alarm(struct loop *loop)
+{
+    const struct loop_timer *soonest = LIST_FIRST(&loop->timers);
+    if (!soonest || soonest->due_ns >= loop->alarm_ns)
+        return;
+    loop->alarm_ns = MAX(soonest->due_ns, 1); /* 0 would disarm it */
+    struct itimerspec setting = {
+        .it_value = {.tv_sec = (time_t)(loop->alarm_ns / SECOND_NS), .tv_nsec = (long)(loop->alarm_ns % SECOND_NS)}};
+    (void)timerfd_settime(loop->alarm.fd, TFD_TIMER_ABSTIME, &setting, NULL);
+}
+
+static bool has_work(struct loop *loop)
+{
+    return atomic_load(&loop->tasks) || atomic_load(&loop->stopping);
+}
+
+static void collect_events(struct loop *loop)
+{
+    set_alarm(loop);
+    atomic_store(&loop->sleeping, true);
+    int count = epoll_wait(loop->epoll_fd, loop->events, EVENTS_PER_WAIT, has_work(loop) ? 0 : -1);
+    atomic_store(&loop->sleeping, false);
+    loop->event_count = MAX(count, 0);
+}
+
+static void run_watches(struct loop *loop)
+{
+    for (int i = 0; i < loop->event_count; i++) {
+        struct loop_watch *watch = loop->events[i].data.ptr;
+        if (watch)
+            watch->ready(watch, loop->events[i].events);
+    }
+    loop->event_count = 0;
+}
+
+void loop_run(struct loop *loop)
+{
+    do {
+        collect_events(loop);
+        run_watches(loop);
+        run_timers(loop);
+        run_tasks(loop);
+    } while (!atomic_load(&loop->stopping));
+    atomic_store(&loop->stopping, false);
+}

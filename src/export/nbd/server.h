@@ -1,0 +1,38 @@
+/* The NBD server. docs/nbd.md lists its features and limits. */
+#pragma once
+
+#include "base/failure.h"
+
+struct disk;
+struct loop;
+struct nbd_server;
+
+struct nbd_export {
+    const char *name; /* a server with one export also answers to the empty name */
+    struct disk *disk;
+};
+
+/* Both arrays are copied. The names, disks and loops stay the caller's, and outlive the server. */
+struct nbd_server_config {
+    const struct nbd_export *exports;
+    unsigned export_count;
+    struct loop *const *loops; /* each is run by a thread of the caller's; the first also accepts */
+    unsigned loop_count;
+};
+
+int nbd_server_create(const struct nbd_server_config *config, struct nbd_server **server, struct failure *failure);
+
+/*
+ * Accepts clients from a listening Unix or TCP socket, which it makes non-blocking and which stays the caller's. Call
+ * it before the first loop runs, or on that loop's thread.
+ */
+int nbd_server_listen(struct nbd_server *server, int listening_fd, struct failure *failure);
+
+/* How many clients are connected. From any thread. */
+unsigned nbd_server_connection_count(const struct nbd_server *server);
+
+/*
+ * Closes every connection and frees everything, parked requests included. Call it once the loops and the disks' home
+ * threads have stopped for good, and before loop_destroy. After it the disks may only be closed.
+ */
+void nbd_server_destroy(struct nbd_server *server);
