@@ -1,7 +1,11 @@
+base_needs = [threads, dependency('mount')]
 base_library = static_library('base',
   files(
     'failure.c',
     'loop.c',
+    'log.c',
+    'memory_limit.c',
+    'units.c',
   ),
-  c_args: strict_warnings, include_directories: src_include, dependencies: threads)
-base = declare_dependency(link_with: base_library, include_directories: src_include, dependencies: threads)
+  c_args: strict_warnings, include_directories: src_include, dependencies: base_needs)
+base = declare_dependency(link_with: base_library, include_directories: src_include, dependencies: base_needs)
