@@ -15,4 +15,6 @@ strict_warnings = cc.get_supported_arguments(
 threads = dependency('threads')
 
 subdir('src')
-subdir('tests')
+if dependency('cmocka', required: get_option('tests')).found()
+  subdir('tests')
+endif

@@ -1,0 +1,40 @@
+"""Fixtures and markers of the system tests. harness.py has the rest.
+
+def test_a_write_reads_back(rig):
+    disk = rig.serve("--size", "16M").connect()
+    disk.pwrite(b"hello", 0)
+    assert disk.pread(5, 0) == b"hello"
+
+$WEIR names the binary under test. pyproject.toml has the markers, and the time limit that
+`@pytest.mark.timeout(SECONDS)` overrides.
+"""
+
+import functools
+import os
+import re
+
+import pytest
+
+from harness import WEIR, Rig
+
+
+@functools.cache
+def is_sanitized():
+    return re.search(rb"__[at]san_init", WEIR.read_bytes()) is not None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root") and os.geteuid() != 0:
+        pytest.skip("needs root")
+    if item.get_closest_marker("unsanitized") and is_sanitized():
+        pytest.skip("makes no sense under a sanitizer")
+
+
+@pytest.fixture(autouse=True)
+def rig():
+    """Every test has one, so that none can reach the user's own disks. A sanitizer's report fails the test."""
+    with Rig() as rig:
+        yield rig
+        # pytest shows this only for a test that failed.
+        for process in rig.processes:
+            print(f"--- {' '.join(process.command)}\n{process.log}")
