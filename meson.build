@@ -15,6 +15,7 @@ strict_warnings = cc.get_supported_arguments(
 threads = dependency('threads')
 
 subdir('src')
+subdir('bench')
 if dependency('cmocka', required: get_option('tests')).found()
   subdir('tests')
 endif
