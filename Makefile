@@ -2,18 +2,31 @@
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all test lint format clean
+.PHONY: all demo test bench lint format clean
+
+# $(call build,LISTS): installs the packages of these lists too, in one step, and builds.
+define build
+@scripts/install-packages build $(1)
+@test -f build/build.ninja || meson setup build
+@ninja -C build
+endef
 
 all:
-	@scripts/install-packages build
-	@test -f build/build.ninja || meson setup build
-	@ninja -C build
+	$(call build)
+
+demo:
+	$(call build,demo)
+	@scripts/demo
 
 test:
 	@scripts/install-packages build test
 	@scripts/configure build
 	@ninja -C build
 	@scripts/test build
+
+bench:
+	$(call build,bench)
+	@PYTHONPATH=tests/system /usr/bin/python3 -m bench $(ONLY) $(ROUNDS:%=--rounds=%) $(RUNTIME:%=--runtime=%)
 
 lint:
 	@scripts/install-packages build test lint
