@@ -1,1 +1,3 @@
 subdir('unit')
+
+executable('canary', 'canary.c', dependencies: threads, build_by_default: false)
