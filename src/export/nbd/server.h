@@ -28,6 +28,9 @@ int nbd_server_create(const struct nbd_server_config *config, struct nbd_server 
  */
 int nbd_server_listen(struct nbd_server *server, int listening_fd, struct failure *failure);
 
+/* Serves one connected, non-blocking socket, and closes it in the end. On the same thread as nbd_server_listen. */
+void nbd_server_adopt(struct nbd_server *server, int fd);
+
 /* How many clients are connected. From any thread. */
 unsigned nbd_server_connection_count(const struct nbd_server *server);
 

@@ -1,0 +1,159 @@
+#include "export/nbd/connection.h"
+
+#include "base/clock.h"
+#include "export/nbd/command.h"
+#include "export/nbd/handshake.h"
+
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+void nbd_connection_schedule(struct nbd_connection *connection)
+{
+    if (connection->turn_posted)
+        return;
+    connection->turn_posted = true;
+    loop_post(connection->worker->loop, &connection->turn);
+}
+
+static void hang_up(struct nbd_connection *connection)
+{
+    struct nbd_worker *worker = connection->worker;
+    loop_set_timer(worker->loop, &connection->handshake.deadline, NEVER_NS);
+    loop_remove(worker->loop, &connection->watch);
+    atomic_fetch_sub(&worker->connection_count, 1);
+    nbd_transport_close(&connection->transport);
+    nbd_input_discard(connection);
+    nbd_output_discard(connection);
+    if (connection->target)
+        atomic_fetch_add(&connection->target->abandoned_count, 1);
+    connection->phase = NBD_PHASE_CLOSED;
+}
+
+void nbd_connection_destroy(struct nbd_connection *connection)
+{
+    if (connection->phase != NBD_PHASE_CLOSED)
+        hang_up(connection);
+    nbd_commands_destroy(connection);
+    if (connection->target)
+        atomic_fetch_sub(&connection->target->abandoned_count, 1);
+    pthread_mutex_lock(&connection->worker->lock);
+    LIST_REMOVE(connection, link);
+    pthread_mutex_unlock(&connection->worker->lock);
+    free(connection);
+}
+
+static void destroy_when_unused(struct nbd_connection *connection)
+{
+    nbd_commands_abandon(connection);
+    if (connection->command_count == 0 && !connection->turn_posted)
+        nbd_connection_destroy(connection);
+}
+
+static enum nbd_step step(struct nbd_connection *connection)
+{
+    if (connection->target)
+        return nbd_commands_step(connection);
+    if (connection->phase == NBD_PHASE_LEAVING || !nbd_output_is_open(connection))
+        return NBD_STEP_WAITS;
+    return nbd_handshake_step(connection);
+}
+
+/* Receives at most once, so that one busy client cannot keep the loop. Returns whether it wants more input. */
+static bool work(struct nbd_connection *connection, bool readable)
+{
+    while (!connection->broken) {
+        enum nbd_step result = step(connection);
+        if (result == NBD_STEP_WAITS)
+            return false;
+        if (result == NBD_STEP_NEEDS_INPUT) {
+            if (!readable)
+                return true;
+            readable = false;
+            nbd_input_receive(connection);
+        }
+    }
+    return false;
+}
+
+static void watch_for(struct nbd_connection *connection, uint32_t events)
+{
+    if (events != connection->watched_events && loop_change(connection->worker->loop, &connection->watch, events) < 0)
+        connection->broken = true;
+    connection->watched_events = events;
+}
+
+static void take_turn(struct nbd_connection *connection, uint32_t events)
+{
+    nbd_output_begin_turn(connection);
+    bool wants_input = work(connection, events & EPOLLIN);
+    nbd_output_flush(connection);
+    nbd_input_end_turn(connection);
+
+    bool backlogged = nbd_output_is_backlogged(connection);
+    watch_for(connection, backlogged ? EPOLLOUT : wants_input ? EPOLLIN : 0);
+
+    /* A hang-up is reported whether or not it is watched for, so it must be acted on unless reading will find it. */
+    bool gone = (events & (EPOLLHUP | EPOLLERR)) && connection->watched_events != EPOLLIN;
+    bool finished = connection->phase == NBD_PHASE_LEAVING && connection->command_count == 0 && !backlogged;
+    if (connection->broken || gone || finished) {
+        hang_up(connection);
+        destroy_when_unused(connection);
+    } else if (!backlogged && nbd_output_turn_is_over(connection)) {
+        nbd_connection_schedule(connection);
+    }
+}
+
+static void socket_ready(struct loop_watch *watch, uint32_t events)
+{
+    take_turn(CONTAINER_OF(watch, struct nbd_connection, watch), events);
+}
+
+static void handshake_expired(struct loop_timer *timer)
+{
+    struct nbd_connection *connection = CONTAINER_OF(timer, struct nbd_connection, handshake.deadline);
+    hang_up(connection);
+    destroy_when_unused(connection);
+}
+
+static void join_loop(struct nbd_connection *connection)
+{
+    struct loop *loop = connection->worker->loop;
+    connection->watched_events = EPOLLIN;
+    connection->broken = loop_add(loop, &connection->watch, EPOLLIN) < 0;
+    loop_set_timer(loop, &connection->handshake.deadline, clock_now_ns() + NBD_HANDSHAKE_SECONDS * SECOND_NS);
+}
+
+static void run_turn(struct loop_task *task)
+{
+    struct nbd_connection *connection = CONTAINER_OF(task, struct nbd_connection, turn);
+    connection->turn_posted = false;
+    if (connection->phase == NBD_PHASE_NEW)
+        join_loop(connection);
+    if (connection->phase == NBD_PHASE_CLOSED)
+        destroy_when_unused(connection);
+    else
+        take_turn(connection, 0);
+}
+
+void nbd_connection_open(struct nbd_worker *worker, int fd, bool deep)
+{
+    struct nbd_connection *connection = calloc(1, sizeof *connection);
+    if (!connection) {
+        close(fd);
+        return;
+    }
+    connection->worker = worker;
+    nbd_transport_open(&connection->transport, fd, deep);
+    connection->watch = (struct loop_watch){.ready = socket_ready, .fd = fd};
+    connection->turn.run = run_turn;
+    connection->handshake.deadline.expired = handshake_expired;
+    TAILQ_INIT(&connection->parked);
+    TAILQ_INIT(&connection->ready);
+
+    atomic_fetch_add(&worker->connection_count, 1);
+    pthread_mutex_lock(&worker->lock);
+    LIST_INSERT_HEAD(&worker->connections, connection, link);
+    pthread_mutex_unlock(&worker->lock);
+    nbd_connection_schedule(connection);
+}

@@ -1,0 +1,314 @@
+#include "export/nbd/handshake.h"
+
+#include "base/macros.h"
+#include "export/nbd/wire.h"
+
+_Static_assert(NBD_OPTION_BYTES + NBD_MAX_OPTION_BYTES <= NBD_LEAN_STEP_BYTES, "an option is parsed in one piece");
+
+static const char allocation_context[] = "base:allocation";
+
+/* An option being read. Reading past its end gives zeroes and marks it. */
+struct option {
+    struct nbd_connection *connection;
+    uint32_t code;
+    const uint8_t *rest;
+    uint32_t rest_bytes;
+    bool malformed;
+};
+
+struct text {
+    const uint8_t *bytes;
+    uint32_t length;
+};
+
+static const uint8_t *take(struct option *option, uint32_t length)
+{
+    option->malformed |= length > option->rest_bytes;
+    if (option->malformed)
+        return NULL;
+    option->rest += length;
+    option->rest_bytes -= length;
+    return option->rest - length;
+}
+
+static uint16_t take16(struct option *option)
+{
+    const uint8_t *bytes = take(option, 2);
+    return bytes ? wire_get16(bytes) : 0;
+}
+
+static uint32_t take32(struct option *option)
+{
+    const uint8_t *bytes = take(option, 4);
+    return bytes ? wire_get32(bytes) : 0;
+}
+
+static struct text take_text(struct option *option)
+{
+    uint32_t length = take32(option);
+    option->malformed |= length > NBD_MAX_STRING_BYTES;
+    const uint8_t *bytes = take(option, length);
+    return (struct text){bytes, bytes ? length : 0};
+}
+
+static bool text_is(struct text text, const char *string)
+{
+    return text.length == strlen(string) && (text.length == 0 || memcmp(text.bytes, string, text.length) == 0);
+}
+
+/* Adds a reply that ends in `string`, and returns where the fixed_bytes before that go. */
+static uint8_t *reply(const struct option *option, uint32_t type, uint32_t fixed_bytes, const char *string)
+{
+    uint32_t string_bytes = (uint32_t)strlen(string);
+    uint8_t *at = nbd_output_text(option->connection, NBD_OPTION_REPLY_BYTES + fixed_bytes + string_bytes);
+    at = wire_put64(at, NBD_OPTION_REPLY_MAGIC);
+    at = wire_put32(at, option->code);
+    at = wire_put32(at, type);
+    at = wire_put32(at, fixed_bytes + string_bytes);
+    mempcpy(at + fixed_bytes, string, string_bytes);
+    return at;
+}
+
+static void acknowledge(const struct option *option)
+{
+    reply(option, NBD_REP_ACK, 0, "");
+}
+
+static void refuse(const struct option *option, enum nbd_refusal refusal, const char *why)
+{
+    reply(option, NBD_REP_ERROR_BIT | refusal, 0, why);
+}
+
+/* Refuses the option unless it has been read exactly to its end. */
+static bool check_form(const struct option *option)
+{
+    bool good = !option->malformed && option->rest_bytes == 0;
+    if (!good)
+        refuse(option, NBD_ERR_INVALID, "the option's contents do not match its length");
+    return good;
+}
+
+static struct nbd_target *find_target(const struct nbd_worker *worker, struct text name)
+{
+    if (name.length == 0 && worker->target_count == 1)
+        return &worker->targets[0];
+    for (unsigned i = 0; i < worker->target_count; i++)
+        if (text_is(name, worker->targets[i].name))
+            return &worker->targets[i];
+    return NULL;
+}
+
+/* For an option that has been read to its end. Refuses it if it is malformed or names no export. */
+static struct nbd_target *require_target(const struct option *option, struct text name)
+{
+    if (!check_form(option))
+        return NULL;
+    struct nbd_target *target = find_target(option->connection->worker, name);
+    if (!target)
+        refuse(option, NBD_ERR_UNKNOWN, "no disk has that name; \"nbdinfo --list\" shows the names");
+    return target;
+}
+
+static bool takes_clients(const struct nbd_target *target)
+{
+    return atomic_load(&target->abandoned_count) < NBD_MAX_ABANDONED;
+}
+
+static uint8_t *put_size_and_flags(uint8_t *at, const struct nbd_connection *connection, const struct disk *disk)
+{
+    uint16_t flags = NBD_FLAG_HAS_FLAGS | NBD_FLAG_SEND_FLUSH | NBD_FLAG_CAN_MULTI_CONN | NBD_FLAG_SEND_CACHE;
+    if (disk_is_read_only(disk))
+        flags |= NBD_FLAG_READ_ONLY;
+    else
+        flags |= NBD_FLAG_SEND_FUA | NBD_FLAG_SEND_TRIM | NBD_FLAG_SEND_WRITE_ZEROES | NBD_FLAG_SEND_FAST_ZERO;
+    if (connection->terms.structured)
+        flags |= NBD_FLAG_SEND_DF;
+    return wire_put16(wire_put64(at, disk_size(disk)), flags);
+}
+
+static void finish(struct nbd_connection *connection, struct nbd_target *target)
+{
+    loop_set_timer(connection->worker->loop, &connection->handshake.deadline, NEVER_NS);
+    connection->target = target;
+    connection->terms.size_bytes = disk_size(target->disk);
+    connection->terms.read_only = disk_is_read_only(target->disk);
+    connection->terms.allocation = connection->handshake.context_target == target;
+    connection->phase = NBD_PHASE_REQUESTS;
+}
+
+/* This old option has no way to refuse but to hang up. */
+static void handle_export_name(struct option *option)
+{
+    struct nbd_connection *connection = option->connection;
+    struct nbd_target *target = find_target(connection->worker, (struct text){option->rest, option->rest_bytes});
+    if (!target || !takes_clients(target)) {
+        connection->phase = NBD_PHASE_LEAVING;
+        return;
+    }
+    size_t padding_bytes = connection->handshake.no_zeroes ? 0 : 124;
+    uint8_t *at = nbd_output_text(connection, 8 + 2 + padding_bytes);
+    memset(put_size_and_flags(at, connection, target->disk), 0, padding_bytes);
+    finish(connection, target);
+}
+
+static void handle_abort(struct option *option)
+{
+    acknowledge(option);
+    option->connection->phase = NBD_PHASE_LEAVING;
+}
+
+static void handle_list(struct option *option)
+{
+    if (!check_form(option))
+        return;
+    const struct nbd_worker *worker = option->connection->worker;
+    for (unsigned i = 0; i < worker->target_count; i++) {
+        const char *name = worker->targets[i].name;
+        wire_put32(reply(option, NBD_REP_SERVER, 4, name), (uint32_t)strlen(name));
+    }
+    acknowledge(option);
+}
+
+static void handle_info_or_go(struct option *option)
+{
+    struct text name = take_text(option);
+    bool wants_name = false;
+    for (unsigned count = take16(option); count > 0 && !option->malformed; count--)
+        wants_name |= take16(option) == NBD_INFO_NAME;
+    struct nbd_target *target = require_target(option, name);
+    if (!target)
+        return;
+    if (option->code == NBD_OPT_GO && !takes_clients(target)) {
+        refuse(option, NBD_ERR_POLICY, "the disk's store has not answered earlier clients; see \"weir status\"");
+        return;
+    }
+
+    uint8_t *at = wire_put16(reply(option, NBD_REP_INFO, 2 + 8 + 2, ""), NBD_INFO_EXPORT);
+    put_size_and_flags(at, option->connection, target->disk);
+    if (wants_name)
+        wire_put16(reply(option, NBD_REP_INFO, 2, target->name), NBD_INFO_NAME);
+    at = wire_put16(reply(option, NBD_REP_INFO, 2 + 3 * 4, ""), NBD_INFO_BLOCK_SIZE);
+    at = wire_put32(at, 1);
+    at = wire_put32(at, NBD_PAGE_BYTES);
+    wire_put32(at, NBD_MAX_PAYLOAD_BYTES);
+    acknowledge(option);
+    if (option->code == NBD_OPT_GO)
+        finish(option->connection, target);
+}
+
+static void handle_structured_reply(struct option *option)
+{
+    if (!check_form(option))
+        return;
+    option->connection->terms.structured = true;
+    acknowledge(option);
+}
+
+static void handle_meta_context(struct option *option)
+{
+    struct nbd_connection *connection = option->connection;
+    bool listing = option->code == NBD_OPT_LIST_META_CONTEXT;
+    if (!listing && !connection->terms.structured) {
+        refuse(option, NBD_ERR_INVALID, "ask for structured replies first");
+        return;
+    }
+    struct text name = take_text(option);
+    uint32_t count = take32(option);
+    bool matched = listing && count == 0;
+    for (; count > 0 && !option->malformed; count--) {
+        struct text query = take_text(option);
+        matched |= text_is(query, allocation_context) || (listing && text_is(query, "base:"));
+    }
+    const struct nbd_target *target = require_target(option, name);
+    if (!target)
+        return;
+    if (matched)
+        wire_put32(reply(option, NBD_REP_META_CONTEXT, 4, allocation_context), listing ? 0 : NBD_ALLOCATION_CONTEXT_ID);
+    if (matched && !listing)
+        connection->handshake.context_target = target;
+    acknowledge(option);
+}
+
+static void (*const handlers[])(struct option *option) = {
+    [NBD_OPT_EXPORT_NAME] = handle_export_name,
+    [NBD_OPT_ABORT] = handle_abort,
+    [NBD_OPT_LIST] = handle_list,
+    [NBD_OPT_INFO] = handle_info_or_go,
+    [NBD_OPT_GO] = handle_info_or_go,
+    [NBD_OPT_STRUCTURED_REPLY] = handle_structured_reply,
+    [NBD_OPT_LIST_META_CONTEXT] = handle_meta_context,
+    [NBD_OPT_SET_META_CONTEXT] = handle_meta_context,
+};
+
+static enum nbd_step take_option(struct nbd_connection *connection)
+{
+    struct nbd_input *input = &connection->input;
+    if (input->length < NBD_OPTION_BYTES)
+        return NBD_STEP_NEEDS_INPUT;
+    uint32_t code = wire_get32(input->bytes + 8);
+    uint32_t length = wire_get32(input->bytes + 12);
+    bool too_long = length > NBD_MAX_OPTION_BYTES;
+    if (wire_get64(input->bytes) != NBD_OPTION_MAGIC || (too_long && code == NBD_OPT_EXPORT_NAME)) {
+        connection->phase = NBD_PHASE_LEAVING;
+        return NBD_STEP_MADE;
+    }
+    if (!too_long && input->length < NBD_OPTION_BYTES + length)
+        return NBD_STEP_NEEDS_INPUT;
+
+    nbd_input_consume(input, NBD_OPTION_BYTES);
+    connection->handshake.skip_bytes = length;
+    if (code == NBD_OPT_SET_META_CONTEXT) /* even one that fails forgets the one before */
+        connection->handshake.context_target = NULL;
+    struct option option = {.connection = connection, .code = code, .rest = input->bytes, .rest_bytes = length};
+    if (code >= COUNT_OF(handlers) || !handlers[code]) {
+        refuse(&option, NBD_ERR_UNSUP, "this server does not have that option");
+    } else if (too_long) {
+        refuse(&option, NBD_ERR_TOO_BIG, "the option is longer than 12 KiB");
+    } else {
+        handlers[code](&option);
+        nbd_input_consume(input, length);
+        connection->handshake.skip_bytes = 0;
+    }
+    return NBD_STEP_MADE;
+}
+
+static enum nbd_step skip_payload(struct nbd_connection *connection)
+{
+    uint32_t length = (uint32_t)MIN(connection->input.length, connection->handshake.skip_bytes);
+    if (length == 0)
+        return NBD_STEP_NEEDS_INPUT;
+    nbd_input_consume(&connection->input, length);
+    connection->handshake.skip_bytes -= length;
+    return NBD_STEP_MADE;
+}
+
+static enum nbd_step greet(struct nbd_connection *connection)
+{
+    uint8_t *at = nbd_output_text(connection, 8 + 8 + 2);
+    at = wire_put64(at, NBD_GREETING_MAGIC);
+    at = wire_put64(at, NBD_OPTION_MAGIC);
+    wire_put16(at, NBD_FLAG_FIXED_NEWSTYLE | NBD_FLAG_NO_ZEROES);
+    connection->phase = NBD_PHASE_CLIENT_FLAGS;
+    return NBD_STEP_MADE;
+}
+
+static enum nbd_step take_client_flags(struct nbd_connection *connection)
+{
+    if (connection->input.length < 4)
+        return NBD_STEP_NEEDS_INPUT;
+    uint32_t flags = wire_get32(connection->input.bytes);
+    nbd_input_consume(&connection->input, 4);
+    connection->handshake.no_zeroes = flags & NBD_FLAG_NO_ZEROES;
+    bool known = !(flags & ~(uint32_t)(NBD_FLAG_FIXED_NEWSTYLE | NBD_FLAG_NO_ZEROES));
+    connection->phase = known ? NBD_PHASE_OPTIONS : NBD_PHASE_LEAVING;
+    return NBD_STEP_MADE;
+}
+
+enum nbd_step nbd_handshake_step(struct nbd_connection *connection)
+{
+    if (connection->phase == NBD_PHASE_NEW)
+        return greet(connection);
+    if (connection->phase == NBD_PHASE_CLIENT_FLAGS)
+        return take_client_flags(connection);
+    return connection->handshake.skip_bytes ? skip_payload(connection) : take_option(connection);
+}

@@ -1,0 +1,17 @@
+export_nbd_library = static_library('export_nbd',
+  files(
+    'command.c',
+    'connection.c',
+    'handshake.c',
+    'input.c',
+    'output.c',
+    'piece.c',
+    'read.c',
+    'reply.c',
+    'request.c',
+    'server.c',
+    'transport.c',
+    'write.c',
+  ),
+  c_args: strict_warnings, dependencies: store)
+export_nbd = declare_dependency(link_with: export_nbd_library, dependencies: store)

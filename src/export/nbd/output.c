@@ -1,0 +1,169 @@
+#include "export/nbd/output.h"
+
+#include "base/macros.h"
+#include "export/nbd/connection.h"
+#include "export/nbd/reply.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+void nbd_batch_init(struct nbd_batch *batch)
+{
+    batch->pins = (struct disk_pins){.segments = batch->segments, .frames = batch->frames, .room = NBD_BATCH_SEGMENTS};
+}
+
+bool nbd_output_is_backlogged(const struct nbd_connection *connection)
+{
+    return connection->output.backlog;
+}
+
+bool nbd_output_turn_is_over(const struct nbd_connection *connection)
+{
+    return connection->output.turn_bytes >= NBD_TURN_BYTES;
+}
+
+bool nbd_output_is_open(const struct nbd_connection *connection)
+{
+    return !connection->broken && !nbd_output_is_backlogged(connection) && !nbd_output_turn_is_over(connection);
+}
+
+void nbd_output_discard(struct nbd_connection *connection)
+{
+    struct nbd_output *output = &connection->output;
+    free(output->backlog);
+    output->backlog = NULL;
+    output->backlog_bytes = output->backlog_sent_bytes = 0;
+    nbd_connection_charge(connection, &output->charged_bytes, 0);
+}
+
+static size_t send_some(struct nbd_connection *connection, struct iovec *segments, size_t count)
+{
+    ssize_t sent = nbd_transport_send(&connection->transport, segments, count);
+    if (sent < 0) {
+        connection->broken |= sent != -EAGAIN;
+        return 0;
+    }
+    connection->output.turn_bytes += (size_t)sent;
+    return (size_t)sent;
+}
+
+void nbd_output_begin_turn(struct nbd_connection *connection)
+{
+    struct nbd_output *output = &connection->output;
+    output->turn_bytes = 0;
+    if (!output->backlog)
+        return;
+    struct iovec rest = {output->backlog + output->backlog_sent_bytes,
+                         output->backlog_bytes - output->backlog_sent_bytes};
+    output->backlog_sent_bytes += send_some(connection, &rest, 1);
+    if (output->backlog_sent_bytes == output->backlog_bytes)
+        nbd_output_discard(connection);
+}
+
+static void keep_unsent(struct nbd_connection *connection, const struct nbd_batch *batch, size_t sent_bytes)
+{
+    struct nbd_output *output = &connection->output;
+    size_t unsent_bytes = batch->text_bytes + batch->data_bytes - sent_bytes;
+    if (unsent_bytes == 0 || connection->broken)
+        return;
+    uint8_t *backlog = realloc(output->backlog, output->backlog_bytes + unsent_bytes);
+    if (!backlog) {
+        connection->broken = true;
+        return;
+    }
+    uint8_t *end = backlog + output->backlog_bytes;
+    for (uint32_t i = 0; i < batch->pins.segment_count; i++) {
+        const struct iovec *segment = &batch->segments[i];
+        size_t skip = MIN(sent_bytes, segment->iov_len);
+        end = mempcpy(end, (const uint8_t *)segment->iov_base + skip, segment->iov_len - skip);
+        sent_bytes -= skip;
+    }
+    output->backlog = backlog;
+    output->backlog_bytes += unsent_bytes;
+    nbd_connection_charge(connection, &output->charged_bytes, output->backlog_bytes);
+}
+
+void nbd_output_flush(struct nbd_connection *connection)
+{
+    struct nbd_batch *batch = &connection->worker->batch;
+    if (batch->pins.segment_count) {
+        bool may_send = !connection->broken && !nbd_output_is_backlogged(connection);
+        keep_unsent(connection, batch,
+                    may_send ? send_some(connection, batch->segments, batch->pins.segment_count) : 0);
+    }
+    if (batch->pins.frame_count)
+        disk_unpin(connection->target->disk, &batch->pins);
+    while (batch->buffer_count)
+        free(batch->buffers[--batch->buffer_count]);
+    batch->pins.segment_count = 0;
+    batch->text_bytes = batch->data_bytes = 0;
+}
+
+static uint8_t *append_text(struct nbd_batch *batch, size_t length)
+{
+    uint8_t *text = batch->text + batch->text_bytes;
+    uint32_t count = batch->pins.segment_count;
+    if (count && (uint8_t *)batch->segments[count - 1].iov_base + batch->segments[count - 1].iov_len == text)
+        batch->segments[count - 1].iov_len += length;
+    else
+        batch->segments[batch->pins.segment_count++] = (struct iovec){text, length};
+    batch->text_bytes += length;
+    return text;
+}
+
+static bool fits(const struct nbd_batch *batch, size_t text_bytes, size_t segments)
+{
+    return batch->text_bytes + text_bytes <= NBD_BATCH_TEXT_BYTES &&
+           MAX(batch->pins.segment_count, batch->pins.frame_count) + segments <= NBD_BATCH_SEGMENTS;
+}
+
+uint8_t *nbd_output_text(struct nbd_connection *connection, size_t length)
+{
+    struct nbd_batch *batch = &connection->worker->batch;
+    if (!fits(batch, length, 1))
+        nbd_output_flush(connection);
+    return append_text(batch, length);
+}
+
+bool nbd_output_make_room(struct nbd_connection *connection, size_t data_bytes)
+{
+    const struct nbd_batch *batch = &connection->worker->batch;
+    size_t segments = 1 + data_bytes / NBD_PAGE_BYTES + 2; /* a header, whole pages, and a part at each end */
+    if (!fits(batch, NBD_MAX_DATA_HEADER_BYTES, segments) || batch->buffer_count == NBD_BATCH_BUFFERS ||
+        batch->data_bytes + data_bytes > nbd_connection_step_bytes(connection))
+        nbd_output_flush(connection);
+    return nbd_output_is_open(connection);
+}
+
+/* The header gets a segment of its own, even if it is empty, so that it can be taken back. */
+static void append_header(struct nbd_batch *batch, struct iovec header)
+{
+    void *text = memcpy(batch->text + batch->text_bytes, header.iov_base, header.iov_len);
+    batch->segments[batch->pins.segment_count++] = (struct iovec){text, header.iov_len};
+    batch->text_bytes += header.iov_len;
+}
+
+bool nbd_output_cached(struct nbd_connection *connection, struct iovec header, uint64_t offset, size_t length)
+{
+    struct nbd_batch *batch = &connection->worker->batch;
+    uint32_t segment_count = batch->pins.segment_count;
+    append_header(batch, header);
+    if (disk_pin(connection->target->disk, offset, length, &batch->pins) < length) {
+        /* Frames that it did pin are released with the rest of the batch. */
+        batch->pins.segment_count = segment_count;
+        batch->text_bytes -= header.iov_len;
+        return false;
+    }
+    batch->data_bytes += length;
+    return true;
+}
+
+void nbd_output_buffer(struct nbd_connection *connection, struct iovec header, void *buffer, size_t length)
+{
+    struct nbd_batch *batch = &connection->worker->batch;
+    append_header(batch, header);
+    batch->segments[batch->pins.segment_count++] = (struct iovec){buffer, length};
+    batch->buffers[batch->buffer_count++] = buffer;
+    batch->data_bytes += length;
+}

@@ -1,0 +1,164 @@
+#include "export/nbd/server.h"
+
+#include "base/clock.h"
+#include "export/nbd/connection.h"
+#include "export/nbd/wire.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum {
+    ACCEPT_PAUSE_MS = 100,
+    DEEP_CONNECTIONS = 16, /* those that come later get the kernel's usual socket buffers */
+};
+
+struct listener {
+    struct nbd_server *server;
+    struct loop_watch watch;
+    struct loop_timer pause;
+    SLIST_ENTRY(listener) link;
+};
+
+struct nbd_server {
+    struct nbd_target *targets;
+    struct nbd_worker *workers;
+    unsigned worker_count;
+    SLIST_HEAD(, listener) listeners;
+};
+
+static struct loop *accepting_loop(const struct nbd_server *server)
+{
+    return server->workers[0].loop;
+}
+
+unsigned nbd_server_connection_count(const struct nbd_server *server)
+{
+    unsigned count = 0;
+    for (unsigned i = 0; i < server->worker_count; i++)
+        count += atomic_load(&server->workers[i].connection_count);
+    return count;
+}
+
+static struct nbd_worker *least_busy_worker(struct nbd_server *server)
+{
+    struct nbd_worker *best = &server->workers[0];
+    for (unsigned i = 1; i < server->worker_count; i++)
+        if (atomic_load(&server->workers[i].connection_count) < atomic_load(&best->connection_count))
+            best = &server->workers[i];
+    return best;
+}
+
+void nbd_server_adopt(struct nbd_server *server, int fd)
+{
+    unsigned count = nbd_server_connection_count(server);
+    if (count >= NBD_MAX_CONNECTIONS)
+        close(fd);
+    else
+        nbd_connection_open(least_busy_worker(server), fd, count < DEEP_CONNECTIONS);
+}
+
+static void pause_accepting(struct listener *listener)
+{
+    struct loop *loop = accepting_loop(listener->server);
+    loop_remove(loop, &listener->watch);
+    loop_set_timer(loop, &listener->pause, clock_now_ns() + ACCEPT_PAUSE_MS * MILLISECOND_NS);
+}
+
+static void resume_accepting(struct loop_timer *timer)
+{
+    struct listener *listener = CONTAINER_OF(timer, struct listener, pause);
+    if (loop_add(accepting_loop(listener->server), &listener->watch, EPOLLIN) < 0)
+        pause_accepting(listener);
+}
+
+static void client_waiting(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct listener *listener = CONTAINER_OF(watch, struct listener, watch);
+    int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd >= 0)
+        nbd_server_adopt(listener->server, fd);
+    else if (errno != EAGAIN && errno != ECONNABORTED)
+        pause_accepting(listener); /* out of descriptors, say: the client stays queued, so trying again would spin */
+}
+
+int nbd_server_listen(struct nbd_server *server, int listening_fd, struct failure *failure)
+{
+    int flags = fcntl(listening_fd, F_GETFL);
+    if (flags < 0 || fcntl(listening_fd, F_SETFL, flags | O_NONBLOCK) < 0)
+        return fail(failure, errno, "cannot accept NBD clients: %s", strerror(errno));
+    struct listener *listener = malloc(sizeof *listener);
+    if (!listener)
+        return fail(failure, ENOMEM, "cannot accept NBD clients: out of memory");
+    *listener = (struct listener){
+        .server = server,
+        .watch = {.ready = client_waiting, .fd = listening_fd},
+        .pause.expired = resume_accepting,
+    };
+    int error = loop_add(accepting_loop(server), &listener->watch, EPOLLIN);
+    if (error) {
+        free(listener);
+        return fail(failure, -error, "cannot accept NBD clients: %s", strerror(-error));
+    }
+    SLIST_INSERT_HEAD(&server->listeners, listener, link);
+    return 0;
+}
+
+int nbd_server_create(const struct nbd_server_config *config, struct nbd_server **server, struct failure *failure)
+{
+    for (unsigned i = 0; i < config->export_count; i++)
+        if (strlen(config->exports[i].name) > NBD_MAX_STRING_BYTES)
+            return fail(failure, ENAMETOOLONG, "cannot export \"%.32s...\": NBD names have at most %d bytes",
+                        config->exports[i].name, NBD_MAX_STRING_BYTES);
+
+    struct nbd_server *made = calloc(1, sizeof *made);
+    if (made) {
+        made->targets = calloc(MAX(config->export_count, 1), sizeof *made->targets);
+        made->workers = calloc(config->loop_count, sizeof *made->workers);
+    }
+    if (!made || !made->targets || !made->workers) {
+        nbd_server_destroy(made);
+        return fail(failure, ENOMEM, "cannot start the NBD server: out of memory");
+    }
+    for (unsigned i = 0; i < config->export_count; i++) {
+        made->targets[i].name = config->exports[i].name;
+        made->targets[i].disk = config->exports[i].disk;
+    }
+    made->worker_count = config->loop_count;
+    for (unsigned i = 0; i < config->loop_count; i++) {
+        struct nbd_worker *worker = &made->workers[i];
+        worker->loop = config->loops[i];
+        worker->targets = made->targets;
+        worker->target_count = config->export_count;
+        pthread_mutex_init(&worker->lock, NULL);
+        nbd_batch_init(&worker->batch);
+    }
+    *server = made;
+    return 0;
+}
+
+void nbd_server_destroy(struct nbd_server *server)
+{
+    if (!server)
+        return;
+    for (struct listener *listener = SLIST_FIRST(&server->listeners), *next; listener; listener = next) {
+        next = SLIST_NEXT(listener, link);
+        loop_remove(accepting_loop(server), &listener->watch);
+        loop_set_timer(accepting_loop(server), &listener->pause, NEVER_NS);
+        free(listener);
+    }
+    for (unsigned i = 0; i < server->worker_count; i++) {
+        struct nbd_worker *worker = &server->workers[i];
+        while (!LIST_EMPTY(&worker->connections))
+            nbd_connection_destroy(LIST_FIRST(&worker->connections));
+        pthread_mutex_destroy(&worker->lock);
+        free(worker->receive_buffer);
+    }
+    free(server->workers);
+    free(server->targets);
+    free(server);
+}
