@@ -22,6 +22,7 @@ struct loop {
     int event_count;
 
     _Atomic(struct loop_task *) tasks; /* newest first */
+    struct loop_task *running;         /* the rest of this turn's tasks, oldest first */
     atomic_bool sleeping, stopping;
 };
 
@@ -145,6 +146,26 @@ void loop_post(struct loop *loop, struct loop_task *task)
     wake(loop);
 }
 
+static bool unlink_task(struct loop_task **link, const struct loop_task *task)
+{
+    while (*link && *link != task)
+        link = &(*link)->next;
+    if (!*link)
+        return false;
+    *link = task->next;
+    return true;
+}
+
+void loop_cancel(struct loop *loop, struct loop_task *task)
+{
+    if (!atomic_exchange(&task->posted, false) || unlink_task(&loop->running, task))
+        return;
+    /* Posters change only the head of the list, so the links behind it are this thread's. */
+    struct loop_task *newest = task;
+    if (!atomic_compare_exchange_strong(&loop->tasks, &newest, task->next))
+        unlink_task(&newest, task);
+}
+
 void loop_stop(struct loop *loop)
 {
     atomic_store(&loop->stopping, true);
@@ -162,8 +183,9 @@ static void run_tasks(struct loop *loop)
         task->next = oldest;
         oldest = task;
     }
-    for (struct loop_task *task = oldest, *next; task; task = next) {
-        next = task->next;
+    loop->running = oldest;
+    for (struct loop_task *task; (task = loop->running);) {
+        loop->running = task->next;
         /* An exchange, to acquire what was written by posters that found the task already posted. */
         (void)atomic_exchange(&task->posted, false);
         task->run(task);

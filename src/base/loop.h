@@ -47,6 +47,9 @@ void loop_set_timer(struct loop *loop, struct loop_timer *timer, uint64_t due_ns
  */
 void loop_post(struct loop *loop, struct loop_task *task);
 
+/* Withdraws a task if it is posted, so that it can be freed. No other thread may be posting that task meanwhile. */
+void loop_cancel(struct loop *loop, struct loop_task *task);
+
 /* Runs until loop_stop, and may be run again afterwards. */
 void loop_run(struct loop *loop);
 void loop_stop(struct loop *loop);
