@@ -8,16 +8,22 @@
 struct file_options {
     const char *path;
     bool read_only;
+    bool buffered;         /* go through the page cache even where O_DIRECT works */
     uint64_t create_bytes; /* if not 0 and the file is missing, file_claim creates it, sparse and durably */
 };
 
 /*
  * Takes the store for this server: refuses a directory, a mounted device, or a file that another server or QEMU holds.
  * Returns a descriptor that keeps others out until its last copy closes, and through which no I/O is done; or a
- * negative errno, which is -EBUSY when somebody else has the store.
+ * negative errno, which is -EBUSY when somebody else has the store. Read-only servers may share a file; a
+ * device has one holder, because that is the only way to keep it from being mounted.
  */
 int file_claim(const struct file_options *options, bool *created, struct failure *failure);
 
-/* Opens a claimed store afresh, for I/O on `loop`. */
+/*
+ * Opens a claimed store afresh, for I/O on `loop`; the path is only its name. Its method is "io_uring, direct",
+ * "threads, direct" where io_uring is forbidden, or "threads, buffered" where O_DIRECT cannot be used. It may be closed
+ * from inside a completion. Closing waits for the operations that the kernel has begun.
+ */
 int file_open(const struct file_options *options, int claim_fd, struct loop *loop, struct store **store,
               struct failure *failure);

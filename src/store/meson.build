@@ -1,6 +1,14 @@
-store_needs = [base]
+store_needs = [base, dependency('liburing'), dependency('mount')]
 store_library = static_library('store',
   files(
+    'file.c',
+    'file_claim.c',
+    'file_holder.c',
+    'file_kernel.c',
+    'file_perform.c',
+    'file_pool.c',
+    'file_ring.c',
+    'file_target.c',
     'layout.c',
   ),
   c_args: strict_warnings, dependencies: store_needs)

@@ -1,0 +1,220 @@
+/*
+ * The file store sends each operation one of two ways, and keeps the flush rule.
+ *
+ *   submit --+-- direct read or write --> ring --+--------------> done
+ *            |                                   | stopped short   ^
+ *            +-- everything else ------> pool <--+                 |
+ *                                          +-----------------------+
+ *
+ * The pool is always there: io_uring has no call for extents, and would itself hand flushes and holes to a thread.
+ *
+ * The kernel reports lost writes once, to whichever fdatasync comes first, and that may be a flush which was not asked
+ * to cover them. So flushes run one at a time, and one that fails also fails the flush that covers any change which
+ * overlapped it in time.
+ */
+#include "store/file.h"
+
+#include "base/macros.h"
+#include "store/file_pool.h"
+#include "store/file_ring.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    THREADS_BESIDE_RING = 4, /* a slow flush and a slow trim still leave room for extents and the tail */
+    THREADS_ALONE = 16,      /* the device's queue depth: more suits flash, but each has a stack */
+};
+
+struct file_store {
+    struct store store;
+    struct file_target target;
+    struct loop *loop;
+    struct file_ring *ring; /* or NULL */
+    struct file_pool *pool;
+    struct loop_watch ring_finished;
+    struct loop_task pool_finished;
+    bool *closed; /* while completions run: where to tell them that one closed the store */
+
+    bool flushing;
+    struct file_requests waiting_flushes;
+    bool changed; /* a change has completed since the last flush was submitted */
+    uint64_t failed_flushes;
+    int flush_error; /* of the last that failed */
+    int owed_error;  /* for the next that is submitted */
+
+    struct file_requests spare;
+    struct file_request requests[STORE_MAX_IN_FLIGHT];
+    char name[];
+};
+
+static void start_next_flush(struct file_store *file)
+{
+    struct file_request *flush = file_requests_take(&file->waiting_flushes);
+    file->flushing = flush != NULL;
+    if (flush)
+        file_pool_submit(file->pool, flush);
+}
+
+static void submit_flush(struct file_store *file, struct file_request *flush)
+{
+    flush->owed_error = file->owed_error;
+    file->owed_error = 0;
+    file->changed = false;
+    STAILQ_INSERT_TAIL(&file->waiting_flushes, flush, link);
+    if (!file->flushing)
+        start_next_flush(file);
+}
+
+static void end_flush(struct file_store *file, struct file_request *flush)
+{
+    if (flush->error) {
+        file->failed_flushes++;
+        file->flush_error = flush->error;
+        if (file->changed)
+            file->owed_error = flush->error;
+    } else {
+        flush->error = flush->failed_flushes == file->failed_flushes ? flush->owed_error : file->flush_error;
+    }
+    start_next_flush(file);
+}
+
+static void end_change(struct file_store *file, const struct file_request *change)
+{
+    file->changed = true;
+    if (change->failed_flushes != file->failed_flushes)
+        file->owed_error = file->flush_error;
+}
+
+static void file_submit(struct store *store, struct store_io *io)
+{
+    struct file_store *file = CONTAINER_OF(store, struct file_store, store);
+    struct file_request *request = file_requests_take(&file->spare);
+    assert(request && "more than STORE_MAX_IN_FLIGHT operations");
+    *request = (struct file_request){.io = io, .failed_flushes = file->failed_flushes};
+    if (io->op == STORE_FLUSH)
+        submit_flush(file, request);
+    else if (file->ring && file_is_direct_transfer(&file->target, io))
+        file_ring_submit(file->ring, request);
+    else
+        file_pool_submit(file->pool, request);
+}
+
+static void complete(struct file_store *file, struct file_request *request)
+{
+    struct store_io *io = request->io;
+    if (io->op == STORE_FLUSH)
+        end_flush(file, request);
+    else if (io->op != STORE_READ && io->op != STORE_EXTENT && !request->error)
+        end_change(file, request);
+    io->error = request->error;
+    STAILQ_INSERT_HEAD(&file->spare, request, link);
+    io->done(io);
+}
+
+static void complete_all(struct file_store *file, struct file_requests *finished)
+{
+    bool closed = false;
+    file->closed = &closed;
+    for (struct file_request *request; (request = file_requests_take(finished));) {
+        complete(file, request);
+        if (closed)
+            return;
+    }
+    file->closed = NULL;
+}
+
+static void collect_from_pool(struct loop_task *task)
+{
+    struct file_store *file = CONTAINER_OF(task, struct file_store, pool_finished);
+    struct file_requests finished = STAILQ_HEAD_INITIALIZER(finished);
+    file_pool_collect(file->pool, &finished);
+    complete_all(file, &finished);
+}
+
+static void collect_from_ring(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct file_store *file = CONTAINER_OF(watch, struct file_store, ring_finished);
+    struct file_requests ended = STAILQ_HEAD_INITIALIZER(ended);
+    struct file_requests finished = STAILQ_HEAD_INITIALIZER(finished);
+    file_ring_collect(file->ring, &ended);
+    for (struct file_request *request; (request = file_requests_take(&ended));) {
+        if (request->error || request->done_bytes == request->io->length)
+            STAILQ_INSERT_TAIL(&finished, request, link);
+        else
+            file_pool_submit(file->pool, request);
+    }
+    complete_all(file, &finished);
+}
+
+static void file_close(struct store *store)
+{
+    struct file_store *file = CONTAINER_OF(store, struct file_store, store);
+    if (file->closed)
+        *file->closed = true;
+    file_pool_destroy(file->pool);
+    loop_cancel(file->loop, &file->pool_finished);
+    file_ring_destroy(file->ring);
+    file_target_close(&file->target);
+    free(file);
+}
+
+static const struct store_ops file_ops = {.submit = file_submit, .close = file_close};
+
+static const char *method_of(const struct file_store *file)
+{
+    if (file->ring)
+        return "io_uring, direct";
+    return file->target.direct ? "threads, direct" : "threads, buffered";
+}
+
+static int start(struct file_store *file, struct loop *loop)
+{
+    file->loop = loop;
+    file->ring_finished.ready = collect_from_ring;
+    file->pool_finished.run = collect_from_pool;
+    STAILQ_INIT(&file->waiting_flushes);
+    STAILQ_INIT(&file->spare);
+    for (size_t i = 0; i < COUNT_OF(file->requests); i++)
+        STAILQ_INSERT_TAIL(&file->spare, &file->requests[i], link);
+
+    if (file->target.direct)
+        file->ring = file_ring_create(&file->target, loop, &file->ring_finished);
+    file->store = (struct store){
+        .ops = &file_ops,
+        .name = file->name,
+        .method = method_of(file),
+        .size_bytes = file->target.size_bytes,
+        .block_bytes = file->target.block_bytes,
+        .max_io_bytes = STORE_MAX_SEGMENTS * 4 * KIB,
+        .zeroes_cheaply = file->target.zeroes_cheaply,
+    };
+    return file_pool_create(&file->target, file->ring ? THREADS_BESIDE_RING : THREADS_ALONE, loop, &file->pool_finished,
+                            &file->pool);
+}
+
+int file_open(const struct file_options *options, int claim_fd, struct loop *loop, struct store **store,
+              struct failure *failure)
+{
+    size_t name_bytes = strlen(options->path) + 1;
+    struct file_store *file = calloc(1, sizeof *file + name_bytes);
+    if (!file)
+        return fail(failure, ENOMEM, "cannot open %s: out of memory", options->path);
+    memcpy(file->name, options->path, name_bytes);
+    int error = file_target_open(&file->target, options, claim_fd, failure);
+    if (error) {
+        free(file);
+        return error;
+    }
+    error = start(file, loop);
+    if (error) {
+        file_close(&file->store);
+        return fail(failure, -error, "cannot start threads for %s: %s; raise the limit on processes", options->path,
+                    strerror(-error));
+    }
+    *store = &file->store;
+    return 0;
+}

@@ -1,0 +1,141 @@
+/* Opens a claimed store and finds out what it can do, changing none of its bytes. */
+#include "store/file_target.h"
+
+#include "base/macros.h"
+#include "store/file_kernel.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdalign.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { MIN_BLOCK_BYTES = 512, MAX_BLOCK_BYTES = 4096 };
+
+/* Reads one block whose offset and address have no more alignment than its length. Returns 0 or an errno. */
+static int try_read(const struct file_target *target, uint32_t block_bytes, int flags)
+{
+    alignas(MAX_BLOCK_BYTES) char buffer[2 * MAX_BLOCK_BYTES];
+    struct iovec segment = {buffer + block_bytes, block_bytes};
+    off_t offset = target->size_bytes > block_bytes ? block_bytes : 0;
+    return preadv2(target->fd, &segment, 1, offset, flags) < 0 ? errno : 0;
+}
+
+/* The alignment that O_DIRECT needs, or 0 if it cannot be used. Few file systems state it; the rest are tried. */
+static uint32_t direct_alignment(const struct file_target *target, const struct statx *status)
+{
+    if (status->stx_mask & STATX_DIOALIGN) {
+        uint32_t needed = MAX(status->stx_dio_offset_align, status->stx_dio_mem_align);
+        return needed && needed <= MAX_BLOCK_BYTES ? MAX(needed, MIN_BLOCK_BYTES) : 0;
+    }
+    for (uint32_t block_bytes = MIN_BLOCK_BYTES; block_bytes <= MAX_BLOCK_BYTES; block_bytes *= 2)
+        if (try_read(target, block_bytes, 0) != EINVAL)
+            return block_bytes;
+    return 0;
+}
+
+static void use_direct_if_possible(struct file_target *target, const struct statx *status)
+{
+    if (fcntl(target->fd, F_SETFL, O_DIRECT) < 0)
+        return;
+    uint32_t alignment = direct_alignment(target, status);
+    if (!alignment) {
+        (void)fcntl(target->fd, F_SETFL, 0);
+        return;
+    }
+    target->direct = true;
+    target->block_bytes = MAX(target->block_bytes, alignment);
+    target->may_block = try_read(target, target->block_bytes, RWF_NOWAIT) == EOPNOTSUPP;
+
+    /* The tail takes its whole page along: writing a cached page back would undo direct writes elsewhere in it. */
+    bool has_tail = target->size_bytes % target->block_bytes != 0;
+    target->direct_bytes = has_tail ? round_down(target->size_bytes, target->page_bytes) : target->size_bytes;
+}
+
+/* A partition's queue is that of the disk above it. */
+static bool queue_offers(const struct statx *status, const char *limit)
+{
+    char value[32];
+    unsigned major = status->stx_rdev_major;
+    unsigned minor = status->stx_rdev_minor;
+    return (file_read_attribute(value, sizeof value, "/sys/dev/block/%u:%u/queue/%s", major, minor, limit) ||
+            file_read_attribute(value, sizeof value, "/sys/dev/block/%u:%u/../queue/%s", major, minor, limit)) &&
+           strcmp(value, "0") != 0;
+}
+
+static void examine_device(struct file_target *target, const struct statx *status)
+{
+    int sector_bytes = 0;
+    if (ioctl(target->fd, BLKSSZGET, &sector_bytes) < 0 || sector_bytes > MAX_BLOCK_BYTES)
+        return;
+    target->block_bytes = (uint32_t)sector_bytes;
+    target->offloads_zeroes = queue_offers(status, "write_zeroes_max_bytes");
+    target->zeroes_cheaply = !target->read_only && target->offloads_zeroes && queue_offers(status, "discard_max_bytes");
+}
+
+/* Past the end there is nothing to lose, and a file system that cannot punch refuses all the same. */
+static bool can_punch(const struct file_target *target)
+{
+    off_t past_end = (off_t)round_up(target->size_bytes, target->page_bytes);
+    return fallocate(target->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, past_end, target->page_bytes) == 0;
+}
+
+static int open_and_examine(struct file_target *target, const struct file_options *options, int claim_fd)
+{
+    struct descriptor_path path = file_descriptor_path(claim_fd);
+    int flags = (options->read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC;
+    target->fd = open(path.text, flags);
+    if (target->fd < 0)
+        return -errno;
+    target->cached_fd = open(path.text, flags);
+    struct statx status;
+    if (target->cached_fd < 0 ||
+        statx(target->fd, "", AT_EMPTY_PATH, STATX_TYPE | STATX_SIZE | STATX_DIOALIGN, &status) < 0)
+        return -errno;
+
+    target->device = S_ISBLK(status.stx_mode);
+    int64_t length = file_length(target->fd, target->device);
+    if (length <= 0)
+        return length ? (int)length : -ENODATA;
+    target->size_bytes = (uint64_t)length;
+
+    /* The cache above reads ahead for itself; the kernel's read-ahead would only hold the same bytes twice. */
+    (void)posix_fadvise(target->fd, 0, 0, POSIX_FADV_RANDOM);
+    (void)posix_fadvise(target->cached_fd, 0, 0, POSIX_FADV_RANDOM);
+    if (target->device)
+        examine_device(target, &status);
+    else
+        target->zeroes_cheaply = !target->read_only && can_punch(target);
+    if (!options->buffered)
+        use_direct_if_possible(target, &status);
+    return 0;
+}
+
+int file_target_open(struct file_target *target, const struct file_options *options, int claim_fd,
+                     struct failure *failure)
+{
+    *target = (struct file_target){
+        .fd = -1,
+        .cached_fd = -1,
+        .block_bytes = MIN_BLOCK_BYTES,
+        .page_bytes = (uint32_t)sysconf(_SC_PAGESIZE),
+        .read_only = options->read_only,
+    };
+    int error = open_and_examine(target, options, claim_fd);
+    if (!error)
+        return 0;
+    file_target_close(target);
+    return fail(failure, -error, "cannot open %s: %s", options->path,
+                error == -ENODATA ? "it has become empty" : strerror(-error));
+}
+
+void file_target_close(struct file_target *target)
+{
+    if (target->fd >= 0)
+        close(target->fd);
+    if (target->cached_fd >= 0)
+        close(target->cached_fd);
+}
