@@ -3,6 +3,7 @@
 #include "base/clock.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -10,6 +11,9 @@
 #include <unistd.h>
 
 enum { EVENTS_PER_WAIT = 64 };
+
+/* A few times what a sleep and a wake-up cost. Longer suits slower peers, and wastes more each time one pauses. */
+#define POLL_NS (50 * MICROSECOND_NS)
 
 struct loop {
     int epoll_fd;
@@ -20,6 +24,8 @@ struct loop {
     LIST_HEAD(, loop_timer) timers; /* soonest first */
     struct epoll_event events[EVENTS_PER_WAIT];
     int event_count;
+    bool expecting;
+    bool polling_pays; /* the last expected event came within POLL_NS */
 
     _Atomic(struct loop_task *) tasks; /* newest first */
     struct loop_task *running;         /* the rest of this turn's tasks, oldest first */
@@ -227,13 +233,49 @@ static bool has_work(struct loop *loop)
     return atomic_load(&loop->tasks) || atomic_load(&loop->stopping);
 }
 
+void loop_expect_event(struct loop *loop)
+{
+    loop->expecting = true;
+}
+
+/* Returns whether there is something to do. */
+static bool take_events(struct loop *loop, int timeout_ms)
+{
+    int count = epoll_wait(loop->epoll_fd, loop->events, EVENTS_PER_WAIT, timeout_ms);
+    loop->event_count = MAX(count, 0);
+    return count > 0 || has_work(loop);
+}
+
+static void sleep_for_events(struct loop *loop)
+{
+    atomic_store(&loop->sleeping, true);
+    take_events(loop, has_work(loop) ? 0 : -1);
+    atomic_store(&loop->sleeping, false);
+}
+
+static bool poll_for_events(struct loop *loop, uint64_t until_ns)
+{
+    while (!take_events(loop, 0)) {
+        if (clock_now_ns() >= until_ns)
+            return false;
+        sched_yield(); /* the peer may be waiting for this very CPU */
+    }
+    return true;
+}
+
 static void collect_events(struct loop *loop)
 {
     set_alarm(loop);
-    atomic_store(&loop->sleeping, true);
-    int count = epoll_wait(loop->epoll_fd, loop->events, EVENTS_PER_WAIT, has_work(loop) ? 0 : -1);
-    atomic_store(&loop->sleeping, false);
-    loop->event_count = MAX(count, 0);
+    if (!loop->expecting) {
+        sleep_for_events(loop);
+        return;
+    }
+    loop->expecting = false;
+    uint64_t until_ns = clock_now_ns() + POLL_NS;
+    if (loop->polling_pays && poll_for_events(loop, until_ns))
+        return;
+    sleep_for_events(loop);
+    loop->polling_pays = clock_now_ns() < until_ns;
 }
 
 static void run_watches(struct loop *loop)

@@ -50,6 +50,12 @@ void loop_post(struct loop *loop, struct loop_task *task);
 /* Withdraws a task if it is posted, so that it can be freed. No other thread may be posting that task meanwhile. */
 void loop_cancel(struct loop *loop, struct loop_task *task);
 
+/*
+ * Says that a peer has just been answered and may ask again at once. If that has lately been so, the loop polls for
+ * some microseconds before it next sleeps, which saves both sides the cost of a wake-up.
+ */
+void loop_expect_event(struct loop *loop);
+
 /* Runs until loop_stop, and may be run again afterwards. */
 void loop_run(struct loop *loop);
 void loop_stop(struct loop *loop);

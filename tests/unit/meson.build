@@ -2,6 +2,7 @@ cmocka = dependency('cmocka')
 
 # test_NAME.c, and the highest folder that it uses.
 unit_tests = {
+  'loop': base,
 }
 
 foreach name, needs : unit_tests

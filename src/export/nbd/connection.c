@@ -101,6 +101,8 @@ static void take_turn(struct nbd_connection *connection, uint32_t events)
         destroy_when_unused(connection);
     } else if (!backlogged && nbd_output_turn_is_over(connection)) {
         nbd_connection_schedule(connection);
+    } else if (!backlogged && wants_input) {
+        loop_expect_event(connection->worker->loop);
     }
 }
 
