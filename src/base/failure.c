@@ -1,5 +1,6 @@
 #include "base/failure.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -10,4 +11,9 @@ int fail(struct failure *failure, int code, const char *format, ...)
     (void)vsnprintf(failure->text, sizeof failure->text, format, arguments);
     va_end(arguments);
     return -code;
+}
+
+int fail_out_of_memory(struct failure *failure)
+{
+    return fail(failure, ENOMEM, "out of memory");
 }

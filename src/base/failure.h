@@ -7,3 +7,5 @@ struct failure {
 
 /* Fills in the text and returns -code, for `return fail(...)`. */
 __attribute__((format(printf, 3, 4))) int fail(struct failure *failure, int code, const char *format, ...);
+
+int fail_out_of_memory(struct failure *failure);

@@ -1,0 +1,26 @@
+/* What holds a disk's bytes: its arena, and its claims on its stores. It outlasts any one engine. */
+#pragma once
+
+#include "base/loop.h"
+#include "engine/settings.h"
+
+struct backing {
+    const struct disk_settings *settings;
+    int arena_fd;
+    int claim_fds[LAYOUT_MAX_MEMBERS];
+    bool created[LAYOUT_MAX_MEMBERS];
+    unsigned claim_count; /* after a failure, also the index of the store that was refused */
+};
+
+/*
+ * Returns -EBUSY if somebody else has a store, and -EINVAL if a store contradicts the settings. Whatever it returns,
+ * call backing_release.
+ */
+int backing_take(struct backing *backing, const struct disk_settings *settings, uint64_t budget_bytes,
+                 struct failure *failure);
+
+int backing_open_store(const struct backing *backing, unsigned index, struct loop *loop, struct store **store,
+                       struct failure *failure);
+
+/* `undo` also removes the files that backing_take created, for a start that failed. */
+void backing_release(struct backing *backing, bool undo);

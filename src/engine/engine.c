@@ -1,0 +1,85 @@
+#include "engine/engine.h"
+
+#include "base/macros.h"
+#include "cache/budget.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+static unsigned usable_cores(void)
+{
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) < 0)
+        return ENGINE_MAX_LOOPS; /* the machine has more than a cpu_set_t holds */
+    return MIN((unsigned)CPU_COUNT(&cores), ENGINE_MAX_LOOPS);
+}
+
+int engine_create(struct engine *engine, const struct settings *settings, struct failure *failure)
+{
+    *engine = (struct engine){
+        .budget = budget_create(settings->memory_bytes, settings->disk_count),
+        .homes = calloc(settings->disk_count, sizeof *engine->homes),
+    };
+    if (!engine->budget || !engine->homes)
+        return fail_out_of_memory(failure);
+    for (unsigned cores = usable_cores(); engine->loop_count < cores; engine->loop_count++) {
+        int error = loop_create(&engine->loops[engine->loop_count]);
+        if (error)
+            return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));
+    }
+    return 0;
+}
+
+int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
+                    health_callback *health_changed, struct failure *failure)
+{
+    struct home *home = &engine->homes[engine->home_count++];
+    *home = (struct home){.name = name, .backing = backing, .budget = engine->budget, .health_changed = health_changed};
+    return home_start(home, failure);
+}
+
+static void *run_loop(void *loop)
+{
+    pthread_setname_np(pthread_self(), "weir-io");
+    loop_run(loop);
+    return NULL;
+}
+
+int engine_run(struct engine *engine, struct failure *failure)
+{
+    for (unsigned i = 0; i < engine->loop_count; i++) {
+        int code = pthread_create(&engine->threads[i], NULL, run_loop, engine->loops[i]);
+        if (code)
+            return fail(failure, code, "cannot start a thread: %s", strerror(code));
+        engine->thread_count++;
+    }
+    return 0;
+}
+
+bool engine_halt(struct engine *engine, unsigned patience_seconds)
+{
+    for (unsigned i = 0; i < engine->thread_count; i++)
+        loop_stop(engine->loops[i]);
+    while (engine->thread_count > 0)
+        pthread_join(engine->threads[--engine->thread_count], NULL);
+
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += patience_seconds;
+    bool halted = true;
+    for (unsigned i = 0; i < engine->home_count; i++)
+        halted &= home_halt(&engine->homes[i], &deadline);
+    return halted;
+}
+
+void engine_destroy(struct engine *engine)
+{
+    for (unsigned i = 0; i < engine->home_count; i++)
+        home_close(&engine->homes[i]);
+    for (unsigned i = 0; i < engine->loop_count; i++)
+        loop_destroy(engine->loops[i]);
+    if (engine->budget)
+        budget_destroy(engine->budget);
+    free(engine->homes);
+}

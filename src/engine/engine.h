@@ -1,0 +1,37 @@
+/*
+ * What one process opens in order to serve: a budget, its disks, and a loop for each core for the ways in.
+ *
+ * The order: engine_create; engine_add_disk for each; attach the ways in to the loops; engine_run; ...; engine_halt;
+ * destroy the ways in; engine_destroy. After a failure, go on from engine_halt. Threads inherit the caller's signal
+ * mask.
+ */
+#pragma once
+
+#include "engine/home.h"
+
+enum { ENGINE_MAX_LOOPS = 64 };
+
+struct engine {
+    struct budget *budget;
+    struct home *homes;
+    unsigned home_count;
+    struct loop *loops[ENGINE_MAX_LOOPS];
+    pthread_t threads[ENGINE_MAX_LOOPS];
+    unsigned loop_count, thread_count;
+};
+
+int engine_create(struct engine *engine, const struct settings *settings, struct failure *failure);
+
+/* The name and the backing outlive the engine. */
+int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
+                    health_callback *health_changed, struct failure *failure);
+
+int engine_run(struct engine *engine, struct failure *failure);
+
+/*
+ * Ends every thread and closes the stores, writing nothing. Returns false if the kernel is still stuck in a store after
+ * patience_seconds; nothing may then be destroyed, and only the end of the process clears up.
+ */
+bool engine_halt(struct engine *engine, unsigned patience_seconds);
+
+void engine_destroy(struct engine *engine);

@@ -1,0 +1,32 @@
+/*
+ * All that a server holds apart from its threads: names, stores, arenas and listening sockets. They are descriptors
+ * only, so a process that has them may fork, and an engine may be opened on them more than once.
+ */
+#pragma once
+
+#include "engine/backing.h"
+#include "engine/listener.h"
+
+struct disk_holdings {
+    struct name_claim claim;
+    struct listener control;
+    struct backing backing;
+};
+
+enum { NBD_LISTENER_UNIX, NBD_LISTENER_TCP, NBD_LISTENER_COUNT };
+
+struct holdings {
+    const struct settings *settings;
+    struct run_folder folder;
+    struct listener nbd[NBD_LISTENER_COUNT];
+    struct disk_holdings *disks;
+    unsigned disk_count;
+};
+
+#define CONTROL_SUFFIX ".control"
+
+/* The settings are finished, and outlive the holdings. A failure leaves nothing behind; -EINVAL is wrong usage. */
+int holdings_take(struct holdings *holdings, const struct settings *settings, struct failure *failure);
+
+/* `undo` also removes the files that were created as stores, for a start that failed. */
+void holdings_release(struct holdings *holdings, bool undo);

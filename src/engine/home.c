@@ -1,0 +1,127 @@
+#include "engine/home.h"
+
+#include "base/clock.h"
+
+#include <errno.h>
+#include <semaphore.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Lives on the stack of home_start, which waits for it. */
+struct opening {
+    struct home *home;
+    struct failure *failure;
+    int error;
+    sem_t ended;
+};
+
+static uint64_t host_now_ns(struct disk_host *host)
+{
+    (void)host;
+    return clock_now_ns();
+}
+
+static void host_wake(struct disk_host *host)
+{
+    struct home *home = CONTAINER_OF(host, struct home, host);
+    loop_post(home->loop, &home->poll_task);
+}
+
+static void host_health_changed(struct disk_host *host, const struct store *store, int error)
+{
+    struct home *home = CONTAINER_OF(host, struct home, host);
+    if (home->health_changed)
+        home->health_changed(home->name, store, error);
+}
+
+static void poll_disk(struct loop_task *task)
+{
+    struct home *home = CONTAINER_OF(task, struct home, poll_task);
+    loop_set_timer(home->loop, &home->poll_timer, disk_poll(home->disk));
+}
+
+static void poll_is_due(struct loop_timer *timer)
+{
+    poll_disk(&CONTAINER_OF(timer, struct home, poll_timer)->poll_task);
+}
+
+static int open_disk(struct home *home, struct failure *failure)
+{
+    const struct disk_settings *settings = home->backing->settings;
+    struct disk_config config = {
+        .host = &home->host,
+        .budget = home->budget,
+        .arena_fd = home->backing->arena_fd,
+        .wired = settings->wired,
+        .read_only = settings->read_only,
+        .store_count = settings->store_count,
+        .durability = settings->durability,
+        .delay_ns = settings->delay_ns,
+        .store_timeout_ns = settings->store_timeout_ns,
+    };
+    for (unsigned i = 0; i < settings->store_count; i++) {
+        int error = backing_open_store(home->backing, i, home->loop, &config.stores[i], failure);
+        if (error)
+            return error;
+        home->stores[home->store_count++] = config.stores[i];
+    }
+    struct disk *disk;
+    int error = disk_open(&config, &disk, failure);
+    if (!error)
+        home->disk = disk;
+    return error;
+}
+
+static void *run_home(void *argument)
+{
+    struct opening *opening = argument;
+    struct home *home = opening->home;
+    pthread_setname_np(pthread_self(), "weir-home");
+    opening->error = open_disk(home, opening->failure);
+    sem_post(&opening->ended);
+
+    if (home->disk) {
+        loop_post(home->loop, &home->poll_task);
+        loop_run(home->loop);
+    }
+    for (unsigned i = 0; i < home->store_count; i++)
+        store_close(home->stores[i]);
+    return NULL;
+}
+
+int home_start(struct home *home, struct failure *failure)
+{
+    home->host = (struct disk_host){.now_ns = host_now_ns, .wake = host_wake, .health_changed = host_health_changed};
+    home->poll_task.run = poll_disk;
+    home->poll_timer.expired = poll_is_due;
+
+    struct opening opening = {.home = home, .failure = failure};
+    sem_init(&opening.ended, 0, 0);
+    int error = loop_create(&home->loop);
+    if (!error)
+        error = -pthread_create(&home->thread, NULL, run_home, &opening);
+    home->running = !error;
+    if (home->running)
+        (void)TEMP_FAILURE_RETRY(sem_wait(&opening.ended));
+    sem_destroy(&opening.ended);
+    if (error)
+        return fail(failure, -error, "cannot start a thread for the disk \"%s\": %s", home->name, strerror(-error));
+    return opening.error;
+}
+
+bool home_halt(struct home *home, const struct timespec *deadline)
+{
+    if (home->running) {
+        loop_stop(home->loop);
+        home->running = pthread_timedjoin_np(home->thread, NULL, deadline) != 0;
+    }
+    return !home->running;
+}
+
+void home_close(struct home *home)
+{
+    if (home->disk)
+        disk_close(home->disk);
+    if (home->loop)
+        loop_destroy(home->loop);
+}

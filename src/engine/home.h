@@ -1,0 +1,37 @@
+/* An open disk and its home thread, which opens its stores, polls it, and closes the stores when it ends. */
+#pragma once
+
+#include "engine/backing.h"
+
+#include <pthread.h>
+#include <time.h>
+
+typedef void health_callback(const char *disk_name, const struct store *store, int error);
+
+struct home {
+    /* The caller sets these and zeroes the rest. */
+    const char *name;
+    const struct backing *backing;
+    struct budget *budget;
+    health_callback *health_changed; /* optional; see struct disk_host */
+
+    /* Once it has started, any thread may use the disk and read the stores' descriptions. */
+    struct disk *disk;
+    struct store *stores[LAYOUT_MAX_MEMBERS];
+    unsigned store_count;
+
+    struct disk_host host;
+    struct loop *loop;
+    struct loop_task poll_task;
+    struct loop_timer poll_timer;
+    pthread_t thread;
+    bool running;
+};
+
+/* Whatever it returns, end with home_halt and home_close. */
+int home_start(struct home *home, struct failure *failure);
+
+/* Returns false if a store has not closed by the deadline, on CLOCK_REALTIME; the home must then stay allocated. */
+bool home_halt(struct home *home, const struct timespec *deadline);
+
+void home_close(struct home *home);

@@ -1,0 +1,31 @@
+/* Listening sockets, non-blocking. */
+#pragma once
+
+#include "base/failure.h"
+#include "engine/run_folder.h"
+
+#include <netdb.h>
+#include <sys/un.h>
+
+enum { SOCKET_PATH_MAX = sizeof(((struct sockaddr_un *)0)->sun_path) - 1 };
+
+struct listener {
+    int fd;     /* -1 for none */
+    char *path; /* absolute; NULL for TCP */
+    dev_t device;
+    ino_t inode;
+};
+
+/* For its owner alone. Replaces a dead server's socket; refuses a live one, and any other kind of file. */
+int listener_open_unix(struct listener *listener, const struct run_folder *folder, const char *path,
+                       struct failure *failure);
+
+/* Listens on the first of the addresses that this machine has. `text` is for messages. */
+int listener_open_tcp(struct listener *listener, const struct addrinfo *addresses, const char *text,
+                      struct failure *failure);
+
+/* Removes the socket's file too, unless something else has taken its place. */
+void listener_close(struct listener *listener);
+
+/* Returns a connected socket or a negative errno. `flags` are those of socket(2)'s type. */
+int listener_connect_unix(const char *path, int flags);

@@ -1,0 +1,229 @@
+#include "engine/settings.h"
+
+#include "base/macros.h"
+#include "base/memory_limit.h"
+#include "base/units.h"
+#include "engine/listener.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define DIGITS "0123456789"
+/* Long text is cut short, so that the cause still fits on the line. */
+#define QUOTED "\"%.200s\""
+
+static int replace_text(char **field, const char *text, struct failure *failure)
+{
+    char *copy = strdup(text);
+    if (!copy)
+        return fail_out_of_memory(failure);
+    free(*field);
+    *field = copy;
+    return 0;
+}
+
+static int parse_switch(void *field, const char *text, struct failure *failure)
+{
+    static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "0", "1"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (strcasecmp(text, words[i]) == 0) {
+            *(bool *)field = i % 2;
+            return 0;
+        }
+    }
+    return fail(failure, EINVAL, QUOTED " is neither true nor false", text);
+}
+
+static int parse_name(void *field, const char *text, struct failure *failure)
+{
+    if (!disk_name_is_valid(text))
+        return fail(failure, EINVAL,
+                    QUOTED " is not a disk name; use up to %d letters, digits, dots, dashes and underscores, starting "
+                           "with a letter or digit",
+                    text, DISK_NAME_MAX);
+    return replace_text(field, text, failure);
+}
+
+static int parse_store(void *field, const char *text, struct failure *failure)
+{
+    struct disk_settings *disk = CONTAINER_OF(field, struct disk_settings, stores);
+    if (!*text)
+        return fail(failure, EINVAL, "the path is empty; name a file or a block device");
+    if (disk->store_count == LAYOUT_MAX_MEMBERS)
+        return fail(failure, EINVAL, "a disk has at most %d stores", LAYOUT_MAX_MEMBERS);
+    int error = replace_text(&disk->stores[disk->store_count], text, failure);
+    disk->store_count += !error;
+    return error;
+}
+
+/* Other tools take a bare number as megabytes or as sectors, so a small one is more likely a slip than a wish. */
+static int check_size(const char *text, uint64_t bytes, uint64_t least, uint64_t most, struct failure *failure)
+{
+    if (bytes == 0)
+        return fail(failure, EINVAL, QUOTED " is zero; give a size such as 64M or 1.5G", text);
+    if (bytes < MIB && text[strspn(text, DIGITS)] == '\0')
+        return fail(failure, EINVAL, "\"%.64s\" is only %s; did you mean %.64sM? Write %.64sB for bytes", text,
+                    units_format_size(bytes).text, text, text);
+    if (bytes < least)
+        return fail(failure, EINVAL, QUOTED " is too small; give at least %s", text, units_format_size(least).text);
+    if (bytes > most)
+        return fail(failure, EINVAL, QUOTED " is too large; give at most %s", text, units_format_size(most).text);
+    return 0;
+}
+
+static int parse_disk_size(void *field, const char *text, struct failure *failure)
+{
+    uint64_t *bytes = field;
+    int error = units_parse_size(text, bytes, failure);
+    return error ? error : check_size(text, *bytes, 1, DISK_MAX_BYTES, failure);
+}
+
+static int parse_memory(void *field, const char *text, struct failure *failure)
+{
+    uint64_t *bytes = field;
+    int error = units_parse_share(text, memory_limit_find().bytes, bytes, failure);
+    return error ? error : check_size(text, *bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES, failure);
+}
+
+static int parse_duration(void *field, const char *text, struct failure *failure)
+{
+    return units_parse_duration(text, field, failure);
+}
+
+static int parse_timeout(void *field, const char *text, struct failure *failure)
+{
+    int error = parse_duration(field, text, failure);
+    if (!error && *(uint64_t *)field == 0)
+        return fail(failure, EINVAL, QUOTED " is zero; give a duration such as 500ms or 30s", text);
+    return error;
+}
+
+const char *durability_name(enum durability durability)
+{
+    static const char *const names[] = {[DURABILITY_SAFE] = "safe", [DURABILITY_THROUGH] = "through"};
+    return durability < COUNT_OF(names) ? names[durability] : NULL;
+}
+
+static int parse_durability(void *field, const char *text, struct failure *failure)
+{
+    for (enum durability mode = 0; durability_name(mode); mode++) {
+        if (strcasecmp(text, durability_name(mode)) == 0) {
+            *(enum durability *)field = mode;
+            return 0;
+        }
+    }
+    return fail(failure, EINVAL, QUOTED " is not a mode; choose safe or through", text);
+}
+
+static int parse_socket_path(void *field, const char *text, struct failure *failure)
+{
+    if (!*text)
+        return fail(failure, EINVAL, "the path is empty; give one such as /tmp/disk.sock");
+    if (strlen(text) > SOCKET_PATH_MAX)
+        return fail(failure, EINVAL, QUOTED " is too long for a socket: %zu bytes; choose a path of at most %d", text,
+                    strlen(text), SOCKET_PATH_MAX);
+    return replace_text(field, text, failure);
+}
+
+/* Returns the port's text, or NULL. */
+static const char *split_address(const char *text, char host[NI_MAXHOST])
+{
+    const char *colon = strrchr(text, ':');
+    if (!colon || !colon[1] || colon[1 + strspn(colon + 1, DIGITS)] || strtoul(colon + 1, NULL, 10) > UINT16_MAX)
+        return NULL;
+    bool bracketed = text[0] == '[' && colon[-1] == ']';
+    const char *start = text + bracketed;
+    size_t length = (size_t)(colon - start) - bracketed;
+    if (length == 0 || length >= NI_MAXHOST || (!bracketed && memchr(start, ':', length)))
+        return NULL;
+    *(char *)mempcpy(host, start, length) = '\0';
+    return colon + 1;
+}
+
+/* Resolved once, so that the addresses which are checked are the ones that are bound. */
+static int parse_listen(void *field, const char *text, struct failure *failure)
+{
+    struct settings *settings = CONTAINER_OF(field, struct settings, listen_text);
+    char host[NI_MAXHOST];
+    const char *port = split_address(text, host);
+    if (!port)
+        return fail(failure, EINVAL, QUOTED " is not HOST:PORT; give one such as 127.0.0.1:10809 or [::1]:10809", text);
+
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *addresses;
+    int error = getaddrinfo(host, port, &hints, &addresses);
+    if (error)
+        return fail(failure, EINVAL, "cannot find the host " QUOTED ": %s", host, gai_strerror(error));
+    if (settings->listen_addresses)
+        freeaddrinfo(settings->listen_addresses);
+    settings->listen_addresses = addresses;
+    return replace_text(field, text, failure);
+}
+
+#define OF_SERVER(field) SETTING_SERVER, offsetof(struct settings, field)
+#define OF_DISK(field) SETTING_DISK, offsetof(struct disk_settings, field)
+
+const struct setting settings_table[] = {
+    {"store", "STORE", OF_DISK(stores), parse_store, "the same as the STORE argument"},
+    {"name", "NAME", OF_DISK(name), parse_name, "default: the first free of weir0, weir1, ..."},
+    {"size", "SIZE", OF_DISK(size_bytes), parse_disk_size, "of a memory disk, or of a file to create"},
+    {"memory", "SIZE", OF_SERVER(memory_bytes), parse_memory, "the most data to hold in RAM, such as 2G or 25%"},
+    {"wired", NULL, OF_DISK(wired), parse_switch, "allocate and lock the memory now"},
+    {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), or through: each write waits"},
+    {"delay", "TIME", OF_DISK(delay_ns), parse_duration, "the age at which data is written (5s)"},
+    {"store-timeout", "TIME", OF_DISK(store_timeout_ns), parse_timeout,
+     "how long a store may fail before requests do (30s)"},
+    {"read-only", NULL, OF_DISK(read_only), parse_switch, "refuse writes"},
+    {"socket", "PATH", OF_SERVER(socket_path), parse_socket_path, "default: NAME.nbd in the run folder"},
+    {"listen", "HOST:PORT", OF_SERVER(listen_text), parse_listen, "serve on TCP; port 0 takes any free one"},
+    {"insecure", NULL, OF_SERVER(insecure), parse_switch, "let --listen reach beyond loopback, unprotected"},
+    {0},
+};
+_Static_assert(COUNT_OF(settings_table) <= SETTINGS_MAX, "raise SETTINGS_MAX");
+
+int settings_add_disk(struct settings *settings, struct failure *failure)
+{
+    struct disk_settings *disks = reallocarray(settings->disks, settings->disk_count + 1, sizeof *disks);
+    if (!disks)
+        return fail_out_of_memory(failure);
+    settings->disks = disks;
+    disks[settings->disk_count++] = (struct disk_settings){
+        .durability = DURABILITY_SAFE,
+        .delay_ns = 5 * SECOND_NS,
+        .store_timeout_ns = 30 * SECOND_NS,
+    };
+    return 0;
+}
+
+int settings_set(struct settings *settings, const char *key, const char *value, struct failure *failure)
+{
+    const struct setting *setting = settings_table;
+    while (setting->name && strcmp(setting->name, key) != 0)
+        setting++;
+    if (!setting->name)
+        return fail(failure, EINVAL, QUOTED " is not an option; see \"weir serve --help\"", key);
+
+    void *owner = setting->scope == SETTING_DISK ? (void *)&settings->disks[settings->disk_count - 1] : settings;
+    struct failure cause;
+    int error = setting->parse((char *)owner + setting->field_offset, value, &cause);
+    if (error)
+        return fail(failure, error == -ENOMEM ? ENOMEM : EINVAL, "--%s: %s", key, cause.text);
+    return 0;
+}
+
+void settings_free(struct settings *settings)
+{
+    for (unsigned i = 0; i < settings->disk_count; i++) {
+        free(settings->disks[i].name);
+        for (unsigned store = 0; store < settings->disks[i].store_count; store++)
+            free(settings->disks[i].stores[store]);
+    }
+    free(settings->disks);
+    free(settings->socket_path);
+    free(settings->listen_text);
+    if (settings->listen_addresses)
+        freeaddrinfo(settings->listen_addresses);
+    *settings = (struct settings){0};
+}

@@ -1,0 +1,61 @@
+/* What a server is asked to do. Every source of options goes through one table and one function. */
+#pragma once
+
+#include "base/failure.h"
+#include "disk/disk.h"
+
+#include <netdb.h>
+
+struct disk_settings {
+    char *name; /* NULL: the first that is free */
+    char *stores[LAYOUT_MAX_MEMBERS];
+    unsigned store_count;
+    uint64_t size_bytes; /* 0: that of the stores */
+    enum durability durability;
+    uint64_t delay_ns, store_timeout_ns;
+    bool wired, read_only;
+};
+
+struct settings {
+    uint64_t memory_bytes; /* 0 until it is set, or settings_finish gives it its default */
+    char *socket_path;
+    char *listen_text;
+    struct addrinfo *listen_addresses;
+    bool insecure;
+    struct disk_settings *disks;
+    unsigned disk_count;
+};
+
+enum setting_scope { SETTING_SERVER, SETTING_DISK };
+
+struct setting {
+    const char *name;
+    const char *value_name; /* NULL for a switch, which takes "true" or "false" */
+    enum setting_scope scope;
+    size_t field_offset; /* in the structure of its scope */
+    /* A failure's text is only the cause and the way out. */
+    int (*parse)(void *field, const char *text, struct failure *failure);
+    const char *help;
+};
+
+enum { SETTINGS_MAX = 64 };
+
+/* Ends with an entry that has no name. */
+extern const struct setting settings_table[];
+
+/* Settings start zeroed. This adds a disk with the defaults, to which the keys of SETTING_DISK then apply. */
+int settings_add_disk(struct settings *settings, struct failure *failure);
+
+/* The key is a long option without its dashes. Add a disk first. Returns -EINVAL for wrong usage. */
+int settings_set(struct settings *settings, const char *key, const char *value, struct failure *failure);
+
+/*
+ * Checks the options against each other and against the machine, and fills in the budget. Returns -EINVAL for wrong
+ * usage, or -ENOMEM for a budget that the machine cannot hold.
+ */
+int settings_finish(struct settings *settings, struct failure *failure);
+
+void settings_free(struct settings *settings);
+
+/* As --durability spells it; NULL past the last mode. */
+const char *durability_name(enum durability durability);
