@@ -1,0 +1,66 @@
+#include "server/commands.h"
+
+#include "server/status.h"
+#include "server/stop.h"
+
+#include <string.h>
+
+static struct served_disk *disk_of(struct control_client *client)
+{
+    return CONTAINER_OF(client->control, struct served_disk, control);
+}
+
+static void handle_status(struct control_client *client, json_t *request)
+{
+    (void)request;
+    control_reply(client, status_describe(disk_of(client)));
+}
+
+static void sync_done(struct sync_waiter *waiter, int error)
+{
+    struct control_client *client = CONTAINER_OF(waiter, struct control_client, sync);
+    if (!error) {
+        control_reply(client, json_object());
+        return;
+    }
+    const struct home *home = disk_of(client)->home;
+    struct failure failure;
+    fail(&failure, -error, "cannot sync \"%s\": %s; the data stays in memory, so mend the store and try again",
+         home->name, status_explain_unwritten(home, error).text);
+    control_refuse(client, failure.text);
+}
+
+static void handle_sync(struct control_client *client, json_t *request)
+{
+    (void)request;
+    if (control_park(client, CONTROL_AWAITING_SYNC)) {
+        client->sync.done = sync_done;
+        syncer_wait(&disk_of(client)->syncer, &client->sync);
+    }
+}
+
+static void handle_stop(struct control_client *client, json_t *request)
+{
+    struct worker *worker = disk_of(client)->worker;
+    if (json_is_true(json_object_get(request, "force")))
+        control_reply(client, json_pack("{sI}", "discarded_bytes", (json_int_t)stop_by_force(worker)));
+    else if (control_park(client, CONTROL_AWAITING_STOP))
+        stop_when_durable(worker);
+}
+
+void commands_handle(struct control_client *client, json_t *request)
+{
+    static const struct {
+        const char *name;
+        void (*handle)(struct control_client *client, json_t *request);
+    } commands[] = {{"status", handle_status}, {"sync", handle_sync}, {"stop", handle_stop}};
+
+    const char *name = json_string_value(json_object_get(request, "command"));
+    for (size_t i = 0; name && i < COUNT_OF(commands); i++) {
+        if (strcmp(name, commands[i].name) == 0) {
+            commands[i].handle(client, request);
+            return;
+        }
+    }
+    control_refuse(client, "the server does not know this command; it may be an older version");
+}

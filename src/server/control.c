@@ -1,0 +1,182 @@
+#include "server/control.h"
+
+#include "base/clock.h"
+#include "server/json_text.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* How long to leave the socket alone when the process has no descriptor or memory for a client. */
+#define ACCEPT_PAUSE_NS (100 * MILLISECOND_NS)
+
+static bool is_waiting(const struct control_client *client)
+{
+    return client->state == CONTROL_AWAITING_SYNC || client->state == CONTROL_AWAITING_STOP;
+}
+
+static void hang_up(struct control_client *client)
+{
+    if (client->state == CONTROL_FREE)
+        return;
+    if (client->state == CONTROL_AWAITING_SYNC)
+        syncer_cancel(&client->sync);
+    loop_remove(client->control->loop, &client->watch);
+    close(client->watch.fd);
+    free(client->reply);
+    *client = (struct control_client){.state = CONTROL_FREE};
+}
+
+static void send_reply(struct control_client *client)
+{
+    ssize_t sent = send(client->watch.fd, client->reply + client->sent_bytes, client->reply_bytes - client->sent_bytes,
+                        MSG_NOSIGNAL);
+    bool broken = sent < 0 && errno != EAGAIN;
+    client->sent_bytes += (size_t)MAX(sent, 0);
+    if (broken || client->sent_bytes == client->reply_bytes ||
+        loop_change(client->control->loop, &client->watch, EPOLLOUT) < 0)
+        hang_up(client);
+}
+
+void control_reply(struct control_client *client, json_t *reply)
+{
+    client->state = CONTROL_REPLYING;
+    client->reply = json_dumps(reply, JSON_COMPACT);
+    json_decref(reply);
+    if (!client->reply) {
+        hang_up(client);
+        return;
+    }
+    client->reply_bytes = strlen(client->reply) + 1;
+    client->reply[client->reply_bytes - 1] = '\n';
+    send_reply(client);
+}
+
+json_t *control_error(const char *text)
+{
+    return json_pack("{so}", "error", json_text(text));
+}
+
+void control_refuse(struct control_client *client, const char *text)
+{
+    control_reply(client, control_error(text));
+}
+
+void control_reply_to_all(struct control *control, enum control_state state, json_t *reply)
+{
+    for (unsigned i = 0; i < CONTROL_MAX_CLIENTS; i++) {
+        struct control_client *client = &control->clients[i];
+        if (client->state != state)
+            continue;
+        if (state == CONTROL_AWAITING_SYNC)
+            syncer_cancel(&client->sync);
+        control_reply(client, json_incref(reply));
+    }
+}
+
+bool control_park(struct control_client *client, enum control_state state)
+{
+    unsigned waiting = 0;
+    for (unsigned i = 0; i < CONTROL_MAX_CLIENTS; i++)
+        waiting += is_waiting(&client->control->clients[i]);
+    /* With no events asked for, epoll still reports a client that has gone. */
+    if (waiting >= CONTROL_MAX_CLIENTS / 2 || loop_change(client->control->loop, &client->watch, 0) < 0) {
+        control_refuse(client, "too many commands are already waiting for this disk; try again when one has ended");
+        return false;
+    }
+    client->state = state;
+    return true;
+}
+
+static void read_request(struct control_client *client)
+{
+    ssize_t got = recv(client->watch.fd, client->request + client->request_bytes,
+                       sizeof client->request - client->request_bytes, 0);
+    if (got <= 0) {
+        if (got == 0 || errno != EAGAIN)
+            hang_up(client);
+        return;
+    }
+    client->request_bytes += (size_t)got;
+    const char *end = memchr(client->request, '\n', client->request_bytes);
+    if (!end) {
+        if (client->request_bytes == sizeof client->request)
+            control_refuse(client, "the request is too long");
+        return;
+    }
+    json_t *request = json_loadb(client->request, (size_t)(end - client->request), 0, NULL);
+    if (json_is_object(request))
+        client->control->handle(client, request);
+    else
+        control_refuse(client, "the request is not a JSON object");
+    json_decref(request);
+}
+
+static void client_ready(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct control_client *client = CONTAINER_OF(watch, struct control_client, watch);
+    if (client->state == CONTROL_READING)
+        read_request(client);
+    else if (client->state == CONTROL_REPLYING)
+        send_reply(client);
+    else
+        hang_up(client);
+}
+
+/* A free place has arrival 0, so it is the oldest of all. */
+static struct control_client *make_room(struct control *control)
+{
+    struct control_client *oldest = control->clients;
+    for (struct control_client *client = oldest; client < control->clients + CONTROL_MAX_CLIENTS; client++)
+        if (!is_waiting(client) && (is_waiting(oldest) || client->arrival < oldest->arrival))
+            oldest = client;
+    hang_up(oldest);
+    return oldest;
+}
+
+static void accept_client(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct control *control = CONTAINER_OF(watch, struct control, listener);
+    int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0) {
+        if (errno != EAGAIN && loop_change(control->loop, watch, 0) == 0)
+            loop_set_timer(control->loop, &control->accept_again, clock_now_ns() + ACCEPT_PAUSE_NS);
+        return;
+    }
+    struct control_client *client = make_room(control);
+    client->control = control;
+    client->watch = (struct loop_watch){.ready = client_ready, .fd = fd};
+    if (loop_add(control->loop, &client->watch, EPOLLIN) < 0) {
+        close(fd);
+        return;
+    }
+    client->state = CONTROL_READING;
+    client->arrival = ++control->arrivals;
+}
+
+static void accept_again(struct loop_timer *timer)
+{
+    struct control *control = CONTAINER_OF(timer, struct control, accept_again);
+    if (loop_change(control->loop, &control->listener, EPOLLIN) < 0)
+        loop_set_timer(control->loop, timer, clock_now_ns() + ACCEPT_PAUSE_NS);
+}
+
+int control_open(struct control *control, int listening_fd)
+{
+    control->listener = (struct loop_watch){.ready = accept_client, .fd = listening_fd};
+    control->accept_again.expired = accept_again;
+    return loop_add(control->loop, &control->listener, EPOLLIN);
+}
+
+void control_close(struct control *control)
+{
+    for (unsigned i = 0; i < CONTROL_MAX_CLIENTS; i++)
+        hang_up(&control->clients[i]);
+    loop_set_timer(control->loop, &control->accept_again, NEVER_NS);
+    loop_remove(control->loop, &control->listener);
+}

@@ -1,0 +1,53 @@
+/*
+ * A disk's control socket. A client sends one line of JSON and gets one back; docs/commands.md has the messages.
+ *
+ * Nothing here blocks. A newcomer displaces the oldest client that is not waiting for the disk, and only half may wait,
+ * so no number of stuck clients keeps `weir status` or `weir stop --force` out.
+ */
+#pragma once
+
+#include "base/loop.h"
+#include "server/syncer.h"
+
+#include <jansson.h>
+
+enum { CONTROL_MAX_CLIENTS = 64, CONTROL_MAX_REQUEST_BYTES = 1024 };
+
+enum control_state { CONTROL_FREE, CONTROL_READING, CONTROL_AWAITING_SYNC, CONTROL_AWAITING_STOP, CONTROL_REPLYING };
+
+struct control_client {
+    struct control *control;
+    struct loop_watch watch;
+    enum control_state state;
+    uint64_t arrival; /* its place in the order of connections */
+    struct sync_waiter sync;
+    char request[CONTROL_MAX_REQUEST_BYTES];
+    size_t request_bytes;
+    char *reply;
+    size_t reply_bytes, sent_bytes;
+};
+
+struct control {
+    struct loop *loop;
+    /* Ends with control_reply, control_refuse or control_park. */
+    void (*handle)(struct control_client *client, json_t *request);
+    struct loop_watch listener;
+    struct loop_timer accept_again;
+    uint64_t arrivals;
+    struct control_client clients[CONTROL_MAX_CLIENTS];
+};
+
+/* The caller has set `loop` and `handle`, and zeroed the rest. The listening socket stays the caller's. */
+int control_open(struct control *control, int listening_fd);
+void control_close(struct control *control);
+
+/* Takes the reference to the reply. With NULL, which is how Jansson runs out of memory, it hangs up. */
+void control_reply(struct control_client *client, json_t *reply);
+json_t *control_error(const char *text);
+void control_refuse(struct control_client *client, const char *text);
+
+/* Lets the client wait for its reply. Returns false, having refused it, if too many already do. */
+bool control_park(struct control_client *client, enum control_state state);
+
+/* Replies to every client that is in that state. The reference stays the caller's. */
+void control_reply_to_all(struct control *control, enum control_state state, json_t *reply);

@@ -1,0 +1,144 @@
+#include "server/status.h"
+
+#include "base/units.h"
+#include "export/nbd/server.h"
+#include "server/json_text.h"
+
+#include <string.h>
+#include <unistd.h>
+
+struct count {
+    const char *key;
+    uint64_t value;
+};
+
+/* Takes the object, and returns it or NULL. */
+static json_t *with_counts(json_t *object, const struct count *counts, size_t length)
+{
+    for (size_t i = 0; i < length; i++) {
+        if (json_object_set_new(object, counts[i].key, json_integer((json_int_t)counts[i].value)) < 0) {
+            json_decref(object);
+            return NULL;
+        }
+    }
+    return object;
+}
+
+static double seconds(uint64_t duration_ns)
+{
+    return (double)duration_ns / (double)SECOND_NS;
+}
+
+static uint64_t drain_bytes_per_second(const struct disk_stats *stats)
+{
+    uint64_t total = 0;
+    for (unsigned i = 0; i < stats->device_count; i++)
+        total += stats->devices[i].error ? 0 : stats->devices[i].bytes_per_second;
+    return total;
+}
+
+static json_t *describe_store(const struct store *store, const struct device_stats *device)
+{
+    const struct count counts[] = {
+        {"size_bytes", store->size_bytes},
+        {"in_flight_bytes", device->in_flight_bytes},
+        {"window_bytes", device->window_bytes},
+        {"bytes_per_second", device->bytes_per_second},
+        {"read_bytes", device->read_bytes},
+        {"written_bytes", device->written_bytes},
+        {"reads", device->reads},
+        {"writes", device->writes},
+        {"flushes", device->flushes},
+        {"errors", device->errors},
+    };
+    const char *health = device->error ? "failing" : "ok";
+    json_t *error = device->error ? json_text(strerror(-device->error)) : json_null();
+    json_t *object = json_pack("{so ss ss so sf sf}", "name", json_text(store->name), "method", store->method, "health",
+                               health, "error", error, "failing_seconds", seconds(device->failing_ns),
+                               "latency_seconds", seconds(device->latency_ns));
+    return with_counts(object, counts, COUNT_OF(counts));
+}
+
+static json_t *describe_stores(const struct home *home, const struct disk_stats *stats)
+{
+    json_t *stores = json_array();
+    for (unsigned i = 0; i < home->store_count; i++)
+        json_array_append_new(stores, describe_store(home->stores[i], &stats->devices[i]));
+    return stores;
+}
+
+static json_t *describe_uris(const struct served_disk *served)
+{
+    json_t *uris = json_array();
+    for (unsigned i = 0; i < NBD_LISTENER_COUNT; i++)
+        if (served->uris[i])
+            json_array_append_new(uris, json_string(served->uris[i]));
+    return uris;
+}
+
+static const char *state_name(const struct worker *worker, const struct disk_stats *stats)
+{
+    if (worker->state != WORKER_SERVING)
+        return "stopping";
+    for (unsigned i = 0; i < stats->device_count; i++)
+        if (stats->devices[i].error)
+            return "failing";
+    return "serving";
+}
+
+json_t *status_describe(const struct served_disk *served)
+{
+    const struct home *home = served->home;
+    const struct disk_settings *settings = home->backing->settings;
+    struct disk_stats stats;
+    disk_get_stats(home->disk, &stats);
+    const struct count counts[] = {
+        {"worker_pid", (uint64_t)getpid()},
+        {"connections", nbd_server_connection_count(served->worker->nbd)},
+        {"size_bytes", stats.size_bytes},
+        {"memory_bytes", stats.memory_bytes},
+        {"resident_bytes", stats.resident_bytes},
+        {"dirty_bytes", stats.dirty_bytes},
+        {"zeroing_bytes", stats.zeroing_bytes},
+        {"in_flight_bytes", stats.in_flight_bytes},
+        {"drain_bytes_per_second", drain_bytes_per_second(&stats)},
+        {"dirty_low_bytes", stats.dirty_low_bytes},
+        {"dirty_high_bytes", stats.dirty_high_bytes},
+        {"dirty_throttle_bytes", stats.dirty_throttle_bytes},
+        {"dirty_limit_bytes", stats.dirty_limit_bytes},
+        {"hit_bytes", stats.hit_bytes},
+        {"miss_bytes", stats.miss_bytes},
+        {"written_bytes", stats.written_bytes},
+    };
+    const char *durability = home->store_count ? durability_name(settings->durability) : NULL;
+    json_t *object = json_pack("{ss ss ss? sb sb so so sf}", "name", home->name, "state",
+                               state_name(served->worker, &stats), "durability", durability, "read_only",
+                               settings->read_only, "wired", settings->wired, "uris", describe_uris(served), "stores",
+                               describe_stores(home, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
+    return with_counts(object, counts, COUNT_OF(counts));
+}
+
+struct backlog status_backlog(const struct home *home)
+{
+    struct disk_stats stats;
+    disk_get_stats(home->disk, &stats);
+    return (struct backlog){stats.dirty_bytes, stats.zeroing_bytes, drain_bytes_per_second(&stats)};
+}
+
+struct failure status_explain_unwritten(const struct home *home, int error)
+{
+    struct disk_stats stats;
+    disk_get_stats(home->disk, &stats);
+    const char *store = "the store";
+    for (unsigned i = 0; i < home->store_count; i++)
+        if (stats.devices[i].error || home->store_count == 1)
+            store = home->stores[i]->name;
+
+    char zeroes[64] = "";
+    if (stats.zeroing_bytes > 0)
+        (void)snprintf(zeroes, sizeof zeroes, " and %s of zeroes", units_format_size(stats.zeroing_bytes).text);
+    struct failure clause;
+    fail(&clause, -error, "%s of data%s could not be written to %.512s: %s", units_format_size(stats.dirty_bytes).text,
+         zeroes, store, strerror(-error));
+    return clause;
+}

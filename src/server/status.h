@@ -1,0 +1,17 @@
+/* How a disk is doing. docs/commands.md lists the keys. */
+#pragma once
+
+#include "server/worker.h"
+
+/* Returns NULL when out of memory. */
+json_t *status_describe(const struct served_disk *served);
+
+/* What is not yet durable, and how quickly the stores take it. */
+struct backlog {
+    uint64_t data_bytes, zeroing_bytes, bytes_per_second;
+};
+
+struct backlog status_backlog(const struct home *home);
+
+/* After a sync failed with `error`: a clause that says how much is unwritten, to which store, and why. */
+struct failure status_explain_unwritten(const struct home *home, int error);

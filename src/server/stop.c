@@ -1,0 +1,129 @@
+#include "server/stop.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/units.h"
+#include "server/status.h"
+
+#include <errno.h>
+
+static void hold_writes(struct worker *worker, bool hold)
+{
+    for (unsigned i = 0; i < worker->disk_count; i++)
+        disk_hold_writes(worker->disks[i].home->disk, hold);
+}
+
+/* Takes the reference to the reply. */
+static void answer_waiters(struct worker *worker, enum control_state state, json_t *reply)
+{
+    for (unsigned i = 0; i < worker->disk_count; i++)
+        control_reply_to_all(&worker->disks[i].control, state, reply);
+    json_decref(reply);
+}
+
+static struct backlog total_backlog(const struct worker *worker)
+{
+    struct backlog total = {0};
+    for (unsigned i = 0; i < worker->disk_count; i++) {
+        struct backlog backlog = status_backlog(worker->disks[i].home);
+        total.data_bytes += backlog.data_bytes;
+        total.zeroing_bytes += backlog.zeroing_bytes;
+        total.bytes_per_second += backlog.bytes_per_second;
+    }
+    return total;
+}
+
+static void draw_progress(struct loop_timer *timer)
+{
+    struct worker *worker = CONTAINER_OF(timer, struct worker, progress_timer);
+    struct backlog backlog = total_backlog(worker);
+    if (progress_is_wanted())
+        progress_draw(&worker->progress, backlog.data_bytes, backlog.bytes_per_second);
+    loop_set_timer(worker->loop, timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
+}
+
+static void end_progress(struct worker *worker)
+{
+    loop_set_timer(worker->loop, &worker->progress_timer, NEVER_NS);
+    progress_erase(&worker->progress);
+    worker->progress = (struct progress){0};
+}
+
+static void end_drain(struct worker *worker)
+{
+    end_progress(worker);
+    if (worker->drain_error) {
+        worker->state = WORKER_SERVING;
+        hold_writes(worker, false);
+        log_line("%s", worker->drain_failure.text);
+        answer_waiters(worker, CONTROL_AWAITING_STOP, control_error(worker->drain_failure.text));
+        return;
+    }
+    worker->state = WORKER_DRAINED;
+    answer_waiters(worker, CONTROL_AWAITING_SYNC, json_object());
+    answer_waiters(worker, CONTROL_AWAITING_STOP, json_object());
+    loop_stop(worker->loop);
+}
+
+static void disk_drained(struct sync_waiter *waiter, int error)
+{
+    struct served_disk *served = CONTAINER_OF(waiter, struct served_disk, stop_sync);
+    struct worker *worker = served->worker;
+    const char *name = served->home->name;
+    if (worker->state != WORKER_DRAINING)
+        return;
+    if (error)
+        worker->drain_error = fail(&worker->drain_failure, -error,
+                                   "cannot stop \"%s\": %s; the disk keeps its data and keeps running, so mend the "
+                                   "store and try again, or discard the data with \"weir stop --force %s\"",
+                                   name, status_explain_unwritten(served->home, error).text, name);
+    if (--worker->draining_count == 0)
+        end_drain(worker);
+}
+
+void stop_when_durable(struct worker *worker)
+{
+    if (worker->state == WORKER_DRAINED)
+        answer_waiters(worker, CONTROL_AWAITING_STOP, json_object());
+    if (worker->state != WORKER_SERVING)
+        return;
+    worker->state = WORKER_DRAINING;
+    worker->draining_count = worker->disk_count;
+    worker->drain_error = 0;
+    hold_writes(worker, true);
+    for (unsigned i = 0; i < worker->disk_count; i++) {
+        worker->disks[i].stop_sync.done = disk_drained;
+        syncer_wait(&worker->disks[i].syncer, &worker->disks[i].stop_sync);
+    }
+}
+
+void stop_on_signal(struct worker *worker)
+{
+    if (worker->state == WORKER_DRAINING) {
+        progress_erase(&worker->progress);
+        log_line("still writing %s; to discard it, run \"weir stop --force %s\"",
+                 units_format_size(total_backlog(worker).data_bytes).text, worker->disks[0].home->name);
+    }
+    stop_when_durable(worker);
+    worker->progress_timer.expired = draw_progress;
+    loop_set_timer(worker->loop, &worker->progress_timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
+}
+
+uint64_t stop_by_force(struct worker *worker)
+{
+    worker->state = WORKER_FORCED;
+    hold_writes(worker, true);
+    end_progress(worker);
+
+    struct backlog backlog = total_backlog(worker);
+    uint64_t lost_bytes = backlog.data_bytes + backlog.zeroing_bytes;
+    struct failure outcome;
+    fail(&outcome, ECANCELED, "\"%s\" was stopped by force, discarding %s of unwritten changes",
+         worker->disks[0].home->name, units_format_size(lost_bytes).text);
+    if (lost_bytes > 0)
+        log_line("%s", outcome.text);
+    answer_waiters(worker, CONTROL_AWAITING_SYNC, control_error(outcome.text));
+    answer_waiters(worker, CONTROL_AWAITING_STOP, control_error(outcome.text));
+    loop_stop(worker->loop);
+    return lost_bytes;
+}

@@ -1,0 +1,51 @@
+#include "server/uri.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* RFC 3986's unreserved characters, and those that part a path or an IPv6 address. */
+static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~/:";
+
+static void put_escaped(FILE *out, const char *text)
+{
+    for (; *text; text++)
+        (void)fprintf(out, strchr(plain, *text) ? "%c" : "%%%02X", (unsigned char)*text);
+}
+
+static bool put_tcp_uri(FILE *out, int fd, const char *export_name)
+{
+    struct sockaddr_storage address = {0};
+    socklen_t length = sizeof address;
+    char host[NI_MAXHOST];
+    char port[NI_MAXSERV];
+    if (getsockname(fd, (struct sockaddr *)&address, &length) < 0 ||
+        getnameinfo((struct sockaddr *)&address, length, host, sizeof host, port, sizeof port,
+                    NI_NUMERICHOST | NI_NUMERICSERV) != 0)
+        return false;
+    bool bracketed = address.ss_family == AF_INET6;
+    (void)fputs(bracketed ? "nbd://[" : "nbd://", out);
+    put_escaped(out, host);
+    (void)fprintf(out, "%s:%s/%s", bracketed ? "]" : "", port, export_name);
+    return true;
+}
+
+char *uri_of_export(const struct listener *listener, const char *export_name)
+{
+    char *uri = NULL;
+    size_t length;
+    FILE *out = open_memstream(&uri, &length);
+    if (!out)
+        return NULL;
+    bool complete = true;
+    if (listener->path) {
+        (void)fprintf(out, "nbd+unix:///%s?socket=", export_name);
+        put_escaped(out, listener->path);
+    } else {
+        complete = put_tcp_uri(out, listener->fd, export_name);
+    }
+    if (fclose(out) == 0 && complete)
+        return uri;
+    free(uri);
+    return NULL;
+}

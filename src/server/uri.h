@@ -1,0 +1,6 @@
+#pragma once
+
+#include "engine/listener.h"
+
+/* The NBD URI of an export on that socket, for the caller to free; NULL when out of memory. */
+char *uri_of_export(const struct listener *listener, const char *export_name);
