@@ -1,0 +1,76 @@
+#include "cli/arguments.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <stdio.h>
+
+/* getopt_long returns FIRST_FLAG + i for flag i, which no short option can be. */
+enum { FIRST_FLAG = 256, HELP_COLUMN = 26 };
+
+static void print_flag(const struct flag *flag)
+{
+    int width = printf("  --%s %s", flag->name, flag->value_name ? flag->value_name : "");
+    printf("%*s%s\n", HELP_COLUMN - width, "", flag->help);
+}
+
+static void print_help(const struct arguments *arguments)
+{
+    const struct command *command = arguments->command;
+    printf("Examples:\n%s\nUsage: weir %s %s\n\n%s\nOptions:\n", command->examples, command->name, command->synopsis,
+           command->details);
+    for (size_t i = 0; i < arguments->flag_count; i++)
+        print_flag(&arguments->flags[i]);
+    print_flag(&(struct flag){"help", NULL, "show this"});
+}
+
+static int refuse_option(const struct arguments *arguments, const char *word, struct failure *failure)
+{
+    const char *command = arguments->command->name;
+    if (optopt >= FIRST_FLAG) {
+        const struct flag *flag = &arguments->flags[optopt - FIRST_FLAG];
+        if (flag->value_name)
+            return fail(failure, EINVAL, "--%s needs a value: --%s %s", flag->name, flag->name, flag->value_name);
+        return fail(failure, EINVAL, "--%s takes no value", flag->name);
+    }
+    const char letter[] = {'-', (char)optopt, '\0'};
+    return fail(failure, EINVAL, "\"%.200s\" is not an option of %s; see \"weir %s --help\"",
+                optopt && optopt != 'h' ? letter : word, command, command);
+}
+
+int arguments_parse(struct arguments *arguments, int argc, char **argv, struct failure *failure)
+{
+    struct option options[FLAGS_MAX + 2] = {{"help", no_argument, NULL, 'h'}};
+    for (size_t i = 0; i < arguments->flag_count; i++) {
+        const struct flag *flag = &arguments->flags[i];
+        options[i + 1] =
+            (struct option){flag->name, flag->value_name ? required_argument : no_argument, NULL, FIRST_FLAG + (int)i};
+    }
+
+    int found;
+    while ((found = getopt_long(argc, argv, ":h", options, NULL)) != -1) {
+        if (found == 'h') {
+            print_help(arguments);
+            return HELP_SHOWN;
+        }
+        if (found < FIRST_FLAG)
+            return refuse_option(arguments, argv[optind - 1], failure);
+        const struct flag *flag = &arguments->flags[found - FIRST_FLAG];
+        int error = arguments->take_flag(arguments->context, flag->name, flag->value_name ? optarg : "true", failure);
+        if (error)
+            return error;
+    }
+    arguments->operands = argv + optind;
+    arguments->operand_count = argc - optind;
+    return 0;
+}
+
+int arguments_expect_names(const struct arguments *arguments, int least, int most, struct failure *failure)
+{
+    const struct command *command = arguments->command;
+    if (arguments->operand_count < least)
+        return fail(failure, EINVAL, "%s needs the name of a disk; \"weir list\" shows them", command->name);
+    if (arguments->operand_count > most)
+        return fail(failure, EINVAL, "\"%.200s\" is one argument too many; see \"weir %s --help\"",
+                    arguments->operands[most], command->name);
+    return 0;
+}

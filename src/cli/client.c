@@ -1,0 +1,164 @@
+#include "cli/client.h"
+
+#include "cli/report.h"
+#include "engine/holdings.h"
+#include "server/progress.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* A live server answers in microseconds; this allows for one that is starting, or swapped out. */
+enum { ANSWER_PATIENCE_MS = 10000 };
+
+int client_open(struct client *client, const char *name, struct failure *failure)
+{
+    int error = run_folder_find(&client->folder, false, failure);
+    if (error)
+        return error;
+    client->name = name;
+    client->watch_fd = name_watch(&client->folder, name);
+    if (client->watch_fd == -ENOENT)
+        return fail(failure, ENOENT, "no disk named \"%.200s\" is running; \"weir list\" shows those that are", name);
+    if (client->watch_fd < 0)
+        return fail(failure, EIO, "cannot look for the disk \"%s\": %s", name, strerror(-client->watch_fd));
+    return 0;
+}
+
+void client_close(struct client *client)
+{
+    close(client->watch_fd);
+}
+
+/* Takes the request, and returns the connection. */
+static int send_request(const struct client *client, json_t *request, struct failure *failure)
+{
+    char *line = json_dumps(request, JSON_COMPACT);
+    json_decref(request);
+    if (!line)
+        return fail_out_of_memory(failure);
+    size_t length = strlen(line) + 1;
+    line[length - 1] = '\n';
+
+    int fd = listener_connect_unix(run_folder_path(&client->folder, client->name, CONTROL_SUFFIX).text, SOCK_NONBLOCK);
+    if (fd >= 0 && send(fd, line, length, MSG_NOSIGNAL) < 0) {
+        int error = -errno;
+        close(fd);
+        fd = error;
+    }
+    free(line);
+    if (fd < 0)
+        return fail(failure, EIO, "cannot reach the disk \"%s\": %s; it may be starting or stopping", client->name,
+                    strerror(-fd));
+    return fd;
+}
+
+static bool becomes_readable(int fd, int patience_ms)
+{
+    struct pollfd watch = {.fd = fd, .events = POLLIN};
+    return TEMP_FAILURE_RETRY(poll(&watch, 1, patience_ms)) != 0;
+}
+
+static size_t read_some(void *buffer, size_t room, void *context)
+{
+    int fd = *(int *)context;
+    return becomes_readable(fd, ANSWER_PATIENCE_MS) ? (size_t)read(fd, buffer, room) : (size_t)-1;
+}
+
+/* Closes the connection. */
+static int receive_reply(const struct client *client, int fd, json_t **reply, struct failure *failure)
+{
+    *reply = json_load_callback(read_some, &fd, JSON_DISABLE_EOF_CHECK, NULL);
+    bool hung_up = becomes_readable(fd, 0);
+    close(fd);
+    if (!*reply && hung_up)
+        return fail(failure, ECONNRESET, "the disk \"%s\" went away without answering; see its server's messages",
+                    client->name);
+    if (!*reply)
+        return fail(failure, ETIMEDOUT, "the disk \"%s\" does not answer; its server may be starting, or suspended",
+                    client->name);
+    if (!json_object_get(*reply, "error"))
+        return 0;
+    int error = fail(failure, EIO, "%s", report_text(*reply, "error"));
+    json_decref(*reply);
+    *reply = NULL;
+    return error;
+}
+
+int client_ask(const struct client *client, json_t *request, json_t **reply, struct failure *failure)
+{
+    *reply = NULL;
+    int fd = send_request(client, request, failure);
+    return fd < 0 ? fd : receive_reply(client, fd, reply, failure);
+}
+
+int client_status(const struct client *client, json_t **status, struct failure *failure)
+{
+    return client_ask(client, json_pack("{ss}", "command", "status"), status, failure);
+}
+
+static void show_progress(const struct client *client, struct progress *progress)
+{
+    json_t *status;
+    struct failure ignored;
+    if (progress_is_wanted() && client_status(client, &status, &ignored) == 0) {
+        progress_draw(progress, report_count(status, "dirty_bytes"), report_count(status, "drain_bytes_per_second"));
+        json_decref(status);
+    }
+}
+
+int client_await(const struct client *client, const char *command, struct failure *failure)
+{
+    int fd = send_request(client, json_pack("{ss}", "command", command), failure);
+    if (fd < 0)
+        return fd;
+    struct progress progress = {0};
+    while (!becomes_readable(fd, PROGRESS_INTERVAL_NS / MILLISECOND_NS))
+        show_progress(client, &progress);
+    progress_erase(&progress);
+
+    json_t *reply;
+    int error = receive_reply(client, fd, &reply, failure);
+    json_decref(reply);
+    return error;
+}
+
+int client_await_release(const struct client *client, struct failure *failure)
+{
+    int error = name_await_release(client->watch_fd);
+    return error ? fail(failure, EIO, "cannot wait for \"%s\" to end: %s", client->name, strerror(-error)) : 0;
+}
+
+/* Returns NULL for a disk that has just stopped. */
+static json_t *survey_one(const char *name)
+{
+    struct client client;
+    struct failure ignored;
+    json_t *status;
+    if (client_open(&client, name, &ignored) < 0)
+        return NULL;
+    if (client_status(&client, &status, &ignored) < 0)
+        status = json_pack("{ss ss}", "name", name, "state", "unreachable");
+    client_close(&client);
+    return status;
+}
+
+int client_survey(json_t **statuses, struct failure *failure)
+{
+    struct run_folder folder;
+    struct disk_name *names;
+    int error = run_folder_find(&folder, false, failure);
+    if (error)
+        return error;
+    int count = run_folder_list(&folder, &names, failure);
+    if (count < 0)
+        return count;
+    *statuses = json_array();
+    for (int i = 0; i < count; i++)
+        json_array_append_new(*statuses, survey_one(names[i].text));
+    free(names);
+    return *statuses ? 0 : fail_out_of_memory(failure);
+}

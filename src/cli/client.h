@@ -1,0 +1,29 @@
+/* Asking a running disk through its control socket. Replies are the caller's to release. */
+#pragma once
+
+#include "engine/run_folder.h"
+
+#include <jansson.h>
+
+struct client {
+    struct run_folder folder;
+    const char *name;
+    int watch_fd;
+};
+
+/* Returns -ENOENT if no disk of that name is running. On success, end with client_close. */
+int client_open(struct client *client, const char *name, struct failure *failure);
+void client_close(struct client *client);
+
+/* For requests that are answered at once; it gives up on a server that does not. Takes the request. */
+int client_ask(const struct client *client, json_t *request, json_t **reply, struct failure *failure);
+int client_status(const struct client *client, json_t **status, struct failure *failure);
+
+/* For a command that waits until the disk is durable, however long that takes. Shows progress on a terminal. */
+int client_await(const struct client *client, const char *command, struct failure *failure);
+
+/* Waits until the server has let go of its name, and so of its stores and sockets. */
+int client_await_release(const struct client *client, struct failure *failure);
+
+/* An array with the status of every running disk. One that does not answer has only `name` and `state`. */
+int client_survey(json_t **statuses, struct failure *failure);

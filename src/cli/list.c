@@ -1,0 +1,54 @@
+#include "base/macros.h"
+#include "cli/arguments.h"
+#include "cli/client.h"
+#include "cli/report.h"
+#include "cli/table.h"
+
+static const struct column columns[] = {
+    {"NAME", false},     {"STATE", false}, {"SIZE", true}, {"IN RAM", true},
+    {"UNWRITTEN", true}, {"STORE", false}, {"URI", false},
+};
+
+static void add_disk(struct table *table, const json_t *status)
+{
+    table_row(table, report_text(status, "name"));
+    table_cell(table, "%s", report_text(status, "state"));
+    const char *uri = json_string_value(json_array_get(json_object_get(status, "uris"), 0));
+    if (!uri)
+        return;
+    const json_t *store = json_array_get(json_object_get(status, "stores"), 0);
+    table_cell(table, "%s", report_size(status, "size_bytes").text);
+    table_cell(table, "%s", report_size(status, "resident_bytes").text);
+    table_cell(table, "%s", store ? report_size(status, "dirty_bytes").text : "-");
+    table_cell(table, "%s", store ? report_text(store, "name") : "-");
+    table_cell(table, "%s", uri);
+}
+
+static int run_list(int argc, char **argv, struct failure *failure)
+{
+    struct arguments arguments = {.command = &command_list};
+    json_t *statuses;
+    int error = arguments_parse(&arguments, argc, argv, failure);
+    if (!error)
+        error = arguments_expect_names(&arguments, 0, 0, failure);
+    if (!error)
+        error = client_survey(&statuses, failure);
+    if (error)
+        return error;
+
+    struct table table;
+    table_begin(&table, columns, COUNT_OF(columns));
+    for (size_t i = 0; i < json_array_size(statuses); i++)
+        add_disk(&table, json_array_get(statuses, i));
+    json_decref(statuses);
+    return table_print(&table, failure);
+}
+
+const struct command command_list = {
+    .name = "list",
+    .synopsis = "[options]",
+    .summary = "list the running disks",
+    .examples = "  weir list\n",
+    .details = "Prints a line for each of your running disks, and nothing if there are none.\n",
+    .run = run_list,
+};

@@ -1,0 +1,72 @@
+#include "base/log.h"
+#include "base/macros.h"
+#include "cli/command.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <locale.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { EXIT_USAGE = 2 };
+
+static const struct command *const commands[] = {
+    &command_serve, &command_list, &command_status, &command_sync, &command_stop,
+};
+
+static void print_help(FILE *out)
+{
+    (void)fprintf(out, "Examples:\n%s\nUsage: weir COMMAND [options]\n\n", command_serve.examples);
+    (void)fputs("Memory disks, and a write-back cache for slow disks.\n\nCommands:\n", out);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        (void)fprintf(out, "  %-10s%s\n", commands[i]->name, commands[i]->summary);
+    (void)fputs("\nSee also \"weir COMMAND --help\" and \"weir --version\".\n", out);
+}
+
+static int dispatch(int argc, char **argv, struct failure *failure)
+{
+    const char *word = argv[0];
+    if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0) {
+        print_help(stdout);
+        return HELP_SHOWN;
+    }
+    if (strcmp(word, "--version") == 0) {
+        puts("weir " WEIR_VERSION);
+        return 0;
+    }
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (strcmp(word, commands[i]->name) == 0)
+            return commands[i]->run(argc, argv, failure);
+    return fail(failure, EINVAL, "\"%.200s\" is not a command; see \"weir --help\"", word);
+}
+
+/* Otherwise a store could be opened as descriptor 1 or 2, and have messages written into it. */
+static void fill_standard_descriptors(void)
+{
+    int fd;
+    do
+        fd = open("/dev/null", O_RDWR);
+    while (fd >= 0 && fd <= STDERR_FILENO);
+    if (fd >= 0)
+        close(fd);
+}
+
+int main(int argc, char **argv)
+{
+    fill_standard_descriptors();
+    (void)setlocale(LC_CTYPE, "");
+    if (argc < 2) {
+        print_help(stderr);
+        return EXIT_USAGE;
+    }
+    struct failure failure;
+    int result = dispatch(argc - 1, argv + 1, &failure);
+    if (result >= 0 && (fflush(stdout) != 0 || ferror(stdout)))
+        result = fail(&failure, EIO, "cannot write the output: %s", strerror(errno));
+    if (result >= 0)
+        return EXIT_SUCCESS;
+    log_line("%s", failure.text);
+    return result == -EINVAL ? EXIT_USAGE : EXIT_FAILURE;
+}

@@ -1,0 +1,179 @@
+#include "base/log.h"
+#include "base/macros.h"
+#include "cli/arguments.h"
+#include "cli/client.h"
+#include "cli/report.h"
+#include "cli/table.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+
+static void add_unwritten(struct table *table, const json_t *status)
+{
+    uint64_t dirty_bytes = report_count(status, "dirty_bytes");
+    uint64_t bytes_per_second = report_count(status, "drain_bytes_per_second");
+    table_row(table, "unwritten");
+    if (dirty_bytes == 0)
+        table_cell(table, "0 B");
+    else
+        table_cell(table, "%s, the oldest for %s; %s in flight", units_format_size(dirty_bytes).text,
+                   report_duration(status, "oldest_dirty_seconds").text, report_size(status, "in_flight_bytes").text);
+    if (report_count(status, "zeroing_bytes") > 0) {
+        table_row(table, "");
+        table_cell(table, "and %s of zeroes and trims", report_size(status, "zeroing_bytes").text);
+    }
+    if (dirty_bytes > 0 && bytes_per_second > 0) {
+        table_row(table, "time to sync");
+        table_cell(table, "about %s, at %s/s",
+                   units_format_duration(divide_up(dirty_bytes * 1000, bytes_per_second) * MILLISECOND_NS).text,
+                   units_format_size(bytes_per_second).text);
+    }
+}
+
+static void add_traffic(struct table *table, const json_t *status)
+{
+    uint64_t hit_bytes = report_count(status, "hit_bytes");
+    uint64_t read_bytes = hit_bytes + report_count(status, "miss_bytes");
+    table_row(table, "clients");
+    table_cell(table, "%" PRIu64 " connected; %s read, %s written", report_count(status, "connections"),
+               units_format_size(read_bytes).text, report_size(status, "written_bytes").text);
+    if (read_bytes > 0) {
+        table_row(table, "hit ratio");
+        table_cell(table, "%.1f%%", 100.0 * (double)hit_bytes / (double)read_bytes);
+    }
+}
+
+static void add_store(struct table *table, const json_t *store)
+{
+    table_row(table, "store");
+    table_cell(table, "%s (%s)", report_text(store, "name"), report_text(store, "method"));
+    table_row(table, "  health");
+    if (*report_text(store, "error"))
+        table_cell(table, "failing for %s: %s", report_duration(store, "failing_seconds").text,
+                   report_text(store, "error"));
+    else
+        table_cell(table, "%s", report_text(store, "health"));
+    table_row(table, "  traffic");
+    table_cell(table, "%s read, %s written; flushes: %" PRIu64 ", errors: %" PRIu64,
+               report_size(store, "read_bytes").text, report_size(store, "written_bytes").text,
+               report_count(store, "flushes"), report_count(store, "errors"));
+    table_row(table, "  window");
+    table_cell(table, "%s of %s in flight", report_size(store, "in_flight_bytes").text,
+               report_size(store, "window_bytes").text);
+}
+
+static void add_disk(struct table *table, const json_t *status)
+{
+    const json_t *stores = json_object_get(status, "stores");
+    const json_t *uris = json_object_get(status, "uris");
+    table_row(table, "disk");
+    if (!stores) {
+        table_cell(table, "%s, %s", report_text(status, "name"), report_text(status, "state"));
+        return;
+    }
+    table_cell(table, "%s, %s (pid %" PRIu64 ")", report_text(status, "name"), report_text(status, "state"),
+               report_count(status, "worker_pid"));
+    for (size_t i = 0; i < json_array_size(uris); i++) {
+        table_row(table, "uri");
+        table_cell(table, "%s", json_string_value(json_array_get(uris, i)));
+    }
+    table_row(table, "size");
+    table_cell(table, "%s%s", report_size(status, "size_bytes").text,
+               json_is_true(json_object_get(status, "read_only")) ? ", read-only" : "");
+    table_row(table, "memory");
+    table_cell(table, "%s of %s%s", report_size(status, "resident_bytes").text,
+               report_size(status, "memory_bytes").text,
+               json_is_true(json_object_get(status, "wired")) ? ", wired" : "");
+    table_row(table, "durability");
+    table_cell(table, "%s", json_array_size(stores) ? report_text(status, "durability") : "none: a memory disk");
+    if (json_array_size(stores))
+        add_unwritten(table, status);
+    add_traffic(table, status);
+    for (size_t i = 0; i < json_array_size(stores); i++)
+        add_store(table, json_array_get(stores, i));
+}
+
+/* A report is one disk's status, or an array of them. */
+static int print_tables(const json_t *report, struct failure *failure)
+{
+    static const struct column columns[] = {{NULL, false}, {NULL, false}};
+    size_t count = json_is_array(report) ? json_array_size(report) : 1;
+    if (count == 0)
+        log_line("no disk is running; \"weir serve\" starts one");
+    int error = 0;
+    for (size_t i = 0; i < count && !error; i++) {
+        if (i > 0)
+            putchar('\n');
+        struct table table;
+        table_begin(&table, columns, COUNT_OF(columns));
+        add_disk(&table, json_is_array(report) ? json_array_get(report, i) : report);
+        error = table_print(&table, failure);
+    }
+    return error;
+}
+
+static int print_json(const json_t *report, struct failure *failure)
+{
+    if (json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(9)) < 0 || putchar('\n') == EOF)
+        return fail(failure, EIO, "cannot write the output: %s", strerror(errno));
+    return 0;
+}
+
+static const struct format {
+    const char *name;
+    int (*print)(const json_t *report, struct failure *failure);
+} formats[] = {{"table", print_tables}, {"json", print_json}};
+
+static int take_format(void *chosen, const char *name, const char *value, struct failure *failure)
+{
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        if (strcmp(value, formats[i].name) == 0) {
+            *(struct format *)chosen = formats[i];
+            return 0;
+        }
+    }
+    return fail(failure, EINVAL, "--%s: \"%.200s\" is not a format; choose table or json", name, value);
+}
+
+static int fetch_one(const char *name, json_t **status, struct failure *failure)
+{
+    struct client client;
+    int error = client_open(&client, name, failure);
+    if (error)
+        return error;
+    error = client_status(&client, status, failure);
+    client_close(&client);
+    return error;
+}
+
+static int run_status(int argc, char **argv, struct failure *failure)
+{
+    static const struct flag flags[] = {{"format", "FORMAT", "table (default) or json"}};
+    struct format format = formats[0];
+    struct arguments arguments = {&command_status, flags, COUNT_OF(flags), take_format, .context = &format};
+    int error = arguments_parse(&arguments, argc, argv, failure);
+    if (!error)
+        error = arguments_expect_names(&arguments, 0, 1, failure);
+    if (error)
+        return error;
+
+    json_t *report = NULL;
+    error =
+        arguments.operand_count ? fetch_one(arguments.operands[0], &report, failure) : client_survey(&report, failure);
+    if (!error)
+        error = format.print(report, failure);
+    json_decref(report);
+    return error;
+}
+
+const struct command command_status = {
+    .name = "status",
+    .synopsis = "[NAME] [options]",
+    .summary = "show a disk's memory, unwritten data and stores",
+    .examples = "  weir status\n"
+                "  weir status weir0 --format json\n",
+    .details = "Shows one disk, or with no NAME all of them. In JSON, one disk is an object\n"
+               "and all of them are an array.\n",
+    .run = run_status,
+};

@@ -1,0 +1,57 @@
+#include "base/log.h"
+#include "base/macros.h"
+#include "cli/arguments.h"
+#include "cli/client.h"
+#include "cli/report.h"
+
+static int take_force(void *force, const char *name, const char *value, struct failure *failure)
+{
+    (void)name;
+    (void)value;
+    (void)failure;
+    *(bool *)force = true;
+    return 0;
+}
+
+static int stop_at_once(const struct client *client, struct failure *failure)
+{
+    json_t *reply;
+    int error = client_ask(client, json_pack("{ss sb}", "command", "stop", "force", true), &reply, failure);
+    if (!error && report_count(reply, "discarded_bytes") > 0)
+        log_line("discarded %s of unwritten changes to \"%s\"", report_size(reply, "discarded_bytes").text,
+                 client->name);
+    json_decref(reply);
+    return error;
+}
+
+static int run_stop(int argc, char **argv, struct failure *failure)
+{
+    static const struct flag flags[] = {{"force", NULL, "stop at once, and discard what is not yet written"}};
+    bool force = false;
+    struct arguments arguments = {&command_stop, flags, COUNT_OF(flags), take_force, .context = &force};
+    struct client client;
+    int error = arguments_parse(&arguments, argc, argv, failure);
+    if (!error)
+        error = arguments_expect_names(&arguments, 1, 1, failure);
+    if (!error)
+        error = client_open(&client, arguments.operands[0], failure);
+    if (error)
+        return error;
+
+    error = force ? stop_at_once(&client, failure) : client_await(&client, "stop", failure);
+    if (!error)
+        error = client_await_release(&client, failure);
+    client_close(&client);
+    return error;
+}
+
+const struct command command_stop = {
+    .name = "stop",
+    .synopsis = "NAME [options]",
+    .summary = "write everything out and end a disk",
+    .examples = "  weir stop weir0\n",
+    .details = "Returns once everything is durable and the store is free for others. If the\n"
+               "store fails, the disk keeps its data and keeps running. A memory disk's\n"
+               "contents end with it.\n",
+    .run = run_stop,
+};
