@@ -1,8 +1,20 @@
 cmocka = dependency('cmocka')
 
+scratch = declare_dependency(link_with: static_library('scratch', 'scratch.c', dependencies: cmocka))
+store_rig = declare_dependency(link_with: static_library('store_rig', 'store_rig.c', dependencies: [cmocka, store]),
+  dependencies: [scratch, store])
+faulty_calls = declare_dependency(link_args: '-Wl,--wrap=fdatasync,--wrap=preadv64,--wrap=pwritev64v2')
+
 # test_NAME.c, and the highest folder that it uses.
 unit_tests = {
   'loop': base,
+  'file': store_rig,
+  'file_claim': store_rig,
+  'file_faults': [store_rig, faulty_calls],
+  'layout': store,
+  'log': [base, scratch],
+  'memory_limit': [base, scratch],
+  'units': [base, scratch],
 }
 
 foreach name, needs : unit_tests
