@@ -18,6 +18,7 @@ unit_tests = {
 }
 
 foreach name, needs : unit_tests
-  test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, needs]),
-    suite: 'unit', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
+  test(name, find_program('run-cmocka'),
+    args: executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, needs]),
+    suite: 'unit', protocol: 'tap', timeout: 120)
 endforeach
