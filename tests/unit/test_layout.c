@@ -33,7 +33,7 @@ static void check_seed(unsigned seed)
 {
     unsigned short random[3] = {0, 0, (unsigned short)seed};
     unsigned count = 2 + nrand48(random) % (seed % 8 ? 4 : LAYOUT_MAX_MEMBERS - 1);
-    uint64_t stripe_bytes = (4 * KIB * (1 + nrand48(random) % 7)) << (seed % 3 ? 0 : 24);
+    uint64_t stripe_bytes = (seed % 3 ? 4 * KIB : 64 * GIB) * (1 + nrand48(random) % 7);
     uint64_t member_bytes[LAYOUT_MAX_MEMBERS] = {0};
     for (unsigned member = 0; member < count; member++)
         member_bytes[member] = stripe_bytes * (1 + nrand48(random) % MAX_PIECES) + nrand48(random) % stripe_bytes;
@@ -46,7 +46,7 @@ static void check_seed(unsigned seed)
         unsigned member = turn % count;
         if (dealt[member] + stripe_bytes > member_bytes[member])
             continue;
-        const uint64_t samples[] = {0, nrand48(random) % stripe_bytes, stripe_bytes - 1};
+        const uint64_t samples[] = {0, (uint64_t)(erand48(random) * (double)stripe_bytes), stripe_bytes - 1};
         for (size_t i = 0; i < COUNT_OF(samples); i++)
             check_byte(&layout, dealt, member, disk_bytes, samples[i], seed);
         dealt[member] += stripe_bytes;
