@@ -38,10 +38,12 @@ struct disk_config {
     struct store *stores[LAYOUT_MAX_MEMBERS]; /* they stay the caller's; none makes a memory disk */
     unsigned store_count;
     uint64_t stripe_bytes;
+    bool spill; /* the store starts blank and only takes what memory cannot hold; nothing is ever durable */
 
     enum durability durability;
     uint64_t delay_ns;         /* the age at which dirty data is written */
     uint64_t store_timeout_ns; /* how long a store may keep failing before waiting requests get its error */
+    uint64_t max_rate;         /* background write-back to each store, in bytes a second; 0 is no cap */
 };
 
 #define DISK_MAX_BYTES (UINT64_C(1) << 52)
@@ -51,7 +53,8 @@ struct disk_config {
 /* Makes an empty arena for a disk that may hold up to memory_bytes of data. Returns a memfd or a negative errno. */
 int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_bytes, struct failure *failure);
 
-/* Serves whatever the arena holds: nothing if it is new, or else all that an earlier worker acknowledged. */
+/* Serves whatever the arena holds: nothing if it is new, or else all that an earlier worker acknowledged.
+ * `disk` is set before the first store to the arena, and is NULL after a failure. */
 int disk_open(const struct disk_config *config, struct disk **disk, struct failure *failure);
 
 /*
@@ -104,8 +107,9 @@ struct disk_request {
 
     struct disk_progress { /* the disk's own; disk_submit resets it */
         TAILQ_ENTRY(disk_request) link;
-        uint64_t done_bytes, segment_start, ticket_ns, parked_ns, failing_since_ns, uncached_end;
+        uint64_t done_bytes, segment_start, ticket_ns, failing_since_ns, retry_ns, uncached_end;
         uint32_t segment;
+        bool missed, advised;
     } progress;
 };
 

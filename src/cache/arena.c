@@ -1,0 +1,111 @@
+#include "cache/arena.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define ARENA_MAGIC UINT64_C(0x4152415f52494557) /* "WEIR_ARA" */
+#define HUGE_PAGE_BYTES (2 * MIB)
+/* The largest page size of any kernel, so that each part can be punched by itself. */
+#define PART_ALIGNMENT_BYTES (64 * KIB)
+
+struct geometry {
+    uint32_t max_buckets;
+    uint64_t buckets_at, descriptors_at, frames_at, total_bytes;
+};
+
+static struct geometry geometry_of(uint32_t capacity_frames)
+{
+    struct geometry parts = {.max_buckets = MAX(INDEX_MIN_BUCKETS, 2 * capacity_frames)};
+    parts.buckets_at = round_up(sizeof(struct arena_header), PART_ALIGNMENT_BYTES);
+    parts.descriptors_at = round_up(parts.buckets_at + parts.max_buckets * sizeof(uint32_t), PART_ALIGNMENT_BYTES);
+    parts.frames_at = round_up(parts.descriptors_at + capacity_frames * sizeof(struct descriptor), HUGE_PAGE_BYTES);
+    parts.total_bytes = parts.frames_at + (uint64_t)capacity_frames * FRAME_BYTES;
+    return parts;
+}
+
+int arena_create(const char *name, uint64_t size_bytes, uint32_t memory_frames, struct failure *failure)
+{
+    const struct arena_header header = {
+        .magic = ARENA_MAGIC,
+        .format = ARENA_FORMAT,
+        .capacity_frames = memory_frames + ARENA_RESERVE_FRAMES,
+        .size_bytes = size_bytes,
+    };
+    const size_t header_bytes = offsetof(struct arena_header, generation);
+    char label[128];
+    (void)snprintf(label, sizeof label, "weir-%s", name);
+
+    int fd = memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd >= 0 && !fchmod(fd, 0600) && !ftruncate(fd, (off_t)geometry_of(header.capacity_frames).total_bytes) &&
+        pwrite(fd, &header, header_bytes, 0) == (ssize_t)header_bytes &&
+        !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+        return fd;
+    int code = errno;
+    if (fd >= 0)
+        close(fd);
+    return fail(failure, code, "cannot create the memory of the disk \"%s\": %s", name, strerror(code));
+}
+
+/* Maps the file on a huge page boundary, without which the kernel cannot use huge pages for it. */
+static char *map_aligned(int fd, uint64_t bytes, int protection)
+{
+    bytes = round_up(bytes, PART_ALIGNMENT_BYTES);
+    char *room = mmap(NULL, bytes + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (room == MAP_FAILED)
+        return NULL;
+    uint64_t lead = round_up((uintptr_t)room, HUGE_PAGE_BYTES) - (uintptr_t)room;
+    if (mmap(room + lead, bytes, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+        munmap(room, bytes + HUGE_PAGE_BYTES);
+        return NULL;
+    }
+    if (lead)
+        munmap(room, lead);
+    munmap(room + lead + bytes, HUGE_PAGE_BYTES - lead);
+    madvise(room + lead, bytes, MADV_DONTDUMP);
+    return room + lead;
+}
+
+int arena_map(struct arena *arena, int fd, bool writable, struct failure *failure)
+{
+    struct arena_header header = {0};
+    if (pread(fd, &header, offsetof(struct arena_header, generation), 0) < 0)
+        return fail(failure, errno, "cannot read the disk's memory: %m");
+    if (header.magic != ARENA_MAGIC || header.format != ARENA_FORMAT)
+        return fail(failure, EPROTO, "the disk's memory was laid out by another version of Weir");
+
+    struct geometry parts = geometry_of(header.capacity_frames);
+    char *base = map_aligned(fd, parts.total_bytes, PROT_READ | (writable ? PROT_WRITE : 0));
+    if (!base)
+        return fail(failure, errno, "cannot map the disk's memory: %m; lower --memory or raise \"ulimit -v\"");
+    *arena = (struct arena){
+        .header = (void *)base,
+        .buckets = (void *)(base + parts.buckets_at),
+        .descriptors = (void *)(base + parts.descriptors_at),
+        .frames = base + parts.frames_at,
+        .size_bytes = header.size_bytes,
+        .mapped_bytes = round_up(parts.total_bytes, PART_ALIGNMENT_BYTES),
+        .capacity_frames = header.capacity_frames,
+        .max_buckets = parts.max_buckets,
+        .fd = fd,
+    };
+    return 0;
+}
+
+void arena_unmap(struct arena *arena)
+{
+    if (arena->header)
+        munmap(arena->header, arena->mapped_bytes);
+    arena->header = NULL;
+}
+
+void arena_punch(const struct arena *arena, const void *start, uint64_t bytes)
+{
+    /* A failure only leaves the memory in use. */
+    (void)fallocate(arena->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                    (const char *)start - (const char *)arena->header, (off_t)bytes);
+}

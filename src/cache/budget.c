@@ -1,0 +1,155 @@
+#include "cache/budget.h"
+
+#include "cache/arena.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+enum { MIN_FLOOR_FRAMES = 16 };
+
+/* A disk that was refused frames counts as short for this long. */
+#define HUNGER_NS SECOND_NS
+
+struct budget {
+    pthread_mutex_t lock;
+    uint64_t total_frames;
+    int64_t free_frames; /* beyond every floor */
+    uint32_t floor_frames, even_frames;
+    LIST_HEAD(, account) accounts;
+};
+
+struct budget *budget_create(uint64_t bytes, unsigned disk_count)
+{
+    struct budget *budget = calloc(1, sizeof *budget);
+    if (!budget)
+        return NULL;
+    pthread_mutex_init(&budget->lock, NULL);
+    budget->total_frames = divide_up(bytes, FRAME_BYTES);
+    budget->even_frames = (uint32_t)(budget->total_frames / disk_count);
+    budget->floor_frames = MIN(budget->even_frames, MAX(MIN_FLOOR_FRAMES, budget->even_frames / 8));
+    budget->free_frames = (int64_t)(budget->total_frames - (uint64_t)budget->floor_frames * disk_count);
+    return budget;
+}
+
+void budget_destroy(struct budget *budget)
+{
+    if (budget)
+        pthread_mutex_destroy(&budget->lock);
+    free(budget);
+}
+
+static void grant(struct account *account, uint32_t frames)
+{
+    account->budget->free_frames -= (int64_t)frames - account->granted;
+    account->granted = frames;
+}
+
+static uint32_t floor_of(const struct account *account)
+{
+    return MIN(account->budget->floor_frames, account->most_frames);
+}
+
+static bool is_short(const struct account *account, uint64_t now_ns)
+{
+    return account->hungry_until_ns > now_ns && account->granted < account->budget->even_frames;
+}
+
+void budget_join(struct budget *budget, struct account *account, uint32_t held_frames)
+{
+    pthread_mutex_lock(&budget->lock);
+    account->budget = budget;
+    account->granted = budget->floor_frames;
+    grant(account, MAX(floor_of(account), held_frames));
+    LIST_INSERT_HEAD(&budget->accounts, account, link);
+    pthread_mutex_unlock(&budget->lock);
+}
+
+void budget_leave(struct account *account)
+{
+    struct budget *budget = account->budget;
+    if (!budget)
+        return;
+    pthread_mutex_lock(&budget->lock);
+    grant(account, budget->floor_frames);
+    LIST_REMOVE(account, link);
+    pthread_mutex_unlock(&budget->lock);
+}
+
+/* What the account may take now: a disk beyond its even share leaves what is free to any that is short. */
+static uint32_t available_to(const struct account *account, uint64_t now_ns)
+{
+    const struct budget *budget = account->budget;
+    uint32_t most = account->most_frames;
+    const struct account *other;
+    LIST_FOREACH(other, &budget->accounts, link)
+        if (other != account && is_short(other, now_ns))
+            most = MIN(most, budget->even_frames);
+    if (most <= account->granted || budget->free_frames <= 0)
+        return 0;
+    return (uint32_t)MIN(most - account->granted, budget->free_frames);
+}
+
+bool budget_take(struct account *account, uint32_t frames, uint64_t now_ns)
+{
+    if (account->granted >= account->most_frames)
+        return false;
+    struct budget *budget = account->budget;
+    pthread_mutex_lock(&budget->lock);
+    frames = MIN(frames, available_to(account, now_ns));
+    grant(account, account->granted + frames);
+    if (!frames && account->hungry_until_ns < now_ns + HUNGER_NS / 2) {
+        account->hungry_until_ns = now_ns + HUNGER_NS;
+        struct account *other;
+        LIST_FOREACH(other, &budget->accounts, link)
+            if (is_short(account, now_ns) && other->granted > budget->even_frames)
+                other->wake(other->context);
+    }
+    pthread_mutex_unlock(&budget->lock);
+    return frames;
+}
+
+void budget_keep(struct account *account, uint32_t frames)
+{
+    frames = MAX(frames, floor_of(account));
+    if (frames >= account->granted)
+        return;
+    struct budget *budget = account->budget;
+    pthread_mutex_lock(&budget->lock);
+    grant(account, frames);
+    struct account *other;
+    LIST_FOREACH(other, &budget->accounts, link)
+        if (other != account && other->hungry_until_ns)
+            other->wake(other->context);
+    pthread_mutex_unlock(&budget->lock);
+}
+
+struct allowance budget_review(struct account *account, bool is_dirty, uint64_t drain_bytes_per_second, uint64_t now_ns)
+{
+    struct budget *budget = account->budget;
+    pthread_mutex_lock(&budget->lock);
+    account->is_dirty = is_dirty;
+    account->drain_bytes_per_second = MAX(1, drain_bytes_per_second);
+    if (account->hungry_until_ns <= now_ns)
+        account->hungry_until_ns = 0;
+
+    double all_rates = 0;
+    int64_t lacking = -budget->free_frames;
+    const struct account *other;
+    LIST_FOREACH(other, &budget->accounts, link)
+    {
+        if (other == account || other->is_dirty)
+            all_rates += (double)other->drain_bytes_per_second;
+        if (other != account && is_short(other, now_ns))
+            lacking += MIN(budget->even_frames, other->most_frames) - (int64_t)other->granted;
+    }
+    uint32_t excess = account->granted - MIN(account->granted, budget->even_frames);
+    uint32_t keep = account->granted - (uint32_t)MIN(excess, MAX(0, lacking));
+    double share = (double)budget->total_frames * (double)account->drain_bytes_per_second / all_rates;
+    struct allowance allowance = {
+        .keep_frames = keep,
+        .reach_frames = keep + available_to(account, now_ns),
+        .share_frames = (uint32_t)clamp((uint64_t)(share + 0.5), floor_of(account), account->most_frames),
+    };
+    pthread_mutex_unlock(&budget->lock);
+    return allowance;
+}

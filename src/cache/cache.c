@@ -1,0 +1,239 @@
+#include "cache/cache.h"
+
+#include <string.h>
+
+enum {
+    /* Memory moves from the budget this many frames at a time. */
+    TAKE_FRAMES = 64,
+    SHRINK_FRAMES = 1024,
+};
+
+_Alignas(FRAME_BYTES) const char cache_zero_frame[FRAME_BYTES] = {0};
+
+static void set_version(struct cache *cache, uint32_t frame, uint64_t version)
+{
+    arena_store(&cache->arena, &cache->arena.descriptors[frame].version, version);
+}
+
+static uint32_t *region_of(const struct cache *cache, uint64_t page)
+{
+    return &cache->region_frames[page >> cache->region_shift];
+}
+
+static uint64_t region_end(const struct cache *cache, uint64_t page)
+{
+    return ((page >> cache->region_shift) + 1) << cache->region_shift;
+}
+
+uint64_t cache_next_page(const struct cache *cache, struct span pages)
+{
+    uint64_t page = pages.start;
+    while (page < pages.end) {
+        if (!*region_of(cache, page))
+            page = region_end(cache, page);
+        else if (cache_find(cache, page) == NO_FRAME)
+            page++;
+        else
+            return page;
+    }
+    return pages.end;
+}
+
+uint64_t cache_bound_search(const struct cache *cache, struct span pages, uint64_t lookups)
+{
+    uint64_t page = pages.start;
+    while (page < pages.end && lookups) {
+        uint64_t step = region_end(cache, page) - page;
+        if (*region_of(cache, page)) {
+            step = MIN(step, lookups);
+            lookups -= step;
+        }
+        page += step;
+    }
+    return MIN(page, pages.end);
+}
+
+static bool evict(struct cache *cache)
+{
+    uint32_t victim = cache->has_store ? pageout_find_victim(&cache->pageout) : NO_FRAME;
+    if (victim != NO_FRAME)
+        cache_drop(cache, victim);
+    return victim != NO_FRAME;
+}
+
+/* A frame that only replaces another does not count against the budget, and may come from the reserve. */
+static uint32_t allocate(struct cache *cache, bool replaces, uint64_t now_ns)
+{
+    do {
+        if (replaces || cache->index.entries < cache->account.granted) {
+            uint32_t frame = pool_take(&cache->pool, cache->account.granted + ARENA_RESERVE_FRAMES);
+            if (frame != NO_FRAME)
+                return frame;
+        }
+    } while (budget_take(&cache->account, TAKE_FRAMES, now_ns) || evict(cache));
+    return NO_FRAME;
+}
+
+static void publish(struct cache *cache, uint32_t frame, struct tag tag)
+{
+    struct descriptor *descriptor = &cache->arena.descriptors[frame];
+    descriptor->sequence = arena_tick(&cache->arena);
+    descriptor->epoch = cache_open_epoch(cache);
+    set_version(cache, frame, descriptor->sequence);
+    arena_set_tag(&cache->arena, frame, tag);
+    index_insert(&cache->index, frame);
+    ++*region_of(cache, tag.page);
+}
+
+uint32_t cache_add(struct cache *cache, uint64_t page, bool zeroed, uint64_t now_ns)
+{
+    uint32_t frame = allocate(cache, false, now_ns);
+    if (frame == NO_FRAME)
+        return NO_FRAME;
+    if (zeroed)
+        memset(arena_frame(&cache->arena, frame), 0, FRAME_BYTES);
+    publish(cache, frame, (struct tag){.page = page, .flags = TAG_LIVE, .valid = zeroed ? ALL_SECTORS : 0});
+    if (cache->has_store)
+        pageout_add(&cache->pageout, frame);
+    return frame;
+}
+
+uint32_t cache_copy(struct cache *cache, uint32_t original, uint64_t now_ns)
+{
+    /* The original is pinned or dirty, so making room cannot evict it. */
+    uint32_t copy = allocate(cache, !cache_must_retain(cache, original), now_ns);
+    if (copy == NO_FRAME)
+        return NO_FRAME;
+    memcpy(arena_frame(&cache->arena, copy), arena_frame(&cache->arena, original), FRAME_BYTES);
+    struct tag tag = cache_tag(cache, original);
+    tag.flags = TAG_LIVE;
+    publish(cache, copy, tag);
+    cache_use(cache, copy)->fill = cache_use(cache, original)->fill;
+    pageout_replace(&cache->pageout, original, copy);
+    return copy;
+}
+
+/* Takes the frame from its readers: the new version fails any copy that began under the old tag. */
+static void withdraw(struct cache *cache, uint32_t frame, struct tag replacement)
+{
+    struct tag tag = cache_tag(cache, frame);
+    if (tag.flags & TAG_LIVE)
+        --*region_of(cache, tag.page);
+    pageout_remove(&cache->pageout, frame);
+    replacement.flags |= tag.flags & TAG_IN_IO;
+    arena_set_tag(&cache->arena, frame, replacement);
+    set_version(cache, frame, arena_tick(&cache->arena));
+}
+
+void cache_drop(struct cache *cache, uint32_t frame)
+{
+    index_remove(&cache->index, frame);
+    withdraw(cache, frame, (struct tag){0});
+    if (!cache_use(cache, frame)->pins)
+        pool_put(&cache->pool, frame);
+}
+
+void cache_supersede(struct cache *cache, uint32_t frame)
+{
+    if (!cache_must_retain(cache, frame)) {
+        cache_drop(cache, frame);
+        return;
+    }
+    struct tag tag = cache_tag(cache, frame);
+    tag.flags = TAG_RETAINED;
+    withdraw(cache, frame, tag);
+}
+
+void cache_write(struct cache *cache, uint32_t frame, uint32_t within, uint32_t length, const void *bytes)
+{
+    struct tag tag = cache_tag(cache, frame);
+    uint8_t sectors = sectors_touched(within, length);
+    uint64_t version = arena_tick(&cache->arena);
+    set_version(cache, frame, version - 1);
+    if (cache->has_store && sectors & ~tag.dirty) {
+        cache->arena.descriptors[frame].epoch = cache_open_epoch(cache);
+        tag.dirty |= sectors;
+        arena_set_tag(&cache->arena, frame, tag);
+    }
+    memcpy(arena_frame(&cache->arena, frame) + within, bytes, length);
+    if (sectors & ~tag.valid) {
+        tag.valid |= sectors;
+        arena_set_tag(&cache->arena, frame, tag);
+    }
+    set_version(cache, frame, version);
+}
+
+void cache_fill(struct cache *cache, uint32_t frame, const char *page_bytes)
+{
+    /* Nobody reads an invalid sector, so the version can stay, and pins do not matter. */
+    struct tag tag = cache_tag(cache, frame);
+    char *bytes = arena_frame(&cache->arena, frame);
+    for (uint32_t at = 0; at < FRAME_BYTES; at += SECTOR_BYTES)
+        if (!(tag.valid >> at / SECTOR_BYTES & 1))
+            memcpy(bytes + at, page_bytes + at, SECTOR_BYTES);
+    tag.valid = ALL_SECTORS;
+    arena_set_tag(&cache->arena, frame, tag);
+}
+
+void cache_mark_clean(struct cache *cache, uint32_t frame)
+{
+    struct tag tag = cache_tag(cache, frame);
+    if (tag.flags & TAG_RETAINED) {
+        cache_drop(cache, frame);
+        return;
+    }
+    tag.dirty = 0;
+    arena_set_tag(&cache->arena, frame, tag);
+    pageout_cleaned(&cache->pageout, frame);
+}
+
+void cache_set_flag(struct cache *cache, uint32_t frame, uint8_t flag, bool on)
+{
+    struct tag tag = cache_tag(cache, frame);
+    tag.flags = (uint8_t)(on ? tag.flags | flag : tag.flags & ~flag);
+    arena_set_tag(&cache->arena, frame, tag);
+}
+
+void cache_pin(struct cache *cache, uint32_t frame)
+{
+    if (!cache_use(cache, frame)->pins++)
+        cache->pinned_frames++;
+}
+
+void cache_unpin(struct cache *cache, uint32_t frame)
+{
+    if (--cache_use(cache, frame)->pins)
+        return;
+    cache->pinned_frames--;
+    if (!(cache_tag(cache, frame).flags & (TAG_LIVE | TAG_RETAINED)))
+        pool_put(&cache->pool, frame);
+}
+
+void cache_begin_io(struct cache *cache, uint32_t frame)
+{
+    if (cache_is_whole_disk(cache))
+        arena_store(&cache->arena, &cache->arena.header->store_used, 1);
+    cache_pin(cache, frame);
+    cache_set_flag(cache, frame, TAG_IN_IO, true);
+}
+
+void cache_end_io(struct cache *cache, uint32_t frame)
+{
+    cache_set_flag(cache, frame, TAG_IN_IO, false);
+    cache_unpin(cache, frame);
+}
+
+bool cache_shrink(struct cache *cache, uint32_t keep_frames)
+{
+    if (cache->pool.wired)
+        return false;
+    uint32_t evicted = 0;
+    while (cache->index.entries > keep_frames && evicted < SHRINK_FRAMES && evict(cache))
+        evicted++;
+    bool more = pool_release(&cache->pool);
+    uint32_t backed = cache->pool.used + cache->pool.spare.count;
+    budget_keep(&cache->account, MAX(cache->index.entries, backed - MIN(backed, ARENA_RESERVE_FRAMES)));
+    if (!more)
+        index_release(&cache->index);
+    return more || evicted == SHRINK_FRAMES;
+}

@@ -1,0 +1,64 @@
+/* The cache's structures, checked against each other. */
+#include "cache/cache.h"
+
+static bool is_indexed(const struct cache *cache, uint32_t frame)
+{
+    uint32_t at = index_first(&cache->arena, cache_tag(cache, frame).page);
+    while (at != NO_FRAME && at != frame)
+        at = index_next(&cache->arena, at);
+    return at == frame;
+}
+
+static const char *check_held_frame(const struct cache *cache, uint32_t frame)
+{
+    const struct descriptor *descriptor = &cache->arena.descriptors[frame];
+    struct tag tag = cache_tag(cache, frame);
+    bool live = tag.flags & TAG_LIVE;
+    if (!descriptor->version || descriptor->version & 1)
+        return "a frame at rest has an even version";
+    if (tag.dirty & ~tag.valid)
+        return "dirty sectors are valid";
+    if (!is_indexed(cache, frame) || live != (cache_find(cache, tag.page) == frame))
+        return "the index finds each page's one live frame";
+    if (!live && !tag.dirty)
+        return "a retained frame is dirty";
+    if (!cache_use(cache, frame)->queue == (live && cache->has_store))
+        return "live frames, and no others, are on a page-out queue";
+    const struct range_record *record = ranges_find(&cache->ranges, tag.page);
+    if (live && record && record->sequence > descriptor->sequence)
+        return "a live frame is newer than any range record over it";
+    if (live && cache_absent_is_zero(cache, tag.page) && tag.valid != ALL_SECTORS)
+        return "a frame over known zeroes is wholly valid";
+    return NULL;
+}
+
+const char *cache_check(const struct cache *cache)
+{
+    const struct pool *pool = &cache->pool;
+    uint32_t used = 0, held = 0, pinned = 0;
+    for (uint32_t frame = 0; frame < pool->touched; frame++) {
+        if (bitset_has(&pool->holes, frame))
+            continue;
+        struct tag tag = cache_tag(cache, frame);
+        uint32_t pins = cache_use(cache, frame)->pins;
+        bool is_held = tag.flags & (TAG_LIVE | TAG_RETAINED);
+        if (bitset_has(&pool->spare, frame) == (is_held || pins))
+            return "a frame is free exactly when it is neither held nor pinned";
+        if (tag.flags & TAG_IN_IO && !pins)
+            return "a frame in I/O is pinned";
+        const char *broken = is_held ? check_held_frame(cache, frame) : NULL;
+        if (broken)
+            return broken;
+        used += is_held || pins;
+        held += is_held;
+        pinned += pins != 0;
+    }
+    if (used != pool->used || held != cache->index.entries || pinned != cache->pinned_frames)
+        return "the counts of frames are right";
+    if (held > cache->account.granted || used + pool->spare.count > cache->account.granted + ARENA_RESERVE_FRAMES)
+        return "memory stays within what the budget granted";
+    for (int queue = 0; queue < QUEUE_KINDS; queue++)
+        if (!frame_list_is_sound(&cache->pageout.queues[queue]))
+            return "the page-out queues are sound";
+    return NULL;
+}

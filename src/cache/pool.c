@@ -1,0 +1,143 @@
+#include "cache/pool.h"
+
+#include "base/units.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum {
+    /* Faulting frames in together is about twice as quick; a nearly empty disk holds this many that it may not need. */
+    POPULATE_FRAMES = 64,
+    RELEASE_FRAMES = 1024,
+    RELEASE_RUNS = 64,
+};
+
+_Static_assert(sizeof(struct frame_use) == sizeof(struct descriptor), "one group must fill a page of each");
+
+static size_t uses_bytes(const struct pool *pool)
+{
+    return pool->arena->capacity_frames * sizeof(struct frame_use);
+}
+
+static int wire(struct pool *pool, struct failure *failure)
+{
+    const struct arena *arena = pool->arena;
+    uint64_t frames_bytes = (uint64_t)arena->capacity_frames * FRAME_BYTES;
+    const char *tables_end = (const char *)&arena->descriptors[arena->capacity_frames];
+    if (!mlock(arena->frames, frames_bytes) &&
+        !mlock(arena->header, (size_t)(tables_end - (const char *)arena->header)) &&
+        !mlock(pool->uses, uses_bytes(pool)))
+        return 0;
+
+    int code = errno;
+    uint64_t needed = frames_bytes + (uint64_t)(tables_end - (const char *)arena->header) + uses_bytes(pool);
+    struct rlimit limit;
+    if (code != EAGAIN && !getrlimit(RLIMIT_MEMLOCK, &limit) && limit.rlim_cur != RLIM_INFINITY)
+        return fail(failure, code,
+                    "cannot lock %s for --wired: the limit on locked memory (RLIMIT_MEMLOCK) is %s; raise it with "
+                    "\"ulimit -l\" or LimitMEMLOCK=, or leave out --wired",
+                    units_format_size(needed).text, units_format_size(limit.rlim_cur).text);
+    return fail(failure, code, "cannot lock %s for --wired: %s; lower --memory, or leave out --wired",
+                units_format_size(needed).text, strerror(code));
+}
+
+int pool_open(struct pool *pool, const struct arena *arena, bool wired, struct failure *failure)
+{
+    uint32_t touched = (uint32_t)atomic_load(&arena->header->frames_touched);
+    *pool = (struct pool){.arena = arena, .touched = touched, .used = touched, .wired = wired};
+    void *uses =
+        mmap(NULL, uses_bytes(pool), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (uses != MAP_FAILED) {
+        pool->uses = uses;
+        madvise(uses, uses_bytes(pool), MADV_NOHUGEPAGE);
+    }
+    if (!pool->uses || !bitset_init(&pool->spare, arena->capacity_frames) ||
+        !bitset_init(&pool->holes, arena->capacity_frames))
+        return fail(failure, ENOMEM, "cannot allocate the disk's tables: out of memory; lower --memory");
+    return wired ? wire(pool, failure) : 0;
+}
+
+void pool_close(struct pool *pool)
+{
+    if (pool->uses)
+        munmap(pool->uses, uses_bytes(pool));
+    bitset_free(&pool->spare);
+    bitset_free(&pool->holes);
+}
+
+static void populate(struct pool *pool, uint32_t count)
+{
+    uint32_t first = pool->touched;
+    if (pool->holes.count) {
+        count = bitset_take_run(&pool->holes, count, &first);
+    } else {
+        arena_store(pool->arena, &pool->arena->header->frames_touched, first + count);
+        pool->touched += count;
+    }
+    /* Where this fails, the frames fault in one by one. */
+    if (!pool->wired)
+        madvise(arena_frame(pool->arena, first), (size_t)count * FRAME_BYTES, MADV_POPULATE_WRITE);
+    for (uint32_t frame = first; frame < first + count; frame++)
+        bitset_add(&pool->spare, frame);
+}
+
+uint32_t pool_take(struct pool *pool, uint32_t most_frames)
+{
+    if (!pool->spare.count) {
+        most_frames = MIN(most_frames, pool->arena->capacity_frames);
+        if (pool->used >= most_frames)
+            return NO_FRAME;
+        populate(pool, MIN(POPULATE_FRAMES, most_frames - pool->used));
+    }
+    uint32_t frame;
+    bitset_take_run(&pool->spare, 1, &frame);
+    pool->used++;
+    return frame;
+}
+
+void pool_put(struct pool *pool, uint32_t frame)
+{
+    struct frame_use *use = &pool->uses[frame];
+    use->dirtied_ns = use->stage = use->queue = use->fill = 0;
+    atomic_store_explicit(&use->references, 0, memory_order_relaxed);
+    bitset_add(&pool->spare, frame);
+    pool->used--;
+}
+
+static bool are_holes(const struct pool *pool, uint32_t first, uint32_t count)
+{
+    for (uint32_t frame = first; frame < MIN(first + count, pool->touched); frame++)
+        if (!bitset_has(&pool->holes, frame))
+            return false;
+    return true;
+}
+
+/* Gives back each page of descriptors and uses that describes only holes, around the frames from first to end. */
+static void release_tables(struct pool *pool, uint32_t first, uint32_t end)
+{
+    uint32_t group = (uint32_t)getpagesize() / sizeof(struct descriptor);
+    first = (uint32_t)(are_holes(pool, first - first % group, group) ? round_down(first, group) : round_up(first, group));
+    end = (uint32_t)(are_holes(pool, (end - 1) / group * group, group) ? round_up(end, group) : round_down(end, group));
+    if (first >= end)
+        return;
+    arena_punch(pool->arena, &pool->arena->descriptors[first], (end - first) * sizeof(struct descriptor));
+    madvise(&pool->uses[first], (end - first) * sizeof(struct frame_use), MADV_DONTNEED);
+}
+
+bool pool_release(struct pool *pool)
+{
+    if (pool->wired)
+        return false;
+    for (uint32_t runs = 0, frames = 0; pool->spare.count && runs < RELEASE_RUNS && frames < RELEASE_FRAMES; runs++) {
+        uint32_t first, count = bitset_take_run(&pool->spare, RELEASE_FRAMES - frames, &first);
+        for (uint32_t frame = first; frame < first + count; frame++)
+            bitset_add(&pool->holes, frame);
+        arena_punch(pool->arena, arena_frame(pool->arena, first), (uint64_t)count * FRAME_BYTES);
+        release_tables(pool, first, first + count);
+        frames += count;
+    }
+    return pool->spare.count;
+}

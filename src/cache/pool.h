@@ -1,0 +1,28 @@
+/*
+ * Free frames, and the memory behind them. A free frame is either spare (it still has its memory) or a hole. The lowest
+ * is handed out first, which keeps the data dense, so that descriptors can be given back along with their frames.
+ */
+#pragma once
+
+#include "cache/bitset.h"
+#include "cache/use.h"
+
+struct pool {
+    const struct arena *arena;
+    struct frame_use *uses;
+    struct bitset spare, holes;
+    uint32_t touched; /* frames from here on are holes too */
+    uint32_t used;
+    bool wired;
+};
+
+/* Every frame that the arena has ever touched starts out as used. */
+int pool_open(struct pool *pool, const struct arena *arena, bool wired, struct failure *failure);
+void pool_close(struct pool *pool);
+
+/* Returns NO_FRAME if that would put memory behind more than most_frames. */
+uint32_t pool_take(struct pool *pool, uint32_t most_frames);
+void pool_put(struct pool *pool, uint32_t frame);
+
+/* Turns some spare frames into holes: a fraction of a millisecond's work. Returns whether any are left to do. */
+bool pool_release(struct pool *pool);

@@ -1,0 +1,156 @@
+/*
+ * Opening a cache. Descriptors and range records are the truth, and all else is worked out from them, so a new arena
+ * and a dead worker's take the same path. Dying half way through changes nothing that the next attempt would not.
+ */
+#include "cache/cache.h"
+
+#include <errno.h>
+
+enum { MAX_REGIONS = 16384, MIN_REGION_SHIFT = 6 };
+
+/* A frame outlives whatever superseded it only if an earlier epoch has still to write it. */
+static bool outlives(const struct cache *cache, uint32_t frame, uint32_t successor_epoch)
+{
+    return cache_tag(cache, frame).dirty && epoch_precedes(cache->arena.descriptors[frame].epoch, successor_epoch);
+}
+
+/* Keeps the frame as retained, or not at all. Returns which. */
+static bool supersede(struct cache *cache, uint32_t frame, uint32_t successor_epoch)
+{
+    struct tag tag = cache_tag(cache, frame);
+    bool kept = outlives(cache, frame, successor_epoch);
+    tag.flags = (uint8_t)((tag.flags & TAG_IN_IO) | (kept ? TAG_RETAINED : 0));
+    arena_set_tag(&cache->arena, frame, tag);
+    return kept;
+}
+
+static bool survives_ranges(struct cache *cache, uint32_t frame)
+{
+    for (uint32_t at = 0; at < cache->ranges.count; at++) {
+        const struct range_record *record = ranges_record(&cache->ranges, cache->ranges.slots[at]);
+        if (record->sequence > cache->arena.descriptors[frame].sequence &&
+            ranges_covers(&cache->ranges, record, cache_tag(cache, frame).page) &&
+            !supersede(cache, frame, record->epoch))
+            return false;
+    }
+    return true;
+}
+
+/* Settles the frame against those of its page that are already indexed. */
+static bool survives_rivals(struct cache *cache, uint32_t frame)
+{
+    const struct descriptor *descriptors = cache->arena.descriptors;
+    uint64_t page = cache_tag(cache, frame).page;
+    for (uint32_t rival = index_first(&cache->arena, page); rival != NO_FRAME;) {
+        if (cache_tag(cache, rival).page != page) {
+            rival = index_next(&cache->arena, rival);
+        } else if (descriptors[rival].sequence > descriptors[frame].sequence) {
+            if (!supersede(cache, frame, descriptors[rival].epoch))
+                return false;
+            rival = index_next(&cache->arena, rival);
+        } else if (supersede(cache, rival, descriptors[frame].epoch)) {
+            rival = index_next(&cache->arena, rival);
+        } else {
+            index_remove(&cache->index, rival);
+            rival = index_first(&cache->arena, page);
+        }
+    }
+    return true;
+}
+
+static void recover_frame(struct cache *cache, uint32_t frame)
+{
+    struct tag tag = cache_tag(cache, frame);
+    if (!(tag.flags & (TAG_LIVE | TAG_RETAINED)))
+        return;
+    /* An interrupted write leaves sectors that are dirty but never became valid. */
+    tag.dirty &= tag.valid;
+    if (!tag.valid)
+        tag.flags &= TAG_IN_IO;
+    arena_set_tag(&cache->arena, frame, tag);
+    if (tag.valid && survives_ranges(cache, frame) && survives_rivals(cache, frame))
+        index_insert(&cache->index, frame);
+}
+
+static void file_frame(struct cache *cache, uint32_t frame)
+{
+    struct tag tag = cache_tag(cache, frame);
+    /* A dead worker may have left the version odd, or not yet changed it under a new tag. */
+    if (atomic_load_explicit(&cache->arena.descriptors[frame].version, memory_order_relaxed))
+        arena_store(&cache->arena, &cache->arena.descriptors[frame].version, arena_tick(&cache->arena));
+    if (tag.flags & TAG_LIVE) {
+        cache->region_frames[tag.page >> cache->region_shift]++;
+        if (cache->has_store)
+            pageout_add(&cache->pageout, frame);
+    }
+    if (tag.flags & TAG_IN_IO) {
+        cache_pin(cache, frame);
+        cache->inherited_frames++;
+    } else if (!(tag.flags & (TAG_LIVE | TAG_RETAINED))) {
+        pool_put(&cache->pool, frame);
+    }
+}
+
+static void rebuild(struct cache *cache)
+{
+    _Atomic uint64_t *generation = &cache->arena.header->generation;
+    arena_store(&cache->arena, generation, atomic_load(generation) | 1);
+    index_reset(&cache->index, &cache->arena);
+    for (uint32_t frame = 0; frame < cache->pool.touched; frame++)
+        recover_frame(cache, frame);
+    for (uint32_t frame = 0; frame < cache->pool.touched; frame++)
+        file_frame(cache, frame);
+    /* Nothing records which free frames were holes, so they all become holes. */
+    while (pool_release(&cache->pool))
+        continue;
+    arena_store(&cache->arena, generation, atomic_load(generation) + 1);
+}
+
+int cache_open(struct cache *cache, const struct cache_config *config, struct failure *failure)
+{
+    struct arena *arena = &cache->arena;
+    arena->before_store = config->before_store;
+    arena->context = config->context;
+    cache->has_store = config->layout;
+    cache->last_touched_page = UINT64_MAX;
+
+    uint64_t pages = divide_up(arena->size_bytes, FRAME_BYTES);
+    for (cache->region_shift = MIN_REGION_SHIFT; pages >> cache->region_shift >= MAX_REGIONS;)
+        cache->region_shift++;
+    cache->region_frames = calloc((pages >> cache->region_shift) + 1, sizeof *cache->region_frames);
+    if (!cache->region_frames)
+        return fail(failure, ENOMEM, "cannot allocate the disk's tables: out of memory");
+    int error = pool_open(&cache->pool, arena, config->wired, failure);
+    if (error)
+        return error;
+
+    if (cache->has_store && !config->store_is_blank)
+        arena_store(arena, &arena->header->store_used, 1);
+    pageout_init(&cache->pageout, cache->pool.uses);
+    ranges_open(&cache->ranges, arena, config->layout);
+    rebuild(cache);
+
+    uint32_t most = arena->capacity_frames - ARENA_RESERVE_FRAMES;
+    uint32_t held = MAX(cache->index.entries, cache->pool.used - MIN(cache->pool.used, ARENA_RESERVE_FRAMES));
+    cache->account = (struct account){.most_frames = most, .wake = config->wake, .context = config->context};
+    budget_join(config->budget, &cache->account, config->wired ? most : held);
+    return 0;
+}
+
+void cache_release_inherited(struct cache *cache)
+{
+    for (uint32_t frame = 0; cache->inherited_frames; frame++) {
+        if (!bitset_has(&cache->pool.holes, frame) && cache_tag(cache, frame).flags & TAG_IN_IO) {
+            cache_end_io(cache, frame);
+            cache->inherited_frames--;
+        }
+    }
+}
+
+void cache_close(struct cache *cache)
+{
+    budget_leave(&cache->account);
+    pool_close(&cache->pool);
+    free(cache->region_frames);
+    arena_unmap(&cache->arena);
+}

@@ -1,0 +1,158 @@
+/* Opening, closing and locking a disk. */
+#include "base/units.h"
+#include "disk/state.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+void disk_lock(struct disk *disk)
+{
+    pthread_mutex_lock(&disk->lock);
+}
+
+void disk_unlock(struct disk *disk)
+{
+    bool wakes = (disk->wants_poll || disk->writeback.wants_poll) && !disk->poll_is_requested;
+    if (wakes)
+        disk->poll_is_requested = true;
+    pthread_mutex_unlock(&disk->lock);
+    if (wakes)
+        disk->config.host->wake(disk->config.host);
+}
+
+static void wake(void *context)
+{
+    struct disk_host *host = ((struct disk *)context)->config.host;
+    host->wake(host);
+}
+
+static void before_store(void *context)
+{
+    struct disk_host *host = ((struct disk *)context)->config.host;
+    host->before_arena_store(host);
+}
+
+void disk_report_health(void *disk, const struct store *store, int error)
+{
+    struct disk_host *host = ((struct disk *)disk)->config.host;
+    if (host->health_changed)
+        host->health_changed(host, store, error);
+}
+
+static void complete_frame(void *context, uint32_t frame, uint64_t now_ns)
+{
+    fill_for_writeback(context, frame, now_ns);
+}
+
+int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_bytes, struct failure *failure)
+{
+    if (!size_bytes || size_bytes > DISK_MAX_BYTES)
+        return fail(failure, EINVAL, "the disk \"%s\" cannot be %s: a disk holds from 1 byte to %s", name,
+                    units_format_size(size_bytes).text, units_format_size(DISK_MAX_BYTES).text);
+    memory_bytes = clamp(memory_bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES);
+    return arena_create(name, size_bytes, (uint32_t)divide_up(memory_bytes, FRAME_BYTES), failure);
+}
+
+static int lay_out(struct disk *disk, struct failure *failure)
+{
+    uint64_t member_bytes[LAYOUT_MAX_MEMBERS];
+    for (unsigned member = 0; member < disk->config.store_count; member++)
+        member_bytes[member] = disk->config.stores[member]->size_bytes;
+    layout_init(&disk->layout, member_bytes, disk->config.store_count, disk->config.stripe_bytes);
+    if (disk->layout.size_bytes == disk_size(disk))
+        return 0;
+    return fail(failure, EINVAL, "cannot open %s: it holds %ju bytes, but the disk was started with %ju",
+                disk->config.stores[0]->name, (uintmax_t)disk->layout.size_bytes, (uintmax_t)disk_size(disk));
+}
+
+static int open_stores(struct disk *disk, struct failure *failure)
+{
+    const struct writeback_config config = {
+        .layout = &disk->layout,
+        .stores = disk->config.stores,
+        .delay_ns = disk->config.delay_ns,
+        .store_timeout_ns = disk->config.store_timeout_ns,
+        .max_rate = disk->config.max_rate,
+        .spills = disk->config.spill,
+        .complete_frame = complete_frame,
+        .health_changed = disk_report_health,
+        .context = disk,
+    };
+    int error = writeback_open(&disk->writeback, &config, &disk->cache, &disk->port, disk_now_ns(disk));
+    error = error ? error : fills_open(&disk->fills);
+    return error ? fail(failure, -error, "cannot allocate the disk's buffers: %s", strerror(-error)) : 0;
+}
+
+static int assemble(struct disk *disk, struct failure *failure)
+{
+    const struct disk_config *config = &disk->config;
+    const struct cache_config cache_config = {
+        .budget = config->budget,
+        .layout = disk_has_store(disk) ? &disk->layout : NULL,
+        .wired = config->wired,
+        .store_is_blank = config->spill,
+        .wake = wake,
+        .before_store = config->host->before_arena_store ? before_store : NULL,
+        .context = disk,
+    };
+    int error = arena_map(&disk->cache.arena, config->arena_fd, true, failure);
+    if (!error && disk_has_store(disk))
+        error = lay_out(disk, failure);
+    if (!error)
+        error = cache_open(&disk->cache, &cache_config, failure);
+    if (!error && disk_has_store(disk))
+        error = open_stores(disk, failure);
+    if (!error)
+        disk_review_memory(disk, disk_now_ns(disk));
+    return error;
+}
+
+int disk_open(const struct disk_config *config, struct disk **result, struct failure *failure)
+{
+    struct disk *disk = *result = aligned_alloc(_Alignof(struct disk), sizeof *disk);
+    if (!disk)
+        return fail(failure, ENOMEM, "cannot allocate a disk: out of memory");
+    memset(disk, 0, sizeof *disk);
+    disk->config = *config;
+    /* It is held for microseconds, so spinning a little beats sleeping. */
+    disk->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
+    disk->release_ns = NEVER_NS;
+    port_init(&disk->port, wake, disk);
+    TAILQ_INIT(&disk->ended);
+    for (int wait = 0; wait < WAIT_KINDS; wait++)
+        TAILQ_INIT(&disk->waiting[wait]);
+
+    int error = assemble(disk, failure);
+    if (error) {
+        disk_close(disk);
+        *result = NULL;
+    }
+    return error;
+}
+
+void disk_close(struct disk *disk)
+{
+    fills_close(&disk->fills);
+    writeback_close(&disk->writeback);
+    cache_close(&disk->cache);
+    free(disk);
+}
+
+uint64_t disk_size(const struct disk *disk)
+{
+    return disk->cache.arena.size_bytes;
+}
+
+bool disk_is_read_only(const struct disk *disk)
+{
+    return disk->config.read_only;
+}
+
+void disk_hold_writes(struct disk *disk, bool hold)
+{
+    disk_lock(disk);
+    disk->holds_writes = hold;
+    disk->wants_poll = true;
+    disk_unlock(disk);
+}

@@ -1,0 +1,256 @@
+#include "disk/state.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define BUFFER_BYTES ((size_t)FILL_PAGES * FRAME_BYTES)
+
+/* Read-ahead leaves this many slots to reads that somebody waits for. */
+enum { DEMAND_SLOTS = FILL_SLOTS / 4 };
+
+int fills_open(struct fills *fills)
+{
+    void *buffers = mmap(NULL, FILL_SLOTS * BUFFER_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (buffers == MAP_FAILED)
+        return -errno;
+    fills->buffers = buffers;
+    return 0;
+}
+
+void fills_close(struct fills *fills)
+{
+    if (fills->buffers)
+        munmap(fills->buffers, FILL_SLOTS * BUFFER_BYTES);
+}
+
+static uint8_t mark_of(const struct fill *fill)
+{
+    return (uint8_t)(fill - fill->disk->fills.slots + 1);
+}
+
+/* A frame of the page, live or retained, that bears the fill's mark and comes after `frame` in its chain. */
+static uint32_t next_marked(const struct fill *fill, uint64_t page, uint32_t frame)
+{
+    const struct cache *cache = &fill->disk->cache;
+    frame = frame == NO_FRAME ? index_first(&cache->arena, page) : index_next(&cache->arena, frame);
+    while (frame != NO_FRAME && (cache_use(cache, frame)->fill != mark_of(fill) || cache_tag(cache, frame).page != page))
+        frame = index_next(&cache->arena, frame);
+    return frame;
+}
+
+static void copy_in(const struct fill *fill)
+{
+    char *bytes = fill->buffer.iov_base;
+    memset(bytes + fill->buffer.iov_len, 0, round_up(fill->buffer.iov_len, FRAME_BYTES) - fill->buffer.iov_len);
+    for (uint64_t page = fill->pages.start; page < fill->pages.end; page++, bytes += FRAME_BYTES)
+        for (uint32_t frame = NO_FRAME; (frame = next_marked(fill, page, frame)) != NO_FRAME;)
+            cache_fill(&fill->disk->cache, frame, bytes);
+}
+
+static void unmark(const struct fill *fill)
+{
+    struct cache *cache = &fill->disk->cache;
+    for (uint64_t page = fill->pages.start; page < fill->pages.end; page++) {
+        for (uint32_t frame; (frame = next_marked(fill, page, NO_FRAME)) != NO_FRAME;) {
+            cache_use(cache, frame)->fill = 0;
+            if (!cache_tag(cache, frame).valid)
+                cache_drop(cache, frame);
+        }
+    }
+}
+
+static void note_result(struct disk *disk, const struct fill *fill, int error, uint64_t now_ns)
+{
+    struct read_record *record = &disk->fills.members[fill->member];
+    if (error && (!record->error || now_ns - record->failed_ns > 2 * writeback_retry_period_ns(&disk->writeback)))
+        record->failing_since_ns = now_ns;
+    if (error != record->error && !disk->writeback.devices[fill->member].error)
+        disk_report_health(disk, fill->port_io.store, error);
+    record->error = error;
+    if (error)
+        record->failed_ns = now_ns;
+}
+
+/* Each waiter tries again after a pause that grows, until it or the store has been failing for too long. */
+static void retry_waiters(struct disk *disk, struct fill *fill, uint64_t now_ns)
+{
+    const struct read_record *record = &disk->fills.members[fill->member];
+    for (struct disk_request *request; (request = request_pop(&fill->waiters));) {
+        struct disk_progress *progress = &request->progress;
+        if (!progress->failing_since_ns)
+            progress->failing_since_ns = MAX(1, now_ns);
+        uint64_t failing_ns = now_ns - MIN(progress->failing_since_ns, record->failing_since_ns);
+        if (failing_ns >= disk->config.store_timeout_ns) {
+            request_end(disk, request, record->error);
+            continue;
+        }
+        progress->retry_ns = now_ns + clamp(failing_ns, MILLISECOND_NS, writeback_retry_period_ns(&disk->writeback));
+        request_park(disk, request, WAIT_RETRY);
+    }
+}
+
+static void finish(struct port_io *port_io, uint64_t now_ns)
+{
+    struct fill *fill = CONTAINER_OF(port_io, struct fill, port_io);
+    struct disk *disk = fill->disk;
+    struct read_record *record = &disk->fills.members[fill->member];
+    int error = port_io->io.error;
+    disk->fills.frames -= (uint32_t)(fill->pages.end - fill->pages.start);
+    record->reads++;
+    note_result(disk, fill, error, now_ns);
+    if (error) {
+        record->errors++;
+        retry_waiters(disk, fill, now_ns);
+        if (fill->purpose == FILL_FOR_WRITEBACK)
+            device_fail(&disk->writeback.devices[fill->member], error, now_ns);
+    } else {
+        record->bytes += port_io->io.length;
+        copy_in(fill);
+        /* The marks are still on, so no waiter can evict the page that another came for. */
+        for (struct disk_request *request; (request = request_pop(&fill->waiters));)
+            request_resume(disk, request, now_ns);
+    }
+    unmark(fill);
+    disk->fills.busy &= ~(UINT64_C(1) << (mark_of(fill) - 1));
+}
+
+static struct fill *begin(struct disk *disk, uint64_t page, enum fill_purpose purpose)
+{
+    size_t slot = (size_t)__builtin_ctzll(~disk->fills.busy);
+    struct fill *fill = &disk->fills.slots[slot];
+    *fill = (struct fill){
+        .disk = disk,
+        .buffer.iov_base = disk->fills.buffers + slot * BUFFER_BYTES,
+        .pages = {page, page},
+        .purpose = purpose,
+    };
+    TAILQ_INIT(&fill->waiters);
+    return fill;
+}
+
+static void send(struct disk *disk, struct fill *fill, uint64_t now_ns)
+{
+    struct place place = layout_locate(&disk->layout, fill->pages.start * FRAME_BYTES);
+    uint64_t pages = fill->pages.end - fill->pages.start;
+    fill->member = place.member;
+    fill->buffer.iov_len = MIN(pages * FRAME_BYTES, place.run_bytes);
+    fill->port_io = (struct port_io){
+        .io = {.op = STORE_READ,
+               .offset = place.offset,
+               .length = fill->buffer.iov_len,
+               .segments = &fill->buffer,
+               .segment_count = 1},
+        .finish = finish,
+    };
+    disk->fills.busy |= UINT64_C(1) << (mark_of(fill) - 1);
+    disk->fills.frames += (uint32_t)pages;
+    if (fill->purpose != FILL_FOR_WRITEBACK)
+        pacer_saw_read(&disk->writeback.devices[place.member].pacer, now_ns);
+    port_send(&disk->port, &fill->port_io, disk->config.stores[place.member], now_ns);
+    disk->wants_poll = true;
+}
+
+static bool needs_fill(const struct cache *cache, uint64_t page, uint32_t frame)
+{
+    if (frame == NO_FRAME)
+        return !cache_absent_is_zero(cache, page);
+    return cache_tag(cache, frame).valid != ALL_SECTORS && !cache_use(cache, frame)->fill;
+}
+
+/* How many pages one more fill may have. Fills never hold so many frames that nothing else can have one. */
+static uint64_t room_pages(const struct disk *disk, enum fill_purpose purpose)
+{
+    int free_slots = FILL_SLOTS - __builtin_popcountll(disk->fills.busy);
+    uint32_t most_frames = MAX(1, disk->reach_frames / (purpose == FILL_AHEAD ? 8 : 4));
+    if (free_slots <= (purpose == FILL_AHEAD ? DEMAND_SLOTS : 0) || disk->fills.frames >= most_frames)
+        return 0;
+    return MIN(FILL_PAGES, most_frames - disk->fills.frames);
+}
+
+/* Starts one fill at a page that needs it. Returns the page after its last, or the same page if there is no room. */
+static uint64_t fill_run(struct disk *disk, struct span pages, enum fill_purpose purpose, uint64_t now_ns)
+{
+    struct cache *cache = &disk->cache;
+    struct place place = layout_locate(&disk->layout, pages.start * FRAME_BYTES);
+    uint64_t run_pages = divide_up(MIN(place.run_bytes, disk->config.stores[place.member]->max_io_bytes), FRAME_BYTES);
+    uint64_t most_pages = room_pages(disk, purpose);
+    if (!most_pages)
+        return pages.start;
+    pages.end = MIN(pages.end, pages.start + MIN(most_pages, run_pages));
+
+    struct fill *fill = begin(disk, pages.start, purpose);
+    for (uint64_t page = pages.start; page < pages.end; fill->pages.end = ++page) {
+        uint32_t frame = cache_find(cache, page);
+        if (!needs_fill(cache, page, frame))
+            break;
+        if (frame == NO_FRAME && (frame = cache_add(cache, page, false, now_ns)) == NO_FRAME)
+            break;
+        cache_use(cache, frame)->fill = mark_of(fill);
+        if (purpose == FILL_AHEAD && page == pages.start)
+            cache_set_flag(cache, frame, TAG_AHEAD, true);
+    }
+    if (fill->pages.end > pages.start)
+        send(disk, fill, now_ns);
+    return fill->pages.end;
+}
+
+uint64_t fill_pages(struct disk *disk, struct span pages, enum fill_purpose purpose, uint64_t now_ns)
+{
+    while (pages.start < pages.end) {
+        uint64_t next = pages.start + 1;
+        if (needs_fill(&disk->cache, pages.start, cache_find(&disk->cache, pages.start)))
+            next = fill_run(disk, pages, purpose, now_ns);
+        if (next == pages.start)
+            break;
+        pages.start = next;
+    }
+    return pages.start;
+}
+
+enum step fill_await(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t now_ns)
+{
+    /* A newcomer does not take the slot or the frame that others are waiting for. */
+    if (TAILQ_EMPTY(&disk->waiting[WAIT_FILLER]))
+        fill_pages(disk, (struct span){page, page + 1}, FILL_DEMAND, now_ns);
+    uint32_t frame = cache_find(&disk->cache, page);
+    uint8_t mark = frame == NO_FRAME ? 0 : cache_use(&disk->cache, frame)->fill;
+    if (!mark)
+        return request_park(disk, request, WAIT_FILLER);
+    TAILQ_INSERT_TAIL(&disk->fills.slots[mark - 1].waiters, request, progress.link);
+    return STEP_PARKED;
+}
+
+void fill_for_writeback(struct disk *disk, uint32_t frame, uint64_t now_ns)
+{
+    struct frame_use *use = cache_use(&disk->cache, frame);
+    if (use->fill || FILL_SLOTS - __builtin_popcountll(disk->fills.busy) <= DEMAND_SLOTS)
+        return;
+    struct fill *fill = begin(disk, cache_tag(&disk->cache, frame).page, FILL_FOR_WRITEBACK);
+    fill->pages.end++;
+    use->fill = mark_of(fill);
+    send(disk, fill, now_ns);
+}
+
+uint64_t fills_watch(struct disk *disk, uint64_t now_ns)
+{
+    struct fills *fills = &disk->fills;
+    uint64_t next_ns = NEVER_NS;
+    bool judges = now_ns >= fills->next_verdict_ns;
+    for (uint64_t rest = fills->busy; rest; rest &= rest - 1) {
+        struct fill *fill = &fills->slots[__builtin_ctzll(rest)];
+        uint64_t overdue_ns = fill->port_io.sent_ns + disk->config.store_timeout_ns;
+        if (now_ns >= overdue_ns && judges) {
+            fills->next_verdict_ns = now_ns + writeback_retry_period_ns(&disk->writeback);
+            note_result(disk, fill, -ETIMEDOUT, now_ns);
+            fills->members[fill->member].failing_since_ns = fill->port_io.sent_ns;
+            request_end_all(disk, &fill->waiters, -ETIMEDOUT);
+            request_end_all(disk, &disk->waiting[WAIT_FILLER], -ETIMEDOUT);
+            /* Write-back may need this very page, or a slot. */
+            if (device_oldest_ns(&disk->writeback.devices[fill->member]) != NEVER_NS)
+                disk->writeback.verdict = -ETIMEDOUT;
+        }
+        next_ns = MIN(next_ns, MAX(overdue_ns, fills->next_verdict_ns));
+    }
+    return next_ns;
+}

@@ -1,0 +1,56 @@
+/*
+ * Reading from the stores. A fill marks the frames that it is for, reads into a buffer of its own, and then copies only
+ * the sectors that are still invalid into the frames that still bear its mark. So a write never waits for it, a zero
+ * cancels it by dropping the frame, and a dead worker's late read lands nowhere.
+ */
+#pragma once
+
+#include "cache/cache.h"
+#include "disk/disk.h"
+#include "writeback/port.h"
+
+enum {
+    FILL_SLOTS = 64,
+    FILL_PAGES = 32, /* with the slots, this makes the buffers 8 MiB at most */
+};
+
+TAILQ_HEAD(request_queue, disk_request);
+
+enum fill_purpose { FILL_DEMAND, FILL_AHEAD, FILL_FOR_WRITEBACK };
+
+struct fill {
+    struct port_io port_io;
+    struct disk *disk;
+    struct iovec buffer;
+    struct span pages;
+    unsigned member;
+    enum fill_purpose purpose;
+    struct request_queue waiters;
+};
+
+struct read_record {
+    uint64_t reads, bytes, errors;
+    int error; /* of the latest read */
+    uint64_t failing_since_ns, failed_ns;
+};
+
+struct fills {
+    char *buffers;
+    uint64_t busy; /* a bit for each slot */
+    uint32_t frames;
+    uint64_t next_verdict_ns;
+    struct fill slots[FILL_SLOTS];
+    struct read_record members[LAYOUT_MAX_MEMBERS];
+};
+
+int fills_open(struct fills *fills);
+void fills_close(struct fills *fills);
+
+/* Starts fills for the pages that need one, as far as slots and frames allow. Returns the page that it reached. */
+uint64_t fill_pages(struct disk *disk, struct span pages, enum fill_purpose purpose, uint64_t now_ns);
+
+/* Starts a fill for a dirty frame, if it has none and a slot is free. */
+void fill_for_writeback(struct disk *disk, uint32_t frame, uint64_t now_ns);
+
+/* Fails the requests that wait on a store that has stopped answering. Returns when to look again. */
+uint64_t fills_watch(struct disk *disk, uint64_t now_ns);

@@ -1,0 +1,87 @@
+/* Looking at a disk without changing it: statistics and checks. */
+#include "disk/state.h"
+
+static struct device_stats device_stats(const struct disk *disk, unsigned member, uint64_t now_ns)
+{
+    const struct device *device = &disk->writeback.devices[member];
+    const struct read_record *reads = &disk->fills.members[member];
+    uint64_t since_ns = device->error ? device->failing_since_ns : reads->error ? reads->failing_since_ns : now_ns;
+    return (struct device_stats){
+        .in_flight_bytes = device->pacer.in_flight_bytes,
+        .window_bytes = pacer_window_bytes(&device->pacer, now_ns),
+        .bytes_per_second = device->pacer.bytes_per_second,
+        .latency_ns = device->pacer.latency_ns,
+        .read_bytes = reads->bytes,
+        .written_bytes = device->written_bytes,
+        .reads = reads->reads,
+        .writes = device->writes,
+        .flushes = device->flushes,
+        .errors = device->errors + reads->errors,
+        .error = device->error ? device->error : reads->error,
+        .failing_ns = now_ns - since_ns,
+    };
+}
+
+static uint64_t zeroing_bytes(const struct disk *disk)
+{
+    const struct ranges *ranges = &disk->cache.ranges;
+    uint64_t bytes = 0;
+    for (uint32_t at = 0; at < ranges->count; at++) {
+        const struct range_record *record = ranges_record(ranges, ranges->slots[at]);
+        bytes += MIN(record->end_page * FRAME_BYTES, disk_size(disk)) - record->first_page * FRAME_BYTES;
+    }
+    return bytes;
+}
+
+static uint64_t bytes_of(uint32_t frames)
+{
+    return (uint64_t)frames * FRAME_BYTES;
+}
+
+void disk_get_stats(struct disk *disk, struct disk_stats *stats)
+{
+    disk_lock(disk);
+    const struct writeback *writeback = &disk->writeback;
+    uint64_t now_ns = disk_now_ns(disk), oldest_ns = writeback_oldest_ns(writeback);
+    *stats = (struct disk_stats){
+        .size_bytes = disk_size(disk),
+        .memory_bytes = bytes_of(disk->cache.account.most_frames),
+        .resident_bytes = bytes_of(disk->cache.pool.used),
+        .dirty_low_bytes = bytes_of(writeback->marks.low_frames),
+        .dirty_high_bytes = bytes_of(writeback->marks.high_frames),
+        .dirty_throttle_bytes = bytes_of(writeback->marks.throttle_frames),
+        .dirty_limit_bytes = bytes_of(writeback->marks.limit_frames),
+        .hit_bytes = disk->hit_bytes + atomic_load_explicit(&disk->unlocked_hit_bytes, memory_order_relaxed),
+        .miss_bytes = disk->miss_bytes,
+        .written_bytes = disk->written_bytes,
+        .device_count = writeback->device_count,
+    };
+    if (!disk->config.spill) {
+        stats->dirty_bytes = bytes_of(writeback->dirty_frames);
+        stats->zeroing_bytes = zeroing_bytes(disk);
+        stats->oldest_dirty_ns = now_ns - MIN(now_ns, oldest_ns);
+    }
+    for (unsigned member = 0; member < stats->device_count; member++) {
+        stats->devices[member] = device_stats(disk, member, now_ns);
+        stats->in_flight_bytes += stats->devices[member].in_flight_bytes;
+    }
+    disk_unlock(disk);
+}
+
+const char *disk_check(struct disk *disk)
+{
+    disk_lock(disk);
+    const char *broken = cache_check(&disk->cache);
+    if (!broken && disk_has_store(disk))
+        broken = writeback_check(&disk->writeback);
+    disk_unlock(disk);
+    return broken;
+}
+
+uint32_t disk_pinned_frames(struct disk *disk)
+{
+    disk_lock(disk);
+    uint32_t frames = disk->cache.pinned_frames;
+    disk_unlock(disk);
+    return frames;
+}

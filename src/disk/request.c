@@ -1,0 +1,169 @@
+/* A request's life: checked, run in slices, parked, resumed and ended. */
+#include "disk/state.h"
+
+#include <errno.h>
+#include <string.h>
+
+enum step request_park(struct disk *disk, struct disk_request *request, enum wait wait)
+{
+    struct request_queue *queue = &disk->waiting[wait];
+    /* A throttled writer keeps its turn until it has had a whole slice. */
+    if (wait == WAIT_THROTTLE && request == disk->admitted)
+        TAILQ_INSERT_HEAD(queue, request, progress.link);
+    else
+        TAILQ_INSERT_TAIL(queue, request, progress.link);
+    disk->wants_poll |= wait != WAIT_THROTTLE || TAILQ_FIRST(queue) == request;
+    return STEP_PARKED;
+}
+
+enum step request_fail(struct disk_request *request, int error)
+{
+    request->error = error;
+    return STEP_ENDED;
+}
+
+struct disk_request *request_pop(struct request_queue *queue)
+{
+    struct disk_request *request = TAILQ_FIRST(queue);
+    if (request)
+        TAILQ_REMOVE(queue, request, progress.link);
+    return request;
+}
+
+/* Moves to the segment that holds this byte of the request, and returns what is left of it from there. */
+static struct iovec seek(struct disk_request *request, uint64_t position)
+{
+    struct disk_progress *progress = &request->progress;
+    while (position < progress->segment_start)
+        progress->segment_start -= request->segments[--progress->segment].iov_len;
+    while (position - progress->segment_start >= request->segments[progress->segment].iov_len)
+        progress->segment_start += request->segments[progress->segment++].iov_len;
+    struct iovec segment = request->segments[progress->segment];
+    size_t within = position - progress->segment_start;
+    return (struct iovec){(char *)segment.iov_base + within, segment.iov_len - within};
+}
+
+void *request_bytes(struct disk_request *request, uint32_t length)
+{
+    struct iovec rest = seek(request, request->progress.done_bytes);
+    return rest.iov_len >= length ? rest.iov_base : NULL;
+}
+
+void request_gather(struct disk_request *request, void *to, uint32_t length)
+{
+    for (size_t at = 0; at < length;) {
+        struct iovec rest = seek(request, request->progress.done_bytes + at);
+        memcpy((char *)to + at, rest.iov_base, MIN(rest.iov_len, length - at));
+        at += rest.iov_len;
+    }
+}
+
+void request_scatter(struct disk_request *request, const void *from, uint32_t length)
+{
+    for (size_t at = 0; at < length;) {
+        struct iovec rest = seek(request, request->progress.done_bytes + at);
+        memcpy(rest.iov_base, (const char *)from + at, MIN(rest.iov_len, length - at));
+        at += rest.iov_len;
+    }
+}
+
+static bool changes_data(const struct disk_request *request)
+{
+    return request->op == DISK_WRITE || request->op == DISK_ZERO || request->op == DISK_TRIM;
+}
+
+static bool needs_durability(const struct disk *disk, const struct disk_request *request)
+{
+    if (!disk_has_store(disk) || disk->config.spill)
+        return false;
+    if (request->op == DISK_SYNC)
+        return true;
+    if (disk->config.durability == DURABILITY_THROUGH)
+        return changes_data(request);
+    return request->op == DISK_FLUSH || (changes_data(request) && request->flags & DISK_FUA);
+}
+
+static enum step await_durability(struct disk *disk, struct disk_request *request, uint64_t now_ns)
+{
+    if (!needs_durability(disk, request) || writeback_oldest_ns(&disk->writeback) == NEVER_NS)
+        return STEP_ENDED;
+    request->progress.ticket_ns = writeback_stamp(&disk->writeback, now_ns);
+    return request_park(disk, request, WAIT_DURABLE);
+}
+
+static enum step run_slice(struct disk *disk, struct disk_request *request, uint64_t now_ns)
+{
+    if (changes_data(request) && disk->holds_writes)
+        return request_park(disk, request, WAIT_RELEASE);
+    enum step step = STEP_ENDED;
+    switch (request->op) {
+    case DISK_READ:
+    case DISK_PREFETCH:
+        return read_step(disk, request, now_ns);
+    case DISK_EXTENTS:
+        return extents_step(disk, request, now_ns);
+    case DISK_WRITE:
+        step = write_step(disk, request, now_ns);
+        break;
+    case DISK_ZERO:
+    case DISK_TRIM:
+        step = zero_step(disk, request, now_ns);
+        break;
+    case DISK_FLUSH:
+    case DISK_SYNC:
+        break;
+    }
+    return step == STEP_ENDED && !request->error ? await_durability(disk, request, now_ns) : step;
+}
+
+void request_end(struct disk *disk, struct disk_request *request, int error)
+{
+    request->error = error;
+    TAILQ_INSERT_TAIL(&disk->ended, request, progress.link);
+}
+
+void request_end_all(struct disk *disk, struct request_queue *queue, int error)
+{
+    for (struct disk_request *request; (request = request_pop(queue));)
+        request_end(disk, request, error);
+}
+
+void request_resume(struct disk *disk, struct disk_request *request, uint64_t now_ns)
+{
+    enum step step = run_slice(disk, request, now_ns);
+    if (step == STEP_AGAIN)
+        request_park(disk, request, WAIT_TURN);
+    else if (step == STEP_ENDED)
+        request_end(disk, request, request->error);
+}
+
+static int validate(const struct disk *disk, const struct disk_request *request)
+{
+    if (request->op == DISK_FLUSH || request->op == DISK_SYNC)
+        return 0;
+    if (changes_data(request) && disk->config.read_only)
+        return -EROFS;
+    uint64_t size = disk_size(disk);
+    return request->offset > size || request->length > size - request->offset ? -EINVAL : 0;
+}
+
+bool disk_submit(struct disk *disk, struct disk_request *request)
+{
+    request->progress = (struct disk_progress){0};
+    request->extent_count = 0;
+    request->error = validate(disk, request);
+    if (request->error)
+        return true;
+    if (request->op == DISK_READ) {
+        read_unlocked(disk, request);
+        if (request_is_through(request))
+            return true;
+    }
+    enum step step;
+    do {
+        disk_lock(disk);
+        step = run_slice(disk, request, disk_now_ns(disk));
+        disk_unlock(disk);
+    } while (step == STEP_AGAIN);
+    return step == STEP_ENDED;
+}

@@ -1,0 +1,340 @@
+#include "writeback/writeback.h"
+
+#include <errno.h>
+
+#define FIRST_BACKOFF_NS (5 * MILLISECOND_NS)
+/* Written data is flushed at least this soon, however little there is. */
+#define FLUSH_WITHIN_NS SECOND_NS
+
+void device_init(struct device *device, struct writeback *writeback, struct store *store, unsigned member)
+{
+    device->writeback = writeback;
+    device->store = store;
+    device->member = member;
+    frame_list_init(&device->unsent, writeback->cache->pool.uses, WRITEBACK_CHAIN);
+    device->written = device->flushing = device->unsent;
+    device->written_oldest_ns = device->flushing_oldest_ns = NEVER_NS;
+}
+
+struct frame_list *device_list(struct device *device, enum stage stage)
+{
+    switch (stage) {
+    case STAGE_UNSENT:
+        return &device->unsent;
+    case STAGE_WRITTEN:
+        return &device->written;
+    case STAGE_FLUSHING:
+        return &device->flushing;
+    default:
+        return NULL;
+    }
+}
+
+static uint64_t oldest_unsent_frame_ns(const struct device *device)
+{
+    return device->unsent.count ? device->unsent.uses[device->unsent.first].dirtied_ns : NEVER_NS;
+}
+
+uint64_t device_oldest_unwritten_ns(const struct device *device)
+{
+    uint64_t oldest = oldest_unsent_frame_ns(device);
+    FOR_EACH_BUSY_TRANSFER(index, device)
+        oldest = MIN(oldest, device->transfers[index].oldest_ns);
+    const struct ranges *ranges = &device->writeback->cache->ranges;
+    for (uint32_t at = 0; at < ranges->count; at++)
+        if (device->ranges[ranges->slots[at]].stage == STAGE_UNSENT)
+            oldest = MIN(oldest, device->ranges[ranges->slots[at]].oldest_ns);
+    return oldest;
+}
+
+uint64_t device_oldest_ns(const struct device *device)
+{
+    uint64_t unwritten = device_oldest_unwritten_ns(device);
+    return MIN(unwritten, MIN(device->written_oldest_ns, device->flushing_oldest_ns));
+}
+
+static bool overlap(struct span one, struct span other)
+{
+    return one.start < other.end && other.start < one.end;
+}
+
+bool device_is_blocked(const struct device *device, struct span bytes, uint64_t sequence)
+{
+    FOR_EACH_BUSY_TRANSFER(index, device) {
+        const struct store_io *io = &device->transfers[index].port_io.io;
+        if (overlap(bytes, (struct span){io->offset, io->offset + io->length}))
+            return true;
+    }
+    const struct ranges *ranges = &device->writeback->cache->ranges;
+    for (uint32_t at = 0; at < ranges->count && ranges_record(ranges, ranges->slots[at])->sequence < sequence; at++) {
+        const struct range_part *part = &device->ranges[ranges->slots[at]];
+        if (part->stage == STAGE_UNSENT && overlap(bytes, part->bytes))
+            return true;
+    }
+    return false;
+}
+
+static void set_health(struct device *device, int error)
+{
+    const struct writeback_config *config = &device->writeback->config;
+    if (error != device->error)
+        config->health_changed(config->context, device->store, error);
+    device->error = error;
+}
+
+/*
+ * Work that is done again has lost its own stamps, and may by now be part of later writes. So it goes first, under the
+ * oldest stamp, and every waiting flush now waits for all that is dirty.
+ */
+static void redo_frame(struct device *device, uint32_t frame, uint64_t stamp_ns)
+{
+    struct frame_use *use = &device->unsent.uses[frame];
+    use->dirtied_ns = MIN(stamp_ns, oldest_unsent_frame_ns(device));
+    use->stage = STAGE_UNSENT;
+    frame_list_insert(&device->unsent, frame, device->unsent.first);
+    device->redo_through_ns = MAX(device->redo_through_ns, use->dirtied_ns);
+}
+
+static void redo_list(struct device *device, struct frame_list *list, uint64_t stamp_ns)
+{
+    while (list->count) {
+        uint32_t frame = list->last;
+        frame_list_remove(list, frame);
+        redo_frame(device, frame, stamp_ns);
+    }
+}
+
+static void redo_ranges(struct device *device)
+{
+    for (struct range_part *part = device->ranges; part < device->ranges + RANGE_SLOTS; part++) {
+        if (part->stage == STAGE_NONE)
+            continue;
+        part->stage = STAGE_UNSENT;
+        part->sent_to = part->bytes.start;
+        device->redo_through_ns = MAX(device->redo_through_ns, part->oldest_ns);
+    }
+    device->written_ranges = 0;
+}
+
+void device_fail(struct device *device, int error, uint64_t now_ns)
+{
+    struct writeback *writeback = device->writeback;
+    writeback->barrier_ns = writeback_stamp(writeback, now_ns);
+    redo_list(device, &device->written, device->written_oldest_ns);
+    redo_list(device, &device->flushing, device->flushing_oldest_ns);
+    redo_ranges(device);
+    device->written_oldest_ns = device->flushing_oldest_ns = NEVER_NS;
+    FOR_EACH_BUSY_TRANSFER(index, device)
+        device->transfers[index].doomed = true;
+    device->sweep_count = device->sweep_next = 0;
+
+    if (!device->error)
+        device->failing_since_ns = now_ns;
+    if (now_ns >= device->retry_ns) {
+        uint64_t longest = writeback_retry_period_ns(writeback);
+        device->backoff_ns = MIN(device->error ? MAX(2 * device->backoff_ns, FIRST_BACKOFF_NS) : FIRST_BACKOFF_NS, longest);
+        device->retry_ns = now_ns + device->backoff_ns;
+    }
+    device->errors++;
+    device->flushed_since_failure = false;
+    set_health(device, error);
+    if (now_ns - device->failing_since_ns >= writeback->config.store_timeout_ns)
+        writeback->verdict = error;
+}
+
+static void note_written(struct device *device, uint64_t stamp_ns, uint64_t now_ns)
+{
+    if (device->written_oldest_ns == NEVER_NS)
+        device->flush_due_ns = now_ns + FLUSH_WITHIN_NS;
+    device->written_oldest_ns = MIN(device->written_oldest_ns, stamp_ns);
+}
+
+static void finish_frames(struct device *device, const struct transfer *transfer, uint64_t now_ns)
+{
+    struct cache *cache = device->writeback->cache;
+    for (uint32_t at = 0; at < transfer->frame_count; at++) {
+        uint32_t frame = transfer->frames[at];
+        struct frame_use *use = cache_use(cache, frame);
+        /* A frame that was superseded meanwhile has left the pipeline. */
+        if (use->stage == STAGE_WRITING) {
+            device->writing_frames--;
+            if (transfer->doomed) {
+                redo_frame(device, frame, transfer->oldest_ns);
+            } else {
+                use->stage = STAGE_WRITTEN;
+                frame_list_insert(&device->written, frame, NO_FRAME);
+            }
+        }
+        cache_end_io(cache, frame);
+    }
+    if (transfer->doomed)
+        device->writeback->barrier_ns = writeback_stamp(device->writeback, now_ns);
+    else
+        note_written(device, transfer->oldest_ns, now_ns);
+}
+
+static void finish_range_piece(struct device *device, const struct transfer *transfer, uint64_t now_ns)
+{
+    struct range_part *part = &device->ranges[transfer->range];
+    if (--part->in_flight || part->sent_to < part->bytes.end)
+        return;
+    part->stage = STAGE_WRITTEN;
+    device->written_ranges++;
+    note_written(device, part->oldest_ns, now_ns);
+}
+
+/* A store that cannot zero is sent zeroes as data, from this piece on. One that cannot trim need not. */
+static void note_refusal(struct device *device, const struct transfer *transfer)
+{
+    uint32_t kind = ranges_record(&device->writeback->cache->ranges, transfer->range)->kind;
+    struct range_part *part = &device->ranges[transfer->range];
+    device->refuses[kind] = true;
+    if (kind != RANGE_TRIM)
+        part->sent_to = MIN(part->sent_to, transfer->port_io.io.offset);
+}
+
+static uint64_t paced_bytes(const struct transfer *transfer)
+{
+    return transfer->frame_count ? (uint64_t)transfer->frame_count * FRAME_BYTES : transfer->port_io.io.length;
+}
+
+static void finish_transfer(struct port_io *port_io, uint64_t now_ns)
+{
+    struct transfer *transfer = CONTAINER_OF(port_io, struct transfer, port_io);
+    struct device *device = transfer->device;
+    const struct store_io *io = &port_io->io;
+    if (io->op == STORE_WRITE) {
+        pacer_completed(&device->pacer, paced_bytes(transfer), !io->error, port_io->sent_ns, now_ns);
+        device->writes++;
+        device->written_bytes += io->error ? 0 : io->length;
+    }
+    if (io->error == -EOPNOTSUPP && io->op != STORE_WRITE)
+        note_refusal(device, transfer);
+    else if (io->error)
+        device_fail(device, io->error, now_ns);
+
+    device->busy_transfers &= ~(UINT64_C(1) << (transfer - device->transfers));
+    if (transfer->range == NO_RANGE)
+        finish_frames(device, transfer, now_ns);
+    else
+        finish_range_piece(device, transfer, now_ns);
+}
+
+struct transfer *device_begin_transfer(struct device *device)
+{
+    struct transfer *transfer = &device->transfers[__builtin_ctzll(~device->busy_transfers)];
+    transfer->port_io = (struct port_io){.io.segments = transfer->segments, .finish = finish_transfer};
+    transfer->device = device;
+    transfer->oldest_ns = NEVER_NS;
+    transfer->doomed = false;
+    transfer->range = NO_RANGE;
+    transfer->frame_count = 0;
+    return transfer;
+}
+
+void device_send(struct transfer *transfer, uint64_t now_ns)
+{
+    struct device *device = transfer->device;
+    device->busy_transfers |= UINT64_C(1) << (transfer - device->transfers);
+    if (transfer->port_io.io.op == STORE_WRITE)
+        pacer_sent(&device->pacer, paced_bytes(transfer), now_ns);
+    port_send(device->writeback->port, &transfer->port_io, device->store, now_ns);
+}
+
+static void finish_flush(struct port_io *port_io, uint64_t now_ns)
+{
+    struct device *device = CONTAINER_OF(port_io, struct device, flush);
+    struct cache *cache = device->writeback->cache;
+    device->flush_in_flight = false;
+    device->flushes++;
+    if (port_io->io.error) {
+        device_fail(device, port_io->io.error, now_ns);
+        return;
+    }
+    /* A failure meanwhile has taken back all that this flush covered. */
+    device->flushed_since_failure |= device->flushing_oldest_ns != NEVER_NS;
+    device->flushing_oldest_ns = NEVER_NS;
+
+    /* Oldest record first, frames last: a rebuild must never find a record without the later writes over it. */
+    for (uint32_t at = 0; at < cache->ranges.count;) {
+        uint32_t slot = cache->ranges.slots[at];
+        if (device->ranges[slot].stage == STAGE_FLUSHING) {
+            device->ranges[slot].stage = STAGE_NONE;
+            ranges_retire(&cache->ranges, slot, device->member);
+        } else {
+            at++;
+        }
+    }
+    while (device->flushing.count) {
+        uint32_t frame = device->flushing.last;
+        writeback_forget(device->writeback, frame);
+        cache_mark_clean(cache, frame);
+    }
+}
+
+static bool is_flush_worthwhile(const struct device *device, uint64_t now_ns)
+{
+    const struct writeback *writeback = device->writeback;
+    if (now_ns >= device->flush_due_ns || device->written.count >= writeback->marks.flush_frames ||
+        device->written_ranges >= RANGE_SLOTS / 4)
+        return true;
+    if (!device->busy_transfers && now_ns >= device->rate_allows_ns)
+        return true;
+    return device->written_oldest_ns <= writeback->last_ticket_ns &&
+           device_oldest_unwritten_ns(device) > writeback->first_ticket_ns;
+}
+
+uint64_t device_flush(struct device *device, uint64_t now_ns)
+{
+    if (device->flush_in_flight || device->written_oldest_ns == NEVER_NS)
+        return NEVER_NS;
+    if (!is_flush_worthwhile(device, now_ns))
+        return device->flush_due_ns;
+
+    device->flushing = device->written;
+    frame_list_init(&device->written, device->written.uses, WRITEBACK_CHAIN);
+    for (uint32_t frame = device->flushing.first; frame != NO_FRAME; frame = frame_list_next(&device->flushing, frame))
+        device->flushing.uses[frame].stage = STAGE_FLUSHING;
+    for (struct range_part *part = device->ranges; device->written_ranges; part++) {
+        if (part->stage == STAGE_WRITTEN) {
+            part->stage = STAGE_FLUSHING;
+            device->written_ranges--;
+        }
+    }
+    device->flushing_oldest_ns = device->written_oldest_ns;
+    device->written_oldest_ns = NEVER_NS;
+
+    device->flush = (struct port_io){.io.op = STORE_FLUSH, .finish = finish_flush};
+    device->flush_in_flight = true;
+    port_send(device->writeback->port, &device->flush, device->store, now_ns);
+    return NEVER_NS;
+}
+
+uint64_t device_watch(struct device *device, uint64_t now_ns)
+{
+    struct writeback *writeback = device->writeback;
+    uint64_t sent_ns = device->flush_in_flight ? device->flush.sent_ns : NEVER_NS;
+    FOR_EACH_BUSY_TRANSFER(index, device)
+        sent_ns = MIN(sent_ns, device->transfers[index].port_io.sent_ns);
+
+    uint64_t overdue_ns = sent_ns == NEVER_NS ? NEVER_NS : sent_ns + writeback->config.store_timeout_ns;
+    if (now_ns < overdue_ns) {
+        if (device->error) {
+            uint64_t oldest_ns = device_oldest_ns(device);
+            if (oldest_ns == NEVER_NS || (device->flushed_since_failure && oldest_ns > device->redo_through_ns))
+                set_health(device, 0);
+        }
+        return overdue_ns;
+    }
+    /* The operation may yet succeed, so nothing is redone; but nobody waits for it any longer. */
+    if (!device->error) {
+        device->failing_since_ns = sent_ns;
+        set_health(device, -ETIMEDOUT);
+    }
+    device->flushed_since_failure = false;
+    if (now_ns >= device->next_verdict_ns) {
+        writeback->verdict = -ETIMEDOUT;
+        device->next_verdict_ns = now_ns + writeback_retry_period_ns(writeback);
+    }
+    return device->next_verdict_ns;
+}

@@ -1,0 +1,174 @@
+#include "writeback/flusher.h"
+
+#include "writeback/writeback.h"
+
+#include <stdlib.h>
+
+/* Under --max-rate a write is at most this long, so that the cap holds over short times too. */
+#define RATE_GRAIN_NS (20 * MILLISECOND_NS)
+/* A late timer may be made up for by this much. */
+#define RATE_CREDIT_NS (2 * MILLISECOND_NS)
+
+static int compare_pages(const void *one, const void *other)
+{
+    uint64_t left = *(const uint64_t *)one, right = *(const uint64_t *)other;
+    return (left > right) - (left < right);
+}
+
+static struct place place_of(const struct writeback *writeback, uint32_t frame)
+{
+    return layout_locate(writeback->config.layout, cache_tag(writeback->cache, frame).page * FRAME_BYTES);
+}
+
+/* Frames stamped up to here are waited for, or must be written again. */
+static uint64_t urgent_through_ns(const struct device *device)
+{
+    return MAX(device->writeback->last_ticket_ns, device->error ? device->redo_through_ns : 0);
+}
+
+static uint64_t due_through_ns(const struct device *device)
+{
+    const struct writeback *writeback = device->writeback;
+    return writeback->draining ? NEVER_NS : MAX(urgent_through_ns(device), writeback->aged_through_ns);
+}
+
+static bool has_frames_through(const struct device *device, uint64_t stamp_ns)
+{
+    return device->unsent.count && device->unsent.uses[device->unsent.first].dirtied_ns <= stamp_ns;
+}
+
+static bool is_sweep_over(const struct device *device)
+{
+    return device->sweep_next == device->sweep_count;
+}
+
+static void begin_sweep(struct device *device, bool is_laundry)
+{
+    device->sweep_count = device->sweep_next = 0;
+    device->sweep_is_laundry = is_laundry;
+    device->sweep_was_useful = false;
+}
+
+static void sort_sweep(struct device *device)
+{
+    qsort(device->sweep, device->sweep_count, sizeof *device->sweep, compare_pages);
+}
+
+static void sweep_oldest(struct device *device)
+{
+    uint64_t through_ns = urgent_through_ns(device);
+    if (!has_frames_through(device, through_ns))
+        through_ns = due_through_ns(device);
+    begin_sweep(device, false);
+    for (uint32_t frame = device->unsent.first; frame != NO_FRAME; frame = frame_list_next(&device->unsent, frame)) {
+        if (device->sweep_count == SWEEP_PAGES || device->unsent.uses[frame].dirtied_ns > through_ns)
+            break;
+        device->sweep[device->sweep_count++] = place_of(device->writeback, frame).offset / FRAME_BYTES;
+    }
+    sort_sweep(device);
+}
+
+void flusher_take_laundry(struct writeback *writeback)
+{
+    struct pageout *pageout = &writeback->cache->pageout;
+    uint64_t open = 0;
+    for (unsigned member = 0; member < writeback->device_count; member++) {
+        struct device *device = &writeback->devices[member];
+        /* The oldest frames go first whenever they are due, so that they cannot starve. */
+        if (is_sweep_over(device) && !has_frames_through(device, due_through_ns(device))) {
+            begin_sweep(device, true);
+            open |= UINT64_C(1) << member;
+        }
+    }
+    for (uint32_t frame; open && (frame = pageout_next_laundry(pageout)) != NO_FRAME; pageout_wash(pageout, frame)) {
+        if (cache_use(writeback->cache, frame)->stage != STAGE_UNSENT)
+            continue;
+        struct place place = place_of(writeback, frame);
+        struct device *device = &writeback->devices[place.member];
+        if (!(open >> place.member & 1) || device->sweep_count == SWEEP_PAGES)
+            break;
+        device->sweep[device->sweep_count++] = place.offset / FRAME_BYTES;
+    }
+    for (; open; open &= open - 1)
+        sort_sweep(&writeback->devices[__builtin_ctzll(open)]);
+}
+
+/* `may_resweep` stops a sweep in which everything is blocked from being taken over and over. */
+static bool send_from_sweep(struct device *device, uint64_t write_bytes, bool *may_resweep, uint64_t now_ns)
+{
+    for (;;) {
+        if (is_sweep_over(device)) {
+            if (!*may_resweep && !device->sweep_was_useful)
+                return false;
+            *may_resweep = false;
+            sweep_oldest(device);
+            continue;
+        }
+        uint64_t member_page = device->sweep[device->sweep_next];
+        uint32_t frame = flusher_unsent_frame(device, member_page);
+        if (frame != NO_FRAME &&
+            (device->sweep_is_laundry || device->unsent.uses[frame].dirtied_ns <= due_through_ns(device))) {
+
+            if (flusher_send_cluster(device, member_page, write_bytes, now_ns))
+                return device->sweep_was_useful = true;
+            if (device->sweep_is_laundry)
+                pageout_redirtied(&device->writeback->cache->pageout, frame);
+        }
+        device->sweep_next++;
+    }
+}
+
+static bool has_work(const struct device *device)
+{
+    return !is_sweep_over(device) || has_frames_through(device, due_through_ns(device)) ||
+           device->writeback->cache->ranges.count;
+}
+
+static bool is_capped(const struct device *device)
+{
+    const struct writeback *writeback = device->writeback;
+    return writeback->config.max_rate && device_oldest_unwritten_ns(device) > writeback->last_ticket_ns;
+}
+
+static void charge_rate(struct device *device, uint64_t bytes, uint64_t now_ns)
+{
+    uint64_t from_ns = MAX(device->rate_allows_ns, now_ns - MIN(now_ns, RATE_CREDIT_NS));
+    device->rate_allows_ns = from_ns + divide_up(bytes * SECOND_NS, device->writeback->config.max_rate);
+}
+
+/* Frames and range records take turns, so that a flood of either cannot starve the other. */
+static bool send_next(struct device *device, uint64_t write_bytes, bool *may_resweep, uint64_t now_ns)
+{
+    device->range_goes_first = !device->range_goes_first;
+    if (device->range_goes_first && flusher_send_range(device, write_bytes, now_ns))
+        return true;
+    return send_from_sweep(device, write_bytes, may_resweep, now_ns) || flusher_send_range(device, write_bytes, now_ns);
+}
+
+uint64_t flusher_run(struct device *device, uint64_t now_ns)
+{
+    struct writeback *writeback = device->writeback;
+    if (now_ns < device->retry_ns)
+        return device->retry_ns;
+    for (bool may_resweep = true; has_work(device);) {
+        bool capped = is_capped(device);
+        if (capped && now_ns < device->rate_allows_ns)
+            return device->rate_allows_ns;
+        uint64_t write_bytes = pacer_admit_bytes(&device->pacer, now_ns);
+        if (device->busy_transfers == UINT64_MAX)
+            device->pacer.sample_was_full = true;
+        if (!write_bytes || device->busy_transfers == UINT64_MAX)
+            break;
+        if (capped)
+            write_bytes = clamp(writeback->config.max_rate / (SECOND_NS / RATE_GRAIN_NS), FRAME_BYTES, write_bytes);
+        write_bytes = round_down(MIN(write_bytes, device->store->max_io_bytes), FRAME_BYTES);
+
+        uint64_t before_bytes = device->pacer.in_flight_bytes;
+        if (!send_next(device, write_bytes, &may_resweep, now_ns))
+            break;
+        if (capped)
+            charge_rate(device, device->pacer.in_flight_bytes - before_bytes, now_ns);
+        writeback_check_marks(writeback);
+    }
+    return NEVER_NS;
+}

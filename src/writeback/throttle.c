@@ -1,0 +1,33 @@
+#include "writeback/throttle.h"
+
+#include "cache/arena.h"
+
+/* However wrong the measured rate, a writer is looked at again this soon; the limit still holds it. */
+#define MAX_DELAY_NS (50 * MILLISECOND_NS)
+
+struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t memory_frames, uint32_t dirty_frames,
+                                  bool spills)
+{
+    /* The rest stays clean, so that a read always finds a frame. */
+    uint32_t limit = memory_frames - MAX(1, memory_frames / (spills ? 32 : 4));
+    limit = MAX(limit, MIN(before->limit_frames, dirty_frames + dirty_frames / (spills ? 32 : 8)));
+    limit = MAX(limit, 2);
+    uint32_t eighth = MAX(1, limit / (spills ? 64 : 8));
+    return (struct dirty_marks){
+        .low_frames = limit - MIN(limit, 7 * eighth),
+        .high_frames = limit - MIN(limit - 1, 6 * eighth),
+        .throttle_frames = limit - MIN(limit - 1, 4 * eighth),
+        .limit_frames = limit,
+        .flush_frames = MAX(1, eighth / 2),
+    };
+}
+
+uint64_t throttle_delay_ns(const struct dirty_marks *marks, uint32_t dirty_frames, uint64_t drain_bytes_per_second)
+{
+    if (dirty_frames <= marks->throttle_frames)
+        return 0;
+    double above = dirty_frames - marks->throttle_frames;
+    double below = marks->limit_frames - MIN(dirty_frames, marks->limit_frames) + 1;
+    double frame_ns = (double)FRAME_BYTES * SECOND_NS / (double)drain_bytes_per_second;
+    return (uint64_t)MIN(frame_ns * above / below, (double)MAX_DELAY_NS);
+}

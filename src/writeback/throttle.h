@@ -1,0 +1,31 @@
+/* How much of a disk's memory may be dirty, and how writers are slowed as they near that. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct dirty_marks {
+    uint32_t low_frames, high_frames; /* unsent data: the flusher wakes at the high mark and drains to the low one */
+    uint32_t throttle_frames, limit_frames; /* all dirty data */
+    uint32_t flush_frames;                  /* written data that is worth a store flush */
+};
+
+/*
+ * The marks for a disk that may use memory_frames. A limit that falls does so only as fast as the dirty data drains,
+ * so that writers slow down and do not stop. A spilling disk keeps nearly all of its memory dirty.
+ */
+struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t memory_frames, uint32_t dirty_frames,
+                                  bool spills);
+
+/*
+ * How long dirtying one more frame holds up the next writer, whichever that is.
+ *
+ *   delay |              /
+ *         |            _/
+ *         |_________.-'
+ *         +---------+-----+--> dirty frames
+ *               throttle limit
+ *
+ * Half way between the marks the delay is the time that the stores take to write a frame, so writers settle there.
+ */
+uint64_t throttle_delay_ns(const struct dirty_marks *marks, uint32_t dirty_frames, uint64_t drain_bytes_per_second);

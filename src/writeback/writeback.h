@@ -1,0 +1,88 @@
+/* One disk's write-back: from a dirty frame or range record to a durable one. Everything here needs the disk's lock. */
+#pragma once
+
+#include "writeback/device.h"
+#include "writeback/throttle.h"
+
+struct writeback_config {
+    const struct layout *layout;
+    struct store *const *stores;
+    uint64_t delay_ns, store_timeout_ns, max_rate;
+    bool spills;
+
+    /* Reads in the frame's invalid sectors, without which it cannot be written; or does nothing, to be asked again. */
+    void (*complete_frame)(void *context, uint32_t frame, uint64_t now_ns);
+    void (*health_changed)(void *context, const struct store *store, int error);
+    void *context;
+};
+
+struct writeback {
+    struct writeback_config config;
+    struct cache *cache;
+    struct port *port;
+    struct device *devices;
+    unsigned device_count;
+
+    uint32_t dirty_frames;
+    uint64_t last_stamp_ns;
+    uint64_t barrier_ns; /* since a failure, every flush waits for all that is stamped up to here */
+    uint64_t first_ticket_ns, last_ticket_ns; /* of the flushes that wait, or 0 */
+    uint64_t aged_through_ns;
+    bool draining;
+    bool wants_poll; /* a writer has given the flusher something new to consider */
+
+    struct dirty_marks marks;
+    uint64_t drain_bytes_per_second, writers_resume_ns;
+
+    int verdict; /* set when a store has failed for too long: the error for whoever waits now */
+};
+
+/* Takes on whatever the cache holds that is not durable. `writeback` is zeroed. Returns 0 or -ENOMEM. */
+int writeback_open(struct writeback *writeback, const struct writeback_config *config, struct cache *cache,
+                   struct port *port, uint64_t now_ns);
+void writeback_close(struct writeback *writeback);
+
+/* A time later than every earlier stamp. As a flush's ticket, it covers all writes so far. */
+static inline uint64_t writeback_stamp(struct writeback *writeback, uint64_t now_ns)
+{
+    return writeback->last_stamp_ns = MAX(now_ns, writeback->last_stamp_ns + 1);
+}
+
+/* The longest pause between attempts on a failing store. */
+static inline uint64_t writeback_retry_period_ns(const struct writeback *writeback)
+{
+    return clamp(writeback->config.store_timeout_ns / 8, MILLISECOND_NS, SECOND_NS);
+}
+
+/* When a writer may dirty another frame: a time, or NEVER_NS until some have been cleaned. */
+uint64_t writeback_admits_at_ns(const struct writeback *writeback);
+
+/* The live frame has been written to. */
+void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns);
+
+/* The copy takes over from the original, which is about to be dropped. Call writeback_dirtied on the copy next. */
+void writeback_replaced(struct writeback *writeback, uint32_t original, uint32_t copy);
+
+/* The frame leaves the pipeline. Returns the stamp that its successor must inherit, or NEVER_NS. */
+uint64_t writeback_forget(struct writeback *writeback, uint32_t frame);
+
+/* A range record has been published, over frames whose oldest stamp was inherited_ns. */
+void writeback_range_added(struct writeback *writeback, uint32_t slot, uint64_t inherited_ns, uint64_t now_ns);
+
+/* The oldest stamp that is not durable, or NEVER_NS. */
+uint64_t writeback_oldest_ns(const struct writeback *writeback);
+
+/* Every flush whose ticket is below this has been honoured. */
+uint64_t writeback_durable_before_ns(const struct writeback *writeback);
+
+/* Sets the marks for the memory that the disk may use now. */
+void writeback_set_memory(struct writeback *writeback, uint32_t memory_frames);
+
+/* Starts or stops draining as the unsent data crosses a mark. */
+void writeback_check_marks(struct writeback *writeback);
+
+/* Sends what is due, given the tickets of the first and last waiting flush, or 0. Returns when to run again. */
+uint64_t writeback_run(struct writeback *writeback, uint64_t first_ticket_ns, uint64_t last_ticket_ns, uint64_t now_ns);
+
+/* Returns NULL, or the rule that is broken. */
+const char *writeback_check(const struct writeback *writeback);
