@@ -81,7 +81,7 @@ static uint32_t available_to(const struct account *account, uint64_t now_ns)
     const struct budget *budget = account->budget;
     uint32_t most = account->most_frames;
     const struct account *other;
-    LIST_FOREACH(other, &budget->accounts, link)
+    LIST_FOREACH (other, &budget->accounts, link)
         if (other != account && is_short(other, now_ns))
             most = MIN(most, budget->even_frames);
     if (most <= account->granted || budget->free_frames <= 0)
@@ -100,7 +100,7 @@ bool budget_take(struct account *account, uint32_t frames, uint64_t now_ns)
     if (!frames && account->hungry_until_ns < now_ns + HUNGER_NS / 2) {
         account->hungry_until_ns = now_ns + HUNGER_NS;
         struct account *other;
-        LIST_FOREACH(other, &budget->accounts, link)
+        LIST_FOREACH (other, &budget->accounts, link)
             if (is_short(account, now_ns) && other->granted > budget->even_frames)
                 other->wake(other->context);
     }
@@ -117,7 +117,7 @@ void budget_keep(struct account *account, uint32_t frames)
     pthread_mutex_lock(&budget->lock);
     grant(account, frames);
     struct account *other;
-    LIST_FOREACH(other, &budget->accounts, link)
+    LIST_FOREACH (other, &budget->accounts, link)
         if (other != account && other->hungry_until_ns)
             other->wake(other->context);
     pthread_mutex_unlock(&budget->lock);
@@ -135,8 +135,7 @@ struct allowance budget_review(struct account *account, bool is_dirty, uint64_t 
     double all_rates = 0;
     int64_t lacking = -budget->free_frames;
     const struct account *other;
-    LIST_FOREACH(other, &budget->accounts, link)
-    {
+    LIST_FOREACH (other, &budget->accounts, link) {
         if (other == account || other->is_dirty)
             all_rates += (double)other->drain_bytes_per_second;
         if (other != account && is_short(other, now_ns))

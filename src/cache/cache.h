@@ -97,7 +97,8 @@ uint64_t cache_next_page(const struct cache *cache, struct span pages);
 /* Where to end the span so that searching all of it looks up at most `lookups` pages. It is never made empty. */
 uint64_t cache_bound_search(const struct cache *cache, struct span pages, uint64_t lookups);
 
-/* Gives the page, which has none, a live frame with every sector invalid, or else zeroed. NO_FRAME if there is no room. */
+/* Gives the page, which has none, a live frame with every sector invalid, or else zeroed. NO_FRAME if there is no room.
+ */
 uint32_t cache_add(struct cache *cache, uint64_t page, bool zeroed, uint64_t now_ns);
 
 /* Whether the frame belongs to a closed epoch that has still to write it. */

@@ -119,7 +119,8 @@ static bool are_holes(const struct pool *pool, uint32_t first, uint32_t count)
 static void release_tables(struct pool *pool, uint32_t first, uint32_t end)
 {
     uint32_t group = (uint32_t)getpagesize() / sizeof(struct descriptor);
-    first = (uint32_t)(are_holes(pool, first - first % group, group) ? round_down(first, group) : round_up(first, group));
+    first =
+        (uint32_t)(are_holes(pool, first - first % group, group) ? round_down(first, group) : round_up(first, group));
     end = (uint32_t)(are_holes(pool, (end - 1) / group * group, group) ? round_up(end, group) : round_down(end, group));
     if (first >= end)
         return;

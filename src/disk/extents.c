@@ -39,7 +39,8 @@ static uint64_t next_override(const struct disk *disk, struct span pages)
 {
     if (disk_has_store(disk) && !disk->writeback.dirty_frames)
         return pages.end;
-    while ((pages.start = cache_next_page(&disk->cache, pages)) < pages.end && !overrides_store(&disk->cache, pages.start))
+    while ((pages.start = cache_next_page(&disk->cache, pages)) < pages.end &&
+           !overrides_store(&disk->cache, pages.start))
         pages.start++;
     return pages.start;
 }

@@ -34,7 +34,8 @@ static uint32_t next_marked(const struct fill *fill, uint64_t page, uint32_t fra
 {
     const struct cache *cache = &fill->disk->cache;
     frame = frame == NO_FRAME ? index_first(&cache->arena, page) : index_next(&cache->arena, frame);
-    while (frame != NO_FRAME && (cache_use(cache, frame)->fill != mark_of(fill) || cache_tag(cache, frame).page != page))
+    while (frame != NO_FRAME &&
+           (cache_use(cache, frame)->fill != mark_of(fill) || cache_tag(cache, frame).page != page))
         frame = index_next(&cache->arena, frame);
     return frame;
 }

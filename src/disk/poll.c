@@ -99,7 +99,7 @@ static uint64_t next_resume_ns(const struct disk *disk, uint64_t now_ns)
         return now_ns;
     uint64_t next_ns = TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]) ? NEVER_NS : writeback_admits_at_ns(&disk->writeback);
     const struct disk_request *request;
-    TAILQ_FOREACH(request, &disk->waiting[WAIT_RETRY], progress.link)
+    TAILQ_FOREACH (request, &disk->waiting[WAIT_RETRY], progress.link)
         next_ns = MIN(next_ns, request->progress.retry_ns);
     return MAX(next_ns, now_ns);
 }

@@ -52,7 +52,8 @@ static void read_ahead(struct disk *disk, struct disk_request *request, uint64_t
         stream->ahead_end = fill_pages(disk, wanted, FILL_AHEAD, now_ns);
 }
 
-static enum step miss(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t end_page, uint64_t now_ns)
+static enum step miss(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t end_page,
+                      uint64_t now_ns)
 {
     request->progress.missed = true;
     /* After a failure it asks for its own page alone, in case a neighbour is the one that cannot be read. */

@@ -3,7 +3,8 @@
 
 uint64_t zero_discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns)
 {
-    uint64_t inherited_ns = cache_must_retain(&disk->cache, frame) ? NEVER_NS : writeback_forget(&disk->writeback, frame);
+    uint64_t inherited_ns =
+        cache_must_retain(&disk->cache, frame) ? NEVER_NS : writeback_forget(&disk->writeback, frame);
     cache_supersede(&disk->cache, frame);
     disk_release_soon(disk, now_ns);
     return inherited_ns;

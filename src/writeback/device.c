@@ -38,7 +38,7 @@ static uint64_t oldest_unsent_frame_ns(const struct device *device)
 uint64_t device_oldest_unwritten_ns(const struct device *device)
 {
     uint64_t oldest = oldest_unsent_frame_ns(device);
-    FOR_EACH_BUSY_TRANSFER(index, device)
+    FOR_EACH_BUSY_TRANSFER (index, device)
         oldest = MIN(oldest, device->transfers[index].oldest_ns);
     const struct ranges *ranges = &device->writeback->cache->ranges;
     for (uint32_t at = 0; at < ranges->count; at++)
@@ -60,7 +60,7 @@ static bool overlap(struct span one, struct span other)
 
 bool device_is_blocked(const struct device *device, struct span bytes, uint64_t sequence)
 {
-    FOR_EACH_BUSY_TRANSFER(index, device) {
+    FOR_EACH_BUSY_TRANSFER (index, device) {
         const struct store_io *io = &device->transfers[index].port_io.io;
         if (overlap(bytes, (struct span){io->offset, io->offset + io->length}))
             return true;
@@ -124,7 +124,7 @@ void device_fail(struct device *device, int error, uint64_t now_ns)
     redo_list(device, &device->flushing, device->flushing_oldest_ns);
     redo_ranges(device);
     device->written_oldest_ns = device->flushing_oldest_ns = NEVER_NS;
-    FOR_EACH_BUSY_TRANSFER(index, device)
+    FOR_EACH_BUSY_TRANSFER (index, device)
         device->transfers[index].doomed = true;
     device->sweep_count = device->sweep_next = 0;
 
@@ -132,7 +132,8 @@ void device_fail(struct device *device, int error, uint64_t now_ns)
         device->failing_since_ns = now_ns;
     if (now_ns >= device->retry_ns) {
         uint64_t longest = writeback_retry_period_ns(writeback);
-        device->backoff_ns = MIN(device->error ? MAX(2 * device->backoff_ns, FIRST_BACKOFF_NS) : FIRST_BACKOFF_NS, longest);
+        device->backoff_ns =
+            MIN(device->error ? MAX(2 * device->backoff_ns, FIRST_BACKOFF_NS) : FIRST_BACKOFF_NS, longest);
         device->retry_ns = now_ns + device->backoff_ns;
     }
     device->errors++;
@@ -314,7 +315,7 @@ uint64_t device_watch(struct device *device, uint64_t now_ns)
 {
     struct writeback *writeback = device->writeback;
     uint64_t sent_ns = device->flush_in_flight ? device->flush.sent_ns : NEVER_NS;
-    FOR_EACH_BUSY_TRANSFER(index, device)
+    FOR_EACH_BUSY_TRANSFER (index, device)
         sent_ns = MIN(sent_ns, device->transfers[index].port_io.sent_ns);
 
     uint64_t overdue_ns = sent_ns == NEVER_NS ? NEVER_NS : sent_ns + writeback->config.store_timeout_ns;

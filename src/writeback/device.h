@@ -73,8 +73,8 @@ struct device {
     struct transfer transfers[DEVICE_TRANSFERS];
 };
 
-#define FOR_EACH_BUSY_TRANSFER(index, device)                                                                          \
-    for (uint64_t rest = (device)->busy_transfers, index; rest && (index = (uint64_t)__builtin_ctzll(rest), true);     \
+#define FOR_EACH_BUSY_TRANSFER(index, device)                                                                      \
+    for (uint64_t rest = (device)->busy_transfers, index; rest && (index = (uint64_t)__builtin_ctzll(rest), true); \
          rest &= rest - 1)
 
 void device_init(struct device *device, struct writeback *writeback, struct store *store, unsigned member);

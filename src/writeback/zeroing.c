@@ -14,7 +14,8 @@ static void describe_as_data(struct transfer *transfer)
     struct store_io *io = &transfer->port_io.io;
     io->op = STORE_WRITE;
     for (uint64_t at = 0; at < io->length; at += FRAME_BYTES)
-        transfer->segments[io->segment_count++] = (struct iovec){(void *)cache_zero_frame, MIN(FRAME_BYTES, io->length - at)};
+        transfer->segments[io->segment_count++] =
+            (struct iovec){(void *)cache_zero_frame, MIN(FRAME_BYTES, io->length - at)};
 }
 
 static uint64_t piece_bytes(const struct device *device, enum range_kind kind, uint64_t write_bytes)

@@ -13,5 +13,5 @@ export_nbd_library = static_library('export_nbd',
     'transport.c',
     'write.c',
   ),
-  c_args: strict_warnings, dependencies: store)
-export_nbd = declare_dependency(link_with: export_nbd_library, dependencies: store)
+  c_args: strict_warnings, dependencies: disk)
+export_nbd = declare_dependency(link_with: export_nbd_library, dependencies: disk)
