@@ -15,6 +15,9 @@ strict_warnings = cc.get_supported_arguments(
 threads = dependency('threads')
 
 subdir('src')
+weir = executable('weir', cli_sources,
+  c_args: strict_warnings + ['-DWEIR_VERSION="@0@"'.format(meson.project_version())],
+  dependencies: cli_needs, install: true)
 subdir('bench')
 if dependency('cmocka', required: get_option('tests')).found()
   subdir('tests')
