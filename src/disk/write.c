@@ -37,7 +37,7 @@ static uint32_t copy_for_writer(struct disk *disk, uint32_t original, uint64_t n
     uint32_t copy = cache_copy(&disk->cache, original, now_ns);
     if (copy == NO_FRAME)
         return NO_FRAME;
-    if (!cache_must_retain(&disk->cache, original))
+    if (disk_has_store(disk) && !cache_must_retain(&disk->cache, original))
         writeback_replaced(&disk->writeback, original, copy);
     cache_supersede(&disk->cache, original);
     return copy;

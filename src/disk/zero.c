@@ -3,8 +3,8 @@
 
 uint64_t zero_discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns)
 {
-    uint64_t inherited_ns =
-        cache_must_retain(&disk->cache, frame) ? NEVER_NS : writeback_forget(&disk->writeback, frame);
+    bool leaves_pipeline = disk_has_store(disk) && !cache_must_retain(&disk->cache, frame);
+    uint64_t inherited_ns = leaves_pipeline ? writeback_forget(&disk->writeback, frame) : NEVER_NS;
     cache_supersede(&disk->cache, frame);
     disk_release_soon(disk, now_ns);
     return inherited_ns;
