@@ -1,0 +1,224 @@
+#include "host.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX_IDLE_POLLS_PER_SECOND = 1000 };
+
+static uint64_t now_ns(struct disk_host *hooks)
+{
+    return CONTAINER_OF(hooks, struct host, hooks)->world->now_ns;
+}
+
+static void poll_by(struct host *host, uint64_t due_ns)
+{
+    if (host->fenced || due_ns == NEVER_NS)
+        return;
+    due_ns = MAX(due_ns, host->world->now_ns) + random_between(host->world, 0, host->settings.poll_lag_ns);
+    if (!host->poll.armed || due_ns < host->poll.due_ns)
+        world_schedule(host->world, &host->poll, due_ns);
+}
+
+static void wake(struct disk_host *hooks)
+{
+    poll_by(CONTAINER_OF(hooks, struct host, hooks), 0);
+}
+
+static void health_changed(struct disk_host *hooks, const struct store *store, int error)
+{
+    struct host *host = CONTAINER_OF(hooks, struct host, hooks);
+    world_trace(host->world, "%s reports health %d", store->name, error);
+    REQUIRE(host->world, !error || CONTAINER_OF(store, struct model_store, store)->trouble_ended_ns,
+            "store %s is reported as failing, but never failed", store->name);
+}
+
+static void before_arena_store(struct disk_host *hooks)
+{
+    struct worker *worker = CONTAINER_OF(hooks, struct host, hooks)->worker;
+    if (worker->stores_to_live && !--worker->stores_to_live)
+        longjmp(worker->death, 1);
+}
+
+static void check_not_spinning(struct host *host)
+{
+    struct world *world = host->world;
+    if (host->polled_activity != world->activity || world->now_ns > host->idle_since_ns + SECOND_NS) {
+        host->polled_activity = world->activity;
+        host->idle_since_ns = world->now_ns;
+        host->idle_polls = 0;
+    }
+    REQUIRE(world, ++host->idle_polls <= MAX_IDLE_POLLS_PER_SECOND, "disk %s spins: its polls do nothing", host->name);
+}
+
+static void allow_submissions(struct host *host, bool allow)
+{
+    for (unsigned i = 0; i < host->settings.store_count; i++)
+        host->stores[i].may_submit = allow;
+}
+
+static void run_poll(struct event *event)
+{
+    struct host *host = CONTAINER_OF(event, struct host, poll);
+    if (host->fenced) {
+        for (unsigned i = 0; i < host->settings.store_count; i++)
+            model_store_land_orphans(&host->stores[i]);
+        host->fenced = false;
+        host->obstructed_ns = host->world->now_ns;
+    }
+    world_trace(host->world, "  %s polls", host->name);
+    check_not_spinning(host);
+    allow_submissions(host, true);
+    uint64_t due_ns = disk_poll(host->disk);
+    allow_submissions(host, false);
+    poll_by(host, due_ns);
+}
+
+uint8_t *host_durable_image(const struct host *host)
+{
+    uint8_t *image = allocate(host->size_bytes);
+    for (uint64_t offset = 0; offset < host->size_bytes;) {
+        struct place place = layout_locate(&host->layout, offset);
+        memcpy(image + offset, host->stores[place.member].medium.durable + place.offset, place.run_bytes);
+        offset += place.run_bytes;
+    }
+    return image;
+}
+
+void host_check_durable(struct host *host, uint64_t offset, uint64_t length)
+{
+    for (uint64_t end = offset + length; host_is_durable(host) && offset < end;) {
+        struct place place = layout_locate(&host->layout, offset);
+        const struct model_store *store = &host->stores[place.member];
+        uint64_t run = MIN(place.run_bytes, end - offset);
+        uint64_t good = oracle_allowed(&host->oracle, oracle_view_durable(&host->oracle), offset,
+                                       store->medium.durable + place.offset, run);
+        REQUIRE(host->world, good == run, "byte %" PRIu64 " (%" PRIu64 " of store %s) is not durable as promised",
+                offset + good, place.offset + good, store->name);
+        offset += run;
+    }
+}
+
+static void power_on(struct host *host)
+{
+    struct failure failure;
+    host->arena_fd = disk_create_arena(host->name, host->size_bytes, host->memory_bytes, &failure);
+    REQUIRE(host->world, host->arena_fd >= 0, "%s", failure.text);
+    if (host->settings.spill)
+        medium_erase(&host->stores[0].medium);
+    uint8_t *image = host_is_durable(host) ? host_durable_image(host) : NULL;
+    oracle_init(&host->oracle, image, host->size_bytes);
+    free(image);
+}
+
+static void power_off(struct host *host)
+{
+    close(host->arena_fd);
+    oracle_destroy(&host->oracle);
+}
+
+void host_init(struct host *host, struct world *world, struct worker *worker, const struct settings *settings,
+               unsigned index)
+{
+    const struct disk_settings *disk = &settings->disks[index];
+    *host = (struct host){
+        .hooks = {now_ns, wake, health_changed, before_arena_store},
+        .world = world,
+        .worker = worker,
+        .settings = *disk,
+        .name = {(char)('a' + index)},
+        .size_bytes = disk->size_bytes,
+        .memory_bytes = settings->budget_bytes,
+        .sure_bytes = settings->disk_count == 1 ? settings->budget_bytes : DISK_MIN_MEMORY_BYTES,
+        .poll.run = run_poll,
+    };
+    TAILQ_INIT(&host->requests);
+    TAILQ_INIT(&host->pins);
+    uint64_t member_bytes[SIM_MAX_STORES];
+    for (unsigned i = 0; i < disk->store_count; i++) {
+        model_store_init(&host->stores[i], world, &disk->stores[i], (char[]){host->name[0], (char)('0' + i), 0});
+        member_bytes[i] = disk->stores[i].size_bytes;
+    }
+    if (disk->store_count) {
+        layout_init(&host->layout, member_bytes, disk->store_count, disk->stripe_bytes);
+        host->size_bytes = host->layout.size_bytes;
+    }
+    world_trace(world, "disk %s has %" PRIu64 " bytes", host->name, host->size_bytes);
+    power_on(host);
+}
+
+void host_destroy(struct host *host)
+{
+    for (unsigned i = 0; i < host->settings.store_count; i++)
+        model_store_destroy(&host->stores[i]);
+    power_off(host);
+}
+
+void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
+{
+    struct disk_config config = {
+        .host = &host->hooks,
+        .budget = budget,
+        .arena_fd = host->arena_fd,
+        .store_count = host->settings.store_count,
+        .stripe_bytes = host->settings.stripe_bytes,
+        .spill = host->settings.spill,
+        .max_rate = host->settings.max_rate,
+        .durability = host->settings.durability,
+        .delay_ns = host->settings.delay_ns,
+        .store_timeout_ns = host->settings.store_timeout_ns,
+    };
+    for (unsigned i = 0; i < config.store_count; i++)
+        config.stores[i] = &host->stores[i].store;
+    host->fenced = true;
+    struct failure failure;
+    /* disk_open sets the handle before its first arena store, so a disk that dies there can be closed. */
+    REQUIRE(host->world, disk_open(&config, &host->disk, &failure) == 0, "%s", failure.text);
+    REQUIRE(host->world, disk_size(host->disk) == host->size_bytes, "disk %s has the wrong size", host->name);
+    world_schedule(host->world, &host->poll, host->world->now_ns + fence_ns);
+}
+
+void host_close(struct host *host)
+{
+    struct mapping arena = mapping_find(host->arena_fd);
+    allow_submissions(host, false);
+    for (unsigned i = 0; i < host->settings.store_count; i++) {
+        model_store_orphan(&host->stores[i], &arena);
+        store_close(&host->stores[i].store);
+    }
+    if (host->disk)
+        disk_close(host->disk);
+    host->disk = NULL;
+    host->holding_writes = false;
+    world_schedule(host->world, &host->poll, NEVER_NS);
+}
+
+void host_cut_power(struct host *host)
+{
+    for (unsigned i = 0; i < host->settings.store_count; i++)
+        model_store_cut_power(&host->stores[i]);
+    host_check_durable(host, 0, host->size_bytes);
+    power_off(host);
+    power_on(host);
+}
+
+uint64_t host_hindered_ns(const struct host *host)
+{
+    bool obstructed = host->fenced || host->holding_writes || !TAILQ_EMPTY(&host->pins);
+    uint64_t hindered_ns = obstructed ? host->world->now_ns : host->obstructed_ns;
+    for (unsigned i = 0; i < host->settings.store_count; i++)
+        hindered_ns = MAX(hindered_ns, host->stores[i].trouble_ended_ns);
+    return hindered_ns;
+}
+
+uint64_t host_page_ns(const struct host *host)
+{
+    uint64_t page_ns = 10 * MICROSECOND_NS;
+    for (unsigned i = 0; i < host->settings.store_count; i++)
+        page_ns = MAX(page_ns, model_store_page_ns(&host->stores[i]));
+    if (host->settings.max_rate)
+        page_ns = MAX(page_ns, ORACLE_PAGE_BYTES * SECOND_NS / host->settings.max_rate);
+    return page_ns + host->settings.poll_lag_ns;
+}

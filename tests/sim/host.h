@@ -1,0 +1,68 @@
+/* One disk, with what its worker gives it: an arena, stores, a clock and a home thread. */
+#pragma once
+
+#include "oracle.h"
+#include "settings.h"
+
+#include <setjmp.h>
+
+/* The process that all disks of a machine share. */
+struct worker {
+    uint64_t stores_to_live; /* it dies just before the arena store that takes this to 0; 0 spares it */
+    jmp_buf death;
+};
+
+struct host {
+    struct disk_host hooks;
+    struct world *world;
+    struct worker *worker;
+    struct disk_settings settings;
+    char name[4];
+    uint64_t size_bytes, memory_bytes;
+    uint64_t sure_bytes; /* the memory that it can count on, whatever other disks do */
+    struct layout layout;
+    struct model_store stores[SIM_MAX_STORES];
+    struct oracle oracle;
+    int arena_fd;
+    struct disk *disk; /* NULL between workers */
+
+    struct event poll;
+    bool fenced; /* the last worker's I/O may still land, so there has been no disk_poll yet */
+    uint64_t polled_activity, idle_polls, idle_since_ns;
+
+    bool holding_writes;
+    uint64_t obstructed_ns; /* when the simulator last kept it from working, other than through its stores */
+    TAILQ_HEAD(, client_request) requests;
+    TAILQ_HEAD(, client_pin) pins;
+    unsigned request_count, pinned_frames;
+};
+
+void host_init(struct host *host, struct world *world, struct worker *worker, const struct settings *settings,
+               unsigned index);
+void host_destroy(struct host *host);
+
+/* Opens the disk on its arena. The first disk_poll comes after fence_ns. */
+void host_open(struct host *host, struct budget *budget, uint64_t fence_ns);
+
+/* Ends the disk abruptly, wherever it is. Its I/O in flight may still land. */
+void host_close(struct host *host);
+
+/* After host_close: loses the arena, checks what the stores kept, and starts the oracle afresh from that. */
+void host_cut_power(struct host *host);
+
+static inline bool host_is_durable(const struct host *host)
+{
+    return host->settings.store_count && !host->settings.spill;
+}
+
+/* Checks that the stores durably hold all that was promised for this range. */
+void host_check_durable(struct host *host, uint64_t offset, uint64_t length);
+
+/* The disk as its stores durably hold it. The caller frees it. */
+uint8_t *host_durable_image(const struct host *host);
+
+/* When the simulator last hindered the disk in any way. It may be in the future. */
+uint64_t host_hindered_ns(const struct host *host);
+
+/* The longest that any of its stores takes over a page. */
+uint64_t host_page_ns(const struct host *host);

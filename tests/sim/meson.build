@@ -1,0 +1,19 @@
+sim_library = static_library('sim',
+  files(
+    'client.c',
+    'host.c',
+    'machine.c',
+    'mapping.c',
+    'medium.c',
+    'model_store.c',
+    'oracle.c',
+    'world.c',
+  ),
+  dependencies: disk)
+sim = declare_dependency(link_with: sim_library, dependencies: disk)
+
+simulator = executable('simulator', 'main.c', 'settings.c', 'workload.c', dependencies: sim)
+test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '600' : '150'], suite: 'sim', timeout: 300)
+
+test('rules', executable('test_rules', 'test_rules.c', dependencies: [cmocka, sim]),
+  suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)

@@ -1,0 +1,386 @@
+#include "model_store.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct orphan_segment {
+    off_t arena_offset; /* -1 for the dead worker's private memory, which no longer changes */
+    size_t length;
+};
+
+struct operation {
+    struct event event;
+    struct model_store *model;
+    struct store_io *io;
+    struct store_io asked; /* as submitted */
+    uint8_t *bytes;        /* a write's, as submitted */
+    uint64_t flush_number, complete_ns;
+    bool took_effect;
+    int error;
+    struct extent extent;
+    struct unflushed *unflushed;
+    int arena_fd;
+    struct orphan_segment *orphan_segments;
+    TAILQ_ENTRY(operation) link;
+};
+
+static const char *const op_names[] = {"read", "write", "zero", "trim", "flush", "extent"};
+
+static void trace(const struct operation *operation, const char *what)
+{
+    world_trace(operation->model->world, "    %s %s %" PRIu64 "+%" PRIu64 " %s (%d)", operation->model->name,
+                op_names[operation->asked.op], operation->asked.offset, operation->asked.length, what,
+                operation->error);
+}
+
+static bool changes_bytes(enum store_op op)
+{
+    return op == STORE_WRITE || op == STORE_ZERO || op == STORE_TRIM;
+}
+
+static void require(const struct model_store *model, const struct store_io *io, bool condition, const char *complaint)
+{
+    REQUIRE(model->world, condition, "store %s: %s %" PRIu64 "+%" PRIu64 " %s", model->name, op_names[io->op],
+            io->offset, io->length, complaint);
+}
+
+static void check_segments(const struct model_store *model, const struct store_io *io)
+{
+    uint32_t block_bytes = model->store.block_bytes;
+    require(model, io, io->length <= model->store.max_io_bytes, "is longer than max_io_bytes");
+    require(model, io, io->segment_count > 0 && io->segment_count <= STORE_MAX_SEGMENTS, "has a bad segment count");
+    uint64_t end = io->offset;
+    for (int i = 0; i < io->segment_count; i++) {
+        end += io->segments[i].iov_len;
+        require(model, io, (uintptr_t)io->segments[i].iov_base % block_bytes == 0, "has a misaligned buffer");
+        require(model, io, end % block_bytes == 0 || end == model->store.size_bytes, "has a misaligned segment");
+    }
+    require(model, io, end == io->offset + io->length, "differs in length from its segments");
+}
+
+static void check_submission(const struct model_store *model, const struct store_io *io)
+{
+    uint64_t end = io->offset + io->length, size_bytes = model->store.size_bytes;
+    require(model, io, model->may_submit, "was submitted outside disk_poll");
+    require(model, io, model->in_flight_count < STORE_MAX_IN_FLIGHT, "exceeds STORE_MAX_IN_FLIGHT");
+    if (io->op == STORE_FLUSH)
+        require(model, io, !io->offset && !io->length, "has a range");
+    else
+        require(model, io, io->offset < end && end <= size_bytes, "is empty or outside the store");
+    if (io->op != STORE_EXTENT)
+        require(model, io,
+                io->offset % model->store.block_bytes == 0 &&
+                    (end % model->store.block_bytes == 0 || end == size_bytes),
+                "is misaligned");
+    if (io->op == STORE_READ || io->op == STORE_WRITE)
+        check_segments(model, io);
+
+    for (struct operation *other = TAILQ_FIRST(&model->in_flight); other; other = TAILQ_NEXT(other, link)) {
+        const struct store_io *asked = &other->asked;
+        bool overlaps = asked->offset < end && io->offset < asked->offset + asked->length;
+        require(model, io, other->io != io, "is already in flight");
+        require(model, io, !(overlaps && changes_bytes(io->op) && changes_bytes(asked->op)),
+                "overlaps a write in flight");
+    }
+}
+
+static void check_unchanged(const struct operation *operation)
+{
+    const struct store_io *io = operation->io, *asked = &operation->asked;
+    require(operation->model, asked,
+            io->op == asked->op && io->offset == asked->offset && io->length == asked->length &&
+                io->segments == asked->segments && io->segment_count == asked->segment_count,
+            "was reused in flight");
+    const uint8_t *bytes = operation->bytes;
+    for (int i = 0; bytes && i < io->segment_count; bytes += io->segments[i++].iov_len)
+        require(operation->model, asked, !memcmp(io->segments[i].iov_base, bytes, io->segments[i].iov_len),
+                "had its bytes changed in flight");
+}
+
+static void note_trouble(struct model_store *model, uint64_t began_ns, uint64_t ended_ns)
+{
+    if (!model->trouble_ended_ns || began_ns > model->trouble_ended_ns + TROUBLE_GAP_NS)
+        model->trouble_began_ns = began_ns;
+    model->trouble_ended_ns = MAX(model->trouble_ended_ns, ended_ns);
+}
+
+static int choose_error(const struct operation *operation)
+{
+    struct model_store *model = operation->model;
+    unsigned bit = 1U << operation->asked.op;
+    if (model->settings.refused_ops & bit)
+        return -EOPNOTSUPP;
+    if (model->world->now_ns < model->fault.until_ns && (model->fault.ops & bit) &&
+        random_chance(model->world, model->fault.percent))
+        return model->fault.error;
+    return operation->asked.op == STORE_FLUSH && operation->flush_number <= model->doomed_flush ? -EIO : 0;
+}
+
+static void apply_read(const struct operation *operation)
+{
+    const uint8_t *bytes = operation->model->medium.visible + operation->asked.offset;
+    for (int i = 0; i < operation->asked.segment_count; i++) {
+        struct iovec segment = operation->asked.segments[i];
+        if (operation->error)
+            memset(segment.iov_base, 0xee, segment.iov_len);
+        else
+            memcpy(segment.iov_base, bytes, segment.iov_len);
+        bytes += segment.iov_len;
+    }
+}
+
+static void apply_change(struct operation *operation)
+{
+    struct model_store *model = operation->model;
+    const struct store_io *io = &operation->asked;
+    if (io->op == STORE_TRIM && model->settings.trim_effect == TRIM_KEEPS)
+        return;
+    uint64_t start = 0, end = io->length;
+    if (operation->error) {
+        start = round_down(random_below(model->world, end), MEDIUM_SECTOR_BYTES);
+        end = round_down(random_between(model->world, start, end), MEDIUM_SECTOR_BYTES);
+    }
+    uint8_t *junk = NULL;
+    if (io->op == STORE_TRIM && model->settings.trim_effect == TRIM_SCRAMBLES)
+        junk = memset(allocate(io->length), 0xdd, io->length);
+    const uint8_t *bytes = operation->bytes ? operation->bytes + start : junk;
+    operation->unflushed = medium_write(&model->medium, io->offset + start, end - start, bytes);
+    free(junk);
+}
+
+static void apply_flush(const struct operation *operation)
+{
+    struct model_store *model = operation->model;
+    if (!operation->error) {
+        medium_flush(&model->medium, operation->flush_number);
+        return;
+    }
+    /* Like a lost connection, it may also take writes that completed after it was sent. The next flush then fails. */
+    bool takes_later = operation->flush_number > model->doomed_flush && random_chance(model->world, 30);
+    uint64_t reach = takes_later ? model->submitted[STORE_FLUSH] + 1 : operation->flush_number;
+    model->doomed_flush = MAX(model->doomed_flush, reach);
+    medium_lose(&model->medium, reach);
+}
+
+static void apply_extent(struct operation *operation)
+{
+    struct model_store *model = operation->model;
+    bool zero;
+    uint64_t length = medium_run(&model->medium, operation->asked.offset, operation->asked.length, &zero);
+    operation->extent.length = random_chance(model->world, 20) ? random_between(model->world, 1, length) : length;
+    operation->extent.flags = zero ? RANDOM_PICK(model->world, EXTENT_HOLE | EXTENT_ZERO, EXTENT_ZERO, 0) : 0;
+}
+
+static void take_effect(struct operation *operation)
+{
+    operation->took_effect = true;
+    operation->error = choose_error(operation);
+    trace(operation, "takes effect");
+    if (operation->error == -EOPNOTSUPP)
+        return;
+    if (operation->asked.op == STORE_READ)
+        apply_read(operation);
+    else if (operation->asked.op == STORE_FLUSH)
+        apply_flush(operation);
+    else if (operation->asked.op == STORE_EXTENT)
+        apply_extent(operation);
+    else
+        apply_change(operation);
+}
+
+/* From here on the next flush covers whatever the operation wrote. */
+static void release(struct operation *operation)
+{
+    if (operation->unflushed)
+        operation->unflushed->flush_number = operation->model->submitted[STORE_FLUSH] + 1;
+    free(operation->bytes);
+    free(operation->orphan_segments);
+    free(operation);
+}
+
+static void leave_flight(struct operation *operation)
+{
+    struct model_store *model = operation->model;
+    world_schedule(model->world, &operation->event, NEVER_NS);
+    TAILQ_REMOVE(&model->in_flight, operation, link);
+    model->in_flight_count--;
+}
+
+static void complete(struct operation *operation)
+{
+    struct world *world = operation->model->world;
+    struct store_io *io = operation->io;
+    trace(operation, "completes");
+    io->error = operation->error;
+    io->extent = operation->extent;
+    if (io->error && io->error != -EOPNOTSUPP) {
+        world->tally.store_errors++;
+        note_trouble(operation->model, world->now_ns, world->now_ns);
+    }
+    world->activity++;
+    leave_flight(operation);
+    release(operation);
+    io->done(io); /* last, because the worker may die in it */
+}
+
+static void advance(struct event *event)
+{
+    struct operation *operation = CONTAINER_OF(event, struct operation, event);
+    struct model_store *model = operation->model;
+    check_unchanged(operation);
+    if (model->world->now_ns < model->hung_until_ns) {
+        note_trouble(model, model->world->now_ns, model->hung_until_ns);
+        world_schedule(model->world, event,
+                       model->hung_until_ns + random_between(model->world, 0, model->settings.jitter_ns));
+    } else if (!operation->took_effect) {
+        take_effect(operation);
+        world_schedule(model->world, event, operation->complete_ns);
+    } else {
+        complete(operation);
+    }
+}
+
+static uint64_t completion_ns(struct model_store *model, const struct store_io *io)
+{
+    uint64_t transferred_ns = model->world->now_ns;
+    if (io->op == STORE_READ || io->op == STORE_WRITE) {
+        transferred_ns =
+            MAX(transferred_ns, model->busy_until_ns) + io->length * SECOND_NS / model->settings.bytes_per_second;
+        model->busy_until_ns = transferred_ns;
+    }
+    return transferred_ns + model->settings.latency_ns + random_between(model->world, 0, model->settings.jitter_ns);
+}
+
+static void submit(struct store *store, struct store_io *io)
+{
+    struct model_store *model = CONTAINER_OF(store, struct model_store, store);
+    struct world *world = model->world;
+    check_submission(model, io);
+    struct operation *operation = allocate(sizeof *operation);
+    *operation = (struct operation){.event.run = advance, .model = model, .io = io, .asked = *io};
+    model->submitted[io->op]++;
+    operation->flush_number = model->submitted[STORE_FLUSH];
+    operation->complete_ns = completion_ns(model, io);
+    if (io->op == STORE_WRITE) {
+        uint8_t *end = operation->bytes = allocate(io->length);
+        for (int i = 0; i < io->segment_count; i++)
+            end = mempcpy(end, io->segments[i].iov_base, io->segments[i].iov_len);
+        model->written_bytes += io->length;
+    }
+    TAILQ_INSERT_TAIL(&model->in_flight, operation, link);
+    model->in_flight_count++;
+    world->tally.store_operations++;
+    world->activity++;
+    trace(operation, "submitted");
+    world_schedule(world, &operation->event, random_between(world, world->now_ns, operation->complete_ns));
+}
+
+static void abandon(struct store *store)
+{
+    struct model_store *model = CONTAINER_OF(store, struct model_store, store);
+    for (struct operation *operation = TAILQ_FIRST(&model->in_flight), *next; operation; operation = next) {
+        next = TAILQ_NEXT(operation, link);
+        leave_flight(operation);
+        release(operation);
+    }
+}
+
+void model_store_orphan(struct model_store *model, const struct mapping *arena)
+{
+    for (struct operation *operation = TAILQ_FIRST(&model->in_flight), *next; operation; operation = next) {
+        next = TAILQ_NEXT(operation, link);
+        struct store_io *io = &operation->asked;
+        if (operation->took_effect || io->op == STORE_FLUSH || io->op == STORE_EXTENT)
+            continue;
+        if (io->op != STORE_READ && io->op != STORE_WRITE)
+            io->segment_count = 0;
+        operation->arena_fd = arena->fd;
+        operation->orphan_segments = allocate(io->segment_count * sizeof *operation->orphan_segments);
+        for (int i = 0; i < io->segment_count; i++)
+            operation->orphan_segments[i] =
+                (struct orphan_segment){mapping_offset(arena, io->segments[i].iov_base), io->segments[i].iov_len};
+        leave_flight(operation);
+        TAILQ_INSERT_TAIL(&model->orphans, operation, link);
+    }
+}
+
+static void land(struct operation *operation)
+{
+    struct model_store *model = operation->model;
+    const struct store_io *io = &operation->asked;
+    trace(operation, "lands late");
+    model->world->tally.late_operations++;
+    uint64_t done_bytes = 0;
+    for (int i = 0; i < io->segment_count; done_bytes += operation->orphan_segments[i++].length) {
+        struct orphan_segment segment = operation->orphan_segments[i];
+        if (segment.arena_offset < 0)
+            continue;
+        ssize_t moved =
+            io->op == STORE_WRITE
+                ? pread(operation->arena_fd, operation->bytes + done_bytes, segment.length, segment.arena_offset)
+                : pwrite(operation->arena_fd, model->medium.visible + io->offset + done_bytes, segment.length,
+                         segment.arena_offset);
+        require(model, io, moved == (ssize_t)segment.length, "cannot reach the arena");
+    }
+    if (changes_bytes(io->op))
+        apply_change(operation);
+}
+
+static void end_orphans(struct model_store *model, unsigned landing_percent)
+{
+    for (struct operation *operation = TAILQ_FIRST(&model->orphans), *next; operation; operation = next) {
+        next = TAILQ_NEXT(operation, link);
+        if (!(model->settings.refused_ops & 1U << operation->asked.op) && random_chance(model->world, landing_percent))
+            land(operation);
+        release(operation);
+    }
+    TAILQ_INIT(&model->orphans);
+}
+
+void model_store_land_orphans(struct model_store *model)
+{
+    end_orphans(model, 80);
+}
+
+void model_store_cut_power(struct model_store *model)
+{
+    model_store_land_orphans(model);
+    medium_lose(&model->medium, NO_FLUSH);
+}
+
+uint64_t model_store_page_ns(const struct model_store *model)
+{
+    const struct store_settings *settings = &model->settings;
+    return settings->latency_ns + settings->jitter_ns + 4 * KIB * SECOND_NS / settings->bytes_per_second;
+}
+
+void model_store_init(struct model_store *model, struct world *world, const struct store_settings *settings,
+                      const char *name)
+{
+    static const struct store_ops ops = {.submit = submit, .close = abandon};
+    *model = (struct model_store){
+        .store = {.ops = &ops,
+                  .name = model->name,
+                  .method = "simulated",
+                  .size_bytes = settings->size_bytes,
+                  .block_bytes = settings->block_bytes,
+                  .max_io_bytes = settings->max_io_bytes,
+                  .zeroes_cheaply = settings->zeroes_cheaply},
+        .world = world,
+        .settings = *settings,
+    };
+    snprintf(model->name, sizeof model->name, "%s", name);
+    TAILQ_INIT(&model->in_flight);
+    TAILQ_INIT(&model->orphans);
+    medium_init(&model->medium, world, settings->size_bytes);
+}
+
+void model_store_destroy(struct model_store *model)
+{
+    end_orphans(model, 0);
+    medium_destroy(&model->medium);
+}

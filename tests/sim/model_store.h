@@ -1,0 +1,73 @@
+/*
+ * A store that is as awkward as store/store.h allows, and that checks its caller's side of the contract.
+ *
+ * Transfers queue and latencies overlap. An operation takes effect at one moment between its submission and its
+ * completion. The model outlives store_close, so that the next worker can use it.
+ */
+#pragma once
+
+#include "mapping.h"
+#include "medium.h"
+#include "store/store.h"
+
+enum trim_effect { TRIM_ZEROES, TRIM_KEEPS, TRIM_SCRAMBLES };
+
+enum { STORE_OP_COUNT = STORE_EXTENT + 1, EVERY_STORE_OP = (1 << STORE_OP_COUNT) - 1 };
+
+struct store_settings {
+    uint64_t size_bytes;
+    uint32_t block_bytes, max_io_bytes;
+    uint64_t bytes_per_second, latency_ns;
+    uint64_t jitter_ns;   /* added latency, which reorders operations */
+    unsigned refused_ops; /* bits by store_op: these answer -EOPNOTSUPP */
+    bool zeroes_cheaply;
+    enum trim_effect trim_effect;
+};
+
+struct store_fault {
+    unsigned ops; /* bits by store_op */
+    unsigned percent;
+    int error;
+    uint64_t until_ns;
+};
+
+struct model_store {
+    struct store store;
+    struct world *world;
+    struct store_settings settings;
+    struct medium medium;
+    char name[16];
+
+    /* The caller may set these at any time. */
+    struct store_fault fault;
+    uint64_t hung_until_ns; /* nothing takes effect or completes before this */
+    bool may_submit;
+
+    uint64_t submitted[STORE_OP_COUNT], written_bytes;
+    uint64_t trouble_began_ns, trouble_ended_ns; /* the latest spell of failures and hangs; 0 if there was none */
+
+    uint64_t busy_until_ns;
+    uint64_t doomed_flush; /* flushes up to this number cover writes that were lost */
+    unsigned in_flight_count;
+    TAILQ_HEAD(, operation) in_flight;
+    TAILQ_HEAD(, operation) orphans;
+};
+
+/* Failures this close together are one spell: it leaves the caller time to back off and to catch up. */
+#define TROUBLE_GAP_NS (5 * SECOND_NS)
+
+void model_store_init(struct model_store *model, struct world *world, const struct store_settings *settings,
+                      const char *name);
+void model_store_destroy(struct model_store *model);
+
+/* The worker has died: what it has in flight may yet take effect, through the arena. Call it before store_close. */
+void model_store_orphan(struct model_store *model, const struct mapping *arena);
+
+/* Each orphan takes effect or vanishes. */
+void model_store_land_orphans(struct model_store *model);
+
+/* Call it once the store is closed. */
+void model_store_cut_power(struct model_store *model);
+
+/* The longest that a healthy store with nothing else to do takes over one page. */
+uint64_t model_store_page_ns(const struct model_store *model);

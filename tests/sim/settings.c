@@ -1,0 +1,64 @@
+#include "settings.h"
+
+#include <inttypes.h>
+
+static uint64_t choose_size(struct world *world, uint64_t least_bytes, uint64_t most_bytes)
+{
+    uint64_t unit = RANDOM_PICK(world, 1, 512, 4096, 4096);
+    return round_up(random_between(world, least_bytes, most_bytes), unit);
+}
+
+static void choose_store(struct store_settings *store, struct world *world, uint64_t least_bytes, uint64_t most_bytes)
+{
+    store->size_bytes = choose_size(world, least_bytes, MAX(least_bytes, most_bytes));
+    store->block_bytes = RANDOM_PICK(world, 512, 512, 4096);
+    store->max_io_bytes = RANDOM_PICK(world, 4 * KIB, 12 * KIB, 64 * KIB, MIB, 32 * MIB);
+    store->bytes_per_second = RANDOM_PICK(world, 10 * MIB, 100 * MIB, 2 * GIB);
+    store->latency_ns = RANDOM_PICK(world, 20, 200, 2000, 8000) * MICROSECOND_NS;
+    store->jitter_ns = store->latency_ns * RANDOM_PICK(world, 0, 1, 4);
+    store->zeroes_cheaply = random_chance(world, 60);
+    store->trim_effect = RANDOM_PICK(world, TRIM_ZEROES, TRIM_KEEPS, TRIM_SCRAMBLES);
+    if (!store->zeroes_cheaply && random_chance(world, 50))
+        store->refused_ops |= 1U << STORE_ZERO;
+    if (random_chance(world, 25))
+        store->refused_ops |= 1U << STORE_TRIM;
+    if (random_chance(world, 25))
+        store->refused_ops |= 1U << STORE_EXTENT;
+    world_trace(world,
+                "  store of %" PRIu64 " bytes, block %u, max I/O %u, latency %" PRIu64
+                " ns, cheap zeroes %d, trim effect %d, refuses %#x",
+                store->size_bytes, store->block_bytes, store->max_io_bytes, store->latency_ns, store->zeroes_cheaply,
+                store->trim_effect, store->refused_ops);
+}
+
+static void choose_disk(struct disk_settings *disk, struct world *world)
+{
+    uint64_t most_bytes = RANDOM_PICK(world, 20 * KIB, 160 * KIB, 400 * KIB, 400 * KIB, MIB, 3 * MIB);
+    disk->store_count = RANDOM_PICK(world, 0, 1, 1, 1, 1, 2, 2, 3);
+    disk->durability = RANDOM_PICK(world, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_THROUGH);
+    disk->delay_ns = RANDOM_PICK(world, 0, 1, 50, 5000, 5000, 600000) * MILLISECOND_NS;
+    disk->store_timeout_ns = RANDOM_PICK(world, 2, 10, 30) * SECOND_NS;
+    disk->poll_lag_ns = RANDOM_PICK(world, 0, 50, 2000) * MICROSECOND_NS;
+    disk->max_rate = RANDOM_PICK(world, 0, 0, 0, 0, MIB, 20 * MIB);
+    disk->spill = disk->store_count == 1 && random_chance(world, 15);
+    if (!disk->store_count)
+        disk->size_bytes = choose_size(world, 1, most_bytes);
+    if (disk->store_count > 1)
+        disk->stripe_bytes = RANDOM_PICK(world, 4 * KIB, 12 * KIB, 64 * KIB);
+    world_trace(world,
+                "disk of %u stores, stripe %" PRIu64 ", durability %d, delay %" PRIu64 " ns, timeout %" PRIu64 " ns",
+                disk->store_count, disk->stripe_bytes, disk->durability, disk->delay_ns, disk->store_timeout_ns);
+    world_trace(world, "  spill %d, max rate %" PRIu64, disk->spill, disk->max_rate);
+    for (unsigned i = 0; i < disk->store_count; i++)
+        choose_store(&disk->stores[i], world, MAX(disk->stripe_bytes, 1), most_bytes / disk->store_count);
+}
+
+void settings_choose(struct settings *settings, struct world *world)
+{
+    *settings = (struct settings){.disk_count = random_chance(world, 20) ? 2 : 1};
+    uint64_t spare_bytes = RANDOM_PICK(world, 0, 0, 20 * KIB, 64 * KIB, 192 * KIB, MIB, 8 * MIB);
+    settings->budget_bytes = settings->disk_count * DISK_MIN_MEMORY_BYTES + spare_bytes;
+    world_trace(world, "budget of %" PRIu64 " bytes", settings->budget_bytes);
+    for (unsigned i = 0; i < settings->disk_count; i++)
+        choose_disk(&settings->disks[i], world);
+}

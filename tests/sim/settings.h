@@ -1,0 +1,26 @@
+/* What a simulated machine is made of. */
+#pragma once
+
+#include "disk/disk.h"
+#include "model_store.h"
+
+enum { SIM_MAX_DISKS = 2, SIM_MAX_STORES = 3 };
+
+struct disk_settings {
+    uint64_t size_bytes; /* a memory disk's; stores decide that of any other */
+    unsigned store_count;
+    struct store_settings stores[SIM_MAX_STORES];
+    uint64_t stripe_bytes;
+    bool spill;
+    enum durability durability;
+    uint64_t delay_ns, store_timeout_ns, max_rate;
+    uint64_t poll_lag_ns; /* the most by which the home thread is late */
+};
+
+struct settings {
+    uint64_t budget_bytes;
+    unsigned disk_count;
+    struct disk_settings disks[SIM_MAX_DISKS];
+};
+
+void settings_choose(struct settings *settings, struct world *world);

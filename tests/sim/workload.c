@@ -1,0 +1,273 @@
+#include "workload.h"
+
+#include <errno.h>
+#include <inttypes.h>
+
+/* The first are the values of enum disk_op. */
+enum action {
+    ACTION_PIN = DISK_EXTENTS + 1,
+    ACTION_HOLD,
+    ACTION_FAIL_STORE,
+    ACTION_HANG_STORE,
+    ACTION_DOOM_WORKER,
+    ACTION_KILL_WORKER,
+    ACTION_CUT_POWER,
+    ACTION_COUNT,
+};
+
+/* A run leaves some actions out and multiplies others, since an even mixture of everything reaches few extremes. */
+static const unsigned usual_weights[ACTION_COUNT] = {
+    [DISK_READ] = 200,         [DISK_WRITE] = 400,       [DISK_ZERO] = 50,        [DISK_TRIM] = 40,
+    [DISK_FLUSH] = 30,         [DISK_SYNC] = 8,          [DISK_PREFETCH] = 15,    [DISK_EXTENTS] = 40,
+    [ACTION_PIN] = 50,         [ACTION_HOLD] = 3,        [ACTION_FAIL_STORE] = 6, [ACTION_HANG_STORE] = 2,
+    [ACTION_DOOM_WORKER] = 15, [ACTION_KILL_WORKER] = 3, [ACTION_CUT_POWER] = 2,
+};
+
+enum { STREAM_COUNT = 3, MAX_PINNED_FRAMES = 24 };
+
+struct workload {
+    struct machine *machine;
+    struct world *world;
+    unsigned weights[ACTION_COUNT], total_weight;
+    unsigned actions_left, depth;
+    unsigned hot_percent, stream_percent, fua_percent, unaligned_percent;
+    uint64_t think_ns;
+    uint64_t hot_offset, streams[STREAM_COUNT];
+    bool kill_worker, cut_power; /* asked for by an event, and done between steps */
+    struct event tick, follow_up, let_writes_go;
+};
+
+static struct host *choose_host(struct workload *workload)
+{
+    return &workload->machine->hosts[random_below(workload->world, workload->machine->settings.disk_count)];
+}
+
+static void choose_range(struct workload *workload, const struct host *host, struct order *order)
+{
+    struct world *world = workload->world;
+    uint64_t size_bytes = host->size_bytes;
+    uint64_t unit = random_chance(world, workload->unaligned_percent) ? RANDOM_PICK(world, 1, 512) : 4 * KIB;
+    uint64_t most_bytes = random_chance(world, 3) ? size_bytes : RANDOM_PICK(world, 4 * KIB, 12 * KIB, 64 * KIB);
+    uint64_t length = round_up(random_between(world, 1, most_bytes), unit), offset;
+    if (random_chance(world, workload->stream_percent)) {
+        uint64_t *stream = &workload->streams[random_below(world, STREAM_COUNT)];
+        offset = *stream % size_bytes;
+        *stream = MIN(offset + length, size_bytes);
+    } else if (random_chance(world, workload->hot_percent)) {
+        offset = round_down((workload->hot_offset + random_below(world, 16 * KIB)) % size_bytes, unit);
+    } else if (random_chance(world, 5)) {
+        offset = round_down(size_bytes - MIN(length, size_bytes), unit);
+        length = size_bytes;
+    } else {
+        offset = round_down(random_below(world, size_bytes), unit);
+    }
+    order->offset = offset;
+    order->length = MIN(length, size_bytes - offset);
+}
+
+static void submit(struct workload *workload, struct host *host, enum disk_op op)
+{
+    struct world *world = workload->world;
+    struct order order = {.op = op};
+    choose_range(workload, host, &order);
+    if (random_chance(world, 1))
+        order.offset = RANDOM_PICK(world, host->size_bytes - order.length + 1, UINT64_MAX - order.length + 1);
+    else if (op != DISK_EXTENTS && random_chance(world, 1))
+        order.length = 0;
+    if (op == DISK_WRITE)
+        order.fill = random_chance(world, 80) ? FILL_RANDOM : RANDOM_PICK(world, FILL_ZEROES, FILL_PATCHY);
+    if ((op == DISK_WRITE || op == DISK_ZERO || op == DISK_TRIM) && random_chance(world, workload->fua_percent))
+        order.flags |= DISK_FUA;
+    if (op == DISK_ZERO && random_chance(world, 30))
+        order.flags |= DISK_NO_HOLE;
+    if (random_chance(world, 10))
+        order.then = &workload->follow_up;
+    client_submit(host, order);
+}
+
+static void pin(struct workload *workload, struct host *host)
+{
+    struct order range;
+    choose_range(workload, host, &range);
+    uint64_t hold_ns = random_between(workload->world, 0, 20 * workload->think_ns);
+    if (host->pinned_frames < MAX_PINNED_FRAMES)
+        client_pin(host, range.offset, MIN(range.length, 64 * KIB), hold_ns);
+}
+
+static void trouble_store(struct world *world, struct host *host, bool hang)
+{
+    if (!host->settings.store_count)
+        return;
+    struct model_store *store = &host->stores[random_below(world, host->settings.store_count)];
+    uint64_t most_ns = random_chance(world, 20) ? 2 * host->settings.store_timeout_ns : 30 * host_page_ns(host);
+    uint64_t until_ns = world->now_ns + random_between(world, 0, most_ns);
+    world_trace(world, "%s %s until %.6f", store->name, hang ? "hangs" : "fails", (double)until_ns / SECOND_NS);
+    if (hang) {
+        store->hung_until_ns = MAX(store->hung_until_ns, until_ns);
+        return;
+    }
+    store->fault.until_ns = until_ns;
+    store->fault.ops = random_chance(world, 40) ? EVERY_STORE_OP : random_between(world, 1, EVERY_STORE_OP);
+    store->fault.percent = RANDOM_PICK(world, 10, 50, 100, 100);
+    store->fault.error = -(int)RANDOM_PICK(world, EIO, ENOSPC, ENOTCONN);
+}
+
+static void let_writes_go(struct event *event)
+{
+    struct machine *machine = CONTAINER_OF(event, struct workload, let_writes_go)->machine;
+    for (unsigned i = 0; i < machine->settings.disk_count; i++)
+        if (machine->hosts[i].holding_writes)
+            client_hold_writes(&machine->hosts[i], false);
+}
+
+static unsigned choose_action(struct workload *workload)
+{
+    unsigned action = 0;
+    for (uint64_t draw = random_below(workload->world, workload->total_weight); draw >= workload->weights[action];)
+        draw -= workload->weights[action++];
+    return action;
+}
+
+static void act(struct workload *workload, struct host *host, unsigned action)
+{
+    struct world *world = workload->world;
+    switch (action) {
+    case ACTION_PIN:
+        pin(workload, host);
+        break;
+    case ACTION_HOLD:
+        world_schedule(world, &workload->let_writes_go, world->now_ns + random_below(world, 50 * host_page_ns(host)));
+        client_hold_writes(host, true);
+        break;
+    case ACTION_FAIL_STORE:
+    case ACTION_HANG_STORE:
+        trouble_store(world, host, action == ACTION_HANG_STORE);
+        break;
+    case ACTION_DOOM_WORKER:
+        if (!workload->machine->worker.stores_to_live)
+            workload->machine->worker.stores_to_live = random_scale(world, 1000);
+        break;
+    case ACTION_KILL_WORKER:
+        workload->kill_worker = true;
+        break;
+    case ACTION_CUT_POWER:
+        workload->cut_power = true;
+        break;
+    default:
+        submit(workload, host, action);
+    }
+}
+
+static void tick(struct event *event)
+{
+    struct workload *workload = CONTAINER_OF(event, struct workload, tick);
+    struct world *world = workload->world;
+    struct host *host = choose_host(workload);
+    if (host->request_count >= workload->depth) {
+        /* Look again once something else has happened. */
+        const struct event *next = TAILQ_FIRST(&world->events);
+        uint64_t due_ns = MIN(next ? next->due_ns : NEVER_NS, world->now_ns + SECOND_NS);
+        world_schedule(world, event, due_ns + random_between(world, 0, workload->think_ns));
+        return;
+    }
+    uint64_t pause_ns = random_chance(world, 1) ? 8 * SECOND_NS : workload->think_ns * RANDOM_PICK(world, 0, 1, 2);
+    if (--workload->actions_left)
+        world_schedule(world, event, world->now_ns + random_between(world, 0, pause_ns));
+    act(workload, host, choose_action(workload));
+}
+
+/* A way in may submit its next request from inside `done`. */
+static void follow_up(struct event *event)
+{
+    struct workload *workload = CONTAINER_OF(event, struct workload, follow_up);
+    struct host *host = choose_host(workload);
+    if (workload->actions_left)
+        submit(workload, host, RANDOM_PICK(workload->world, DISK_READ, DISK_WRITE, DISK_FLUSH));
+}
+
+static void choose_mixture(struct workload *workload)
+{
+    struct world *world = workload->world;
+    struct machine *machine = workload->machine;
+    for (unsigned action = 0; action < ACTION_COUNT; action++) {
+        unsigned factor = action <= DISK_WRITE ? RANDOM_PICK(world, 1, 3) : RANDOM_PICK(world, 0, 0, 1, 2, 6);
+        workload->weights[action] = usual_weights[action] * factor;
+        workload->total_weight += workload->weights[action];
+    }
+    workload->actions_left = RANDOM_PICK(world, 30, 150, 400, 800);
+    workload->depth = RANDOM_PICK(world, 1, 4, 16, 48);
+    workload->hot_percent = RANDOM_PICK(world, 0, 30, 90);
+    workload->stream_percent = RANDOM_PICK(world, 0, 0, 20, 90);
+    workload->fua_percent = RANDOM_PICK(world, 0, 0, 3, 30);
+    workload->unaligned_percent = RANDOM_PICK(world, 0, 30, 60, 100);
+    workload->think_ns = host_page_ns(&machine->hosts[0]) / RANDOM_PICK(world, 1, 4, 50);
+    workload->hot_offset = random_below(world, machine->hosts[0].size_bytes);
+    machine->fence_ns = workload->think_ns * RANDOM_PICK(world, 0, 10, 100);
+    machine->rebuild_death_percent = RANDOM_PICK(world, 0, 50);
+    machine->check_percent = RANDOM_PICK(world, 2, 2, 10, 30);
+}
+
+/* Lets the faults run out, with requests still waiting, and gives the disks time to notice. */
+static void end_faults(struct workload *workload)
+{
+    struct machine *machine = workload->machine;
+    struct world *world = workload->world;
+    machine->worker.stores_to_live = 0;
+    uint64_t healthy_ns = world->now_ns;
+    for (unsigned i = 0; i < machine->settings.disk_count; i++) {
+        for (unsigned member = 0; member < machine->hosts[i].settings.store_count; member++) {
+            const struct model_store *store = &machine->hosts[i].stores[member];
+            healthy_ns = MAX(healthy_ns, MAX(store->fault.until_ns, store->hung_until_ns));
+        }
+    }
+    if (workload->let_writes_go.armed)
+        healthy_ns = MAX(healthy_ns, workload->let_writes_go.due_ns);
+    machine_run_for(machine, healthy_ns - world->now_ns + TROUBLE_GAP_NS);
+    machine_drain(machine);
+}
+
+/* Keeps writing until a flush ends, each write taking long enough for the stores to make a step. */
+static void race_flush(struct workload *workload, struct host *host)
+{
+    int outcome;
+    uint64_t most_writes = 200 + 8 * divide_up(host->size_bytes, ORACLE_PAGE_BYTES);
+    for (unsigned i = 0; i < 8; i++)
+        submit(workload, host, DISK_WRITE);
+    client_submit(host, (struct order){DISK_FLUSH, .outcome = &outcome});
+    for (uint64_t writes = 0; outcome == OUTCOME_PENDING; writes++) {
+        REQUIRE(workload->world,
+                writes < most_writes || host_hindered_ns(host) + TROUBLE_GAP_NS > workload->world->now_ns,
+                "a flush of disk %s is starved by later writes", host->name);
+        if (host->request_count <= workload->depth)
+            submit(workload, host, DISK_WRITE);
+        workload->machine->check_percent = 2;
+        machine_run_for(workload->machine, host_page_ns(host) / 2);
+    }
+    machine_drain(workload->machine);
+}
+
+void workload_run(struct machine *machine)
+{
+    struct world *world = machine->world;
+    struct workload workload = {
+        .machine = machine,
+        .world = world,
+        .tick.run = tick,
+        .follow_up.run = follow_up,
+        .let_writes_go.run = let_writes_go,
+    };
+    choose_mixture(&workload);
+    world_schedule(world, &workload.tick, world->now_ns);
+    while (workload.actions_left) {
+        machine_step(machine, NEVER_NS);
+        if (workload.kill_worker)
+            machine_kill_worker(machine);
+        if (workload.cut_power)
+            machine_cut_power(machine);
+        workload.kill_worker = workload.cut_power = false;
+    }
+    end_faults(&workload);
+    if (random_chance(world, 30))
+        race_flush(&workload, choose_host(&workload));
+    machine_settle(machine, random_chance(world, 50));
+}
