@@ -1,3 +1,4 @@
 subdir('unit')
+subdir('sim')
 
 executable('canary', 'canary.c', dependencies: threads, build_by_default: false)
