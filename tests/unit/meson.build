@@ -14,6 +14,7 @@ unit_tests = {
   'layout': store,
   'log': [base, scratch],
   'memory_limit': [base, scratch],
+  'nbd_parking': export_nbd,
   'units': [base, scratch],
 }
 
