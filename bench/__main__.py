@@ -1,15 +1,14 @@
-"""Runs groups of benchmarks, and writes their figures beside the binary, in bench/results/."""
+"""Runs groups of benchmarks, and writes their figures as Markdown and JSON."""
 
 import argparse
 import importlib
 import inspect
 import pkgutil
+from pathlib import Path
 
 from bench import groups, report
 from bench.figures import Bench, Figure, Unavailable
 from harness import WEIR, Rig
-
-RESULTS = WEIR.parent / "bench/results"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -18,6 +17,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("groups", nargs="*", default=known, metavar="GROUP", help=f"any of: {', '.join(known)}")
     parser.add_argument("--rounds", type=int, default=5, help="timed runs of each side (default %(default)s)")
     parser.add_argument("--runtime", type=float, default=2, help="seconds in a timed run (default %(default)s)")
+    parser.add_argument("--output", type=Path, default=WEIR.parent / "bench/results", help="default: %(default)s")
     arguments = parser.parse_args()
     for name in arguments.groups:
         if name not in known:
@@ -27,18 +27,18 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def run_group(name: str, rounds: int, runtime_seconds: float, conditions: str) -> str:
+def run_group(name: str, arguments: argparse.Namespace, conditions: str) -> str:
     """Writes the group's JSON and returns its Markdown."""
     group = importlib.import_module(f"{groups.__name__}.{name}")
     title = (inspect.getdoc(group) or name).splitlines()[0]
-    json_path = RESULTS / f"{name}.json"
+    json_path = arguments.output / f"{name}.json"
     json_path.unlink(missing_ok=True)
     print(f"\n{name}: {title}", flush=True)
 
     figures: list[Figure] = []
     try:
         with Rig() as rig:
-            for figure in group.measure(Bench(rig, rounds, runtime_seconds)):
+            for figure in group.measure(Bench(rig, arguments.rounds, arguments.runtime)):
                 figures.append(figure)
                 print(report.progress_line(figure), flush=True)
     except Unavailable as reason:
@@ -54,10 +54,10 @@ def main() -> None:
         f"Measured on {report.describe_machine()}. Rounds: {arguments.rounds}, of {arguments.runtime:g} s each."
     )
     print(conditions)
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    sections = [run_group(name, arguments.rounds, arguments.runtime, conditions) for name in arguments.groups]
-    (RESULTS / "report.md").write_text("\n".join([conditions + "\n", *sections]))
-    print(f"\nThe tables are in {RESULTS / 'report.md'}, and each group's JSON is beside it.")
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    sections = [run_group(name, arguments, conditions) for name in arguments.groups]
+    (arguments.output / "report.md").write_text("\n".join([conditions + "\n", *sections]))
+    print(f"\nThe tables are in {arguments.output / 'report.md'}, and each group's JSON is beside it.")
 
 
 main()
