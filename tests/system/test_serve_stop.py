@@ -135,6 +135,27 @@ def test_force_overtakes_a_stop_that_waits(rig):
     assert stuck.server.wait() == 0 and not stuck.is_written()
 
 
+@pytest.mark.root
+def test_force_works_on_a_store_that_hangs(rig):
+    volume, place = rig.image("volume", 16 * MIB), rig.folder / "frozen"
+    place.mkdir()
+    run("mkfs.ext4", "-q", volume)
+    if run("mount", "-o", "loop", volume, place, status=None).returncode:
+        pytest.skip("cannot mount a loop device")
+    rig.callback(run, "umount", place)
+    server = rig.serve(rig.image("frozen/disk.img", MIB), "--store-timeout", "1h")
+    run("fsfreeze", "--freeze", place)
+    rig.callback(run, "fsfreeze", "--unfreeze", place)
+
+    server.connect().pwrite(DATA, 0)
+    patient = rig.spawn(WEIR, "stop", server.name)
+    wait_until(lambda: server.status()["state"] == "stopping")
+    wait_until(lambda: server.status()["in_flight_bytes"] > 0, "a write to hang")
+    assert "discarded 1 MiB" in weir("stop", "--force", server.name).stderr
+    assert patient.wait() == 1
+    assert weir("list").stdout == ""
+
+
 def test_a_stop_goes_on_when_its_command_is_killed(rig):
     stuck = Stuck(rig, "1h")
     impatient = rig.spawn(WEIR, "stop", "stuck")
@@ -202,7 +223,9 @@ def control_client(rig, name, request=b""):
     return client
 
 
-@pytest.mark.parametrize("request_line", [b"junk\n", b"[]\n", b"{}\n", b'{"command":"dance"}\n', b"x" * 1024])
+@pytest.mark.parametrize(
+    "request_line", [b"junk\n", b"[]\n", b"{}\n", b'{"command":"dance"}\n', pytest.param(b"x" * 1024, id="long")]
+)
 def test_a_bad_control_request_gets_an_error(rig, request_line):
     server = rig.serve("--size", "1M")
     assert "error" in json.loads(control_client(rig, server.name, request_line).recv(4096))
