@@ -9,6 +9,7 @@ store_library = static_library('store',
     'file_pool.c',
     'file_ring.c',
     'file_target.c',
+    'job.c',
     'layout.c',
   ),
   c_args: strict_warnings, dependencies: store_needs)

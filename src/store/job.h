@@ -1,0 +1,36 @@
+/* Store operations that are waited for: reading labels and replaying journals, before a disk is served. */
+#pragma once
+
+#include "base/loop.h"
+#include "store/store.h"
+
+#include <stddef.h>
+
+/* Whatever delivers the stores' completions: an event loop, or the simulator. */
+struct store_driver {
+    void (*run)(struct store_driver *driver); /* returns once `stop` has been called */
+    void (*stop)(struct store_driver *driver);
+};
+
+struct loop_driver {
+    struct store_driver driver;
+    struct loop *loop;
+};
+
+struct loop_driver loop_driver_of(struct loop *loop);
+
+struct store_job {
+    struct store *store;
+    struct store_io io; /* the caller sets op, offset and length */
+    void *buffer;       /* for a read or a write, aligned as the store needs */
+
+    struct iovec segment;
+    struct job_batch *batch;
+};
+
+/* Runs up to STORE_MAX_IN_FLIGHT jobs at once, and returns the first error once all have ended. */
+int store_run_jobs(struct store_driver *driver, struct store_job *jobs, size_t count);
+
+/* One operation. A read or a write may be longer than the store's max_io_bytes. */
+int store_run(struct store_driver *driver, struct store *store, enum store_op op, uint64_t offset, uint64_t length,
+              void *buffer);
