@@ -65,6 +65,7 @@ static void run_poll(struct event *event)
     if (host->fenced) {
         for (unsigned i = 0; i < host->settings.store_count; i++)
             model_store_land_orphans(&host->stores[i]);
+        host_check_durable(host, 0, host->size_bytes);
         host->fenced = false;
         host->obstructed_ns = host->world->now_ns;
     }
@@ -93,8 +94,10 @@ void host_check_durable(struct host *host, uint64_t offset, uint64_t length)
         struct place place = layout_locate(&host->layout, offset);
         const struct model_store *store = &host->stores[place.member];
         uint64_t run = MIN(place.run_bytes, end - offset);
-        uint64_t good = oracle_allowed(&host->oracle, oracle_view_durable(&host->oracle), offset,
-                                       store->medium.durable + place.offset, run);
+        /* A power cut may keep none of the unflushed writes, or all of them. */
+        struct view view = oracle_view_durable(&host->oracle);
+        uint64_t good = oracle_allowed(&host->oracle, view, offset, store->medium.durable + place.offset, run);
+        good = oracle_allowed(&host->oracle, view, offset, store->medium.visible + place.offset, good);
         REQUIRE(host->world, good == run, "byte %" PRIu64 " (%" PRIu64 " of store %s) is not durable as promised",
                 offset + good, place.offset + good, store->name);
         offset += run;

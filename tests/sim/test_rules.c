@@ -204,9 +204,6 @@ static void a_late_write_cannot_carry_another_page(void **state)
     while (rig->host->fenced)
         machine_step(&rig->machine, NEVER_NS);
     assert_true(rig->world.tally.late_operations > 0);
-    const struct oracle *oracle = &rig->host->oracle;
-    assert_int_equal(oracle_allowed(oracle, oracle_view_durable(oracle), 0, rig->store->medium.visible, 4 * PAGE),
-                     4 * PAGE);
     stop(rig);
 }
 
