@@ -119,6 +119,7 @@ static struct disk_stats stats_of(struct host *host)
 static void die_at_every_store(struct rig *rig, void (*prepare)(struct rig *rig), struct order order)
 {
     uint64_t deaths = 0;
+    rig->settings.disks[0].stores[0].size_bytes = 16 * PAGE;
     for (bool died = true; died; deaths += died) {
         start(rig);
         rig->machine.fence_ns = MOMENT_NS;
