@@ -144,6 +144,14 @@ static void append_header(struct nbd_batch *batch, struct iovec header)
     batch->text_bytes += header.iov_len;
 }
 
+/* The kernel copies one segment after another, and would wait for each one's page walk and first lines in turn. */
+static void prefetch_start(const struct iovec *segment)
+{
+    enum { LINE_BYTES = 64, PREFETCH_BYTES = 256 };
+    for (size_t at = 0; at < MIN(segment->iov_len, PREFETCH_BYTES); at += LINE_BYTES)
+        __builtin_prefetch((const char *)segment->iov_base + at);
+}
+
 bool nbd_output_cached(struct nbd_connection *connection, struct iovec header, uint64_t offset, size_t length)
 {
     struct nbd_batch *batch = &connection->worker->batch;
@@ -155,6 +163,7 @@ bool nbd_output_cached(struct nbd_connection *connection, struct iovec header, u
         batch->text_bytes -= header.iov_len;
         return false;
     }
+    prefetch_start(&batch->segments[segment_count + 1]);
     batch->data_bytes += length;
     return true;
 }
