@@ -107,6 +107,7 @@ static uint64_t next_resume_ns(const struct disk *disk, uint64_t now_ns)
 static uint64_t run_round(struct disk *disk, uint64_t now_ns)
 {
     cache_release_inherited(&disk->cache);
+    port_restart_clocks(&disk->port, now_ns);
     port_finish_completed(&disk->port, now_ns);
     disk_review_memory(disk, now_ns);
     /* Reads come first, and those who have waited for a frame before those who have not yet asked for one. */

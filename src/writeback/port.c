@@ -25,6 +25,12 @@ void port_send(struct port *port, struct port_io *io, struct store *store, uint6
     TAILQ_INSERT_TAIL(&port->chosen, &io->io, link);
 }
 
+void port_restart_clocks(struct port *port, uint64_t now_ns)
+{
+    for (struct store_io *io = TAILQ_FIRST(&port->chosen); io; io = TAILQ_NEXT(io, link))
+        CONTAINER_OF(io, struct port_io, io)->sent_ns = now_ns;
+}
+
 static struct port_io *pop(struct store_io_queue *queue)
 {
     struct store_io *io = TAILQ_FIRST(queue);

@@ -26,6 +26,9 @@ void port_init(struct port *port, void (*wake)(void *context), void *context);
 /* Under the lock. The caller has set `io` but for its `done`, and `finish`. */
 void port_send(struct port *port, struct port_io *io, struct store *store, uint64_t now_ns);
 
+/* What was chosen since the last round reaches its store only now, and the wait was not the store's fault. */
+void port_restart_clocks(struct port *port, uint64_t now_ns);
+
 /* Under the lock, on the home thread. */
 void port_finish_completed(struct port *port, uint64_t now_ns);
 void port_take_chosen(struct port *port, struct store_io_queue *batch);

@@ -399,6 +399,16 @@ static void a_hung_store_fails_requests_at_the_timeout(void **state)
     stop(rig);
 }
 
+static void waiting_for_the_first_poll_is_not_a_store_timeout(void **state)
+{
+    struct rig *rig = *state;
+    start(rig);
+    machine_kill_worker(&rig->machine);
+    world_schedule(&rig->world, &rig->host->poll, rig->world.now_ns + 2 * TIMEOUT_NS);
+    assert_true(perform(rig, DISK_READ, 0, PAGE) > 2 * TIMEOUT_NS);
+    stop(rig);
+}
+
 static void a_parked_request_holds_no_pin(void **state)
 {
     struct rig *rig = *state;
@@ -483,6 +493,7 @@ int main(void)
         CASE(a_failed_flush_has_everything_written_again),
         CASE(a_dead_store_fails_requests_at_the_timeout_and_loses_nothing),
         CASE(a_hung_store_fails_requests_at_the_timeout),
+        CASE(waiting_for_the_first_poll_is_not_a_store_timeout),
         CASE(a_parked_request_holds_no_pin),
         CASE(a_disk_keeps_its_floor_beside_a_hung_one),
         CASE(a_full_cache_can_still_read_modify_and_write),
