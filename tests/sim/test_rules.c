@@ -469,6 +469,17 @@ static void a_full_memory_disk_takes_overwrites_and_is_freed_by_a_trim(void **st
     stop(rig);
 }
 
+static void an_unpin_resumes_a_writer_that_used_up_the_reserve(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.disks[0] = (struct disk_settings){.size_bytes = MIB};
+    start(rig);
+    perform(rig, DISK_WRITE, 0, MIB);
+    assert_int_equal(client_pin(rig->host, 0, MIB, SECOND_NS), MIB);
+    assert_int_equal(perform(rig, DISK_WRITE, 0, MIB), SECOND_NS);
+    stop(rig);
+}
+
 #define CASE(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -498,6 +509,7 @@ int main(void)
         CASE(a_disk_keeps_its_floor_beside_a_hung_one),
         CASE(a_full_cache_can_still_read_modify_and_write),
         CASE(a_full_memory_disk_takes_overwrites_and_is_freed_by_a_trim),
+        CASE(an_unpin_resumes_a_writer_that_used_up_the_reserve),
     };
     return cmocka_run_group_tests(cases, NULL, NULL);
 }
