@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #define ARENA_MAGIC UINT64_C(0x4152415f52494557) /* "WEIR_ARA" */
-#define HUGE_PAGE_BYTES (2 * MIB)
 /* The largest page size of any kernel, so that each part can be punched by itself. */
 #define PART_ALIGNMENT_BYTES (64 * KIB)
 

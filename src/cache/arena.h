@@ -16,6 +16,7 @@
 #define FRAME_BYTES 4096U
 #define SECTOR_BYTES 512U
 #define ALL_SECTORS 0xffU
+#define HUGE_PAGE_BYTES (2 * MIB)
 #define NO_FRAME UINT32_MAX
 
 enum {

@@ -46,13 +46,19 @@ static inline void bitset_remove(struct bitset *set, uint32_t member)
     set->count--;
 }
 
-/* Removes the lowest member and up to most - 1 that follow it without a gap. The set is not empty. */
-static inline uint32_t bitset_take_run(struct bitset *set, uint32_t most, uint32_t *first)
+/* The set is not empty. */
+static inline uint32_t bitset_lowest(struct bitset *set)
 {
     while (!set->summary[set->first_summary])
         set->first_summary++;
     uint32_t word = set->first_summary * 64 + (uint32_t)__builtin_ctzll(set->summary[set->first_summary]);
-    *first = word * 64 + (uint32_t)__builtin_ctzll(set->words[word]);
+    return word * 64 + (uint32_t)__builtin_ctzll(set->words[word]);
+}
+
+/* Removes the lowest member and up to most - 1 that follow it without a gap. The set is not empty. */
+static inline uint32_t bitset_take_run(struct bitset *set, uint32_t most, uint32_t *first)
+{
+    *first = bitset_lowest(set);
     uint32_t length = 0;
     while (length < most && bitset_has(set, *first + length))
         bitset_remove(set, *first + length++);

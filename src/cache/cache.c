@@ -2,11 +2,7 @@
 
 #include <string.h>
 
-enum {
-    /* Memory moves from the budget this many frames at a time. */
-    TAKE_FRAMES = 64,
-    SHRINK_FRAMES = 1024,
-};
+enum { SHRINK_FRAMES = 1024 };
 
 _Alignas(FRAME_BYTES) const char cache_zero_frame[FRAME_BYTES] = {0};
 
@@ -64,13 +60,17 @@ static bool evict(struct cache *cache)
 /* A frame that only replaces another does not count against the budget, and may come from the reserve. */
 static uint32_t allocate(struct cache *cache, bool replaces, uint64_t now_ns)
 {
+    struct account *account = &cache->account;
+    uint32_t appetite = pool_appetite(&cache->pool);
+    if (!cache->pool.spare.count && account->granted < cache->pool.used + appetite)
+        budget_take(account, cache->pool.used + appetite - account->granted, now_ns);
     do {
-        if (replaces || cache->index.entries < cache->account.granted) {
-            uint32_t frame = pool_take(&cache->pool, cache->account.granted + ARENA_RESERVE_FRAMES);
+        if (replaces || cache->index.entries < account->granted) {
+            uint32_t frame = pool_take(&cache->pool, account->granted + ARENA_RESERVE_FRAMES);
             if (frame != NO_FRAME)
                 return frame;
         }
-    } while (budget_take(&cache->account, TAKE_FRAMES, now_ns) || evict(cache));
+    } while (budget_take(account, appetite, now_ns) || evict(cache));
     return NO_FRAME;
 }
 

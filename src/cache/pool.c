@@ -3,6 +3,7 @@
 #include "base/units.h"
 
 #include <errno.h>
+#include <linux/mman.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -11,6 +12,11 @@
 enum {
     /* Faulting frames in together is about twice as quick; a nearly empty disk holds this many that it may not need. */
     POPULATE_FRAMES = 64,
+    HUGE_FRAMES = HUGE_PAGE_BYTES / FRAME_BYTES,
+    /* A disk that holds this much takes whole huge pages, which are quicker to get and about twice as quick to read. */
+    HUGE_FROM_FRAMES = 8 * HUGE_FRAMES,
+    /* The kernel may search long for a huge page before it gives up, so after that it is not asked for a while. */
+    HUGE_PAGES_AFTER_REFUSAL = 32,
     RELEASE_FRAMES = 1024,
     RELEASE_RUNS = 64,
 };
@@ -22,13 +28,34 @@ static size_t uses_bytes(const struct pool *pool)
     return pool->arena->capacity_frames * sizeof(struct frame_use);
 }
 
+/* Works although shmem's huge pages are off, and fills in the holes, provided that one page is there. */
+static void make_huge(struct pool *pool, uint32_t first)
+{
+    char *start = arena_frame(pool->arena, first);
+    if (pool->huge_pages_to_skip)
+        pool->huge_pages_to_skip--;
+    else if (madvise(start, FRAME_BYTES, MADV_POPULATE_WRITE) || madvise(start, HUGE_PAGE_BYTES, MADV_COLLAPSE))
+        pool->huge_pages_to_skip = HUGE_PAGES_AFTER_REFUSAL;
+}
+
+static bool wire_frames(struct pool *pool)
+{
+    const struct arena *arena = pool->arena;
+    uint64_t bytes = (uint64_t)arena->capacity_frames * FRAME_BYTES;
+    /* This meets any limit before memory is spent. */
+    if (mlock2(arena->frames, bytes, MLOCK_ONFAULT))
+        return false;
+    for (uint32_t first = 0; first + HUGE_FRAMES <= arena->capacity_frames; first += HUGE_FRAMES)
+        make_huge(pool, first);
+    return !mlock(arena->frames, bytes);
+}
+
 static int wire(struct pool *pool, struct failure *failure)
 {
     const struct arena *arena = pool->arena;
     uint64_t frames_bytes = (uint64_t)arena->capacity_frames * FRAME_BYTES;
     const char *tables_end = (const char *)&arena->descriptors[arena->capacity_frames];
-    if (!mlock(arena->frames, frames_bytes) &&
-        !mlock(arena->header, (size_t)(tables_end - (const char *)arena->header)) &&
+    if (wire_frames(pool) && !mlock(arena->header, (size_t)(tables_end - (const char *)arena->header)) &&
         !mlock(pool->uses, uses_bytes(pool)))
         return 0;
 
@@ -68,20 +95,40 @@ void pool_close(struct pool *pool)
     bitset_free(&pool->holes);
 }
 
-static void populate(struct pool *pool, uint32_t count)
+/* How many frames from `first` on are holes, up to `most`. */
+static uint32_t count_holes(const struct pool *pool, uint32_t first, uint32_t most)
 {
-    uint32_t first = pool->touched;
-    if (pool->holes.count) {
-        count = bitset_take_run(&pool->holes, count, &first);
-    } else {
-        arena_store(pool->arena, &pool->arena->header->frames_touched, first + count);
-        pool->touched += count;
-    }
-    /* Where this fails, the frames fault in one by one. */
-    if (!pool->wired)
-        madvise(arena_frame(pool->arena, first), (size_t)count * FRAME_BYTES, MADV_POPULATE_WRITE);
-    for (uint32_t frame = first; frame < first + count; frame++)
+    for (uint32_t frame = first; frame < MIN(first + most, pool->touched); frame++)
+        if (!bitset_has(&pool->holes, frame))
+            return frame - first;
+    return most;
+}
+
+static void populate(struct pool *pool, uint32_t most)
+{
+    uint32_t first = pool->holes.count ? bitset_lowest(&pool->holes) : pool->touched;
+    most = MIN(MIN(most, pool->arena->capacity_frames - first), HUGE_FRAMES - first % HUGE_FRAMES);
+    uint32_t count = count_holes(pool, first, most);
+    for (uint32_t frame = first; frame < first + count; frame++) {
+        if (frame < pool->touched)
+            bitset_remove(&pool->holes, frame);
         bitset_add(&pool->spare, frame);
+    }
+    if (first + count > pool->touched) {
+        arena_store(pool->arena, &pool->arena->header->frames_touched, first + count);
+        pool->touched = first + count;
+    }
+    if (pool->wired)
+        return;
+    if (count == HUGE_FRAMES)
+        make_huge(pool, first);
+    /* Where this fails, the frames fault in one by one. */
+    madvise(arena_frame(pool->arena, first), (size_t)count * FRAME_BYTES, MADV_POPULATE_WRITE);
+}
+
+uint32_t pool_appetite(const struct pool *pool)
+{
+    return pool->used >= HUGE_FROM_FRAMES ? HUGE_FRAMES : POPULATE_FRAMES;
 }
 
 uint32_t pool_take(struct pool *pool, uint32_t most_frames)
@@ -90,7 +137,7 @@ uint32_t pool_take(struct pool *pool, uint32_t most_frames)
         most_frames = MIN(most_frames, pool->arena->capacity_frames);
         if (pool->used >= most_frames)
             return NO_FRAME;
-        populate(pool, MIN(POPULATE_FRAMES, most_frames - pool->used));
+        populate(pool, MIN(pool_appetite(pool), most_frames - pool->used));
     }
     uint32_t frame;
     bitset_take_run(&pool->spare, 1, &frame);
@@ -109,10 +156,7 @@ void pool_put(struct pool *pool, uint32_t frame)
 
 static bool are_holes(const struct pool *pool, uint32_t first, uint32_t count)
 {
-    for (uint32_t frame = first; frame < MIN(first + count, pool->touched); frame++)
-        if (!bitset_has(&pool->holes, frame))
-            return false;
-    return true;
+    return count_holes(pool, first, count) == count;
 }
 
 /* Gives back each page of descriptors and uses that describes only holes, around the frames from first to end. */

@@ -13,12 +13,16 @@ struct pool {
     struct bitset spare, holes;
     uint32_t touched; /* frames from here on are holes too */
     uint32_t used;
+    uint32_t huge_pages_to_skip;
     bool wired;
 };
 
 /* Every frame that the arena has ever touched starts out as used. */
 int pool_open(struct pool *pool, const struct arena *arena, bool wired, struct failure *failure);
 void pool_close(struct pool *pool);
+
+/* How many frames the next pool_take would like to put memory behind. */
+uint32_t pool_appetite(const struct pool *pool);
 
 /* Returns NO_FRAME if that would put memory behind more than most_frames. */
 uint32_t pool_take(struct pool *pool, uint32_t most_frames);
