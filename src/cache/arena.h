@@ -12,6 +12,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <string.h>
 
 #define FRAME_BYTES 4096U
 #define SECTOR_BYTES 512U
@@ -72,6 +73,7 @@ struct arena_header {
     _Alignas(64) _Atomic uint64_t last_tick; /* the source of versions and sequences */
     _Atomic uint64_t frames_touched;         /* no frame from here on was ever used */
     _Atomic uint64_t open_epoch;
+    _Atomic uint64_t committed_epoch; /* the one that the journal holds, plus one; or 0 */
     struct range_record ranges[RANGE_SLOTS];
 };
 
@@ -104,6 +106,17 @@ static inline char *arena_frame(const struct arena *arena, uint32_t frame)
 static inline uint8_t sectors_touched(uint32_t within, uint32_t length)
 {
     return (uint8_t)((1U << divide_up(within + length, SECTOR_BYTES)) - (1U << within / SECTOR_BYTES));
+}
+
+static inline void sectors_copy(char *to_page, const char *from_page, uint8_t sectors)
+{
+    if (sectors == ALL_SECTORS) {
+        memcpy(to_page, from_page, FRAME_BYTES);
+        return;
+    }
+    for (uint32_t at = 0; at < FRAME_BYTES; at += SECTOR_BYTES)
+        if (sectors >> at / SECTOR_BYTES & 1)
+            memcpy(to_page + at, from_page + at, SECTOR_BYTES);
 }
 
 /* Epoch numbers wrap; only a few neighbours are ever in use together. */

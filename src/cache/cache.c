@@ -167,10 +167,7 @@ void cache_fill(struct cache *cache, uint32_t frame, const char *page_bytes)
 {
     /* Nobody reads an invalid sector, so the version can stay, and pins do not matter. */
     struct tag tag = cache_tag(cache, frame);
-    char *bytes = arena_frame(&cache->arena, frame);
-    for (uint32_t at = 0; at < FRAME_BYTES; at += SECTOR_BYTES)
-        if (!(tag.valid >> at / SECTOR_BYTES & 1))
-            memcpy(bytes + at, page_bytes + at, SECTOR_BYTES);
+    sectors_copy(arena_frame(&cache->arena, frame), page_bytes, (uint8_t)~tag.valid);
     tag.valid = ALL_SECTORS;
     arena_set_tag(&cache->arena, frame, tag);
 }

@@ -71,6 +71,28 @@ static inline uint32_t cache_find(const struct cache *cache, uint64_t page)
     return frame;
 }
 
+/* Whether a frame, which may be free, holds anything that is not durable. */
+static inline bool cache_is_dirty(const struct cache *cache, uint32_t frame)
+{
+    /* Reading a hole's descriptor would allocate it. */
+    if (bitset_has(&cache->pool.holes, frame))
+        return false;
+    struct tag tag = cache_tag(cache, frame);
+    return tag.flags & (TAG_LIVE | TAG_RETAINED) && tag.dirty;
+}
+
+/* The page's dirty frame, live or retained, of this epoch; or NO_FRAME. */
+static inline uint32_t cache_find_dirty(const struct cache *cache, uint64_t page, uint32_t epoch)
+{
+    uint32_t frame = index_first(&cache->arena, page);
+    for (; frame != NO_FRAME; frame = index_next(&cache->arena, frame)) {
+        struct tag tag = cache_tag(cache, frame);
+        if (tag.page == page && tag.dirty && cache->arena.descriptors[frame].epoch == epoch)
+            break;
+    }
+    return frame;
+}
+
 /* Whether nothing was ever written to a store, so that the frames are the whole disk. */
 static inline bool cache_is_whole_disk(const struct cache *cache)
 {

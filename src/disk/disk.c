@@ -75,6 +75,8 @@ static int open_stores(struct disk *disk, struct failure *failure)
         .store_timeout_ns = disk->config.store_timeout_ns,
         .max_rate = disk->config.max_rate,
         .spills = disk->config.spill,
+        .journal = disk->config.durability == DURABILITY_DEFERRED ? disk->config.journal : NULL,
+        .run_id = disk->config.run_id,
         .complete_frame = complete_frame,
         .health_changed = disk_report_health,
         .context = disk,

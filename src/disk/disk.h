@@ -15,7 +15,7 @@
 struct budget;
 struct disk;
 
-enum durability { DURABILITY_SAFE, DURABILITY_THROUGH };
+enum durability { DURABILITY_SAFE, DURABILITY_THROUGH, DURABILITY_DEFERRED };
 
 /* What the disk needs from whoever runs it. Each is called from any thread, maybe under the disk's lock. */
 struct disk_host {
@@ -41,6 +41,8 @@ struct disk_config {
     bool spill; /* the store starts blank and only takes what memory cannot hold; nothing is ever durable */
 
     enum durability durability;
+    struct store *journal;     /* deferred, with a store: as journal_recover left it (writeback/recovery.h) */
+    uint64_t run_id;           /* with a journal: random, and new for each disk_open */
     uint64_t delay_ns;         /* the age at which dirty data is written */
     uint64_t store_timeout_ns; /* how long a store may keep failing before waiting requests get its error */
     uint64_t max_rate;         /* background write-back to each store, in bytes a second; 0 is no cap */
@@ -162,6 +164,11 @@ struct disk_stats {
     uint64_t hit_bytes, miss_bytes, written_bytes; /* by clients, since disk_open */
     unsigned device_count;
     struct device_stats devices[LAYOUT_MAX_MEMBERS];
+
+    bool has_journal;
+    struct device_stats journal;
+    uint64_t behind_ns; /* how far back a power cut now would take the disk */
+    uint64_t drain_bytes_per_second;
 };
 
 void disk_get_stats(struct disk *disk, struct disk_stats *stats);

@@ -66,7 +66,7 @@ static void note_result(struct disk *disk, const struct fill *fill, int error, u
     struct read_record *record = &disk->fills.members[fill->member];
     if (error && (!record->error || now_ns - record->failed_ns > 2 * writeback_retry_period_ns(&disk->writeback)))
         record->failing_since_ns = now_ns;
-    if (error != record->error && !disk->writeback.devices[fill->member].error)
+    if (error != record->error && !disk->writeback.devices[fill->member].health.error)
         disk_report_health(disk, fill->port_io.store, error);
     record->error = error;
     if (error)

@@ -1,25 +1,48 @@
 /* Looking at a disk without changing it: statistics and checks. */
 #include "disk/state.h"
 
+static struct device_stats writing_stats(const struct pacer *pacer, const struct health *health, uint64_t now_ns)
+{
+    return (struct device_stats){
+        .in_flight_bytes = pacer->in_flight_bytes,
+        .window_bytes = pacer_window_bytes(pacer, now_ns),
+        .bytes_per_second = pacer->bytes_per_second,
+        .latency_ns = pacer->latency_ns,
+        .errors = health->errors,
+        .error = health->error,
+        .failing_ns = health->error ? now_ns - health->failing_since_ns : 0,
+    };
+}
+
 static struct device_stats device_stats(const struct disk *disk, unsigned member, uint64_t now_ns)
 {
     const struct device *device = &disk->writeback.devices[member];
     const struct read_record *reads = &disk->fills.members[member];
-    uint64_t since_ns = device->error ? device->failing_since_ns : reads->error ? reads->failing_since_ns : now_ns;
-    return (struct device_stats){
-        .in_flight_bytes = device->pacer.in_flight_bytes,
-        .window_bytes = pacer_window_bytes(&device->pacer, now_ns),
-        .bytes_per_second = device->pacer.bytes_per_second,
-        .latency_ns = device->pacer.latency_ns,
-        .read_bytes = reads->bytes,
-        .written_bytes = device->written_bytes,
-        .reads = reads->reads,
-        .writes = device->writes,
-        .flushes = device->flushes,
-        .errors = device->errors + reads->errors,
-        .error = device->error ? device->error : reads->error,
-        .failing_ns = now_ns - since_ns,
-    };
+    struct device_stats stats = writing_stats(&device->pacer, &device->health, now_ns);
+    stats.writes = device->writes;
+    stats.written_bytes = device->written_bytes;
+    stats.flushes = device->flushes;
+    stats.reads = reads->reads;
+    stats.read_bytes = reads->bytes;
+    stats.errors += reads->errors;
+    if (!stats.error && reads->error) {
+        stats.error = reads->error;
+        stats.failing_ns = now_ns - reads->failing_since_ns;
+    }
+    return stats;
+}
+
+static void add_journal_stats(const struct epochs *epochs, struct disk_stats *stats, uint64_t now_ns)
+{
+    const struct journal *journal = &epochs->journal;
+    stats->has_journal = true;
+    stats->journal = writing_stats(&journal->pacer, &journal->health, now_ns);
+    stats->journal.writes = journal->writes;
+    stats->journal.written_bytes = journal->written_bytes;
+    stats->journal.flushes = journal->flushes;
+    stats->in_flight_bytes += stats->journal.in_flight_bytes;
+    uint64_t unsafe_ns = epochs_oldest_unsafe_ns(epochs);
+    stats->behind_ns = now_ns - MIN(now_ns, unsafe_ns);
 }
 
 static uint64_t zeroing_bytes(const struct disk *disk)
@@ -42,7 +65,7 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
 {
     disk_lock(disk);
     const struct writeback *writeback = &disk->writeback;
-    uint64_t now_ns = disk_now_ns(disk), oldest_ns = writeback_oldest_ns(writeback);
+    uint64_t now_ns = disk_now_ns(disk), oldest_ns = writeback_oldest_in_stores_ns(writeback);
     *stats = (struct disk_stats){
         .size_bytes = disk_size(disk),
         .memory_bytes = bytes_of(disk->cache.account.most_frames),
@@ -54,13 +77,16 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
         .hit_bytes = disk->hit_bytes + atomic_load_explicit(&disk->unlocked_hit_bytes, memory_order_relaxed),
         .miss_bytes = disk->miss_bytes,
         .written_bytes = disk->written_bytes,
+        .drain_bytes_per_second = writeback->drain_bytes_per_second,
         .device_count = writeback->device_count,
     };
     if (!disk->config.spill) {
         stats->dirty_bytes = bytes_of(writeback->dirty_frames);
         stats->zeroing_bytes = zeroing_bytes(disk);
-        stats->oldest_dirty_ns = now_ns - MIN(now_ns, oldest_ns);
+        stats->behind_ns = stats->oldest_dirty_ns = now_ns - MIN(now_ns, oldest_ns);
     }
+    if (writeback->epochs)
+        add_journal_stats(writeback->epochs, stats, now_ns);
     for (unsigned member = 0; member < stats->device_count; member++) {
         stats->devices[member] = device_stats(disk, member, now_ns);
         stats->in_flight_bytes += stats->devices[member].in_flight_bytes;

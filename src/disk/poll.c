@@ -85,9 +85,14 @@ static void deliver_verdict(struct disk *disk)
 static uint64_t run_stores(struct disk *disk, uint64_t now_ns)
 {
     const struct request_queue *flushes = &disk->waiting[WAIT_DURABLE];
-    bool waits = !TAILQ_EMPTY(flushes);
-    uint64_t write_ns = writeback_run(&disk->writeback, waits ? TAILQ_FIRST(flushes)->progress.ticket_ns : 0,
-                                      waits ? TAILQ_LAST(flushes, request_queue)->progress.ticket_ns : 0, now_ns);
+    struct writeback_demand demand = {
+        .first_ticket_ns = TAILQ_EMPTY(flushes) ? 0 : TAILQ_FIRST(flushes)->progress.ticket_ns,
+        .last_ticket_ns = TAILQ_EMPTY(flushes) ? 0 : TAILQ_LAST(flushes, request_queue)->progress.ticket_ns,
+        .lacks_room = !TAILQ_EMPTY(&disk->waiting[WAIT_ROOM]) || !TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]) ||
+                      (!TAILQ_EMPTY(&disk->waiting[WAIT_FILLER]) && !disk->fills.busy),
+    };
+    uint64_t write_ns = writeback_run(&disk->writeback, demand, now_ns);
+    end_durable(disk);
     uint64_t fill_ns = fills_watch(disk, now_ns), query_ns = extents_watch(disk, now_ns);
     deliver_verdict(disk);
     return MIN(write_ns, MIN(fill_ns, query_ns));

@@ -72,6 +72,11 @@ static bool changes_data(const struct disk_request *request)
     return request->op == DISK_WRITE || request->op == DISK_ZERO || request->op == DISK_TRIM;
 }
 
+static bool is_flush(const struct disk_request *request)
+{
+    return request->op == DISK_FLUSH || request->op == DISK_SYNC || request->flags & DISK_FUA;
+}
+
 static bool needs_durability(const struct disk *disk, const struct disk_request *request)
 {
     if (!disk_has_store(disk) || disk->config.spill)
@@ -80,11 +85,14 @@ static bool needs_durability(const struct disk *disk, const struct disk_request 
         return true;
     if (disk->config.durability == DURABILITY_THROUGH)
         return changes_data(request);
-    return request->op == DISK_FLUSH || (changes_data(request) && request->flags & DISK_FUA);
+    return is_flush(request) && !disk->writeback.epochs;
 }
 
+/* The last step of a write, zero, trim, flush or sync. */
 static enum step await_durability(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
+    if (disk->writeback.epochs && is_flush(request))
+        epochs_note_flush(disk->writeback.epochs, now_ns);
     if (!needs_durability(disk, request) || writeback_oldest_ns(&disk->writeback) == NEVER_NS)
         return STEP_ENDED;
     request->progress.ticket_ns = writeback_stamp(&disk->writeback, now_ns);

@@ -46,10 +46,7 @@ const char *writeback_check(const struct writeback *writeback)
     }
     const struct cache *cache = writeback->cache;
     for (uint32_t frame = 0; frame < cache->pool.touched; frame++) {
-        if (bitset_has(&cache->pool.holes, frame))
-            continue;
-        struct tag tag = cache_tag(cache, frame);
-        bool is_dirty = tag.flags & (TAG_LIVE | TAG_RETAINED) && tag.dirty;
+        bool is_dirty = cache_is_dirty(cache, frame);
         if (is_dirty != (cache_use(cache, frame)->stage != STAGE_NONE))
             return "dirty frames, and no others, are in the pipeline";
         dirty += is_dirty;

@@ -9,7 +9,8 @@ uint32_t flusher_unsent_frame(const struct device *device, uint64_t member_page)
     if (member_page * FRAME_BYTES >= layout->member_bytes[device->member])
         return NO_FRAME;
     uint64_t page = layout_disk_offset(layout, device->member, member_page * FRAME_BYTES) / FRAME_BYTES;
-    uint32_t frame = cache_find(writeback->cache, page);
+    uint32_t epoch = writeback->epochs ? writeback->epochs->oldest : cache_open_epoch(writeback->cache);
+    uint32_t frame = cache_find_dirty(writeback->cache, page, epoch);
     return frame != NO_FRAME && cache_use(writeback->cache, frame)->stage == STAGE_UNSENT ? frame : NO_FRAME;
 }
 

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 
-#define FIRST_BACKOFF_NS (5 * MILLISECOND_NS)
 /* Written data is flushed at least this soon, however little there is. */
 #define FLUSH_WITHIN_NS SECOND_NS
 
@@ -74,14 +73,6 @@ bool device_is_blocked(const struct device *device, struct span bytes, uint64_t 
     return false;
 }
 
-static void set_health(struct device *device, int error)
-{
-    const struct writeback_config *config = &device->writeback->config;
-    if (error != device->error)
-        config->health_changed(config->context, device->store, error);
-    device->error = error;
-}
-
 /*
  * Work that is done again has lost its own stamps, and may by now be part of later writes. So it goes first, under the
  * oldest stamp, and every waiting flush now waits for all that is dirty.
@@ -128,19 +119,8 @@ void device_fail(struct device *device, int error, uint64_t now_ns)
         device->transfers[index].doomed = true;
     device->sweep_count = device->sweep_next = 0;
 
-    if (!device->error)
-        device->failing_since_ns = now_ns;
-    if (now_ns >= device->retry_ns) {
-        uint64_t longest = writeback_retry_period_ns(writeback);
-        device->backoff_ns =
-            MIN(device->error ? MAX(2 * device->backoff_ns, FIRST_BACKOFF_NS) : FIRST_BACKOFF_NS, longest);
-        device->retry_ns = now_ns + device->backoff_ns;
-    }
-    device->errors++;
     device->flushed_since_failure = false;
-    set_health(device, error);
-    if (now_ns - device->failing_since_ns >= writeback->config.store_timeout_ns)
-        writeback->verdict = error;
+    health_fail(&device->health, writeback, device->store, error, now_ns);
 }
 
 static void note_written(struct device *device, uint64_t stamp_ns, uint64_t now_ns)
@@ -279,7 +259,7 @@ static bool is_flush_worthwhile(const struct device *device, uint64_t now_ns)
     if (now_ns >= device->flush_due_ns || device->written.count >= writeback->marks.flush_frames ||
         device->written_ranges >= RANGE_SLOTS / 4)
         return true;
-    if (!device->busy_transfers && now_ns >= device->rate_allows_ns)
+    if (!device->busy_transfers && now_ns >= device->pacer.rate_allows_ns)
         return true;
     return device->written_oldest_ns <= writeback->last_ticket_ns &&
            device_oldest_unwritten_ns(device) > writeback->first_ticket_ns;
@@ -318,24 +298,12 @@ uint64_t device_watch(struct device *device, uint64_t now_ns)
     FOR_EACH_BUSY_TRANSFER (index, device)
         sent_ns = MIN(sent_ns, device->transfers[index].port_io.sent_ns);
 
-    uint64_t overdue_ns = sent_ns == NEVER_NS ? NEVER_NS : sent_ns + writeback->config.store_timeout_ns;
-    if (now_ns < overdue_ns) {
-        if (device->error) {
-            uint64_t oldest_ns = device_oldest_ns(device);
-            if (oldest_ns == NEVER_NS || (device->flushed_since_failure && oldest_ns > device->redo_through_ns))
-                set_health(device, 0);
-        }
-        return overdue_ns;
+    if (sent_ns != NEVER_NS && now_ns - sent_ns >= writeback->config.store_timeout_ns) {
+        device->flushed_since_failure = false;
+    } else if (device->health.error) {
+        uint64_t oldest_ns = device_oldest_ns(device);
+        if (oldest_ns == NEVER_NS || (device->flushed_since_failure && oldest_ns > device->redo_through_ns))
+            health_recover(&device->health, writeback, device->store);
     }
-    /* The operation may yet succeed, so nothing is redone; but nobody waits for it any longer. */
-    if (!device->error) {
-        device->failing_since_ns = sent_ns;
-        set_health(device, -ETIMEDOUT);
-    }
-    device->flushed_since_failure = false;
-    if (now_ns >= device->next_verdict_ns) {
-        writeback->verdict = -ETIMEDOUT;
-        device->next_verdict_ns = now_ns + writeback_retry_period_ns(writeback);
-    }
-    return device->next_verdict_ns;
+    return sent_ns == NEVER_NS ? NEVER_NS : health_watch(&device->health, writeback, device->store, sent_ns, now_ns);
 }

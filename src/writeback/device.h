@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cache/cache.h"
+#include "writeback/health.h"
 #include "writeback/pacing.h"
 #include "writeback/port.h"
 
@@ -54,15 +55,14 @@ struct device {
     bool flush_in_flight;
 
     struct pacer pacer;
-    uint64_t rate_allows_ns;
     bool range_goes_first;
     bool refuses[RANGE_KINDS];
 
-    int error; /* from the first failure until all that it undid is durable */
-    uint64_t failing_since_ns, retry_ns, backoff_ns, redo_through_ns, next_verdict_ns;
+    struct health health; /* it recovers once all that a failure undid is durable */
+    uint64_t redo_through_ns;
     bool flushed_since_failure;
 
-    uint64_t writes, written_bytes, flushes, errors;
+    uint64_t writes, written_bytes, flushes;
 
     uint32_t sweep_count, sweep_next;
     bool sweep_is_laundry, sweep_was_useful;

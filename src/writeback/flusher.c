@@ -6,8 +6,6 @@
 
 /* Under --max-rate a write is at most this long, so that the cap holds over short times too. */
 #define RATE_GRAIN_NS (20 * MILLISECOND_NS)
-/* A late timer may be made up for by this much. */
-#define RATE_CREDIT_NS (2 * MILLISECOND_NS)
 
 static int compare_pages(const void *one, const void *other)
 {
@@ -20,15 +18,20 @@ static struct place place_of(const struct writeback *writeback, uint32_t frame)
     return layout_locate(writeback->config.layout, cache_tag(writeback->cache, frame).page * FRAME_BYTES);
 }
 
-/* Frames stamped up to here are waited for, or must be written again. */
+/* Frames stamped up to here are waited for, must be written again, or are of the epoch whose turn it is. */
 static uint64_t urgent_through_ns(const struct device *device)
 {
-    return MAX(device->writeback->last_ticket_ns, device->error ? device->redo_through_ns : 0);
+    const struct writeback *writeback = device->writeback;
+    if (writeback->epochs)
+        return epochs_sendable_through_ns(writeback->epochs);
+    return MAX(writeback->last_ticket_ns, device->health.error ? device->redo_through_ns : 0);
 }
 
 static uint64_t due_through_ns(const struct device *device)
 {
     const struct writeback *writeback = device->writeback;
+    if (writeback->epochs)
+        return urgent_through_ns(device);
     return writeback->draining ? NEVER_NS : MAX(urgent_through_ns(device), writeback->aged_through_ns);
 }
 
@@ -130,12 +133,6 @@ static bool is_capped(const struct device *device)
     return writeback->config.max_rate && device_oldest_unwritten_ns(device) > writeback->last_ticket_ns;
 }
 
-static void charge_rate(struct device *device, uint64_t bytes, uint64_t now_ns)
-{
-    uint64_t from_ns = MAX(device->rate_allows_ns, now_ns - MIN(now_ns, RATE_CREDIT_NS));
-    device->rate_allows_ns = from_ns + divide_up(bytes * SECOND_NS, device->writeback->config.max_rate);
-}
-
 /* Frames and range records take turns, so that a flood of either cannot starve the other. */
 static bool send_next(struct device *device, uint64_t write_bytes, bool *may_resweep, uint64_t now_ns)
 {
@@ -148,12 +145,12 @@ static bool send_next(struct device *device, uint64_t write_bytes, bool *may_res
 uint64_t flusher_run(struct device *device, uint64_t now_ns)
 {
     struct writeback *writeback = device->writeback;
-    if (now_ns < device->retry_ns)
-        return device->retry_ns;
+    if (now_ns < device->health.retry_ns)
+        return device->health.retry_ns;
     for (bool may_resweep = true; has_work(device);) {
         bool capped = is_capped(device);
-        if (capped && now_ns < device->rate_allows_ns)
-            return device->rate_allows_ns;
+        if (capped && now_ns < device->pacer.rate_allows_ns)
+            return device->pacer.rate_allows_ns;
         uint64_t write_bytes = pacer_admit_bytes(&device->pacer, now_ns);
         if (device->busy_transfers == UINT64_MAX)
             device->pacer.sample_was_full = true;
@@ -167,7 +164,8 @@ uint64_t flusher_run(struct device *device, uint64_t now_ns)
         if (!send_next(device, write_bytes, &may_resweep, now_ns))
             break;
         if (capped)
-            charge_rate(device, device->pacer.in_flight_bytes - before_bytes, now_ns);
+            pacer_charge(&device->pacer, device->pacer.in_flight_bytes - before_bytes, writeback->config.max_rate,
+                         now_ns);
         writeback_check_marks(writeback);
     }
     return NEVER_NS;

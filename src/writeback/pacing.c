@@ -14,6 +14,9 @@
 /* Shorter samples follow the device sooner, but are noisier. */
 #define SAMPLE_FLOOR_NS (10 * MILLISECOND_NS)
 
+/* Under --max-rate, a late timer may be made up for by this much. */
+#define RATE_CREDIT_NS (2 * MILLISECOND_NS)
+
 #define MIN_WRITE_BYTES (64 * KIB)
 #define MAX_WRITE_BYTES MIB
 #define MAX_WINDOW_BYTES (64 * MIB)
@@ -83,6 +86,12 @@ void pacer_completed(struct pacer *pacer, uint64_t bytes, bool succeeded, uint64
     pacer->sample_busy_ns += busy_ns;
     if (pacer->sample_busy_ns >= MAX(SAMPLE_FLOOR_NS, LATENCIES_PER_SAMPLE * pacer->latency_ns))
         end_sample(pacer);
+}
+
+void pacer_charge(struct pacer *pacer, uint64_t bytes, uint64_t max_rate, uint64_t now_ns)
+{
+    uint64_t from_ns = MAX(pacer->rate_allows_ns, now_ns - MIN(now_ns, RATE_CREDIT_NS));
+    pacer->rate_allows_ns = from_ns + divide_up(bytes * SECOND_NS, max_rate);
 }
 
 void pacer_saw_read(struct pacer *pacer, uint64_t now_ns)

@@ -23,6 +23,8 @@ struct pacer {
     uint64_t latency_expires_ns, readers_until_ns;
     bool probing; /* a write is in flight alone, to measure the latency afresh */
 
+    uint64_t rate_allows_ns; /* under --max-rate, when the next write may go */
+
     /* The bandwidth sample being taken. It counts only time with writes in flight. */
     uint64_t sample_bytes, sample_busy_ns, busy_from_ns;
     bool sample_was_full;
@@ -35,4 +37,5 @@ uint64_t pacer_admit_bytes(struct pacer *pacer, uint64_t now_ns);
 
 void pacer_sent(struct pacer *pacer, uint64_t bytes, uint64_t now_ns);
 void pacer_completed(struct pacer *pacer, uint64_t bytes, bool succeeded, uint64_t sent_ns, uint64_t now_ns);
+void pacer_charge(struct pacer *pacer, uint64_t bytes, uint64_t max_rate, uint64_t now_ns);
 void pacer_saw_read(struct pacer *pacer, uint64_t now_ns);

@@ -5,8 +5,11 @@
 #include <errno.h>
 #include <stdlib.h>
 
-/* Stands in for a device's rate until it has been measured. */
+/* Stand in for a device's rate until it has been measured. Deferred durability promises a time, so it guesses low. */
 #define GUESSED_BYTES_PER_SECOND (100 * MIB)
+#define CAUTIOUS_BYTES_PER_SECOND (16 * MIB)
+/* However short --delay is, epochs have this much memory; smaller ones would be all round trips. */
+#define LEAST_DEFERRED_BYTES (4 * MIB)
 /* Writers may run this far ahead of the throttle's schedule, so that one timer serves many frames. */
 #define THROTTLE_SLACK_NS MILLISECOND_NS
 
@@ -16,14 +19,19 @@ static struct device *device_of(const struct writeback *writeback, uint32_t fram
     return &writeback->devices[layout_locate(writeback->config.layout, offset).member];
 }
 
+uint64_t writeback_rate_of(const struct writeback *writeback, const struct pacer *pacer)
+{
+    uint64_t guess = writeback->epochs ? CAUTIOUS_BYTES_PER_SECOND : GUESSED_BYTES_PER_SECOND;
+    uint64_t rate = pacer->bytes_per_second ? pacer->bytes_per_second : guess;
+    return writeback->config.max_rate ? MIN(rate, writeback->config.max_rate) : rate;
+}
+
 static void measure_drain_rate(struct writeback *writeback)
 {
-    uint64_t cap = writeback->config.max_rate ? writeback->config.max_rate : UINT64_MAX;
-    writeback->drain_bytes_per_second = 0;
-    for (unsigned member = 0; member < writeback->device_count; member++) {
-        uint64_t rate = writeback->devices[member].pacer.bytes_per_second;
-        writeback->drain_bytes_per_second += MIN(rate ? rate : GUESSED_BYTES_PER_SECOND, cap);
-    }
+    uint64_t rate = 0;
+    for (unsigned member = 0; member < writeback->device_count; member++)
+        rate += writeback_rate_of(writeback, &writeback->devices[member].pacer);
+    writeback->drain_bytes_per_second = writeback->epochs ? epochs_drain_rate(writeback->epochs, rate) : rate;
 }
 
 static void enqueue(struct writeback *writeback, uint32_t frame, uint64_t now_ns)
@@ -37,6 +45,43 @@ static void enqueue(struct writeback *writeback, uint32_t frame, uint64_t now_ns
     writeback->dirty_frames++;
 }
 
+static void enqueue_range(struct writeback *writeback, uint32_t slot, uint64_t inherited_ns, uint64_t now_ns)
+{
+    const struct ranges *ranges = &writeback->cache->ranges;
+    const struct range_record *record = ranges_record(ranges, slot);
+    uint64_t stamp_ns = writeback_stamp(writeback, now_ns);
+    for (unsigned member = 0; member < writeback->device_count; member++) {
+        if (!(record->members >> member & 1))
+            continue;
+        struct span bytes = ranges_member_span(ranges, record, member);
+        writeback->devices[member].ranges[slot] = (struct range_part){
+            .bytes = bytes, .sent_to = bytes.start, .oldest_ns = MIN(inherited_ns, stamp_ns), .stage = STAGE_UNSENT};
+    }
+    writeback->wants_poll = true;
+}
+
+/* Takes on what an earlier worker left of one epoch. */
+static void inherit(struct writeback *writeback, uint32_t epoch, uint64_t now_ns)
+{
+    const struct cache *cache = writeback->cache;
+    struct epoch contents = {.first_ns = writeback_stamp(writeback, now_ns)};
+    for (uint32_t at = 0; at < cache->ranges.count; at++) {
+        if (ranges_record(&cache->ranges, cache->ranges.slots[at])->epoch == epoch) {
+            enqueue_range(writeback, cache->ranges.slots[at], NEVER_NS, now_ns);
+            contents.ranges++;
+        }
+    }
+    for (uint32_t frame = 0; frame < cache->pool.touched; frame++) {
+        if (cache_is_dirty(cache, frame) && cache->arena.descriptors[frame].epoch == epoch) {
+            enqueue(writeback, frame, now_ns);
+            contents.frames++;
+        }
+    }
+    contents.through_ns = writeback->last_stamp_ns;
+    if (writeback->epochs)
+        epochs_inherit(writeback->epochs, epoch, contents);
+}
+
 int writeback_open(struct writeback *writeback, const struct writeback_config *config, struct cache *cache,
                    struct port *port, uint64_t now_ns)
 {
@@ -47,31 +92,34 @@ int writeback_open(struct writeback *writeback, const struct writeback_config *c
     writeback->device_count = config->layout->member_count;
     for (unsigned member = 0; member < writeback->device_count; member++)
         device_init(&writeback->devices[member], writeback, config->stores[member], member);
-    measure_drain_rate(writeback);
-
-    for (uint32_t at = 0; at < cache->ranges.count; at++)
-        writeback_range_added(writeback, cache->ranges.slots[at], NEVER_NS, now_ns);
-    for (uint32_t frame = 0; frame < cache->pool.touched; frame++) {
-        if (bitset_has(&cache->pool.holes, frame))
-            continue;
-        struct tag tag = cache_tag(cache, frame);
-        if (tag.flags & (TAG_LIVE | TAG_RETAINED) && tag.dirty)
-            enqueue(writeback, frame, now_ns);
+    if (config->journal) {
+        writeback->epochs = calloc(1, sizeof *writeback->epochs);
+        if (!writeback->epochs || epochs_open(writeback->epochs, writeback, now_ns))
+            return -ENOMEM;
     }
+
+    uint32_t open = cache_open_epoch(cache);
+    for (uint32_t epoch = writeback->epochs ? writeback->epochs->oldest : open; epoch != open + 1; epoch++)
+        inherit(writeback, epoch, now_ns);
     /* What an earlier worker left is of unknown age, so it is due. */
     if (!config->spills)
         writeback->aged_through_ns = writeback->last_stamp_ns;
+    measure_drain_rate(writeback);
     return 0;
 }
 
 void writeback_close(struct writeback *writeback)
 {
+    if (writeback->epochs)
+        epochs_close(writeback->epochs);
+    free(writeback->epochs);
     free(writeback->devices);
 }
 
 uint64_t writeback_admits_at_ns(const struct writeback *writeback)
 {
-    if (writeback->dirty_frames >= writeback->marks.limit_frames)
+    if (writeback->dirty_frames >= writeback->marks.limit_frames ||
+        (writeback->epochs && epochs_are_full(writeback->epochs)))
         return NEVER_NS;
     if (writeback->dirty_frames <= writeback->marks.throttle_frames)
         return 0;
@@ -89,11 +137,8 @@ void writeback_check_marks(struct writeback *writeback)
         writeback->draining = writeback->wants_poll = true;
 }
 
-void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns)
+static void requeue(struct writeback *writeback, uint32_t frame, enum stage stage, uint64_t now_ns)
 {
-    enum stage stage = cache_use(writeback->cache, frame)->stage;
-    if (stage == STAGE_UNSENT)
-        return;
     if (stage == STAGE_NONE) {
         uint64_t delay_ns =
             throttle_delay_ns(&writeback->marks, writeback->dirty_frames, writeback->drain_bytes_per_second);
@@ -103,6 +148,15 @@ void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now
     enqueue(writeback, frame, now_ns);
     pageout_redirtied(&writeback->cache->pageout, frame);
     writeback_check_marks(writeback);
+}
+
+void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns)
+{
+    enum stage stage = cache_use(writeback->cache, frame)->stage;
+    if (stage != STAGE_UNSENT)
+        requeue(writeback, frame, stage, now_ns);
+    if (writeback->epochs)
+        epochs_join(writeback->epochs, stage == STAGE_NONE, 0, now_ns);
 }
 
 void writeback_replaced(struct writeback *writeback, uint32_t original, uint32_t copy)
@@ -135,20 +189,12 @@ uint64_t writeback_forget(struct writeback *writeback, uint32_t frame)
 
 void writeback_range_added(struct writeback *writeback, uint32_t slot, uint64_t inherited_ns, uint64_t now_ns)
 {
-    const struct ranges *ranges = &writeback->cache->ranges;
-    const struct range_record *record = ranges_record(ranges, slot);
-    uint64_t stamp_ns = writeback_stamp(writeback, now_ns);
-    for (unsigned member = 0; member < writeback->device_count; member++) {
-        if (!(record->members >> member & 1))
-            continue;
-        struct span bytes = ranges_member_span(ranges, record, member);
-        writeback->devices[member].ranges[slot] = (struct range_part){
-            .bytes = bytes, .sent_to = bytes.start, .oldest_ns = MIN(inherited_ns, stamp_ns), .stage = STAGE_UNSENT};
-    }
-    writeback->wants_poll = true;
+    enqueue_range(writeback, slot, inherited_ns, now_ns);
+    if (writeback->epochs)
+        epochs_join(writeback->epochs, 0, 1, now_ns);
 }
 
-uint64_t writeback_oldest_ns(const struct writeback *writeback)
+uint64_t writeback_oldest_in_stores_ns(const struct writeback *writeback)
 {
     uint64_t oldest_ns = NEVER_NS;
     for (unsigned member = 0; member < writeback->device_count; member++) {
@@ -156,6 +202,11 @@ uint64_t writeback_oldest_ns(const struct writeback *writeback)
         oldest_ns = MIN(oldest_ns, device_ns);
     }
     return oldest_ns;
+}
+
+uint64_t writeback_oldest_ns(const struct writeback *writeback)
+{
+    return writeback->epochs ? epochs_oldest_ns(writeback->epochs) : writeback_oldest_in_stores_ns(writeback);
 }
 
 uint64_t writeback_durable_before_ns(const struct writeback *writeback)
@@ -166,6 +217,11 @@ uint64_t writeback_durable_before_ns(const struct writeback *writeback)
 
 void writeback_set_memory(struct writeback *writeback, uint32_t memory_frames)
 {
+    if (writeback->epochs) {
+        /* Writers settle at a little over half of this, so even the most that is let in drains in about --delay. */
+        double bytes = 1.5 * (double)writeback->drain_bytes_per_second * (double)writeback->config.delay_ns / SECOND_NS;
+        memory_frames = (uint32_t)MIN(memory_frames, MAX(bytes, LEAST_DEFERRED_BYTES) / FRAME_BYTES);
+    }
     writeback->marks =
         throttle_marks(&writeback->marks, memory_frames, writeback->dirty_frames, writeback->config.spills);
 }
@@ -174,7 +230,8 @@ void writeback_set_memory(struct writeback *writeback, uint32_t memory_frames)
 static uint64_t check_ages(struct writeback *writeback, uint64_t now_ns)
 {
     uint64_t next_ns = NEVER_NS, delay_ns = writeback->config.delay_ns;
-    for (unsigned member = 0; member < writeback->device_count && !writeback->config.spills; member++) {
+    for (unsigned member = 0; member < writeback->device_count && !writeback->config.spills && !writeback->epochs;
+         member++) {
         const struct frame_list *unsent = &writeback->devices[member].unsent;
         uint64_t stamp_ns = unsent->count ? unsent->uses[unsent->first].dirtied_ns : 0;
         if (stamp_ns <= writeback->aged_through_ns)
@@ -187,17 +244,19 @@ static uint64_t check_ages(struct writeback *writeback, uint64_t now_ns)
     return next_ns;
 }
 
-uint64_t writeback_run(struct writeback *writeback, uint64_t first_ticket_ns, uint64_t last_ticket_ns, uint64_t now_ns)
+uint64_t writeback_run(struct writeback *writeback, struct writeback_demand demand, uint64_t now_ns)
 {
-    writeback->first_ticket_ns = first_ticket_ns ? MAX(first_ticket_ns, writeback->barrier_ns) : 0;
-    writeback->last_ticket_ns = last_ticket_ns ? MAX(last_ticket_ns, writeback->barrier_ns) : 0;
+    writeback->first_ticket_ns = demand.first_ticket_ns ? MAX(demand.first_ticket_ns, writeback->barrier_ns) : 0;
+    writeback->last_ticket_ns = demand.last_ticket_ns ? MAX(demand.last_ticket_ns, writeback->barrier_ns) : 0;
     measure_drain_rate(writeback);
     check_ages(writeback, now_ns);
     writeback_check_marks(writeback);
-    if (pageout_next_laundry(&writeback->cache->pageout) != NO_FRAME)
+    uint64_t next_ns = NEVER_NS;
+    if (writeback->epochs)
+        next_ns = epochs_run(writeback->epochs, demand.lacks_room, now_ns);
+    else if (pageout_next_laundry(&writeback->cache->pageout) != NO_FRAME)
         flusher_take_laundry(writeback);
 
-    uint64_t next_ns = NEVER_NS;
     for (unsigned member = 0; member < writeback->device_count; member++) {
         struct device *device = &writeback->devices[member];
         uint64_t send_ns = flusher_run(device, now_ns);

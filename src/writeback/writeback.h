@@ -2,6 +2,7 @@
 #pragma once
 
 #include "writeback/device.h"
+#include "writeback/epochs.h"
 #include "writeback/throttle.h"
 
 struct writeback_config {
@@ -9,6 +10,8 @@ struct writeback_config {
     struct store *const *stores;
     uint64_t delay_ns, store_timeout_ns, max_rate;
     bool spills;
+    struct store *journal; /* makes durability deferred */
+    uint64_t run_id;
 
     /* Reads in the frame's invalid sectors, without which it cannot be written; or does nothing, to be asked again. */
     void (*complete_frame)(void *context, uint32_t frame, uint64_t now_ns);
@@ -22,6 +25,7 @@ struct writeback {
     struct port *port;
     struct device *devices;
     unsigned device_count;
+    struct epochs *epochs; /* NULL unless durability is deferred */
 
     uint32_t dirty_frames;
     uint64_t last_stamp_ns;
@@ -69,11 +73,17 @@ uint64_t writeback_forget(struct writeback *writeback, uint32_t frame);
 /* A range record has been published, over frames whose oldest stamp was inherited_ns. */
 void writeback_range_added(struct writeback *writeback, uint32_t slot, uint64_t inherited_ns, uint64_t now_ns);
 
-/* The oldest stamp that is not durable, or NEVER_NS. */
+/* The oldest stamp that the stores do not hold durably, or NEVER_NS. */
+uint64_t writeback_oldest_in_stores_ns(const struct writeback *writeback);
+
+/* The same, but counting the journal until it is retired. */
 uint64_t writeback_oldest_ns(const struct writeback *writeback);
 
 /* Every flush whose ticket is below this has been honoured. */
 uint64_t writeback_durable_before_ns(const struct writeback *writeback);
+
+/* The rate of background writing to the pacer's store: measured or else guessed, and capped. */
+uint64_t writeback_rate_of(const struct writeback *writeback, const struct pacer *pacer);
 
 /* Sets the marks for the memory that the disk may use now. */
 void writeback_set_memory(struct writeback *writeback, uint32_t memory_frames);
@@ -81,8 +91,14 @@ void writeback_set_memory(struct writeback *writeback, uint32_t memory_frames);
 /* Starts or stops draining as the unsent data crosses a mark. */
 void writeback_check_marks(struct writeback *writeback);
 
-/* Sends what is due, given the tickets of the first and last waiting flush, or 0. Returns when to run again. */
-uint64_t writeback_run(struct writeback *writeback, uint64_t first_ticket_ns, uint64_t last_ticket_ns, uint64_t now_ns);
+/* What parked requests are waiting for. */
+struct writeback_demand {
+    uint64_t first_ticket_ns, last_ticket_ns; /* of flushes, or 0 */
+    bool lacks_room;
+};
+
+/* Sends what is due. Returns when to run again. */
+uint64_t writeback_run(struct writeback *writeback, struct writeback_demand demand, uint64_t now_ns);
 
 /* Returns NULL, or the rule that is broken. */
 const char *writeback_check(const struct writeback *writeback);

@@ -54,10 +54,12 @@ static bool send_piece(struct device *device, uint32_t slot, uint64_t write_byte
 bool flusher_send_range(struct device *device, uint64_t write_bytes, uint64_t now_ns)
 {
     uint32_t in_flight = (uint32_t)__builtin_popcountll(device->busy_transfers) - device->pacer.in_flight_writes;
+    const struct epochs *epochs = device->writeback->epochs;
+    uint64_t through_ns = epochs ? epochs_sendable_through_ns(epochs) : NEVER_NS;
     const struct ranges *ranges = &device->writeback->cache->ranges;
     for (uint32_t at = 0; at < ranges->count && in_flight < MAX_PIECES_IN_FLIGHT; at++) {
         const struct range_part *part = &device->ranges[ranges->slots[at]];
-        if (part->stage == STAGE_UNSENT && part->sent_to < part->bytes.end)
+        if (part->stage == STAGE_UNSENT && part->sent_to < part->bytes.end && part->oldest_ns <= through_ns)
             return send_piece(device, ranges->slots[at], write_bytes, now_ns);
     }
     return false;

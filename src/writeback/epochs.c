@@ -1,0 +1,236 @@
+#include "writeback/writeback.h"
+
+/*
+ * A run of this many frames with no flush is taken for a stream, and kept apart from the flushes around it, so that it
+ * is written once. Fewer would cut busy epochs short, and each costs several round trips.
+ */
+enum { STREAM_FRAMES = 4 * MIB / FRAME_BYTES };
+
+static struct arena *arena_of(const struct epochs *epochs)
+{
+    return &epochs->writeback->cache->arena;
+}
+
+static uint32_t open_number(const struct epochs *epochs)
+{
+    return cache_open_epoch(epochs->writeback->cache);
+}
+
+static struct epoch *slot_of(struct epochs *epochs, uint32_t number)
+{
+    return &epochs->slots[number % EPOCH_SLOTS];
+}
+
+static void note_epoch(struct epochs *epochs, uint32_t number)
+{
+    if (epoch_precedes(number, epochs->oldest))
+        epochs->oldest = number;
+}
+
+int epochs_open(struct epochs *epochs, struct writeback *writeback, uint64_t now_ns)
+{
+    const struct cache *cache = writeback->cache;
+    epochs->writeback = writeback;
+    epochs->oldest = open_number(epochs);
+    for (uint32_t at = 0; at < cache->ranges.count; at++)
+        note_epoch(epochs, ranges_record(&cache->ranges, cache->ranges.slots[at])->epoch);
+    for (uint32_t frame = 0; frame < cache->pool.touched; frame++)
+        if (cache_is_dirty(cache, frame))
+            note_epoch(epochs, cache->arena.descriptors[frame].epoch);
+
+    uint64_t committed = atomic_load(&cache->arena.header->committed_epoch);
+    if (committed)
+        note_epoch(epochs, (uint32_t)(committed - 1));
+    epochs->phase = committed ? PHASE_APPLYING : PHASE_RESETTING;
+    epochs->reset_ns = writeback_stamp(writeback, now_ns);
+    int error = journal_open(&epochs->journal, writeback, writeback->config.journal, writeback->config.run_id);
+    if (!committed)
+        journal_begin_retirement(&epochs->journal);
+    return error;
+}
+
+void epochs_close(struct epochs *epochs)
+{
+    journal_close(&epochs->journal);
+}
+
+void epochs_inherit(struct epochs *epochs, uint32_t number, struct epoch contents)
+{
+    bool is_open = number == open_number(epochs);
+    if (is_open && !contents.frames && !contents.ranges)
+        return;
+    /* Where its flushes fell is not known. */
+    contents.spans_flush = contents.is_inherited = true;
+    if (is_open)
+        contents.through_ns = 0;
+    *slot_of(epochs, number) = contents;
+}
+
+static bool can_close(const struct epochs *epochs)
+{
+    return open_number(epochs) - epochs->oldest < EPOCH_SLOTS - 1;
+}
+
+static void close_open(struct epochs *epochs, uint64_t now_ns)
+{
+    struct epoch *epoch = slot_of(epochs, open_number(epochs));
+    if (!epoch->first_ns || !can_close(epochs))
+        return;
+    epoch->through_ns = writeback_stamp(epochs->writeback, now_ns);
+    epochs->follows_flush = false;
+    arena_store(arena_of(epochs), &arena_of(epochs)->header->open_epoch, open_number(epochs) + 1);
+    epochs->writeback->wants_poll = true;
+}
+
+/* A third of the dirty limit is a quarter of the memory: one epoch drains and another waits while a third fills. */
+static bool is_ripe(const struct epochs *epochs, const struct epoch *epoch)
+{
+    return epoch->frames >= MIN(epochs->journal.capacity_frames, MAX(1, epochs->writeback->marks.limit_frames / 3)) ||
+           epoch->ranges >= RANGE_SLOTS / 2 || (epoch->spans_flush && epochs->unflushed_frames >= STREAM_FRAMES);
+}
+
+void epochs_join(struct epochs *epochs, uint32_t frames, uint32_t ranges, uint64_t now_ns)
+{
+    struct epoch *epoch = slot_of(epochs, open_number(epochs));
+    if (!epoch->first_ns) {
+        epoch->first_ns = epochs->writeback->last_stamp_ns;
+        epochs->writeback->wants_poll = true;
+    }
+    epoch->frames += frames;
+    epoch->ranges += ranges;
+    epoch->spans_flush |= epochs->follows_flush;
+    epochs->unflushed_frames = MIN(epochs->unflushed_frames + frames, STREAM_FRAMES);
+    if (is_ripe(epochs, epoch))
+        close_open(epochs, now_ns);
+}
+
+void epochs_note_flush(struct epochs *epochs, uint64_t now_ns)
+{
+    epochs->follows_flush = slot_of(epochs, open_number(epochs))->first_ns;
+    if (epochs->unflushed_frames >= STREAM_FRAMES)
+        close_open(epochs, now_ns);
+    epochs->unflushed_frames = 0;
+}
+
+bool epochs_are_full(const struct epochs *epochs)
+{
+    return epochs->slots[open_number(epochs) % EPOCH_SLOTS].frames >= epochs->journal.capacity_frames;
+}
+
+uint64_t epochs_sendable_through_ns(const struct epochs *epochs)
+{
+    bool applies = epochs->phase == PHASE_APPLYING || epochs->phase == PHASE_IN_PLACE;
+    return applies ? epochs->slots[epochs->oldest % EPOCH_SLOTS].through_ns : 0;
+}
+
+static uint64_t first_stamp_ns(const struct epochs *epochs, uint32_t number)
+{
+    uint64_t first_ns = epochs->slots[number % EPOCH_SLOTS].first_ns;
+    return first_ns ? first_ns : NEVER_NS;
+}
+
+uint64_t epochs_oldest_ns(const struct epochs *epochs)
+{
+    return epochs->phase == PHASE_RESETTING ? epochs->reset_ns : first_stamp_ns(epochs, epochs->oldest);
+}
+
+uint64_t epochs_oldest_unsafe_ns(const struct epochs *epochs)
+{
+    bool is_committed = epochs->phase == PHASE_APPLYING || epochs->phase == PHASE_RETIRING;
+    return first_stamp_ns(epochs, epochs->oldest + is_committed);
+}
+
+uint64_t epochs_drain_rate(const struct epochs *epochs, uint64_t store_rate)
+{
+    double frames = 1, journaled_frames = 0;
+    for (const struct epoch *epoch = epochs->slots; epoch < epochs->slots + EPOCH_SLOTS; epoch++) {
+        frames += epoch->frames;
+        journaled_frames += epoch->spans_flush ? epoch->frames : 0;
+    }
+    double journal_rate = (double)writeback_rate_of(epochs->writeback, &epochs->journal.pacer);
+    return (uint64_t)(1 / (1 / (double)store_rate + journaled_frames / frames / journal_rate)) + 1;
+}
+
+static void set_committed(struct epochs *epochs, uint64_t word)
+{
+    arena_store(arena_of(epochs), &arena_of(epochs)->header->committed_epoch, word);
+}
+
+static void start_oldest(struct epochs *epochs, const struct epoch *epoch)
+{
+    epochs->phase = epoch->spans_flush ? PHASE_COMMITTING : PHASE_IN_PLACE;
+    if (epoch->spans_flush)
+        journal_begin_commit(&epochs->journal,
+                             (struct journal_epoch){epochs->oldest, epoch->through_ns, epoch->is_inherited});
+}
+
+static void end_oldest(struct epochs *epochs)
+{
+    *slot_of(epochs, epochs->oldest++) = (struct epoch){0};
+    epochs->phase = PHASE_WAITING;
+}
+
+/* Moves to the next phase, if this one is over. */
+static void advance(struct epochs *epochs)
+{
+    const struct epoch *epoch = slot_of(epochs, epochs->oldest);
+    if (epochs->journal.step != JOURNAL_IDLE)
+        return;
+    switch (epochs->phase) {
+    case PHASE_RESETTING:
+        epochs->phase = PHASE_WAITING;
+        break;
+    case PHASE_WAITING:
+        if (epoch->through_ns)
+            start_oldest(epochs, epoch);
+        break;
+    case PHASE_COMMITTING:
+        set_committed(epochs, (uint64_t)epochs->oldest + 1);
+        epochs->phase = PHASE_APPLYING;
+        break;
+    case PHASE_APPLYING:
+        if (writeback_oldest_in_stores_ns(epochs->writeback) > epoch->through_ns) {
+            epochs->phase = PHASE_RETIRING;
+            journal_begin_retirement(&epochs->journal);
+        }
+        break;
+    case PHASE_RETIRING:
+        set_committed(epochs, 0);
+        end_oldest(epochs);
+        break;
+    case PHASE_IN_PLACE:
+        if (writeback_oldest_in_stores_ns(epochs->writeback) > epoch->through_ns)
+            end_oldest(epochs);
+        break;
+    }
+}
+
+/* Returns when the open epoch will be old enough. */
+static uint64_t close_if_due(struct epochs *epochs, bool lacks_room, uint64_t now_ns)
+{
+    const struct writeback *writeback = epochs->writeback;
+    const struct epoch *epoch = slot_of(epochs, open_number(epochs));
+    if (!epoch->first_ns)
+        return NEVER_NS;
+    uint64_t due_ns = epoch->first_ns + writeback->config.delay_ns;
+    bool is_last = epochs->oldest == open_number(epochs);
+    /* While earlier epochs drain, it takes in the writes that come meanwhile; a pile of small ones would be slower. */
+    if (is_ripe(epochs, epoch) ||
+        (is_last && (now_ns >= due_ns || lacks_room || epoch->first_ns <= writeback->last_ticket_ns))) {
+        close_open(epochs, now_ns);
+        return NEVER_NS;
+    }
+    return is_last ? due_ns : NEVER_NS;
+}
+
+uint64_t epochs_run(struct epochs *epochs, bool lacks_room, uint64_t now_ns)
+{
+    for (;;) {
+        enum epoch_phase phase = epochs->phase;
+        uint64_t close_ns = close_if_due(epochs, lacks_room, now_ns);
+        uint64_t journal_ns = journal_run(&epochs->journal, now_ns);
+        advance(epochs);
+        if (epochs->phase == phase)
+            return MIN(close_ns, journal_ns);
+    }
+}

@@ -1,0 +1,65 @@
+/*
+ * Deferred durability. Writes join the open epoch, and closed epochs reach the stores one at a time, in order:
+ *
+ *   WAITING --(it spans a flush)--> COMMITTING --> APPLYING --> RETIRING --> WAITING
+ *      '------(it spans none)--------------------> IN_PLACE ---------------> WAITING
+ *
+ * 1. An epoch *spans* a flush if it has writes on both sides of one. Only then does the order within it matter.
+ * 2. An epoch starts only when the one before is durable in place and durably retired.
+ * 3. A closed epoch's frames never change; a writer gets a copy, and the original is retained.
+ * 4. The arena records which epoch is committed, from the commit's flush to the retirement's. A new worker goes on
+ *    applying that one, since its frames may be partly gone; otherwise it retires whatever the journal holds first.
+ */
+#pragma once
+
+#include "writeback/journal.h"
+
+enum { EPOCH_SLOTS = 16 };
+
+enum epoch_phase { PHASE_WAITING, PHASE_COMMITTING, PHASE_APPLYING, PHASE_RETIRING, PHASE_IN_PLACE, PHASE_RESETTING };
+
+struct epoch {
+    uint64_t first_ns, through_ns; /* stamps; 0 while it is empty, and while it is open */
+    uint32_t frames, ranges;       /* that have joined it, whether or not they are still there */
+    bool spans_flush, is_inherited;
+};
+
+struct epochs {
+    struct writeback *writeback;
+    struct journal journal;
+    struct epoch slots[EPOCH_SLOTS]; /* by number, modulo their count */
+    uint32_t oldest;                 /* the open epoch, if none is closed */
+    enum epoch_phase phase;
+    uint64_t reset_ns; /* a stamp for a new worker's first retirement */
+
+    uint32_t unflushed_frames; /* that have joined since a client's last flush */
+    bool follows_flush;        /* the open epoch has writes, and a flush has come since the last of them */
+};
+
+/* Works out from the arena which epochs there are. The caller then has each one's contents join it, oldest first. */
+int epochs_open(struct epochs *epochs, struct writeback *writeback, uint64_t now_ns);
+void epochs_close(struct epochs *epochs);
+
+/* A dead worker's frames and records of this epoch have the stamps up to through_ns. */
+void epochs_inherit(struct epochs *epochs, uint32_t number, struct epoch contents);
+
+/* The open epoch has been written to: so many frames or records are new to it, and perhaps none. */
+void epochs_join(struct epochs *epochs, uint32_t frames, uint32_t ranges, uint64_t now_ns);
+
+void epochs_note_flush(struct epochs *epochs, uint64_t now_ns);
+
+/* Whether the open epoch can take no more frames, and cannot be closed yet. */
+bool epochs_are_full(const struct epochs *epochs);
+
+/* The flusher may send what is stamped up to here, which is all of the oldest epoch or nothing. */
+uint64_t epochs_sendable_through_ns(const struct epochs *epochs);
+
+/* The first stamp that is not yet retired, and the first that a power cut would lose; or NEVER_NS. */
+uint64_t epochs_oldest_ns(const struct epochs *epochs);
+uint64_t epochs_oldest_unsafe_ns(const struct epochs *epochs);
+
+/* How fast data drains when the stores take it at store_rate: more slowly, if it goes through the journal. */
+uint64_t epochs_drain_rate(const struct epochs *epochs, uint64_t store_rate);
+
+/* Closes the open epoch if it is time, and moves the oldest along. Returns when to run again. */
+uint64_t epochs_run(struct epochs *epochs, bool lacks_room, uint64_t now_ns);

@@ -1,0 +1,97 @@
+/*
+ * The journal's bytes, as docs/formats.md describes them. All numbers are little-endian.
+ *
+ *   block 0: header | block 1: state | from block 2: the segments of one epoch
+ *
+ * The header and the state each lie in one sector, so a power cut leaves them old or new.
+ */
+#pragma once
+
+#include "cache/arena.h"
+
+#define JOURNAL_BLOCK_BYTES UINT64_C(4096)
+#define JOURNAL_STATE_AT JOURNAL_BLOCK_BYTES
+#define JOURNAL_SEGMENTS_AT (2 * JOURNAL_BLOCK_BYTES)
+#define JOURNAL_SEGMENT_MAX_BYTES ((JOURNAL_SEGMENT_MAX_PAGES + 1) * JOURNAL_BLOCK_BYTES)
+#define JOURNAL_MIN_BYTES (256 * KIB)
+
+enum {
+    JOURNAL_VERSION = 1,
+    JOURNAL_NAME_BYTES = 464,
+    JOURNAL_SEGMENT_MAX_PAGES = 31,
+    JOURNAL_SEGMENT_MAX_RANGES = 128,
+    JOURNAL_MAX_WITNESSES = 8,
+    SECTORS_PER_PAGE = FRAME_BYTES / SECTOR_BYTES,
+};
+
+struct journal_header {
+    uint32_t version, member_count;
+    uint64_t size_bytes, stripe_bytes;
+    uint64_t identity;             /* a hash of the whole name */
+    char name[JOURNAL_NAME_BYTES]; /* its start, for messages; terminated */
+};
+
+enum journal_header_status { HEADER_VALID, HEADER_FOREIGN, HEADER_NEWER, HEADER_DAMAGED };
+
+void journal_encode_header(void *block, const struct journal_header *header);
+enum journal_header_status journal_decode_header(const void *block, struct journal_header *header);
+uint64_t journal_identity_of(const char *name);
+
+/* One attempt at one epoch. Checksums cover all of it, so nothing left by another can pass for part of this one. */
+struct journal_stamp {
+    uint64_t run_id, epoch, attempt;
+};
+
+struct journal_commit {
+    struct journal_stamp stamp;
+    uint64_t end_bytes; /* where its segments end */
+};
+
+/* NULL retires whatever was committed. */
+void journal_encode_state(void *block, const struct journal_commit *commit);
+/* Returns false if there is no valid commit. */
+bool journal_decode_state(const void *block, struct journal_commit *commit);
+
+enum segment_kind { SEGMENT_WITNESSES = 1, SEGMENT_RANGES, SEGMENT_PAGES };
+
+struct journal_range {
+    uint64_t first_page, end_page;
+    enum range_kind kind;
+};
+
+struct journal_page {
+    uint64_t page;
+    uint8_t sectors; /* the ones that the journal holds */
+};
+
+/* What a page of the store held before the epoch, and will after it: hashes, a sector each. */
+struct journal_witness {
+    uint64_t page;
+    uint32_t before[SECTORS_PER_PAGE], after[SECTORS_PER_PAGE];
+};
+
+/* A segment is one block of entries; a SEGMENT_PAGES goes on with a block of data for each. */
+struct journal_segment {
+    enum segment_kind kind;
+    uint32_t count;
+    union {
+        struct journal_witness witnesses[JOURNAL_MAX_WITNESSES];
+        struct journal_range ranges[JOURNAL_SEGMENT_MAX_RANGES];
+        struct journal_page pages[JOURNAL_SEGMENT_MAX_PAGES];
+    };
+};
+
+static inline uint64_t journal_segment_bytes(const struct journal_segment *segment)
+{
+    return (1 + (segment->kind == SEGMENT_PAGES ? segment->count : 0)) * JOURNAL_BLOCK_BYTES;
+}
+
+/* Writes the first block of `bytes`, whose data blocks are in place, for a segment that goes at this offset. */
+void journal_encode_segment(void *bytes, const struct journal_segment *segment, const struct journal_stamp *stamp,
+                            uint64_t offset);
+
+/* Returns false unless `bytes` starts with a whole, valid segment that stays inside a disk of disk_pages. */
+bool journal_decode_segment(const void *bytes, uint64_t length, struct journal_segment *segment,
+                            const struct journal_stamp *stamp, uint64_t offset, uint64_t disk_pages);
+
+uint32_t journal_hash_sector(const void *sector);

@@ -1,0 +1,329 @@
+#include "writeback/recovery.h"
+
+#include "base/units.h"
+#include "cache/cache.h"
+#include "writeback/journal_format.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#define ZERO_PIECE_BYTES GIB
+
+struct recovery {
+    _Alignas(FRAME_BYTES) char segment_bytes[JOURNAL_SEGMENT_MAX_BYTES];
+    char store_bytes[JOURNAL_SEGMENT_MAX_BYTES];
+    struct journal_segment segment;
+    struct journal_commit commit;
+    struct layout layout;
+    const struct recovery_config *config;
+    struct recovery_report *report;
+    struct failure *failure;
+};
+
+uint64_t journal_ample_bytes(uint64_t memory_bytes)
+{
+    return round_up(memory_bytes / 4 + memory_bytes / 100 + JOURNAL_MIN_BYTES, MIB);
+}
+
+static int explain(const struct recovery *recovery, const struct store *store, int error)
+{
+    if (!error)
+        return 0;
+    return fail(recovery->failure, -error, "cannot recover from the journal %s: %s: %s; nothing is lost, so try again",
+                recovery->config->journal->name, store->name, strerror(-error));
+}
+
+static int run(const struct recovery *recovery, struct store *store, enum store_op op, struct span bytes, void *buffer)
+{
+    return explain(recovery, store,
+                   store_run(recovery->config->driver, store, op, bytes.start, bytes.end - bytes.start, buffer));
+}
+
+static int flush(const struct recovery *recovery, struct store *store)
+{
+    return run(recovery, store, STORE_FLUSH, (struct span){0}, NULL);
+}
+
+static int flush_stores(const struct recovery *recovery)
+{
+    int error = 0;
+    for (unsigned member = 0; member < recovery->config->store_count && !error; member++)
+        error = flush(recovery, recovery->config->stores[member]);
+    return error;
+}
+
+/* Writes the first block of segment_bytes to the journal, durably. */
+static int put_block(struct recovery *recovery, uint64_t offset)
+{
+    struct store *journal = recovery->config->journal;
+    int error = run(recovery, journal, STORE_WRITE, (struct span){offset, offset + JOURNAL_BLOCK_BYTES},
+                    recovery->segment_bytes);
+    return error ? error : flush(recovery, journal);
+}
+
+static struct store_job page_job(const struct recovery *recovery, enum store_op op, uint64_t page, void *buffer)
+{
+    struct place place = layout_locate(&recovery->layout, page * FRAME_BYTES);
+    return (struct store_job){
+        .store = recovery->config->stores[place.member],
+        .io = {.op = op, .offset = place.offset, .length = MIN(FRAME_BYTES, place.run_bytes)},
+        .buffer = buffer,
+    };
+}
+
+static int run_jobs(const struct recovery *recovery, struct store_job *jobs, size_t count)
+{
+    if (!store_run_jobs(recovery->config->driver, jobs, count))
+        return 0;
+    while (!jobs->io.error)
+        jobs++;
+    return explain(recovery, jobs->store, jobs->io.error);
+}
+
+/* Every sector is as the epoch found it or as it leaves it, unless something else has written to the stores. */
+static int check_witnesses(struct recovery *recovery)
+{
+    for (uint32_t index = 0; index < recovery->segment.count; index++) {
+        const struct journal_witness *witness = &recovery->segment.witnesses[index];
+        struct store_job job =
+            page_job(recovery, STORE_READ, witness->page, memset(recovery->store_bytes, 0, FRAME_BYTES));
+        int error = run_jobs(recovery, &job, 1);
+        if (error)
+            return error;
+        for (size_t sector = 0; sector < SECTORS_PER_PAGE; sector++) {
+            uint32_t hash = journal_hash_sector(recovery->store_bytes + sector * SECTOR_BYTES);
+            if (hash != witness->before[sector] && hash != witness->after[sector])
+                return fail(recovery->failure, ESTALE,
+                            "cannot replay the journal %s: %s has been written to since, without it; set the journal "
+                            "aside to keep the disk as it is, or replay it anyway with \"weir recover --force\"",
+                            recovery->config->journal->name, job.store->name);
+        }
+    }
+    return 0;
+}
+
+static int check_segment(struct recovery *recovery)
+{
+    return recovery->segment.kind == SEGMENT_WITNESSES && !recovery->config->force ? check_witnesses(recovery) : 0;
+}
+
+static int zero_member(struct recovery *recovery, struct store *store, struct span bytes, bool keep_allocated)
+{
+    bool writes_data = false;
+    memset(recovery->store_bytes, 0, sizeof recovery->store_bytes);
+    while (bytes.start < bytes.end) {
+        uint64_t length = MIN(bytes.end - bytes.start, writes_data ? sizeof recovery->store_bytes : ZERO_PIECE_BYTES);
+        struct store_job job = {
+            .store = store,
+            .io = {.op = STORE_ZERO, .keep_allocated = keep_allocated, .offset = bytes.start, .length = length}};
+        int error = writes_data ? store_run(recovery->config->driver, store, STORE_WRITE, bytes.start, length,
+                                            recovery->store_bytes)
+                                : store_run_jobs(recovery->config->driver, &job, 1);
+        if (error == -EOPNOTSUPP && !writes_data)
+            writes_data = true;
+        else if (error)
+            return explain(recovery, store, error);
+        else
+            bytes.start += length;
+    }
+    return 0;
+}
+
+static int replay_ranges(struct recovery *recovery)
+{
+    const struct layout *layout = &recovery->layout;
+    int error = 0;
+    for (uint32_t index = 0; index < recovery->segment.count; index++) {
+        const struct journal_range *range = &recovery->segment.ranges[index];
+        /* Such a trim promises nothing about the bytes. */
+        if (range->kind == RANGE_TRIM)
+            continue;
+        for (unsigned member = 0; member < layout->member_count && !error; member++) {
+            struct span bytes = {layout_bytes_before(layout, member, range->first_page * FRAME_BYTES),
+                                 layout_bytes_before(layout, member, range->end_page * FRAME_BYTES)};
+            error = zero_member(recovery, recovery->config->stores[member], bytes, range->kind == RANGE_ZERO_ALLOCATED);
+            recovery->report->zeroed_bytes += bytes.end - bytes.start;
+        }
+    }
+    return error;
+}
+
+/* Pages are written whole, whatever the store's sector size, so one that the journal holds in part is read first. */
+static int replay_pages(struct recovery *recovery)
+{
+    const struct journal_segment *segment = &recovery->segment;
+    struct store_job jobs[JOURNAL_SEGMENT_MAX_PAGES];
+    size_t reads = 0;
+    for (size_t index = 0; index < segment->count; index++)
+        if (segment->pages[index].sectors != ALL_SECTORS)
+            jobs[reads++] =
+                page_job(recovery, STORE_READ, segment->pages[index].page, recovery->store_bytes + index * FRAME_BYTES);
+    int error = run_jobs(recovery, jobs, reads);
+    if (error)
+        return error;
+
+    for (size_t index = 0; index < segment->count; index++) {
+        char *page = recovery->store_bytes + index * FRAME_BYTES;
+        sectors_copy(page, recovery->segment_bytes + (index + 1) * FRAME_BYTES, segment->pages[index].sectors);
+        jobs[index] = page_job(recovery, STORE_WRITE, segment->pages[index].page, page);
+        recovery->report->data_bytes += jobs[index].io.length;
+    }
+    return run_jobs(recovery, jobs, segment->count);
+}
+
+static int replay_segment(struct recovery *recovery)
+{
+    if (recovery->segment.kind == SEGMENT_RANGES)
+        return replay_ranges(recovery);
+    return recovery->segment.kind == SEGMENT_PAGES ? replay_pages(recovery) : 0;
+}
+
+static int refuse_damage(const struct recovery *recovery, uint64_t offset)
+{
+    return fail(recovery->failure, EBADMSG,
+                "cannot replay the journal %s: it is damaged at byte %ju, and the disk may hold only part of its last "
+                "epoch; restore the journal, or set it aside and check the file system",
+                recovery->config->journal->name, (uintmax_t)offset);
+}
+
+static int walk_segments(struct recovery *recovery, int (*visit)(struct recovery *recovery))
+{
+    struct store *journal = recovery->config->journal;
+    uint64_t end = recovery->commit.end_bytes, disk_pages = divide_up(recovery->layout.size_bytes, FRAME_BYTES);
+    if (end > journal->size_bytes || end % JOURNAL_BLOCK_BYTES)
+        return refuse_damage(recovery, MIN(end, journal->size_bytes));
+    for (uint64_t offset = JOURNAL_SEGMENTS_AT; offset < end; offset += journal_segment_bytes(&recovery->segment)) {
+        uint64_t length = MIN(end - offset, JOURNAL_SEGMENT_MAX_BYTES);
+        int error = run(recovery, journal, STORE_READ, (struct span){offset, offset + length}, recovery->segment_bytes);
+        if (error)
+            return error;
+        if (!journal_decode_segment(recovery->segment_bytes, length, &recovery->segment, &recovery->commit.stamp,
+                                    offset, disk_pages))
+            return refuse_damage(recovery, offset);
+        error = visit(recovery);
+        if (error)
+            return error;
+    }
+    return 0;
+}
+
+static int replay(struct recovery *recovery)
+{
+    const struct recovery_config *config = recovery->config;
+    if (config->read_only)
+        return fail(recovery->failure, EROFS,
+                    "cannot open %s read-only: its journal %s has still to be replayed; run \"weir recover\" first",
+                    config->stores[0]->name, config->journal->name);
+    /* The commit may have been seen only in the journal's own cache, and must outlast a second power cut. */
+    int error = walk_segments(recovery, check_segment);
+    error = error ? error : flush(recovery, config->journal);
+    error = error ? error : walk_segments(recovery, replay_segment);
+    error = error ? error : flush_stores(recovery);
+    recovery->report->replayed = !error;
+    return error;
+}
+
+static struct journal_header header_for(const struct recovery *recovery)
+{
+    struct journal_header header = {
+        .version = JOURNAL_VERSION,
+        .member_count = recovery->layout.member_count,
+        .size_bytes = recovery->layout.size_bytes,
+        .stripe_bytes = recovery->layout.member_count > 1 ? recovery->layout.stripe_bytes : 0,
+        .identity = journal_identity_of(recovery->config->identity),
+    };
+    (void)snprintf(header.name, sizeof header.name, "%s", recovery->config->identity);
+    return header;
+}
+
+static int check_header(const struct recovery *recovery, bool is_committed)
+{
+    const struct recovery_config *config = recovery->config;
+    const char *name = config->journal->name;
+    struct journal_header found, ours = header_for(recovery);
+    enum journal_header_status status = journal_decode_header(recovery->segment_bytes, &found);
+    if (status == HEADER_FOREIGN)
+        return fail(recovery->failure, EMEDIUMTYPE,
+                    "cannot use %s as a journal: it holds other data; give one whose first 128 KiB are zeroes", name);
+    if (status == HEADER_NEWER)
+        return fail(recovery->failure, EPROTO,
+                    "cannot read the journal %s: it has format version %u, and this Weir knows only up to %d; upgrade",
+                    name, found.version, JOURNAL_VERSION);
+    if (status == HEADER_DAMAGED)
+        return refuse_damage(recovery, 0);
+    if (found.identity != ours.identity && !config->may_have_moved && !config->force)
+        return fail(recovery->failure, EMEDIUMTYPE,
+                    "cannot use the journal %s: it belongs to another disk, %s; if that is this one under a new name, "
+                    "run \"weir recover --force\"",
+                    name, found.name);
+    if (is_committed && (found.size_bytes != ours.size_bytes || found.member_count != ours.member_count ||
+                         found.stripe_bytes != ours.stripe_bytes))
+        return fail(recovery->failure, EMEDIUMTYPE,
+                    "cannot replay the journal %s: it belongs to another disk, of %ju bytes on %u store(s); give the "
+                    "stores as they were",
+                    name, (uintmax_t)found.size_bytes, found.member_count);
+    return 0;
+}
+
+static int check_room(const struct recovery *recovery)
+{
+    const struct store *journal = recovery->config->journal;
+    if (journal->size_bytes < JOURNAL_MIN_BYTES)
+        return fail(recovery->failure, ENOSPC, "cannot use %s as a journal: it has %s, and needs at least %s",
+                    journal->name, units_format_size(journal->size_bytes).text,
+                    units_format_size(JOURNAL_MIN_BYTES).text);
+    if (journal->max_io_bytes < 2 * JOURNAL_BLOCK_BYTES)
+        return fail(recovery->failure, ENOSPC, "cannot use %s as a journal: it must take writes of 8 KiB",
+                    journal->name);
+    return 0;
+}
+
+static bool is_blank(const char *bytes, uint64_t length)
+{
+    return !*bytes && !memcmp(bytes, bytes + 1, length - 1);
+}
+
+static int recover(struct recovery *recovery)
+{
+    const struct recovery_config *config = recovery->config;
+    uint64_t length = MIN(config->journal->size_bytes, sizeof recovery->segment_bytes);
+    int error = run(recovery, config->journal, STORE_READ, (struct span){0, length}, recovery->segment_bytes);
+    if (error)
+        return error;
+    bool blank = is_blank(recovery->segment_bytes, length);
+    bool is_committed = journal_decode_state(recovery->segment_bytes + JOURNAL_STATE_AT, &recovery->commit);
+    error = blank ? 0 : check_header(recovery, is_committed);
+    if (!error && (config->adopt || !blank) && !is_committed)
+        error = check_room(recovery);
+    if (!error && is_committed)
+        error = replay(recovery);
+    if (error || config->read_only || (blank && !config->adopt))
+        return error;
+
+    /* Even a journal that reads as retired may not be so durably. A blank one gets its header before anything else. */
+    if (!blank) {
+        journal_encode_state(recovery->segment_bytes, NULL);
+        error = put_block(recovery, JOURNAL_STATE_AT);
+    }
+    if (error || (!config->adopt && !config->force))
+        return error;
+    struct journal_header header = header_for(recovery);
+    journal_encode_header(recovery->segment_bytes, &header);
+    error = check_room(recovery);
+    error = error ? error : put_block(recovery, 0);
+    /* The first epoch builds on what the stores show now. */
+    return error ? error : flush_stores(recovery);
+}
+
+int journal_recover(const struct recovery_config *config, struct recovery_report *report, struct failure *failure)
+{
+    *report = (struct recovery_report){0};
+    /* On the stack, so that a simulated power cut, which never returns, leaks nothing. */
+    struct recovery recovery = {.config = config, .report = report, .failure = failure};
+    uint64_t member_bytes[LAYOUT_MAX_MEMBERS];
+    for (unsigned member = 0; member < config->store_count; member++)
+        member_bytes[member] = config->stores[member]->size_bytes;
+    layout_init(&recovery.layout, member_bytes, config->store_count, config->stripe_bytes);
+    return recover(&recovery);
+}
