@@ -31,12 +31,16 @@ static inline uint32_t index_bucket(uint64_t page, uint32_t bucket_count)
     return bucket < bucket_count ? bucket : bucket & mask >> 1;
 }
 
+static inline const _Atomic uint32_t *index_head(const struct arena *arena, uint64_t page)
+{
+    uint32_t count = atomic_load_explicit(&arena->header->bucket_count, memory_order_relaxed);
+    return &arena->buckets[index_bucket(page, (uint32_t)clamp(count, INDEX_MIN_BUCKETS, arena->max_buckets))];
+}
+
 /* The chain that holds the page's frames, among others. Both return NO_FRAME at its end. */
 static inline uint32_t index_first(const struct arena *arena, uint64_t page)
 {
-    uint32_t count = atomic_load_explicit(&arena->header->bucket_count, memory_order_relaxed);
-    count = (uint32_t)clamp(count, INDEX_MIN_BUCKETS, arena->max_buckets);
-    return atomic_load_explicit(&arena->buckets[index_bucket(page, count)], memory_order_relaxed) - 1;
+    return atomic_load_explicit(index_head(arena, page), memory_order_relaxed) - 1;
 }
 
 static inline uint32_t index_next(const struct arena *arena, uint32_t frame)

@@ -3,6 +3,9 @@
 /* The active queue may hold this share of the frames; the rest is where a page proves that it is used again. */
 enum { ACTIVE_PERCENT = 80 };
 
+/* One miss ages at most this many active frames, so that it stays quick when all of them are in use. */
+enum { MAX_AGING_STEPS = 64 };
+
 void pageout_init(struct pageout *pageout, struct frame_use *uses)
 {
     pageout->uses = uses;
@@ -73,11 +76,12 @@ void pageout_wash(struct pageout *pageout, uint32_t frame)
     move(pageout, frame, QUEUE_WASHING);
 }
 
-/* Moves one frame from the active queue, which is not empty, to the inactive one: the first that has gone unused. */
+/* Moves one frame from the active queue, which is not empty, to the inactive one: an unused one, if it finds one soon.
+ */
 static void deactivate(struct pageout *pageout)
 {
     struct frame_list *active = &pageout->queues[QUEUE_ACTIVE];
-    for (uint64_t steps = (uint64_t)active->count * MAX_REFERENCES; steps; steps--) {
+    for (int steps = 0; steps < MAX_AGING_STEPS; steps++) {
         struct frame_use *use = &pageout->uses[active->first];
         uint8_t references = references_of(use);
         if (!references)

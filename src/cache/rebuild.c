@@ -42,17 +42,15 @@ static bool survives_rivals(struct cache *cache, uint32_t frame)
     const struct descriptor *descriptors = cache->arena.descriptors;
     uint64_t page = cache_tag(cache, frame).page;
     for (uint32_t rival = index_first(&cache->arena, page); rival != NO_FRAME;) {
-        if (cache_tag(cache, rival).page != page) {
-            rival = index_next(&cache->arena, rival);
-        } else if (descriptors[rival].sequence > descriptors[frame].sequence) {
-            if (!supersede(cache, frame, descriptors[rival].epoch))
-                return false;
-            rival = index_next(&cache->arena, rival);
-        } else if (supersede(cache, rival, descriptors[frame].epoch)) {
-            rival = index_next(&cache->arena, rival);
-        } else {
+        bool is_rival = cache_tag(cache, rival).page == page;
+        bool is_newer = descriptors[rival].sequence > descriptors[frame].sequence;
+        if (is_rival && is_newer && !supersede(cache, frame, descriptors[rival].epoch))
+            return false;
+        if (is_rival && !is_newer && !supersede(cache, rival, descriptors[frame].epoch)) {
             index_remove(&cache->index, rival);
             rival = index_first(&cache->arena, page);
+        } else {
+            rival = index_next(&cache->arena, rival);
         }
     }
     return true;

@@ -56,8 +56,8 @@ struct disk_config {
 int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_bytes, struct failure *failure);
 
 /* Serves whatever the arena holds: nothing if it is new, or else all that an earlier worker acknowledged.
- * `disk` is set before the first store to the arena, and is NULL after a failure. */
-int disk_open(const struct disk_config *config, struct disk **disk, struct failure *failure);
+ * `result` is set before the first store to the arena, and is NULL after a failure. */
+int disk_open(const struct disk_config *config, struct disk **result, struct failure *failure);
 
 /*
  * Writes nothing and forgets parked requests; the arena keeps its contents. Close the stores first, so that none of
@@ -111,7 +111,7 @@ struct disk_request {
         TAILQ_ENTRY(disk_request) link;
         uint64_t done_bytes, segment_start, ticket_ns, failing_since_ns, retry_ns, uncached_end;
         uint32_t segment;
-        bool missed, advised;
+        bool missed, advised, has_leave;
     } progress;
 };
 
@@ -142,6 +142,12 @@ struct disk_pins {
  * DISK_READ for the rest. The range is inside the disk. Between calls the caller may append segments of its own.
  */
 size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_pins *pins);
+
+/*
+ * A hint that reads at these offsets, which may be anything, are about to come. Their lookups then wait for memory
+ * together instead of one after another. It takes no lock.
+ */
+void disk_expect_reads(struct disk *disk, const uint64_t *offsets, size_t count);
 
 /* Releases every frame, and sets both counts to 0. */
 void disk_unpin(struct disk *disk, struct disk_pins *pins);

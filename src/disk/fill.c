@@ -104,7 +104,7 @@ static void finish(struct port_io *port_io, uint64_t now_ns)
         record->errors++;
         retry_waiters(disk, fill, now_ns);
         if (fill->purpose == FILL_FOR_WRITEBACK)
-            device_fail(&disk->writeback.devices[fill->member], error, now_ns);
+            device_fail_to_read(&disk->writeback.devices[fill->member], error, now_ns);
     } else {
         record->bytes += port_io->io.length;
         copy_in(fill);

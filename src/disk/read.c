@@ -102,6 +102,20 @@ enum step read_step(struct disk *disk, struct disk_request *request, uint64_t no
     return STEP_ENDED;
 }
 
+void disk_expect_reads(struct disk *disk, const uint64_t *offsets, size_t count)
+{
+    const struct arena *arena = &disk->cache.arena;
+    for (size_t at = 0; at < count; at++)
+        __builtin_prefetch((const void *)index_head(arena, offsets[at] / FRAME_BYTES));
+    for (size_t at = 0; at < count; at++) {
+        uint32_t frame = index_first(arena, offsets[at] / FRAME_BYTES);
+        if (frame >= arena->capacity_frames)
+            continue;
+        __builtin_prefetch(&arena->descriptors[frame]);
+        __builtin_prefetch(cache_use(&disk->cache, frame));
+    }
+}
+
 static void append(struct disk_pins *pins, const char *bytes, size_t length, bool may_merge)
 {
     struct iovec *last = may_merge ? &pins->segments[pins->segment_count - 1] : NULL;

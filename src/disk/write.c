@@ -19,6 +19,9 @@ static uint8_t split_sectors(struct piece piece)
 
 static bool must_wait_to_dirty(const struct disk *disk, const struct disk_request *request, uint64_t now_ns)
 {
+    /* It has had its turn, and then needed a read. Waiting again could see that page evicted, time after time. */
+    if (request->progress.has_leave)
+        return !writeback_has_room(&disk->writeback);
     if (request != disk->admitted && !TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]))
         return true;
     return writeback_admits_at_ns(&disk->writeback) > now_ns;
@@ -69,8 +72,10 @@ enum step write_piece(struct disk *disk, struct disk_request *request, const voi
     if (disk_has_store(disk) && (is_new || retains || !cache_use(cache, frame)->stage) &&
         must_wait_to_dirty(disk, request, now_ns))
         return request_park(disk, request, WAIT_THROTTLE);
-    if (!zeroed && split_sectors(piece) & ~(is_new ? 0 : cache_tag(cache, frame).valid))
+    if (!zeroed && split_sectors(piece) & ~(is_new ? 0 : cache_tag(cache, frame).valid)) {
+        request->progress.has_leave = true;
         return fill_await(disk, request, piece.page, now_ns);
+    }
 
     if (is_new)
         frame = cache_add(cache, piece.page, zeroed, now_ns);
@@ -85,6 +90,7 @@ enum step write_piece(struct disk *disk, struct disk_request *request, const voi
         writeback_dirtied(&disk->writeback, frame, now_ns);
     request->progress.done_bytes += piece.length;
     request->progress.failing_since_ns = 0;
+    request->progress.has_leave = false;
     return STEP_AGAIN;
 }
 

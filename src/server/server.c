@@ -12,13 +12,16 @@
 /* No signal that arrives in ordinary use may end the process while it holds unwritten data. Returns a signalfd. */
 static int take_signals(void)
 {
-    (void)signal(SIGPIPE, SIG_IGN);
-    (void)signal(SIGXFSZ, SIG_IGN);
+    static const int ignored[] = {SIGPIPE, SIGXFSZ, SIGUSR1, SIGUSR2, SIGALRM};
+    for (size_t at = 0; at < sizeof ignored / sizeof *ignored; at++)
+        (void)signal(ignored[at], SIG_IGN);
 
     sigset_t stopping;
     sigemptyset(&stopping);
     sigaddset(&stopping, SIGTERM);
     sigaddset(&stopping, SIGINT);
+    sigaddset(&stopping, SIGQUIT);
+    sigaddset(&stopping, SIGXCPU);
     struct sigaction hangup;
     if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* not under nohup */
         sigaddset(&stopping, SIGHUP);

@@ -22,6 +22,7 @@ static const char *check_device(const struct writeback *writeback, const struct 
     const char *broken = check_list(writeback, &device->unsent, STAGE_UNSENT);
     broken = broken ? broken : check_list(writeback, &device->written, STAGE_WRITTEN);
     broken = broken ? broken : check_list(writeback, &device->flushing, STAGE_FLUSHING);
+    broken = broken ? broken : check_list(writeback, &device->suspect, STAGE_SUSPECT);
     if (broken)
         return broken;
     if ((device->written.count && device->written_oldest_ns == NEVER_NS) ||
@@ -42,7 +43,8 @@ const char *writeback_check(const struct writeback *writeback)
         const char *broken = check_device(writeback, device);
         if (broken)
             return broken;
-        staged += device->unsent.count + device->writing_frames + device->written.count + device->flushing.count;
+        staged += device->unsent.count + device->writing_frames + device->written.count + device->flushing.count +
+                  device->suspect.count;
     }
     const struct cache *cache = writeback->cache;
     for (uint32_t frame = 0; frame < cache->pool.touched; frame++) {

@@ -5,14 +5,16 @@
 /* Written data is flushed at least this soon, however little there is. */
 #define FLUSH_WITHIN_NS SECOND_NS
 
+enum { MAX_NARROWING = 8 };
+
 void device_init(struct device *device, struct writeback *writeback, struct store *store, unsigned member)
 {
     device->writeback = writeback;
     device->store = store;
     device->member = member;
     frame_list_init(&device->unsent, writeback->cache->pool.uses, WRITEBACK_CHAIN);
-    device->written = device->flushing = device->unsent;
-    device->written_oldest_ns = device->flushing_oldest_ns = NEVER_NS;
+    device->written = device->flushing = device->suspect = device->unsent;
+    device->written_oldest_ns = device->flushing_oldest_ns = device->suspect_oldest_ns = NEVER_NS;
 }
 
 struct frame_list *device_list(struct device *device, enum stage stage)
@@ -24,6 +26,8 @@ struct frame_list *device_list(struct device *device, enum stage stage)
         return &device->written;
     case STAGE_FLUSHING:
         return &device->flushing;
+    case STAGE_SUSPECT:
+        return &device->suspect;
     default:
         return NULL;
     }
@@ -36,7 +40,7 @@ static uint64_t oldest_unsent_frame_ns(const struct device *device)
 
 uint64_t device_oldest_unwritten_ns(const struct device *device)
 {
-    uint64_t oldest = oldest_unsent_frame_ns(device);
+    uint64_t oldest = MIN(oldest_unsent_frame_ns(device), device->suspect_oldest_ns);
     FOR_EACH_BUSY_TRANSFER (index, device)
         oldest = MIN(oldest, device->transfers[index].oldest_ns);
     const struct ranges *ranges = &device->writeback->cache->ranges;
@@ -107,7 +111,8 @@ static void redo_ranges(struct device *device)
     device->written_ranges = 0;
 }
 
-void device_fail(struct device *device, int error, uint64_t now_ns)
+/* Everything that is not durable goes back to UNSENT, to be written again after a pause. */
+static void fail_device(struct device *device, int error, uint64_t now_ns)
 {
     struct writeback *writeback = device->writeback;
     writeback->barrier_ns = writeback_stamp(writeback, now_ns);
@@ -121,6 +126,41 @@ void device_fail(struct device *device, int error, uint64_t now_ns)
 
     device->flushed_since_failure = false;
     health_fail(&device->health, writeback, device->store, error, now_ns);
+}
+
+void device_fail_to_read(struct device *device, int error, uint64_t now_ns)
+{
+    uint64_t oldest_ns = device_oldest_ns(device);
+    if (oldest_ns == NEVER_NS)
+        return;
+    device->redo_through_ns = MAX(device->redo_through_ns, oldest_ns);
+    device->flushed_since_failure = false;
+    health_fail(&device->health, device->writeback, device->store, error, now_ns);
+}
+
+static void set_aside(struct device *device, const struct transfer *transfer)
+{
+    struct range_part *part = transfer->range == NO_RANGE ? NULL : &device->ranges[transfer->range];
+    uint64_t stamp_ns = part ? part->oldest_ns : transfer->oldest_ns;
+    if (part)
+        part->is_suspect = true;
+    if (!transfer->doomed)
+        device->narrowing = MIN(device->narrowing + 1, MAX_NARROWING);
+    device->suspect_oldest_ns = MIN(device->suspect_oldest_ns, stamp_ns);
+    device->redo_through_ns = MAX(device->redo_through_ns, stamp_ns);
+}
+
+bool device_retry_suspects(struct device *device, uint64_t now_ns)
+{
+    if (device->suspect_oldest_ns == NEVER_NS)
+        return false;
+    device->writeback->barrier_ns = writeback_stamp(device->writeback, now_ns);
+    redo_list(device, &device->suspect, device->suspect_oldest_ns);
+    for (struct range_part *part = device->ranges; part < device->ranges + RANGE_SLOTS; part++)
+        part->is_suspect = false;
+    device->suspect_oldest_ns = NEVER_NS;
+    device->sweep_count = device->sweep_next = 0;
+    return true;
 }
 
 static void note_written(struct device *device, uint64_t stamp_ns, uint64_t now_ns)
@@ -139,7 +179,10 @@ static void finish_frames(struct device *device, const struct transfer *transfer
         /* A frame that was superseded meanwhile has left the pipeline. */
         if (use->stage == STAGE_WRITING) {
             device->writing_frames--;
-            if (transfer->doomed) {
+            if (transfer->port_io.io.error) {
+                use->stage = STAGE_SUSPECT;
+                frame_list_insert(&device->suspect, frame, NO_FRAME);
+            } else if (transfer->doomed) {
                 redo_frame(device, frame, transfer->oldest_ns);
             } else {
                 use->stage = STAGE_WRITTEN;
@@ -189,10 +232,13 @@ static void finish_transfer(struct port_io *port_io, uint64_t now_ns)
         device->writes++;
         device->written_bytes += io->error ? 0 : io->length;
     }
-    if (io->error == -EOPNOTSUPP && io->op != STORE_WRITE)
+    /* A trim is only a hint, and if its failure lost anything else, the next flush will say so. */
+    if (io->error == -EOPNOTSUPP && io->op != STORE_WRITE) {
         note_refusal(device, transfer);
-    else if (io->error)
-        device_fail(device, io->error, now_ns);
+    } else if (io->error && io->op != STORE_TRIM) {
+        set_aside(device, transfer);
+        fail_device(device, io->error, now_ns);
+    }
 
     device->busy_transfers &= ~(UINT64_C(1) << (transfer - device->transfers));
     if (transfer->range == NO_RANGE)
@@ -229,12 +275,16 @@ static void finish_flush(struct port_io *port_io, uint64_t now_ns)
     device->flush_in_flight = false;
     device->flushes++;
     if (port_io->io.error) {
-        device_fail(device, port_io->io.error, now_ns);
+        fail_device(device, port_io->io.error, now_ns);
         return;
     }
     /* A failure meanwhile has taken back all that this flush covered. */
-    device->flushed_since_failure |= device->flushing_oldest_ns != NEVER_NS;
+    if (device->flushing_oldest_ns == NEVER_NS)
+        return;
     device->flushing_oldest_ns = NEVER_NS;
+    device->flushed_since_failure = true;
+    device->narrowing = 0;
+    device_retry_suspects(device, now_ns);
 
     /* Oldest record first, frames last: a rebuild must never find a record without the later writes over it. */
     for (uint32_t at = 0; at < cache->ranges.count;) {

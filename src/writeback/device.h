@@ -3,7 +3,11 @@
  *
  *   UNSENT --> WRITING --> WRITTEN --> FLUSHING --> durable
  *      ^----------+-----------+-----------'   after any failure of the store
+ *      '------ SUSPECT <-- the operation that failed
  *
+ * What failed is set aside until the rest has had a chance to become durable, so one bad sector holds only itself back.
+ *
+
  * Each write has a *stamp*: a time, made unique. What a flush waits for is that no stage holds a stamp before its own.
  * A stamp travels with the operation, not the frame, so a page that is written again cannot hold an earlier flush up.
  */
@@ -14,7 +18,7 @@
 #include "writeback/pacing.h"
 #include "writeback/port.h"
 
-enum stage { STAGE_NONE, STAGE_UNSENT, STAGE_WRITING, STAGE_WRITTEN, STAGE_FLUSHING };
+enum stage { STAGE_NONE, STAGE_UNSENT, STAGE_WRITING, STAGE_WRITTEN, STAGE_FLUSHING, STAGE_SUSPECT };
 
 enum {
     DEVICE_TRANSFERS = 64,
@@ -40,6 +44,7 @@ struct range_part {
     uint64_t sent_to, oldest_ns;
     uint32_t in_flight;
     enum stage stage;
+    bool is_suspect;
 };
 
 struct device {
@@ -47,9 +52,9 @@ struct device {
     struct store *store;
     unsigned member;
 
-    struct frame_list unsent, written, flushing; /* `unsent` is in the order of its stamps */
+    struct frame_list unsent, written, flushing, suspect; /* `unsent` is in the order of its stamps */
     uint32_t writing_frames, written_ranges;
-    uint64_t written_oldest_ns, flushing_oldest_ns; /* stamps, or NEVER_NS when the stage is empty */
+    uint64_t written_oldest_ns, flushing_oldest_ns, suspect_oldest_ns; /* stamps, or NEVER_NS when the stage is empty */
     uint64_t flush_due_ns;
     struct port_io flush;
     bool flush_in_flight;
@@ -61,6 +66,7 @@ struct device {
     struct health health; /* it recovers once all that a failure undid is durable */
     uint64_t redo_through_ns;
     bool flushed_since_failure;
+    unsigned narrowing; /* writes are halved this many times, to close in on what fails */
 
     uint64_t writes, written_bytes, flushes;
 
@@ -73,8 +79,8 @@ struct device {
     struct transfer transfers[DEVICE_TRANSFERS];
 };
 
-#define FOR_EACH_BUSY_TRANSFER(index, device)                                                                      \
-    for (uint64_t rest = (device)->busy_transfers, index; rest && (index = (uint64_t)__builtin_ctzll(rest), true); \
+#define FOR_EACH_BUSY_TRANSFER(index, device)                                                                          \
+    for (uint64_t rest = (device)->busy_transfers, (index); rest && ((index) = (uint64_t)__builtin_ctzll(rest), true); \
          rest &= rest - 1)
 
 void device_init(struct device *device, struct writeback *writeback, struct store *store, unsigned member);
@@ -96,8 +102,11 @@ void device_send(struct transfer *transfer, uint64_t now_ns);
 /* Sends a store flush if one is worth it. Returns when to ask again. */
 uint64_t device_flush(struct device *device, uint64_t now_ns);
 
-/* Everything that is not durable goes back to UNSENT, to be written again after a pause. */
-void device_fail(struct device *device, int error, uint64_t now_ns);
+/* What was set aside after a failure becomes unsent again. Returns whether there was any. */
+bool device_retry_suspects(struct device *device, uint64_t now_ns);
+
+/* A frame could not be completed from the store, so it cannot be written yet. */
+void device_fail_to_read(struct device *device, int error, uint64_t now_ns);
 
 /* Notices a store that has stopped answering, or has caught up. Returns when to ask again. */
 uint64_t device_watch(struct device *device, uint64_t now_ns);

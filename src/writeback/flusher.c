@@ -142,11 +142,9 @@ static bool send_next(struct device *device, uint64_t write_bytes, bool *may_res
     return send_from_sweep(device, write_bytes, may_resweep, now_ns) || flusher_send_range(device, write_bytes, now_ns);
 }
 
-uint64_t flusher_run(struct device *device, uint64_t now_ns)
+static uint64_t send_due(struct device *device, uint64_t now_ns)
 {
     struct writeback *writeback = device->writeback;
-    if (now_ns < device->health.retry_ns)
-        return device->health.retry_ns;
     for (bool may_resweep = true; has_work(device);) {
         bool capped = is_capped(device);
         if (capped && now_ns < device->pacer.rate_allows_ns)
@@ -158,7 +156,8 @@ uint64_t flusher_run(struct device *device, uint64_t now_ns)
             break;
         if (capped)
             write_bytes = clamp(writeback->config.max_rate / (SECOND_NS / RATE_GRAIN_NS), FRAME_BYTES, write_bytes);
-        write_bytes = round_down(MIN(write_bytes, device->store->max_io_bytes), FRAME_BYTES);
+        write_bytes = MIN(write_bytes, device->store->max_io_bytes) >> device->narrowing;
+        write_bytes = MAX(round_down(write_bytes, FRAME_BYTES), FRAME_BYTES);
 
         uint64_t before_bytes = device->pacer.in_flight_bytes;
         if (!send_next(device, write_bytes, &may_resweep, now_ns))
@@ -169,4 +168,15 @@ uint64_t flusher_run(struct device *device, uint64_t now_ns)
         writeback_check_marks(writeback);
     }
     return NEVER_NS;
+}
+
+uint64_t flusher_run(struct device *device, uint64_t now_ns)
+{
+    if (now_ns < device->health.retry_ns)
+        return device->health.retry_ns;
+    uint64_t next_ns = send_due(device, now_ns);
+    bool is_idle = next_ns == NEVER_NS && !device->busy_transfers && device->written_oldest_ns == NEVER_NS &&
+                   device->flushing_oldest_ns == NEVER_NS;
+    /* The barrier has moved, and the tickets must follow it before the suspects go. */
+    return is_idle && device_retry_suspects(device, now_ns) ? now_ns : next_ns;
 }

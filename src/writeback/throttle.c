@@ -5,6 +5,9 @@
 /* However wrong the measured rate, a writer is looked at again this soon; the limit still holds it. */
 #define MAX_DELAY_NS (50 * MILLISECOND_NS)
 
+/* Marking what one store flush covers as clean is a single step under the lock, of about a millisecond at this size. */
+enum { MAX_FLUSH_FRAMES = 16384 };
+
 struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t memory_frames, uint32_t dirty_frames,
                                   bool spills)
 {
@@ -18,7 +21,7 @@ struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t mem
         .high_frames = limit - MIN(limit - 1, 6 * eighth),
         .throttle_frames = limit - MIN(limit - 1, 4 * eighth),
         .limit_frames = limit,
-        .flush_frames = MAX(1, eighth / 2),
+        .flush_frames = (uint32_t)clamp(eighth / 2, 1, MAX_FLUSH_FRAMES),
     };
 }
 

@@ -116,10 +116,14 @@ void writeback_close(struct writeback *writeback)
     free(writeback->devices);
 }
 
+bool writeback_has_room(const struct writeback *writeback)
+{
+    return !writeback->epochs || !epochs_are_full(writeback->epochs);
+}
+
 uint64_t writeback_admits_at_ns(const struct writeback *writeback)
 {
-    if (writeback->dirty_frames >= writeback->marks.limit_frames ||
-        (writeback->epochs && epochs_are_full(writeback->epochs)))
+    if (writeback->dirty_frames >= writeback->marks.limit_frames || !writeback_has_room(writeback))
         return NEVER_NS;
     if (writeback->dirty_frames <= writeback->marks.throttle_frames)
         return 0;

@@ -58,6 +58,9 @@ static inline uint64_t writeback_retry_period_ns(const struct writeback *writeba
     return clamp(writeback->config.store_timeout_ns / 8, MILLISECOND_NS, SECOND_NS);
 }
 
+/* False only while the open epoch is as large as the journal, which no writer may pass. */
+bool writeback_has_room(const struct writeback *writeback);
+
 /* When a writer may dirty another frame: a time, or NEVER_NS until some have been cleaned. */
 uint64_t writeback_admits_at_ns(const struct writeback *writeback);
 

@@ -59,7 +59,8 @@ bool flusher_send_range(struct device *device, uint64_t write_bytes, uint64_t no
     const struct ranges *ranges = &device->writeback->cache->ranges;
     for (uint32_t at = 0; at < ranges->count && in_flight < MAX_PIECES_IN_FLIGHT; at++) {
         const struct range_part *part = &device->ranges[ranges->slots[at]];
-        if (part->stage == STAGE_UNSENT && part->sent_to < part->bytes.end && part->oldest_ns <= through_ns)
+        if (part->stage == STAGE_UNSENT && !part->is_suspect && part->sent_to < part->bytes.end &&
+            part->oldest_ns <= through_ns)
             return send_piece(device, ranges->slots[at], write_bytes, now_ns);
     }
     return false;

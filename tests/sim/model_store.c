@@ -114,7 +114,10 @@ static int choose_error(const struct operation *operation)
     unsigned bit = 1U << operation->asked.op;
     if (model->settings.refused_ops & bit)
         return -EOPNOTSUPP;
-    if (model->world->now_ns < model->fault.until_ns && (model->fault.ops & bit) &&
+    const struct store_io *io = &operation->asked;
+    bool is_hit = !model->fault.bad_bytes || (io->offset < model->fault.bad_offset + model->fault.bad_bytes &&
+                                              model->fault.bad_offset < io->offset + io->length);
+    if (is_hit && model->world->now_ns < model->fault.until_ns && (model->fault.ops & bit) &&
         random_chance(model->world, model->fault.percent))
         return model->fault.error;
     return operation->asked.op == STORE_FLUSH && operation->flush_number <= model->doomed_flush ? -EIO : 0;

@@ -29,6 +29,7 @@ struct store_fault {
     unsigned percent;
     int error;
     uint64_t until_ns;
+    uint64_t bad_offset, bad_bytes; /* if there are any, only operations that touch these fail */
 };
 
 struct model_store {

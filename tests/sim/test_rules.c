@@ -105,7 +105,7 @@ static void hang(struct rig *rig, uint64_t duration_ns)
 
 static void break_store(struct rig *rig, unsigned ops, uint64_t duration_ns)
 {
-    rig->store->fault = (struct store_fault){ops, 100, -ENOTCONN, rig->world.now_ns + duration_ns};
+    rig->store->fault = (struct store_fault){ops, 100, -ENOTCONN, .until_ns = rig->world.now_ns + duration_ns};
 }
 
 static struct disk_stats stats_of(struct host *host)
@@ -480,6 +480,59 @@ static void an_unpin_resumes_a_writer_that_used_up_the_reserve(void **state)
     stop(rig);
 }
 
+static void expect_only_one_page_held_back(struct rig *rig, enum store_op op, uint64_t bad_offset)
+{
+    break_store(rig, 1 << op, 3 * TIMEOUT_NS);
+    rig->store->fault.bad_offset = bad_offset;
+    rig->store->fault.bad_bytes = 512;
+    assert_int_equal(attempt(rig, DISK_SYNC, 0, 0), -ENOTCONN);
+    machine_run_for(&rig->machine, TIMEOUT_NS);
+    struct disk_stats stats;
+    disk_get_stats(rig->host->disk, &stats);
+    assert_int_equal(stats.dirty_bytes, PAGE);
+    assert_int_equal(stats.devices[0].error, -ENOTCONN);
+    machine_run_for(&rig->machine, 2 * TIMEOUT_NS);
+    stop(rig);
+}
+
+static void an_unwritable_sector_holds_back_only_its_page(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.budget_bytes = DISK_BYTES;
+    start(rig);
+    perform(rig, DISK_WRITE, 0, 128 * PAGE);
+    expect_only_one_page_held_back(rig, STORE_WRITE, 5 * PAGE);
+}
+
+static void an_unreadable_sector_holds_back_only_its_page(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.budget_bytes = DISK_BYTES;
+    start(rig);
+    perform(rig, DISK_WRITE, 0, 512);
+    perform(rig, DISK_WRITE, PAGE - 512, 128 * PAGE + 512);
+    expect_only_one_page_held_back(rig, STORE_READ, 1024);
+}
+
+static void a_write_that_needs_a_read_is_not_starved_by_a_flood(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.budget_bytes = 256 * KIB;
+    start(rig);
+    int floods[8] = {0}, outcome = 0;
+    for (int round = 0; round < 300; round++) {
+        for (size_t at = 0; at < COUNT_OF(floods); at++)
+            if (floods[at] != OUTCOME_PENDING)
+                client_submit(rig->host, (struct order){DISK_WRITE, .offset = (at + 1) * 384 * KIB, .length = 384 * KIB,
+                                                        .outcome = &floods[at]});
+        if (round == 10)
+            park(rig, DISK_WRITE, 7, 100, &outcome);
+        machine_run_for(&rig->machine, MILLISECOND_NS);
+    }
+    assert_int_equal(outcome, 0);
+    stop(rig);
+}
+
 #define CASE(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -510,6 +563,9 @@ int main(void)
         CASE(a_full_cache_can_still_read_modify_and_write),
         CASE(a_full_memory_disk_takes_overwrites_and_is_freed_by_a_trim),
         CASE(an_unpin_resumes_a_writer_that_used_up_the_reserve),
+        CASE(an_unwritable_sector_holds_back_only_its_page),
+        CASE(an_unreadable_sector_holds_back_only_its_page),
+        CASE(a_write_that_needs_a_read_is_not_starved_by_a_flood),
     };
     return cmocka_run_group_tests(cases, NULL, NULL);
 }

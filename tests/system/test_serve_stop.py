@@ -47,12 +47,14 @@ class Stuck:
         return self.image.read_bytes()[PLACE : PLACE + MIB] == DATA
 
 
-@pytest.mark.parametrize("how", ["stop", signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize("how", ["stop", signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU])
 def test_a_stop_writes_everything(rig, how):
     image = rig.image("disk.img", MIB)
     server = rig.serve(image, "--delay", "1h", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL))
     disk = server.connect()
     disk.pwrite(DATA, 0)
+    for ignored in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM):
+        server.process.send_signal(ignored)
     if how == "stop":
         done = weir("stop", server.name)
         assert done.stdout + done.stderr == ""

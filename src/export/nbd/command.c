@@ -1,5 +1,6 @@
 #include "export/nbd/command.h"
 
+#include "base/macros.h"
 #include "export/nbd/reply.h"
 
 #include <stdlib.h>
@@ -125,10 +126,27 @@ static enum nbd_step issue_current(struct nbd_connection *connection)
     return step;
 }
 
+/* Tells the disk of the run of reads that starts the input. */
+static void expect_reads(struct nbd_connection *connection)
+{
+    uint64_t offsets[32];
+    size_t count = 0, most = MIN(COUNT_OF(offsets), connection->input.length / NBD_REQUEST_BYTES);
+    struct nbd_request request;
+    while (count < most && nbd_request_decode(connection->input.bytes + count * NBD_REQUEST_BYTES, &request) &&
+           request.type == NBD_CMD_READ)
+        offsets[count++] = request.offset;
+    if (count > 1)
+        disk_expect_reads(connection->target->disk, offsets, count);
+    connection->reads_expected = (unsigned)MAX(count, 1);
+}
+
 static enum nbd_step take_request(struct nbd_connection *connection)
 {
     if (connection->input.length < NBD_REQUEST_BYTES)
         return NBD_STEP_NEEDS_INPUT;
+    if (!connection->reads_expected)
+        expect_reads(connection);
+    connection->reads_expected--;
     struct nbd_request request;
     bool framed = nbd_request_decode(connection->input.bytes, &request);
     nbd_input_consume(&connection->input, NBD_REQUEST_BYTES);

@@ -84,7 +84,8 @@ struct nbd_connection {
     struct nbd_commands ready;   /* finished, and not answered */
     struct nbd_command *sender;  /* the one in the middle of a reply that nothing may interrupt */
     unsigned command_count;
-    unsigned parked_writes; /* pieces */
+    unsigned reads_expected; /* at the start of the input, which the disk has been told of */
+    unsigned parked_writes;  /* pieces */
     size_t piece_bytes;
 };
 
