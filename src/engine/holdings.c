@@ -46,23 +46,9 @@ static int take_disk(struct holdings *holdings, const struct disk_settings *sett
     return listener_open_unix(&disk->control, folder, control.text, failure);
 }
 
-static int listen_for_nbd(struct holdings *holdings, struct failure *failure)
-{
-    const struct settings *settings = holdings->settings;
-    if (settings->listen_text) {
-        int error = listener_open_tcp(&holdings->nbd[NBD_LISTENER_TCP], settings->listen_addresses,
-                                      settings->listen_text, failure);
-        if (error || !settings->socket_path)
-            return error;
-    }
-    struct run_path usual = run_folder_path(&holdings->folder, holdings->disks[0].claim.name.text, ".nbd");
-    return listener_open_unix(&holdings->nbd[NBD_LISTENER_UNIX], &holdings->folder,
-                              settings->socket_path ? settings->socket_path : usual.text, failure);
-}
-
 int holdings_take(struct holdings *holdings, const struct settings *settings, struct failure *failure)
 {
-    *holdings = (struct holdings){.settings = settings, .nbd = {{.fd = -1}, {.fd = -1}}};
+    *holdings = (struct holdings){.settings = settings};
     holdings->disks = calloc(settings->disk_count, sizeof *holdings->disks);
     if (!holdings->disks)
         return fail_out_of_memory(failure);
@@ -70,8 +56,6 @@ int holdings_take(struct holdings *holdings, const struct settings *settings, st
     int error = run_folder_find(&holdings->folder, true, failure);
     for (unsigned i = 0; i < settings->disk_count && !error; i++)
         error = take_disk(holdings, &settings->disks[i], failure);
-    if (!error)
-        error = listen_for_nbd(holdings, failure);
     if (error)
         holdings_release(holdings, true);
     return error;
@@ -79,8 +63,6 @@ int holdings_take(struct holdings *holdings, const struct settings *settings, st
 
 void holdings_release(struct holdings *holdings, bool undo)
 {
-    for (unsigned i = 0; i < NBD_LISTENER_COUNT; i++)
-        listener_close(&holdings->nbd[i]);
     for (unsigned i = 0; i < holdings->disk_count; i++) {
         listener_close(&holdings->disks[i].control);
         backing_release(&holdings->disks[i].backing, undo);

@@ -1,5 +1,5 @@
 /*
- * All that a server holds apart from its threads: names, stores, arenas and listening sockets. They are descriptors
+ * All that a server holds apart from its threads: names, stores, arenas and control sockets. They are descriptors
  * only, so a process that has them may fork, and an engine may be opened on them more than once.
  */
 #pragma once
@@ -13,12 +13,9 @@ struct disk_holdings {
     struct backing backing;
 };
 
-enum { NBD_LISTENER_UNIX, NBD_LISTENER_TCP, NBD_LISTENER_COUNT };
-
 struct holdings {
     const struct settings *settings;
     struct run_folder folder;
-    struct listener nbd[NBD_LISTENER_COUNT];
     struct disk_holdings *disks;
     unsigned disk_count;
 };

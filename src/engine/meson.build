@@ -2,6 +2,7 @@ engine_needs = [base, store, disk]
 engine_library = static_library('engine',
   files(
     'backing.c',
+    'deposits.c',
     'engine.c',
     'holdings.c',
     'home.c',

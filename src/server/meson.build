@@ -10,6 +10,8 @@ server_library = static_library('server',
     'stop.c',
     'syncer.c',
     'uri.c',
+    'way_nbd.c',
+    'ways.c',
     'worker.c',
   ),
   c_args: strict_warnings, dependencies: server_needs)

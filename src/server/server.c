@@ -49,7 +49,11 @@ int server_run(const struct settings *settings, struct failure *failure)
     struct holdings holdings;
     int error = holdings_take(&holdings, settings, failure);
     if (!error) {
-        error = worker_run(&holdings, signal_fd, failure);
+        struct ways ways;
+        error = ways_take(&ways, &holdings, NULL, failure);
+        if (!error)
+            error = worker_run(&holdings, &ways, signal_fd, failure);
+        ways_release(&ways);
         holdings_release(&holdings, error != 0);
     }
     close(signal_fd);

@@ -7,3 +7,9 @@
  * never began and has left nothing behind; -EINVAL is wrong usage.
  */
 int server_run(const struct settings *settings, struct failure *failure);
+
+/*
+ * The same in a new process and session. Returns once that is ready, having printed what it announces, or with its
+ * failure. Its later messages go to the journal, or without systemd to NAME.log in the run folder.
+ */
+int server_start_in_background(const struct settings *settings, struct failure *failure);

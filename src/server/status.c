@@ -1,7 +1,6 @@
 #include "server/status.h"
 
 #include "base/units.h"
-#include "export/nbd/server.h"
 #include "server/json_text.h"
 
 #include <string.h>
@@ -67,15 +66,6 @@ static json_t *describe_stores(const struct home *home, const struct disk_stats 
     return stores;
 }
 
-static json_t *describe_uris(const struct served_disk *served)
-{
-    json_t *uris = json_array();
-    for (unsigned i = 0; i < NBD_LISTENER_COUNT; i++)
-        if (served->uris[i])
-            json_array_append_new(uris, json_string(served->uris[i]));
-    return uris;
-}
-
 static const char *state_name(const struct worker *worker, const struct disk_stats *stats)
 {
     if (worker->state != WORKER_SERVING)
@@ -94,7 +84,6 @@ json_t *status_describe(const struct served_disk *served)
     disk_get_stats(home->disk, &stats);
     const struct count counts[] = {
         {"worker_pid", (uint64_t)getpid()},
-        {"connections", nbd_server_connection_count(served->worker->nbd)},
         {"size_bytes", stats.size_bytes},
         {"memory_bytes", stats.memory_bytes},
         {"resident_bytes", stats.resident_bytes},
@@ -111,10 +100,11 @@ json_t *status_describe(const struct served_disk *served)
         {"written_bytes", stats.written_bytes},
     };
     const char *durability = home->store_count ? durability_name(settings->durability) : NULL;
-    json_t *object = json_pack("{ss ss ss? sb sb so so sf}", "name", home->name, "state",
-                               state_name(served->worker, &stats), "durability", durability, "read_only",
-                               settings->read_only, "wired", settings->wired, "uris", describe_uris(served), "stores",
-                               describe_stores(home, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
+    json_t *object =
+        json_pack("{ss ss ss? sb sb so sf}", "name", home->name, "state", state_name(served->worker, &stats),
+                  "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
+                  describe_stores(home, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
+    ways_describe(served->worker->ways, (unsigned)(served - served->worker->disks), object);
     return with_counts(object, counts, COUNT_OF(counts));
 }
 

@@ -1,10 +1,8 @@
 #include "server/worker.h"
 
 #include "base/log.h"
-#include "export/nbd/server.h"
 #include "server/commands.h"
 #include "server/stop.h"
-#include "server/uri.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -36,29 +34,6 @@ static int open_engine(struct worker *worker, struct failure *failure)
     return error;
 }
 
-static int open_nbd(struct worker *worker, struct failure *failure)
-{
-    const struct engine *engine = &worker->engine;
-    struct nbd_export *exports = calloc(engine->home_count, sizeof *exports);
-    if (!exports)
-        return fail_out_of_memory(failure);
-    for (unsigned i = 0; i < engine->home_count; i++)
-        exports[i] = (struct nbd_export){.name = engine->homes[i].name, .disk = engine->homes[i].disk};
-    const struct nbd_server_config config = {
-        .exports = exports,
-        .export_count = engine->home_count,
-        .loops = engine->loops,
-        .loop_count = engine->loop_count,
-    };
-    int error = nbd_server_create(&config, &worker->nbd, failure);
-    free(exports);
-
-    for (unsigned i = 0; i < NBD_LISTENER_COUNT && !error; i++)
-        if (worker->holdings->nbd[i].fd >= 0)
-            error = nbd_server_listen(worker->nbd, worker->holdings->nbd[i].fd, failure);
-    return error;
-}
-
 static int serve_next_disk(struct worker *worker)
 {
     unsigned index = worker->disk_count;
@@ -72,15 +47,6 @@ static int serve_next_disk(struct worker *worker)
     if (error)
         return error;
     worker->disk_count++;
-
-    for (unsigned i = 0; i < NBD_LISTENER_COUNT; i++) {
-        const struct listener *listener = &worker->holdings->nbd[i];
-        if (listener->fd < 0)
-            continue;
-        served->uris[i] = uri_of_export(listener, served->home->name);
-        if (!served->uris[i])
-            return -ENOMEM;
-    }
     return 0;
 }
 
@@ -103,46 +69,36 @@ static int open_control(struct worker *worker, struct failure *failure)
     return error ? fail(failure, -error, "cannot open the control socket: %s", strerror(-error)) : 0;
 }
 
-static void announce(const struct worker *worker)
-{
-    for (unsigned disk = 0; disk < worker->disk_count; disk++)
-        for (unsigned i = 0; i < NBD_LISTENER_COUNT; i++)
-            if (worker->disks[disk].uris[i])
-                (void)dprintf(STDOUT_FILENO, "%s\n", worker->disks[disk].uris[i]);
-}
-
 static void close_worker(struct worker *worker)
 {
-    for (unsigned disk = 0; disk < worker->disk_count; disk++) {
+    for (unsigned disk = 0; disk < worker->disk_count; disk++)
         control_close(&worker->disks[disk].control);
-        for (unsigned i = 0; i < NBD_LISTENER_COUNT; i++)
-            free(worker->disks[disk].uris[i]);
-    }
+    ways_halt(worker->ways);
     if (!engine_halt(&worker->engine,
                      worker->state == WORKER_FORCED ? FORCED_PATIENCE_SECONDS : HALT_PATIENCE_SECONDS)) {
         log_line("a store is stuck in the kernel; it stays locked until its I/O ends");
         return;
     }
-    if (worker->nbd)
-        nbd_server_destroy(worker->nbd);
+    ways_close(worker->ways);
     engine_destroy(&worker->engine);
     if (worker->loop)
         loop_destroy(worker->loop);
     free(worker->disks);
 }
 
-int worker_run(const struct holdings *holdings, int signal_fd, struct failure *failure)
+int worker_run(const struct holdings *holdings, struct ways *ways, int signal_fd, struct failure *failure)
 {
-    struct worker worker = {.holdings = holdings, .signals = {.ready = signal_arrived, .fd = signal_fd}};
+    struct worker worker = {.holdings = holdings, .ways = ways, .signals = {.ready = signal_arrived, .fd = signal_fd}};
     int error = open_engine(&worker, failure);
-    if (!error)
-        error = open_nbd(&worker, failure);
     if (!error)
         error = open_control(&worker, failure);
     if (!error)
+        error = ways_open(ways, &(struct way_in_worker){&worker.engine, worker.loop, false}, failure);
+    if (!error)
         error = engine_run(&worker.engine, failure);
     if (!error) {
-        announce(&worker);
+        ways_announce(ways, stdout);
+        (void)fflush(stdout);
         loop_run(worker.loop);
     }
     close_worker(&worker);

@@ -8,11 +8,11 @@
 #include "engine/holdings.h"
 #include "server/control.h"
 #include "server/progress.h"
+#include "server/ways.h"
 
 struct served_disk {
     struct worker *worker;
     const struct home *home;
-    char *uris[NBD_LISTENER_COUNT]; /* NULL where it does not listen */
     struct control control;
     struct syncer syncer;
     struct sync_waiter stop_sync;
@@ -23,7 +23,7 @@ enum worker_state { WORKER_SERVING, WORKER_DRAINING, WORKER_DRAINED, WORKER_FORC
 struct worker {
     const struct holdings *holdings;
     struct engine engine;
-    struct nbd_server *nbd;
+    struct ways *ways;
     struct loop *loop;
     struct loop_watch signals;
     struct served_disk *disks;
@@ -38,4 +38,4 @@ struct worker {
 };
 
 /* Prints the URIs and serves until it is stopped. An error means that it never began. signal_fd asks for a stop. */
-int worker_run(const struct holdings *holdings, int signal_fd, struct failure *failure);
+int worker_run(const struct holdings *holdings, struct ways *ways, int signal_fd, struct failure *failure);

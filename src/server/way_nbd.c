@@ -1,0 +1,115 @@
+/* NBD as a way in. The keeper holds the listening sockets; connections end with their worker. */
+#include "export/nbd/server.h"
+#include "server/uri.h"
+#include "server/way_in.h"
+
+#include <stdlib.h>
+
+enum { LISTENERS_MAX = 2 };
+
+struct nbd_held {
+    struct listener listeners[LISTENERS_MAX];
+    unsigned count;
+};
+
+static int take_nbd(struct way_in *way, struct failure *failure)
+{
+    const struct holdings *holdings = way->holdings;
+    const struct settings *settings = holdings->settings;
+    struct nbd_held *held = way->held = calloc(1, sizeof *held);
+    if (!held)
+        return fail_out_of_memory(failure);
+
+    if (settings->socket_path || !settings->listen_text) {
+        struct run_path usual = run_folder_path(&holdings->folder, holdings->disks[0].claim.name.text, ".nbd");
+        int error = listener_open_unix(&held->listeners[held->count], &holdings->folder,
+                                       settings->socket_path ? settings->socket_path : usual.text, failure);
+        if (error)
+            return error;
+        held->count++;
+    }
+    if (settings->listen_text) {
+        int error = listener_open_tcp(&held->listeners[held->count], settings->listen_addresses, settings->listen_text,
+                                      failure);
+        if (error)
+            return error;
+        held->count++;
+    }
+    return 0;
+}
+
+static int open_nbd(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
+{
+    const struct nbd_held *held = way->held;
+    const struct engine *engine = worker->engine;
+    struct nbd_export *exports = calloc(engine->home_count, sizeof *exports);
+    if (!exports)
+        return fail_out_of_memory(failure);
+    for (unsigned i = 0; i < engine->home_count; i++)
+        exports[i] = (struct nbd_export){.name = engine->homes[i].name, .disk = engine->homes[i].disk};
+    const struct nbd_server_config config = {
+        .exports = exports,
+        .export_count = engine->home_count,
+        .loops = engine->loops,
+        .loop_count = engine->loop_count,
+    };
+    struct nbd_server *server = NULL;
+    int error = nbd_server_create(&config, &server, failure);
+    free(exports);
+    way->serving = server;
+
+    for (unsigned i = 0; i < held->count && !error; i++)
+        error = nbd_server_listen(server, held->listeners[i].fd, failure);
+    return error;
+}
+
+static json_t *list_uris(const struct way_in *way, unsigned disk_index)
+{
+    const struct nbd_held *held = way->held;
+    json_t *uris = json_array();
+    for (unsigned i = 0; i < held->count; i++) {
+        char *uri = uri_of_export(&held->listeners[i], way->holdings->disks[disk_index].claim.name.text);
+        json_array_append_new(uris, json_string(uri));
+        free(uri);
+    }
+    return uris;
+}
+
+static void announce_nbd(const struct way_in *way, FILE *out)
+{
+    for (unsigned disk = 0; disk < way->holdings->disk_count; disk++) {
+        json_t *uris = list_uris(way, disk);
+        for (size_t i = 0; i < json_array_size(uris); i++)
+            (void)fprintf(out, "%s\n", json_string_value(json_array_get(uris, i)));
+        json_decref(uris);
+    }
+}
+
+static void describe_nbd(const struct way_in *way, unsigned disk_index, json_t *status)
+{
+    json_object_set_new(status, "uris", list_uris(way, disk_index));
+    json_object_set_new(status, "connections", json_integer(nbd_server_connection_count(way->serving)));
+}
+
+static void close_nbd(struct way_in *way)
+{
+    if (way->serving)
+        nbd_server_destroy(way->serving);
+}
+
+static void release_nbd(struct way_in *way)
+{
+    struct nbd_held *held = way->held;
+    for (unsigned i = 0; held && i < held->count; i++)
+        listener_close(&held->listeners[i]);
+    free(held);
+}
+
+const struct way_in_ops way_nbd = {
+    .take = take_nbd,
+    .open = open_nbd,
+    .announce = announce_nbd,
+    .describe = describe_nbd,
+    .close = close_nbd,
+    .release = release_nbd,
+};

@@ -1,0 +1,137 @@
+#include "server/ways.h"
+
+#include "base/macros.h"
+
+#include <sys/mman.h>
+
+static const struct way_in_ops *const table[] = {
+    &way_nbd,
+};
+
+_Static_assert(COUNT_OF(table) <= WAYS_MAX, "every way in has a place");
+
+int ways_take(struct ways *ways, const struct holdings *holdings, struct deposits *deposits, struct failure *failure)
+{
+    *ways = (struct ways){0};
+    int error = 0;
+    for (size_t i = 0; i < COUNT_OF(table) && !error; i++) {
+        const struct way_in_ops *ops = table[i];
+        if (ops->wanted && !ops->wanted(holdings->settings))
+            continue;
+        void *shared = NULL;
+        if (ops->shared_bytes)
+            shared = mmap(NULL, ops->shared_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        if (shared == MAP_FAILED)
+            return fail_out_of_memory(failure);
+        struct way_in *way = &ways->all[ways->count++];
+        *way = (struct way_in){.ops = ops, .holdings = holdings, .deposits = deposits, .shared = shared};
+        if (ops->take)
+            error = ops->take(way, failure);
+    }
+    return error;
+}
+
+int ways_open(struct ways *ways, const struct way_in_worker *worker, struct failure *failure)
+{
+    int error = 0;
+    while (!error && ways->open_count < ways->count) {
+        struct way_in *way = &ways->all[ways->open_count++];
+        if (way->ops->open)
+            error = way->ops->open(way, worker, failure);
+    }
+    return error;
+}
+
+bool ways_need_errands(const struct ways *ways)
+{
+    for (unsigned i = 0; i < ways->count; i++)
+        if (ways->all[i].ops->attach || ways->all[i].ops->detach)
+            return true;
+    return false;
+}
+
+static int detach_first(struct ways *ways, unsigned count, struct failure *failure)
+{
+    int error = 0;
+    for (unsigned i = count; i-- > 0 && !error;)
+        if (ways->all[i].ops->detach)
+            error = ways->all[i].ops->detach(&ways->all[i], failure);
+    return error;
+}
+
+int ways_attach(struct ways *ways, struct failure *failure)
+{
+    for (unsigned i = 0; i < ways->count; i++) {
+        struct way_in *way = &ways->all[i];
+        int error = way->ops->attach ? way->ops->attach(way, failure) : 0;
+        if (error) {
+            struct failure ignored; /* `release` clears up what this cannot */
+            (void)detach_first(ways, i, &ignored);
+            return error;
+        }
+    }
+    return 0;
+}
+
+int ways_detach(struct ways *ways, struct failure *failure)
+{
+    return detach_first(ways, ways->count, failure);
+}
+
+void ways_announce(const struct ways *ways, FILE *out)
+{
+    bool attached = false;
+    for (unsigned i = 0; i < ways->count; i++)
+        attached |= ways->all[i].ops->attach != NULL;
+    for (unsigned i = 0; i < ways->count; i++)
+        if (ways->all[i].ops->announce && (ways->all[i].ops->attach || !attached))
+            ways->all[i].ops->announce(&ways->all[i], out);
+}
+
+void ways_describe(const struct ways *ways, unsigned disk_index, json_t *status)
+{
+    for (unsigned i = 0; i < ways->count; i++)
+        if (ways->all[i].ops->describe)
+            ways->all[i].ops->describe(&ways->all[i], disk_index, status);
+}
+
+void ways_quiesce(struct ways *ways, uint64_t deadline_ns)
+{
+    for (unsigned i = ways->count; i-- > 0;)
+        if (ways->all[i].ops->quiesce)
+            ways->all[i].ops->quiesce(&ways->all[i], deadline_ns);
+}
+
+void ways_worker_died(struct ways *ways)
+{
+    for (unsigned i = ways->count; i-- > 0;)
+        if (ways->all[i].ops->worker_died)
+            ways->all[i].ops->worker_died(&ways->all[i]);
+}
+
+void ways_halt(struct ways *ways)
+{
+    for (unsigned i = ways->open_count; i-- > 0;)
+        if (ways->all[i].ops->halt)
+            ways->all[i].ops->halt(&ways->all[i]);
+}
+
+void ways_close(struct ways *ways)
+{
+    while (ways->open_count > 0) {
+        struct way_in *way = &ways->all[--ways->open_count];
+        if (way->ops->close)
+            way->ops->close(way);
+    }
+}
+
+void ways_release(struct ways *ways)
+{
+    while (ways->count > 0) {
+        struct way_in *way = &ways->all[--ways->count];
+        if (way->ops->release)
+            way->ops->release(way);
+        if (way->shared)
+            munmap(way->shared, way->ops->shared_bytes);
+    }
+}
