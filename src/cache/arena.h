@@ -26,6 +26,8 @@ enum {
     ARENA_RESERVE_FRAMES = 32,
     /* More lets longer bursts of trims share one store flush; each costs a comparison on every miss while in use. */
     RANGE_SLOTS = 256,
+    /* The open epoch, and those that are closed but not yet durable. */
+    EPOCH_SLOTS = 16,
     INDEX_MIN_BUCKETS = 1024,
 };
 
@@ -73,7 +75,8 @@ struct arena_header {
     _Alignas(64) _Atomic uint64_t last_tick; /* the source of versions and sequences */
     _Atomic uint64_t frames_touched;         /* no frame from here on was ever used */
     _Atomic uint64_t open_epoch;
-    _Atomic uint64_t committed_epoch; /* the one that the journal holds, plus one; or 0 */
+    _Atomic uint64_t committed_epoch;             /* the one that the journal holds, plus one; or 0 */
+    _Atomic uint64_t epoch_began_ns[EPOCH_SLOTS]; /* each one's first write, by number modulo their count; or 0 */
     struct range_record ranges[RANGE_SLOTS];
 };
 

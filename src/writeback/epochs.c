@@ -21,6 +21,18 @@ static struct epoch *slot_of(struct epochs *epochs, uint32_t number)
     return &epochs->slots[number % EPOCH_SLOTS];
 }
 
+/* A new worker stamps everything afresh, so the true age is kept in the arena. */
+static _Atomic uint64_t *began_of(const struct epochs *epochs, uint32_t number)
+{
+    return &arena_of(epochs)->header->epoch_began_ns[number % EPOCH_SLOTS];
+}
+
+static void note_beginning(struct epochs *epochs, uint32_t number, uint64_t stamp_ns)
+{
+    if (!atomic_load(began_of(epochs, number)))
+        arena_store(arena_of(epochs), began_of(epochs, number), stamp_ns);
+}
+
 static void note_epoch(struct epochs *epochs, uint32_t number)
 {
     if (epoch_precedes(number, epochs->oldest))
@@ -64,6 +76,7 @@ void epochs_inherit(struct epochs *epochs, uint32_t number, struct epoch content
     if (is_open)
         contents.through_ns = 0;
     *slot_of(epochs, number) = contents;
+    note_beginning(epochs, number, contents.first_ns);
 }
 
 static bool can_close(const struct epochs *epochs)
@@ -78,6 +91,7 @@ static void close_open(struct epochs *epochs, uint64_t now_ns)
         return;
     epoch->through_ns = writeback_stamp(epochs->writeback, now_ns);
     epochs->follows_flush = false;
+    arena_store(arena_of(epochs), began_of(epochs, open_number(epochs) + 1), 0);
     arena_store(arena_of(epochs), &arena_of(epochs)->header->open_epoch, open_number(epochs) + 1);
     epochs->writeback->wants_poll = true;
 }
@@ -94,6 +108,7 @@ void epochs_join(struct epochs *epochs, uint32_t frames, uint32_t ranges, uint64
     struct epoch *epoch = slot_of(epochs, open_number(epochs));
     if (!epoch->first_ns) {
         epoch->first_ns = epochs->writeback->last_stamp_ns;
+        note_beginning(epochs, open_number(epochs), epoch->first_ns);
         epochs->writeback->wants_poll = true;
     }
     epoch->frames += frames;
@@ -137,7 +152,8 @@ uint64_t epochs_oldest_ns(const struct epochs *epochs)
 uint64_t epochs_oldest_unsafe_ns(const struct epochs *epochs)
 {
     bool is_committed = epochs->phase == PHASE_APPLYING || epochs->phase == PHASE_RETIRING;
-    return first_stamp_ns(epochs, epochs->oldest + is_committed);
+    uint32_t number = epochs->oldest + is_committed;
+    return first_stamp_ns(epochs, number) == NEVER_NS ? NEVER_NS : atomic_load(began_of(epochs, number));
 }
 
 uint64_t epochs_drain_rate(const struct epochs *epochs, uint64_t store_rate)
@@ -212,7 +228,7 @@ static uint64_t close_if_due(struct epochs *epochs, bool lacks_room, uint64_t no
     const struct epoch *epoch = slot_of(epochs, open_number(epochs));
     if (!epoch->first_ns)
         return NEVER_NS;
-    uint64_t due_ns = epoch->first_ns + writeback->config.delay_ns;
+    uint64_t due_ns = atomic_load(began_of(epochs, open_number(epochs))) + writeback->config.delay_ns;
     bool is_last = epochs->oldest == open_number(epochs);
     /* While earlier epochs drain, it takes in the writes that come meanwhile; a pile of small ones would be slower. */
     if (is_ripe(epochs, epoch) ||

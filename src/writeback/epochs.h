@@ -14,8 +14,6 @@
 
 #include "writeback/journal.h"
 
-enum { EPOCH_SLOTS = 16 };
-
 enum epoch_phase { PHASE_WAITING, PHASE_COMMITTING, PHASE_APPLYING, PHASE_RETIRING, PHASE_IN_PLACE, PHASE_RESETTING };
 
 struct epoch {
@@ -54,8 +52,10 @@ bool epochs_are_full(const struct epochs *epochs);
 /* The flusher may send what is stamped up to here, which is all of the oldest epoch or nothing. */
 uint64_t epochs_sendable_through_ns(const struct epochs *epochs);
 
-/* The first stamp that is not yet retired, and the first that a power cut would lose; or NEVER_NS. */
+/* The first stamp that is not yet retired, or NEVER_NS. */
 uint64_t epochs_oldest_ns(const struct epochs *epochs);
+
+/* When the first write that a power cut would lose was made, by whichever worker; or NEVER_NS. */
 uint64_t epochs_oldest_unsafe_ns(const struct epochs *epochs);
 
 /* How fast data drains when the stores take it at store_rate: more slowly, if it goes through the journal. */
