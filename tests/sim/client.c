@@ -1,5 +1,7 @@
 #include "client.h"
 
+#include "deferred.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -88,6 +90,22 @@ static void check_extents(const struct client_request *client)
     }
 }
 
+static void check_flush(const struct client_request *client)
+{
+    struct host *host = client->host;
+    if (host_has_journal(host)) {
+        oracle_ordered(&host->oracle, client->view, client->change);
+        if (client->order.op != DISK_SYNC) {
+            require(client, !client->request.progress.ticket_ns, "waited for the stores");
+            return;
+        }
+    }
+    oracle_flushed(&host->oracle, client->view);
+    host_check_durable(host, 0, host->size_bytes);
+    if (host_has_journal(host))
+        deferred_check_image(host, 0);
+}
+
 static void check_success(const struct client_request *client)
 {
     struct host *host = client->host;
@@ -100,21 +118,19 @@ static void check_success(const struct client_request *client)
     if (client->change) {
         require(client, !(client->began_held && host->holding_writes && order->length),
                 "was acknowledged while writes were held");
-        bool durable = fua || host->settings.durability == DURABILITY_THROUGH;
-        oracle_acknowledge(&host->oracle, client->change, durable);
+        bool durable = (fua && !host_has_journal(host)) || host->settings.durability == DURABILITY_THROUGH;
+        oracle_acknowledge(&host->oracle, client->change, durable, host->world->now_ns);
         if (durable)
             host_check_durable(host, order->offset, order->length);
     }
-    if (is_barrier(order) || (fua && order->length)) {
-        oracle_flushed(&host->oracle, client->view);
-        host_check_durable(host, 0, host->size_bytes);
-    }
+    if (is_barrier(order) || (fua && order->length))
+        check_flush(client);
 }
 
 static bool store_has_timed_out(const struct host *host)
 {
     uint64_t now_ns = host->world->now_ns;
-    for (unsigned i = 0; i < host->settings.store_count; i++) {
+    for (unsigned i = 0; i < host_model_count(host); i++) {
         const struct model_store *store = &host->stores[i];
         /* A caller times a hang from the submission, which is a little before the model notices it. */
         uint64_t early_ns = store->hung_until_ns >= store->trouble_began_ns ? SECOND_NS / 2 : 0;
@@ -255,6 +271,8 @@ void client_submit(struct host *host, struct order order)
     world->activity++;
     if (disk_submit(host->disk, &client->request))
         finish(client);
+    else
+        require(client, order.op != DISK_FLUSH || !host_has_journal(host), "was parked");
 }
 
 void client_hold_writes(struct host *host, bool hold)

@@ -1,5 +1,8 @@
 #include "host.h"
 
+#include "deferred.h"
+#include "disk/state.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,9 +56,9 @@ static void check_not_spinning(struct host *host)
     REQUIRE(world, ++host->idle_polls <= MAX_IDLE_POLLS_PER_SECOND, "disk %s spins: its polls do nothing", host->name);
 }
 
-static void allow_submissions(struct host *host, bool allow)
+void host_allow_submissions(struct host *host, bool allow)
 {
-    for (unsigned i = 0; i < host->settings.store_count; i++)
+    for (unsigned i = 0; i < host_model_count(host); i++)
         host->stores[i].may_submit = allow;
 }
 
@@ -63,17 +66,16 @@ static void run_poll(struct event *event)
 {
     struct host *host = CONTAINER_OF(event, struct host, poll);
     if (host->fenced) {
-        for (unsigned i = 0; i < host->settings.store_count; i++)
-            model_store_land_orphans(&host->stores[i]);
+        host_end_io(host, false);
         host_check_durable(host, 0, host->size_bytes);
         host->fenced = false;
         host->obstructed_ns = host->world->now_ns;
     }
     world_trace(host->world, "  %s polls", host->name);
     check_not_spinning(host);
-    allow_submissions(host, true);
+    host_allow_submissions(host, true);
     uint64_t due_ns = disk_poll(host->disk);
-    allow_submissions(host, false);
+    host_allow_submissions(host, false);
     poll_by(host, due_ns);
 }
 
@@ -149,12 +151,16 @@ void host_init(struct host *host, struct world *world, struct worker *worker, co
         host->size_bytes = host->layout.size_bytes;
     }
     world_trace(world, "disk %s has %" PRIu64 " bytes", host->name, host->size_bytes);
+    if (host_has_journal(host)) {
+        model_store_init(host_journal(host), world, &disk->journal, (char[]){host->name[0], 'j', 0});
+        deferred_recover(host);
+    }
     power_on(host);
 }
 
 void host_destroy(struct host *host)
 {
-    for (unsigned i = 0; i < host->settings.store_count; i++)
+    for (unsigned i = 0; i < host_model_count(host); i++)
         model_store_destroy(&host->stores[i]);
     power_off(host);
 }
@@ -175,6 +181,10 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
     };
     for (unsigned i = 0; i < config.store_count; i++)
         config.stores[i] = &host->stores[i].store;
+    if (host_has_journal(host)) {
+        config.journal = &host_journal(host)->store;
+        config.run_id = random_below(host->world, UINT64_MAX);
+    }
     host->fenced = true;
     struct failure failure;
     /* disk_open sets the handle before its first arena store, so a disk that dies there can be closed. */
@@ -185,9 +195,9 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
 
 void host_close(struct host *host)
 {
-    struct mapping arena = mapping_find(host->arena_fd);
-    allow_submissions(host, false);
-    for (unsigned i = 0; i < host->settings.store_count; i++) {
+    struct arena arena = host->disk ? host->disk->cache.arena : (struct arena){0};
+    host_allow_submissions(host, false);
+    for (unsigned i = 0; i < host_model_count(host); i++) {
         model_store_orphan(&host->stores[i], &arena);
         store_close(&host->stores[i].store);
     }
@@ -198,10 +208,19 @@ void host_close(struct host *host)
     world_schedule(host->world, &host->poll, NEVER_NS);
 }
 
-void host_cut_power(struct host *host)
+void host_end_io(struct host *host, bool cuts_power)
 {
-    for (unsigned i = 0; i < host->settings.store_count; i++)
-        model_store_cut_power(&host->stores[i]);
+    for (unsigned i = 0; i < host_model_count(host); i++)
+        (cuts_power ? model_store_cut_power : model_store_land_orphans)(&host->stores[i]);
+}
+
+void host_reboot(struct host *host)
+{
+    if (host_has_journal(host)) {
+        deferred_recover(host);
+        deferred_check_image(host, host->safe_before_ns);
+        host->safe_before_ns = 0;
+    }
     host_check_durable(host, 0, host->size_bytes);
     power_off(host);
     power_on(host);
@@ -211,7 +230,7 @@ uint64_t host_hindered_ns(const struct host *host)
 {
     bool obstructed = host->fenced || host->holding_writes || !TAILQ_EMPTY(&host->pins);
     uint64_t hindered_ns = obstructed ? host->world->now_ns : host->obstructed_ns;
-    for (unsigned i = 0; i < host->settings.store_count; i++)
+    for (unsigned i = 0; i < host_model_count(host); i++)
         hindered_ns = MAX(hindered_ns, host->stores[i].trouble_ended_ns);
     return hindered_ns;
 }
@@ -219,7 +238,7 @@ uint64_t host_hindered_ns(const struct host *host)
 uint64_t host_page_ns(const struct host *host)
 {
     uint64_t page_ns = 10 * MICROSECOND_NS;
-    for (unsigned i = 0; i < host->settings.store_count; i++)
+    for (unsigned i = 0; i < host_model_count(host); i++)
         page_ns = MAX(page_ns, model_store_page_ns(&host->stores[i]));
     if (host->settings.max_rate)
         page_ns = MAX(page_ns, ORACLE_PAGE_BYTES * SECOND_NS / host->settings.max_rate);

@@ -21,14 +21,18 @@ struct host {
     uint64_t size_bytes, memory_bytes;
     uint64_t sure_bytes; /* the memory that it can count on, whatever other disks do */
     struct layout layout;
-    struct model_store stores[SIM_MAX_STORES];
+    struct model_store stores[SIM_MAX_STORES + 1]; /* the members, and then any journal */
     struct oracle oracle;
     int arena_fd;
     struct disk *disk; /* NULL between workers */
 
+    uint64_t safe_before_ns; /* with a journal: what the disk last said that a power cut would spare */
+
     struct event poll;
     bool fenced; /* the last worker's I/O may still land, so there has been no disk_poll yet */
     uint64_t polled_activity, idle_polls, idle_since_ns;
+
+    unsigned recovery_cut_percent; /* the chance that each recovery is set to be interrupted */
 
     bool holding_writes;
     uint64_t obstructed_ns; /* when the simulator last kept it from working, other than through its stores */
@@ -47,8 +51,28 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns);
 /* Ends the disk abruptly, wherever it is. Its I/O in flight may still land. */
 void host_close(struct host *host);
 
-/* After host_close: loses the arena, checks what the stores kept, and starts the oracle afresh from that. */
-void host_cut_power(struct host *host);
+/* After host_close: late I/O lands or vanishes, and a power cut takes what it likes of the unflushed writes. */
+void host_end_io(struct host *host, bool cuts_power);
+
+/* After host_end_io: loses the arena, recovers, checks what the stores kept, and starts the oracle afresh from that. */
+void host_reboot(struct host *host);
+
+void host_allow_submissions(struct host *host, bool allow);
+
+static inline bool host_has_journal(const struct host *host)
+{
+    return host->settings.store_count && host->settings.durability == DURABILITY_DEFERRED;
+}
+
+static inline struct model_store *host_journal(struct host *host)
+{
+    return &host->stores[host->settings.store_count];
+}
+
+static inline unsigned host_model_count(const struct host *host)
+{
+    return host->settings.store_count + host_has_journal(host);
+}
 
 static inline bool host_is_durable(const struct host *host)
 {

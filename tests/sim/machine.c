@@ -1,9 +1,11 @@
 #include "machine.h"
 
 #include "cache/budget.h"
+#include "deferred.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 /* What an arena may take beyond its data and the 2% for descriptors: 32 reserve frames, its header and rounding. */
@@ -65,14 +67,34 @@ void machine_kill_worker(struct machine *machine)
     machine_check(machine);
 }
 
+static void restart_server(struct machine *machine, bool cuts_power)
+{
+    struct host *end = machine->hosts + machine->settings.disk_count;
+    for (struct host *host = machine->hosts; host < end; host++) {
+        if (!host_has_journal(host))
+            continue;
+        machine->world->tally.cuts[deferred_cut_point(host)] += cuts_power;
+        host->safe_before_ns = deferred_safe_before_ns(host);
+    }
+    close_disks(machine);
+    for (struct host *host = machine->hosts; host < end; host++) {
+        host_end_io(host, cuts_power);
+        host_reboot(host);
+    }
+    open_disks(machine);
+}
+
+void machine_kill_server(struct machine *machine)
+{
+    world_trace(machine->world, "the server is killed");
+    restart_server(machine, false);
+}
+
 void machine_cut_power(struct machine *machine)
 {
     world_trace(machine->world, "the power fails");
     machine->world->tally.power_cuts++;
-    close_disks(machine);
-    for (unsigned i = 0; i < machine->settings.disk_count; i++)
-        host_cut_power(&machine->hosts[i]);
-    open_disks(machine);
+    restart_server(machine, true);
 }
 
 void machine_check(struct machine *machine)
@@ -84,6 +106,8 @@ void machine_check(struct machine *machine)
         const char *broken = disk_check(host->disk);
         REQUIRE(world, !broken, "disk_check of disk %s: %s", host->name, broken);
         client_check(host);
+        if (host_has_journal(host))
+            deferred_check_lag(host);
         struct disk_stats stats;
         disk_get_stats(host->disk, &stats);
         resident_bytes += stats.resident_bytes;
@@ -186,7 +210,8 @@ static void compare_with_stores(struct machine *machine, struct host *host)
     if (host_is_durable(host)) {
         uint8_t *image = host_durable_image(host);
         struct view view = oracle_view_now(&host->oracle);
-        for (uint64_t at = 0; at < host->size_bytes; at++)
+        bool differs = memcmp(bytes, image, host->size_bytes) != 0;
+        for (uint64_t at = 0; differs && at < host->size_bytes; at++)
             REQUIRE(machine->world, bytes[at] == image[at] || oracle_is_undefined(&host->oracle, view, at),
                     "disk %s is clean, but differs from its stores at byte %" PRIu64, host->name, at);
         free(image);

@@ -35,6 +35,8 @@ void machine_drain(struct machine *machine);
 /* Call these between steps. */
 void machine_kill_worker(struct machine *machine);
 void machine_cut_power(struct machine *machine);
+/* The keeper dies too, so the arenas are lost, but the stores keep their unflushed writes. Every disk has a journal. */
+void machine_kill_server(struct machine *machine);
 
 /* The invariants that hold between any two events. */
 void machine_check(struct machine *machine);

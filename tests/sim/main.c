@@ -1,19 +1,40 @@
-/* Runs seeds, each in a process of its own, so that a crash or a hang in the engine still names its seed. */
+/* Runs seeds in child processes, so that a crash or a hang in the engine still names its seed. */
+#include "deferred.h"
 #include "workload.h"
 
 #include <ctype.h>
 #include <err.h>
 #include <errno.h>
+#include <getopt.h>
 #include <inttypes.h>
+#include <malloc.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MAX_FAILURES = 10, SEED_CPU_SECONDS = 30, EXIT_USAGE = 2 };
+enum { MAX_FAILURES = 10, MAX_JOBS = 1024, SEED_CPU_SECONDS = 30, EXIT_USAGE = 2 };
+
+/* So many deferred seeds cut the power at every point many times over. */
+enum { COVERING_SEEDS = 200 };
+
+struct job {
+    pid_t pid;
+    uint64_t seed; /* the one that it runs now */
+    struct tally tally;
+};
+
+/* Shared with the children. */
+struct run {
+    bool tracing, deferred;
+    uint64_t first, count, job_count;
+    _Atomic uint64_t taken, passed, failures;
+    struct job jobs[MAX_JOBS];
+};
 
 static void failed(const char *text)
 {
@@ -31,38 +52,82 @@ static void add_tally(struct tally *total, const struct tally *tally)
     total->rebuild_deaths += tally->rebuild_deaths;
     total->late_operations += tally->late_operations;
     total->power_cuts += tally->power_cuts;
+    total->replays += tally->replays;
+    for (int point = 0; point < CUT_POINT_COUNT; point++)
+        total->cuts[point] += tally->cuts[point];
 }
 
-static void simulate(uint64_t seed, bool tracing, struct tally *total)
+static void simulate(const struct run *run, struct job *job)
 {
     struct world world;
     struct settings settings;
     struct machine machine;
-    world_init(&world, seed, failed);
-    world.tracing = tracing;
-    settings_choose(&settings, &world);
+    world_init(&world, job->seed, failed);
+    world.tracing = run->tracing;
+    settings_choose(&settings, &world, run->deferred);
     machine_init(&machine, &world, &settings);
     workload_run(&machine);
     machine_destroy(&machine);
-    add_tally(total, &world.tally);
+    add_tally(&job->tally, &world.tally);
 }
 
-static bool seed_passes(uint64_t seed, bool tracing, struct tally *total)
+static void start_job(struct run *run, struct job *job)
 {
     pid_t child = fork();
     if (child < 0)
         err(EXIT_FAILURE, "cannot fork");
-    if (!child) {
-        setrlimit(RLIMIT_CPU, &(struct rlimit){SEED_CPU_SECONDS, SEED_CPU_SECONDS + 1});
-        simulate(seed, tracing, total);
-        exit(EXIT_SUCCESS);
+    if (child) {
+        job->pid = child;
+        return;
     }
+    for (uint64_t index; run->failures < MAX_FAILURES && (index = run->taken++) < run->count; run->passed++) {
+        job->seed = run->first + index;
+        setitimer(ITIMER_PROF, &(struct itimerval){.it_value.tv_sec = SEED_CPU_SECONDS}, NULL);
+        simulate(run, job);
+    }
+    exit(EXIT_SUCCESS);
+}
+
+static void run_jobs(struct run *run, const char *program)
+{
+    for (uint64_t i = 0; i < run->job_count; i++)
+        start_job(run, &run->jobs[i]);
     int status;
-    if (waitpid(child, &status, 0) < 0)
-        err(EXIT_FAILURE, "cannot wait for seed %" PRIu64, seed);
-    if (WIFSIGNALED(status))
-        printf("%s\n", strsignal(WTERMSIG(status)));
-    return status == 0;
+    for (pid_t child; (child = wait(&status)) > 0;) {
+        struct job *job = run->jobs;
+        while (job->pid != child)
+            job++;
+        job->pid = 0;
+        if (!status)
+            continue;
+        if (WIFSIGNALED(status))
+            printf("%s\n", strsignal(WTERMSIG(status)));
+        printf("  seed %" PRIu64 " failed; replay it with: %s%s --trace %" PRIu64 "\n", job->seed, program,
+               run->deferred ? " --deferred" : "", job->seed);
+        if (++run->failures < MAX_FAILURES)
+            start_job(run, job);
+    }
+}
+
+/* Returns whether the cuts fell everywhere that they should. */
+static bool report(const struct run *run)
+{
+    struct tally total = {0};
+    for (uint64_t i = 0; i < run->job_count; i++)
+        add_tally(&total, &run->jobs[i].tally);
+    printf("%" PRIu64 " of %" PRIu64 " seeds passed: %" PRIu64 " requests (%" PRIu64 " failed), %" PRIu64
+           " store operations (%" PRIu64 " failed, %" PRIu64 " landed late), %" PRIu64 " worker deaths (and %" PRIu64
+           " in the rebuild), %" PRIu64 " power cuts, %" PRIu64 " journal replays\n",
+           run->passed, run->passed + run->failures, total.requests, total.request_errors, total.store_operations,
+           total.store_errors, total.late_operations, total.deaths, total.rebuild_deaths, total.power_cuts,
+           total.replays);
+    bool is_covered = true;
+    for (int point = 0; run->deferred && run->passed >= COVERING_SEEDS && point < CUT_POINT_COUNT; point++) {
+        printf("%10" PRIu64 " cuts in %s%s\n", total.cuts[point], cut_point_names[point],
+               total.cuts[point] ? "" : ": FAILED, there must be some");
+        is_covered &= total.cuts[point] > 0;
+    }
+    return is_covered;
 }
 
 static bool parse_number(const char *text, uint64_t *number)
@@ -73,34 +138,40 @@ static bool parse_number(const char *text, uint64_t *number)
     return isdigit((unsigned char)*text) && !*end && !errno;
 }
 
+static bool parse_arguments(struct run *run, int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"trace", no_argument, NULL, 't'},
+        {"deferred", no_argument, NULL, 'd'},
+        {"jobs", required_argument, NULL, 'j'},
+        {0},
+    };
+    run->count = run->job_count = 1;
+    for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
+        run->tracing |= option == 't';
+        run->deferred |= option == 'd';
+        if (option == '?' || (option == 'j' && !parse_number(optarg, &run->job_count)))
+            return false;
+    }
+    run->job_count = clamp(run->job_count, 1, MAX_JOBS);
+    int left = argc - optind;
+    return (left == 1 || (left == 2 && parse_number(argv[optind + 1], &run->count))) &&
+           parse_number(argv[optind], &run->first);
+}
+
 int main(int argc, char **argv)
 {
-    bool tracing = argc > 1 && !strcmp(argv[1], "--trace");
-    char **numbers = argv + 1 + tracing;
-    int number_count = argc - 1 - tracing;
-    uint64_t first, count = 1;
-    if (number_count < 1 || number_count > 2 || !parse_number(numbers[0], &first) ||
-        (number_count == 2 && !parse_number(numbers[1], &count))) {
-        fprintf(stderr, "usage: %s [--trace] FIRST_SEED [COUNT]\n", argv[0]);
+    struct run *run = mmap(NULL, sizeof *run, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (run == MAP_FAILED)
+        err(EXIT_FAILURE, "cannot map memory");
+    if (!parse_arguments(run, argc, argv)) {
+        fprintf(stderr, "usage: %s [--deferred] [--trace] [--jobs N] FIRST_SEED [COUNT]\n", argv[0]);
         return EXIT_USAGE;
     }
     setlinebuf(stdout);
-    struct tally *total = mmap(NULL, sizeof *total, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (total == MAP_FAILED)
-        err(EXIT_FAILURE, "cannot map memory");
-
-    uint64_t ran = 0, failures = 0;
-    for (; ran < count && failures < MAX_FAILURES; ran++) {
-        if (seed_passes(first + ran, tracing, total))
-            continue;
-        printf("  seed %" PRIu64 " failed; replay it with: %s --trace %" PRIu64 "\n", first + ran, argv[0],
-               first + ran);
-        failures++;
-    }
-    printf("%" PRIu64 " of %" PRIu64 " seeds passed: %" PRIu64 " requests (%" PRIu64 " failed), %" PRIu64
-           " store operations (%" PRIu64 " failed, %" PRIu64 " landed late), %" PRIu64 " worker deaths (and %" PRIu64
-           " in the rebuild), %" PRIu64 " power cuts\n",
-           ran - failures, ran, total->requests, total->request_errors, total->store_operations, total->store_errors,
-           total->late_operations, total->deaths, total->rebuild_deaths, total->power_cuts);
-    return failures ? EXIT_FAILURE : EXIT_SUCCESS;
+    /* Giving memory back to the kernel and faulting it in again would take longer than the seeds do. */
+    mallopt(M_MMAP_THRESHOLD, 32 * MIB);
+    mallopt(M_TRIM_THRESHOLD, 256 * MIB);
+    run_jobs(run, argv[0]);
+    return report(run) && !run->failures ? EXIT_SUCCESS : EXIT_FAILURE;
 }

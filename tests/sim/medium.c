@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-void medium_init(struct medium *medium, struct world *world, uint64_t size_bytes)
+void medium_init(struct medium *medium, struct world *world, uint64_t size_bytes, bool blank)
 {
     *medium = (struct medium){.world = world, .size_bytes = size_bytes, .durable = allocate(size_bytes)};
     TAILQ_INIT(&medium->unflushed);
-    for (uint64_t offset = 0, length; offset < size_bytes; offset += length) {
+    for (uint64_t offset = 0, length; !blank && offset < size_bytes; offset += length) {
         length = random_scale(world, 128) * MEDIUM_SECTOR_BYTES;
         if (random_chance(world, 75))
             random_fill(world, medium->durable + offset, MIN(length, size_bytes - offset));
@@ -53,6 +53,7 @@ static void keep_by_chance(struct medium *medium, const struct unflushed *write)
         if (random_chance(medium->world, percent))
             memcpy(medium->durable + write->offset + at, write->bytes + at,
                    MIN(MEDIUM_SECTOR_BYTES, write->length - at));
+    memcpy(medium->visible + write->offset, medium->durable + write->offset, write->length);
 }
 
 static void settle(struct medium *medium, uint64_t flush_number,
@@ -79,7 +80,6 @@ void medium_flush(struct medium *medium, uint64_t flush_number)
 void medium_lose(struct medium *medium, uint64_t flush_number)
 {
     settle(medium, flush_number, keep_by_chance);
-    memcpy(medium->visible, medium->durable, medium->size_bytes);
     for (struct unflushed *write = TAILQ_FIRST(&medium->unflushed); write; write = TAILQ_NEXT(write, link))
         memcpy(medium->visible + write->offset, write->bytes, write->length);
 }

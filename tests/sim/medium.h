@@ -21,8 +21,8 @@ struct medium {
     TAILQ_HEAD(, unflushed) unflushed; /* oldest first */
 };
 
-/* It starts as a patchwork of data and zeroes. */
-void medium_init(struct medium *medium, struct world *world, uint64_t size_bytes);
+/* Unless it is blank, it starts as a patchwork of data and zeroes. */
+void medium_init(struct medium *medium, struct world *world, uint64_t size_bytes, bool blank);
 void medium_destroy(struct medium *medium);
 
 /* Makes it all zeroes, like a new file. */

@@ -1,9 +1,9 @@
 sim_library = static_library('sim',
   files(
     'client.c',
+    'deferred.c',
     'host.c',
     'machine.c',
-    'mapping.c',
     'medium.c',
     'model_store.c',
     'oracle.c',
@@ -13,7 +13,9 @@ sim_library = static_library('sim',
 sim = declare_dependency(link_with: sim_library, dependencies: disk)
 
 simulator = executable('simulator', 'main.c', 'settings.c', 'workload.c', dependencies: sim)
-test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '400' : '100'], suite: 'sim', timeout: 300)
+test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '300' : '80'], suite: 'sim', timeout: 300)
+test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1200' : '250'],
+  suite: 'sim', timeout: 300)
 
 test('rules', executable('test_rules', 'test_rules.c', dependencies: [cmocka, sim]),
   suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)

@@ -266,6 +266,7 @@ static void submit(struct store *store, struct store_io *io)
     struct operation *operation = allocate(sizeof *operation);
     *operation = (struct operation){.event.run = advance, .model = model, .io = io, .asked = *io};
     model->submitted[io->op]++;
+    model->last_op = io->op;
     operation->flush_number = model->submitted[STORE_FLUSH];
     operation->complete_ns = completion_ns(model, io);
     if (io->op == STORE_WRITE) {
@@ -292,7 +293,13 @@ static void abandon(struct store *store)
     }
 }
 
-void model_store_orphan(struct model_store *model, const struct mapping *arena)
+static off_t offset_in(const struct arena *arena, const void *address)
+{
+    uintptr_t offset = (uintptr_t)address - (uintptr_t)arena->header;
+    return offset < arena->mapped_bytes ? (off_t)offset : -1;
+}
+
+void model_store_orphan(struct model_store *model, const struct arena *arena)
 {
     for (struct operation *operation = TAILQ_FIRST(&model->in_flight), *next; operation; operation = next) {
         next = TAILQ_NEXT(operation, link);
@@ -305,7 +312,7 @@ void model_store_orphan(struct model_store *model, const struct mapping *arena)
         operation->orphan_segments = allocate(io->segment_count * sizeof *operation->orphan_segments);
         for (int i = 0; i < io->segment_count; i++)
             operation->orphan_segments[i] =
-                (struct orphan_segment){mapping_offset(arena, io->segments[i].iov_base), io->segments[i].iov_len};
+                (struct orphan_segment){offset_in(arena, io->segments[i].iov_base), io->segments[i].iov_len};
         leave_flight(operation);
         TAILQ_INSERT_TAIL(&model->orphans, operation, link);
     }
@@ -379,7 +386,7 @@ void model_store_init(struct model_store *model, struct world *world, const stru
     snprintf(model->name, sizeof model->name, "%s", name);
     TAILQ_INIT(&model->in_flight);
     TAILQ_INIT(&model->orphans);
-    medium_init(&model->medium, world, settings->size_bytes);
+    medium_init(&model->medium, world, settings->size_bytes, settings->starts_blank);
 }
 
 void model_store_destroy(struct model_store *model)

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "mapping.h"
+#include "cache/arena.h"
 #include "medium.h"
 #include "store/store.h"
 
@@ -20,7 +20,7 @@ struct store_settings {
     uint64_t bytes_per_second, latency_ns;
     uint64_t jitter_ns;   /* added latency, which reorders operations */
     unsigned refused_ops; /* bits by store_op: these answer -EOPNOTSUPP */
-    bool zeroes_cheaply;
+    bool zeroes_cheaply, starts_blank;
     enum trim_effect trim_effect;
 };
 
@@ -45,6 +45,7 @@ struct model_store {
     bool may_submit;
 
     uint64_t submitted[STORE_OP_COUNT], written_bytes;
+    enum store_op last_op;
     uint64_t trouble_began_ns, trouble_ended_ns; /* the latest spell of failures and hangs; 0 if there was none */
 
     uint64_t busy_until_ns;
@@ -62,7 +63,7 @@ void model_store_init(struct model_store *model, struct world *world, const stru
 void model_store_destroy(struct model_store *model);
 
 /* The worker has died: what it has in flight may yet take effect, through the arena. Call it before store_close. */
-void model_store_orphan(struct model_store *model, const struct mapping *arena);
+void model_store_orphan(struct model_store *model, const struct arena *arena);
 
 /* Each orphan takes effect or vanishes. */
 void model_store_land_orphans(struct model_store *model);

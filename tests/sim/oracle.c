@@ -8,8 +8,8 @@
 struct change {
     enum change_kind kind;
     uint64_t start, end;
-    uint64_t began, ended;
-    bool acknowledged, durable;
+    uint64_t began, ended, acknowledged_ns;
+    bool acknowledged, durable, is_barrier;
     uint8_t *bytes;
     struct cover *covers;
     struct change *next;
@@ -28,7 +28,8 @@ void oracle_init(struct oracle *oracle, const uint8_t *bytes, uint64_t size_byte
         .latest = allocate(size_bytes),
         .pages = allocate(divide_up(size_bytes, ORACLE_PAGE_BYTES) * sizeof(struct cover *)),
     };
-    oracle_acknowledge(oracle, oracle_begin(oracle, bytes ? CHANGE_DATA : CHANGE_ZEROES, 0, size_bytes, bytes), true);
+    oracle_acknowledge(oracle, oracle_begin(oracle, bytes ? CHANGE_DATA : CHANGE_ZEROES, 0, size_bytes, bytes), true,
+                       0);
 }
 
 void oracle_destroy(struct oracle *oracle)
@@ -39,6 +40,7 @@ void oracle_destroy(struct oracle *oracle)
         free(change->covers);
         free(change);
     }
+    free(oracle->barriers);
     free(oracle->latest);
     free((void *)oracle->pages);
 }
@@ -72,10 +74,11 @@ void oracle_abandon(struct oracle *oracle, struct change *change)
     change->ended = ++oracle->moment;
 }
 
-void oracle_acknowledge(struct oracle *oracle, struct change *change, bool durable)
+void oracle_acknowledge(struct oracle *oracle, struct change *change, bool durable, uint64_t now_ns)
 {
     change->ended = ++oracle->moment;
     change->acknowledged = true;
+    change->acknowledged_ns = now_ns;
     change->durable = durable;
     if (change->bytes)
         memcpy(oracle->latest + change->start, change->bytes, change->end - change->start);
@@ -98,6 +101,18 @@ void oracle_flushed(struct oracle *oracle, struct view view)
     oracle->flushed_since = MAX(oracle->flushed_since, view.since);
 }
 
+void oracle_ordered(struct oracle *oracle, struct view view, struct change *change)
+{
+    size_t count = oracle->barrier_count++;
+    oracle->barriers = reallocarray(oracle->barriers, count + 1, sizeof *oracle->barriers);
+    if (!oracle->barriers)
+        abort();
+    oracle->barriers[count].ended = change ? change->ended : ++oracle->moment;
+    oracle->barriers[count].covered = MAX(view.since, count ? oracle->barriers[count - 1].covered : 0);
+    if (change)
+        change->is_barrier = true;
+}
+
 static bool contains(const struct change *change, uint64_t offset)
 {
     return change->start <= offset && offset < change->end;
@@ -110,7 +125,8 @@ static uint64_t horizon(const struct oracle *oracle, struct view view, uint64_t 
     for (const struct cover *cover = oracle->pages[offset / ORACLE_PAGE_BYTES]; cover; cover = cover->older) {
         const struct change *change = cover->change;
         if (contains(change, offset) && change->acknowledged &&
-            (change->ended < view.since || (view.durable && change->durable)))
+            (change->ended < view.since || (view.durable && change->durable) ||
+             (change->is_barrier && change->ended < view.until)))
             return change->began;
     }
     return 0;
@@ -141,7 +157,7 @@ static uint64_t explained(const struct oracle *oracle, struct view view, uint64_
     uint64_t oldest_end = horizon(oracle, view, offset), best = 0;
     for (const struct cover *cover = newest; cover && best < length; cover = cover->older) {
         const struct change *change = cover->change;
-        if (!contains(change, offset) || change->ended < oldest_end)
+        if (!contains(change, offset) || change->ended < oldest_end || (view.until && change->began >= view.until))
             continue;
         if (change->kind == CHANGE_UNDEFINED)
             return length;
@@ -157,7 +173,7 @@ uint64_t oracle_allowed(const struct oracle *oracle, struct view view, uint64_t 
     uint64_t done = 0;
     while (done < length) {
         uint64_t at = offset + done, in_page = MIN(length - done, ORACLE_PAGE_BYTES - at % ORACLE_PAGE_BYTES);
-        uint64_t run = common_length(bytes + done, oracle->latest + at, in_page);
+        uint64_t run = view.until ? 0 : common_length(bytes + done, oracle->latest + at, in_page);
         if (!run)
             run = explained(oracle, view, at, bytes + done, in_page);
         if (!run)
@@ -165,6 +181,30 @@ uint64_t oracle_allowed(const struct oracle *oracle, struct view view, uint64_t 
         done += run;
     }
     return done;
+}
+
+bool oracle_was_possible(const struct oracle *oracle, const uint8_t *image, uint64_t since_ns)
+{
+    uint64_t earliest = oracle->flushed_since, misfit = 0;
+    for (const struct change *change = oracle->changes; change; change = change->next)
+        if (change->acknowledged && change->acknowledged_ns <= since_ns)
+            earliest = MAX(earliest, change->ended + 1);
+    /* Between two barriers, the last moment allows all that the others do. */
+    for (size_t passed = oracle->barrier_count + 1; passed--;) {
+        struct view view = {
+            .since = MAX(earliest, passed ? oracle->barriers[passed - 1].covered : 0),
+            .until = passed < oracle->barrier_count ? oracle->barriers[passed].ended : NOT_YET,
+        };
+        if (view.until < earliest)
+            break;
+        /* The byte that ruled one moment out is likely to rule out the one before. */
+        if (!oracle_allowed(oracle, view, misfit, image + misfit, 1))
+            continue;
+        misfit = oracle_allowed(oracle, view, 0, image, oracle->size_bytes);
+        if (misfit == oracle->size_bytes)
+            return true;
+    }
+    return false;
 }
 
 bool oracle_is_undefined(const struct oracle *oracle, struct view view, uint64_t offset)

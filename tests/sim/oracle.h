@@ -20,6 +20,12 @@ enum change_kind {
 
 struct change;
 
+/* A flush that succeeded without waiting. */
+struct barrier {
+    uint64_t ended;
+    uint64_t covered; /* what was acknowledged before this moment came before this barrier or an earlier one */
+};
+
 struct oracle {
     uint64_t size_bytes;
     uint64_t moment;        /* counts beginnings and ends, since many share a nanosecond */
@@ -27,12 +33,15 @@ struct oracle {
     uint8_t *latest;        /* the changes applied in order of acknowledgement, which is always allowed */
     struct cover **pages;   /* the changes that touch each page */
     struct change *changes;
+    struct barrier *barriers; /* in order of ending */
+    size_t barrier_count;
 };
 
 /* The changes that an observer is sure to see. */
 struct view {
     uint64_t since; /* those acknowledged before this moment */
     bool durable;   /* and those that were promised to be durable one by one */
+    uint64_t until; /* unless 0, the observer is at this past moment, and is also sure of each FUA before it */
 };
 
 void oracle_init(struct oracle *oracle, const uint8_t *bytes, uint64_t size_bytes);
@@ -41,7 +50,7 @@ void oracle_destroy(struct oracle *oracle);
 /* `bytes` are copied, for CHANGE_DATA. */
 struct change *oracle_begin(struct oracle *oracle, enum change_kind kind, uint64_t offset, uint64_t length,
                             const uint8_t *bytes);
-void oracle_acknowledge(struct oracle *oracle, struct change *change, bool durable);
+void oracle_acknowledge(struct oracle *oracle, struct change *change, bool durable, uint64_t now_ns);
 /* The change failed, or died with the worker. */
 void oracle_abandon(struct oracle *oracle, struct change *change);
 
@@ -51,6 +60,15 @@ struct view oracle_view_now(struct oracle *oracle);
 struct view oracle_view_durable(const struct oracle *oracle);
 /* A flush that began with this view has succeeded. */
 void oracle_flushed(struct oracle *oracle, struct view view);
+
+/* The same under deferred durability, where it only orders. For FUA, `change` has just been acknowledged. */
+void oracle_ordered(struct oracle *oracle, struct view view, struct change *change);
+
+/*
+ * Whether a power cut could have left this image at some moment, had each barrier been a real flush. The image must
+ * also hold all that is durable, and all that was acknowledged before since_ns.
+ */
+bool oracle_was_possible(const struct oracle *oracle, const uint8_t *image, uint64_t since_ns);
 
 /* How many of these bytes, from the start, the view allows at this offset. */
 uint64_t oracle_allowed(const struct oracle *oracle, struct view view, uint64_t offset, const uint8_t *bytes,

@@ -1,5 +1,7 @@
 #include "settings.h"
 
+#include "writeback/journal_format.h"
+
 #include <inttypes.h>
 
 static uint64_t choose_size(struct world *world, uint64_t least_bytes, uint64_t most_bytes)
@@ -31,34 +33,49 @@ static void choose_store(struct store_settings *store, struct world *world, uint
                 store->trim_effect, store->refused_ops);
 }
 
-static void choose_disk(struct disk_settings *disk, struct world *world)
+static void choose_journal(struct store_settings *journal, struct world *world, uint64_t most_bytes)
+{
+    choose_store(journal, world, JOURNAL_MIN_BYTES, random_chance(world, 70) ? 0 : JOURNAL_MIN_BYTES + most_bytes);
+    journal->max_io_bytes = MAX(journal->max_io_bytes, 2 * JOURNAL_BLOCK_BYTES);
+    journal->starts_blank = true;
+}
+
+static void choose_disk(struct disk_settings *disk, struct world *world, bool deferred)
 {
     uint64_t most_bytes = RANDOM_PICK(world, 20 * KIB, 160 * KIB, 400 * KIB, 400 * KIB, MIB, 3 * MIB);
     disk->store_count = RANDOM_PICK(world, 0, 1, 1, 1, 1, 2, 2, 3);
-    disk->durability = RANDOM_PICK(world, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_THROUGH);
+    disk->durability =
+        RANDOM_PICK(world, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_THROUGH, DURABILITY_DEFERRED);
+    if (deferred) {
+        most_bytes = RANDOM_PICK(world, 20 * KIB, 48 * KIB, 100 * KIB, 160 * KIB, 320 * KIB);
+        disk->store_count = MAX(disk->store_count, 1);
+        disk->durability = DURABILITY_DEFERRED;
+    }
     disk->delay_ns = RANDOM_PICK(world, 0, 1, 50, 5000, 5000, 600000) * MILLISECOND_NS;
     disk->store_timeout_ns = RANDOM_PICK(world, 2, 10, 30) * SECOND_NS;
     disk->poll_lag_ns = RANDOM_PICK(world, 0, 50, 2000) * MICROSECOND_NS;
     disk->max_rate = RANDOM_PICK(world, 0, 0, 0, 0, MIB, 20 * MIB);
-    disk->spill = disk->store_count == 1 && random_chance(world, 15);
+    disk->spill = disk->store_count == 1 && disk->durability != DURABILITY_DEFERRED && random_chance(world, 15);
     if (!disk->store_count)
         disk->size_bytes = choose_size(world, 1, most_bytes);
     if (disk->store_count > 1)
-        disk->stripe_bytes = RANDOM_PICK(world, 4 * KIB, 12 * KIB, 64 * KIB);
+        disk->stripe_bytes = RANDOM_PICK(world, 4 * KIB, 12 * KIB, deferred ? 16 * KIB : 64 * KIB);
     world_trace(world,
                 "disk of %u stores, stripe %" PRIu64 ", durability %d, delay %" PRIu64 " ns, timeout %" PRIu64 " ns",
                 disk->store_count, disk->stripe_bytes, disk->durability, disk->delay_ns, disk->store_timeout_ns);
     world_trace(world, "  spill %d, max rate %" PRIu64, disk->spill, disk->max_rate);
     for (unsigned i = 0; i < disk->store_count; i++)
         choose_store(&disk->stores[i], world, MAX(disk->stripe_bytes, 1), most_bytes / disk->store_count);
+    if (disk->store_count && disk->durability == DURABILITY_DEFERRED)
+        choose_journal(&disk->journal, world, most_bytes);
 }
 
-void settings_choose(struct settings *settings, struct world *world)
+void settings_choose(struct settings *settings, struct world *world, bool deferred)
 {
-    *settings = (struct settings){.disk_count = random_chance(world, 20) ? 2 : 1};
+    *settings = (struct settings){.is_brief = deferred, .disk_count = !deferred && random_chance(world, 20) ? 2 : 1};
     uint64_t spare_bytes = RANDOM_PICK(world, 0, 0, 20 * KIB, 64 * KIB, 192 * KIB, MIB, 8 * MIB);
     settings->budget_bytes = settings->disk_count * DISK_MIN_MEMORY_BYTES + spare_bytes;
     world_trace(world, "budget of %" PRIu64 " bytes", settings->budget_bytes);
     for (unsigned i = 0; i < settings->disk_count; i++)
-        choose_disk(&settings->disks[i], world);
+        choose_disk(&settings->disks[i], world, deferred);
 }

@@ -10,6 +10,7 @@ struct disk_settings {
     uint64_t size_bytes; /* a memory disk's; stores decide that of any other */
     unsigned store_count;
     struct store_settings stores[SIM_MAX_STORES];
+    struct store_settings journal; /* for deferred durability */
     uint64_t stripe_bytes;
     bool spill;
     enum durability durability;
@@ -18,9 +19,11 @@ struct disk_settings {
 };
 
 struct settings {
+    bool is_brief; /* a short run with many power cuts */
     uint64_t budget_bytes;
     unsigned disk_count;
     struct disk_settings disks[SIM_MAX_DISKS];
 };
 
-void settings_choose(struct settings *settings, struct world *world);
+/* `deferred` asks for one small disk with a journal, and a brief run. */
+void settings_choose(struct settings *settings, struct world *world, bool deferred);

@@ -1,5 +1,7 @@
 #include "workload.h"
 
+#include "deferred.h"
+
 #include <errno.h>
 #include <inttypes.h>
 
@@ -31,9 +33,12 @@ struct workload {
     unsigned weights[ACTION_COUNT], total_weight;
     unsigned actions_left, depth;
     unsigned hot_percent, stream_percent, fua_percent, unaligned_percent;
-    uint64_t think_ns;
+    uint64_t think_ns, long_bytes;
     uint64_t hot_offset, streams[STREAM_COUNT];
     bool kill_worker, cut_power; /* asked for by an event, and done between steps */
+    enum cut_point aim;          /* in a brief run, a cut waits for this, so that short steps get their share */
+    unsigned aimed_cuts_left;
+    unsigned aim_from_actions_left;
     struct event tick, follow_up, let_writes_go;
 };
 
@@ -47,7 +52,8 @@ static void choose_range(struct workload *workload, const struct host *host, str
     struct world *world = workload->world;
     uint64_t size_bytes = host->size_bytes;
     uint64_t unit = random_chance(world, workload->unaligned_percent) ? RANDOM_PICK(world, 1, 512) : 4 * KIB;
-    uint64_t most_bytes = random_chance(world, 3) ? size_bytes : RANDOM_PICK(world, 4 * KIB, 12 * KIB, 64 * KIB);
+    uint64_t most_bytes =
+        random_chance(world, 3) ? size_bytes : RANDOM_PICK(world, 4 * KIB, 12 * KIB, workload->long_bytes);
     uint64_t length = round_up(random_between(world, 1, most_bytes), unit), offset;
     if (random_chance(world, workload->stream_percent)) {
         uint64_t *stream = &workload->streams[random_below(world, STREAM_COUNT)];
@@ -98,7 +104,7 @@ static void trouble_store(struct world *world, struct host *host, bool hang)
 {
     if (!host->settings.store_count)
         return;
-    struct model_store *store = &host->stores[random_below(world, host->settings.store_count)];
+    struct model_store *store = &host->stores[random_below(world, host_model_count(host))];
     uint64_t most_ns = random_chance(world, 20) ? 2 * host->settings.store_timeout_ns : 30 * host_page_ns(host);
     uint64_t until_ns = world->now_ns + random_between(world, 0, most_ns);
     world_trace(world, "%s %s until %.6f", store->name, hang ? "hangs" : "fails", (double)until_ns / SECOND_NS);
@@ -185,6 +191,53 @@ static void follow_up(struct event *event)
         submit(workload, host, RANDOM_PICK(workload->world, DISK_READ, DISK_WRITE, DISK_FLUSH));
 }
 
+static void take_aim(struct workload *workload)
+{
+    workload->aim = random_below(workload->world, CUT_RECOVERY_READ_JOURNAL);
+    workload->aim_from_actions_left =
+        random_between(workload->world, workload->actions_left / 2, workload->actions_left);
+}
+
+static void cut_if_aimed(struct workload *workload)
+{
+    struct machine *machine = workload->machine;
+    if (!workload->aimed_cuts_left || workload->actions_left > workload->aim_from_actions_left)
+        return;
+    if (deferred_cut_point(machine->hosts) != workload->aim || random_chance(workload->world, 70))
+        return;
+    /* The next worker starts in the middle of this step, or recovery with the stores' caches as it left them. */
+    switch (random_below(workload->world, 8)) {
+    case 0:
+    case 1:
+        machine_kill_worker(machine);
+        workload->aim =
+            RANDOM_PICK(workload->world, CUT_WRITE_RESET, CUT_FLUSH_RESET, CUT_WRITE_SEGMENTS, CUT_APPLYING);
+        return;
+    case 2:
+        machine_kill_server(machine);
+        break;
+    default:
+        machine_cut_power(machine);
+    }
+    workload->aimed_cuts_left--;
+    take_aim(workload);
+}
+
+/* Few and small requests, among which flushes and faults are common. */
+static void make_brief(struct workload *workload)
+{
+    struct world *world = workload->world;
+    workload->weights[DISK_READ] /= 4;
+    workload->weights[DISK_FLUSH] = RANDOM_PICK(world, 0, 40, 150, 400);
+    workload->weights[ACTION_FAIL_STORE] *= 2;
+    workload->actions_left = RANDOM_PICK(world, 25, 50, 100);
+    workload->long_bytes = 24 * KIB;
+    workload->think_ns *= RANDOM_PICK(world, 1, 4, 16);
+    workload->machine->check_percent = 2;
+    workload->aimed_cuts_left = 3;
+    take_aim(workload);
+}
+
 static void choose_mixture(struct workload *workload)
 {
     struct world *world = workload->world;
@@ -192,7 +245,6 @@ static void choose_mixture(struct workload *workload)
     for (unsigned action = 0; action < ACTION_COUNT; action++) {
         unsigned factor = action <= DISK_WRITE ? RANDOM_PICK(world, 1, 3) : RANDOM_PICK(world, 0, 0, 1, 2, 6);
         workload->weights[action] = usual_weights[action] * factor;
-        workload->total_weight += workload->weights[action];
     }
     workload->actions_left = RANDOM_PICK(world, 30, 150, 400, 800);
     workload->depth = RANDOM_PICK(world, 1, 4, 16, 48);
@@ -205,6 +257,13 @@ static void choose_mixture(struct workload *workload)
     machine->fence_ns = workload->think_ns * RANDOM_PICK(world, 0, 10, 100);
     machine->rebuild_death_percent = RANDOM_PICK(world, 0, 50);
     machine->check_percent = RANDOM_PICK(world, 2, 2, 10, 30);
+    workload->long_bytes = 64 * KIB;
+    for (unsigned i = 0; i < machine->settings.disk_count; i++)
+        machine->hosts[i].recovery_cut_percent = RANDOM_PICK(world, 0, 50, 75);
+    if (machine->settings.is_brief)
+        make_brief(workload);
+    for (unsigned action = 0; action < ACTION_COUNT; action++)
+        workload->total_weight += workload->weights[action];
 }
 
 /* Lets the faults run out, with requests still waiting, and gives the disks time to notice. */
@@ -215,7 +274,7 @@ static void end_faults(struct workload *workload)
     machine->worker.stores_to_live = 0;
     uint64_t healthy_ns = world->now_ns;
     for (unsigned i = 0; i < machine->settings.disk_count; i++) {
-        for (unsigned member = 0; member < machine->hosts[i].settings.store_count; member++) {
+        for (unsigned member = 0; member < host_model_count(&machine->hosts[i]); member++) {
             const struct model_store *store = &machine->hosts[i].stores[member];
             healthy_ns = MAX(healthy_ns, MAX(store->fault.until_ns, store->hung_until_ns));
         }
@@ -233,7 +292,7 @@ static void race_flush(struct workload *workload, struct host *host)
     uint64_t most_writes = 200 + 8 * divide_up(host->size_bytes, ORACLE_PAGE_BYTES);
     for (unsigned i = 0; i < 8; i++)
         submit(workload, host, DISK_WRITE);
-    client_submit(host, (struct order){DISK_FLUSH, .outcome = &outcome});
+    client_submit(host, (struct order){host_has_journal(host) ? DISK_SYNC : DISK_FLUSH, .outcome = &outcome});
     for (uint64_t writes = 0; outcome == OUTCOME_PENDING; writes++) {
         REQUIRE(workload->world,
                 writes < most_writes || host_hindered_ns(host) + TROUBLE_GAP_NS > workload->world->now_ns,
@@ -265,9 +324,10 @@ void workload_run(struct machine *machine)
         if (workload.cut_power)
             machine_cut_power(machine);
         workload.kill_worker = workload.cut_power = false;
+        cut_if_aimed(&workload);
     }
     end_faults(&workload);
-    if (random_chance(world, 30))
+    if (random_chance(world, machine->settings.is_brief ? 5 : 30))
         race_flush(&workload, choose_host(&workload));
     machine_settle(machine, random_chance(world, 50));
 }

@@ -33,7 +33,7 @@ struct event *world_advance(struct world *world, uint64_t limit_ns)
     struct event *event = TAILQ_FIRST(&world->events);
     if (!event || event->due_ns > limit_ns)
         return NULL;
-    world->now_ns = event->due_ns;
+    world->now_ns = MAX(world->now_ns, event->due_ns);
     world_schedule(world, event, NEVER_NS);
     return event;
 }
@@ -113,5 +113,8 @@ void *allocate(size_t bytes)
 
 void *duplicate(const void *bytes, size_t length)
 {
-    return memcpy(allocate(length), bytes, length);
+    void *memory = malloc(MAX(length, 1));
+    if (!memory)
+        abort();
+    return memcpy(memory, bytes, length);
 }

@@ -14,10 +14,33 @@ struct event {
     TAILQ_ENTRY(event) link;
 };
 
+/* What a disk with a journal can be doing when the power fails. */
+enum cut_point {
+    CUT_WAITING,
+    CUT_IN_PLACE,
+    CUT_READ_WITNESSES,
+    CUT_WRITE_SEGMENTS,
+    CUT_FLUSH_SEGMENTS,
+    CUT_WRITE_COMMIT,
+    CUT_FLUSH_COMMIT,
+    CUT_APPLYING,
+    CUT_WRITE_RETIREMENT,
+    CUT_FLUSH_RETIREMENT,
+    CUT_WRITE_RESET,
+    CUT_FLUSH_RESET,
+    CUT_RECOVERY_READ_JOURNAL,
+    CUT_RECOVERY_WRITE_JOURNAL,
+    CUT_RECOVERY_FLUSH_JOURNAL,
+    CUT_RECOVERY_READ_STORE,
+    CUT_RECOVERY_WRITE_STORE,
+    CUT_RECOVERY_FLUSH_STORE,
+    CUT_POINT_COUNT,
+};
+
 /* How often the rarer things happened, to show that a run reached them. */
 struct tally {
     uint64_t requests, request_errors, store_operations, store_errors, deaths, rebuild_deaths, late_operations;
-    uint64_t power_cuts;
+    uint64_t power_cuts, replays, cuts[CUT_POINT_COUNT];
 };
 
 struct world {

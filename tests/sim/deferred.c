@@ -1,0 +1,200 @@
+#include "deferred.h"
+
+#include "disk/state.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Stamps are made unique, so they run a nanosecond a write ahead of the clock. */
+#define STAMP_SLACK_NS (10 * MICROSECOND_NS)
+
+const char *const cut_point_names[CUT_POINT_COUNT] = {
+    [CUT_WAITING] = "waiting",
+    [CUT_IN_PLACE] = "writing in place",
+    [CUT_READ_WITNESSES] = "committing: reading witnesses",
+    [CUT_WRITE_SEGMENTS] = "committing: writing segments",
+    [CUT_FLUSH_SEGMENTS] = "committing: flushing segments",
+    [CUT_WRITE_COMMIT] = "committing: writing the commit",
+    [CUT_FLUSH_COMMIT] = "committing: flushing the commit",
+    [CUT_APPLYING] = "applying",
+    [CUT_WRITE_RETIREMENT] = "retiring: writing",
+    [CUT_FLUSH_RETIREMENT] = "retiring: flushing",
+    [CUT_WRITE_RESET] = "a new worker's reset: writing",
+    [CUT_FLUSH_RESET] = "a new worker's reset: flushing",
+    [CUT_RECOVERY_READ_JOURNAL] = "recovery: reading the journal",
+    [CUT_RECOVERY_WRITE_JOURNAL] = "recovery: writing the journal",
+    [CUT_RECOVERY_FLUSH_JOURNAL] = "recovery: flushing the journal",
+    [CUT_RECOVERY_READ_STORE] = "recovery: reading a store",
+    [CUT_RECOVERY_WRITE_STORE] = "recovery: writing a store",
+    [CUT_RECOVERY_FLUSH_STORE] = "recovery: flushing a store",
+};
+
+enum cut_point deferred_cut_point(const struct host *host)
+{
+    const struct epochs *epochs = host->disk->writeback.epochs;
+    enum journal_step step = epochs->journal.step;
+    switch (epochs->phase) {
+    case PHASE_COMMITTING:
+        return CUT_READ_WITNESSES + (step - JOURNAL_READ_WITNESSES);
+    case PHASE_APPLYING:
+        return CUT_APPLYING;
+    case PHASE_RETIRING:
+        return step == JOURNAL_WRITE_STATE ? CUT_WRITE_RETIREMENT : CUT_FLUSH_RETIREMENT;
+    case PHASE_RESETTING:
+        return step == JOURNAL_WRITE_STATE ? CUT_WRITE_RESET : CUT_FLUSH_RESET;
+    case PHASE_IN_PLACE:
+        return CUT_IN_PLACE;
+    default:
+        return CUT_WAITING;
+    }
+}
+
+struct driver {
+    struct store_driver driver;
+    struct host *host;
+    bool stopped;
+    uint64_t events_to_live; /* 0 spares it */
+    jmp_buf interruption;
+};
+
+static enum cut_point recovery_cut_point(struct host *host)
+{
+    const struct model_store *store = host->stores;
+    while (!store->in_flight_count)
+        store++;
+    enum cut_point first = store == host_journal(host) ? CUT_RECOVERY_READ_JOURNAL : CUT_RECOVERY_READ_STORE;
+    return first + (store->last_op == STORE_READ ? 0 : store->last_op == STORE_FLUSH ? 2 : 1);
+}
+
+static void interrupt(struct driver *driver)
+{
+    struct host *host = driver->host;
+    bool cuts = random_chance(host->world, 80);
+    world_trace(host->world, "recovery %s", cuts ? "loses power" : "is killed");
+    host->world->tally.cuts[recovery_cut_point(host)] += cuts;
+    host_close(host);
+    host_end_io(host, cuts);
+    longjmp(driver->interruption, 1);
+}
+
+static void run_driver(struct store_driver *store_driver)
+{
+    struct driver *driver = CONTAINER_OF(store_driver, struct driver, driver);
+    for (driver->stopped = false; !driver->stopped;) {
+        if (driver->events_to_live && !--driver->events_to_live)
+            interrupt(driver);
+        struct event *event = world_advance(driver->host->world, NEVER_NS);
+        REQUIRE(driver->host->world, event, "recovery waits for nothing");
+        event->run(event);
+    }
+}
+
+static void stop_driver(struct store_driver *store_driver)
+{
+    CONTAINER_OF(store_driver, struct driver, driver)->stopped = true;
+}
+
+static int drive(struct driver *driver, const struct recovery_config *config, struct recovery_report *report)
+{
+    if (setjmp(driver->interruption))
+        return -EINTR;
+    struct failure failure;
+    int error = journal_recover(config, report, &failure);
+    world_trace(driver->host->world, "recovery: %s", error ? failure.text : report->replayed ? "replayed" : "clean");
+    return error;
+}
+
+/* Nothing else runs on the machine meanwhile. */
+static int attempt(struct host *host, struct recovery_config config, struct recovery_report *report,
+                   uint64_t events_to_live)
+{
+    struct driver driver = {.driver = {run_driver, stop_driver}, .host = host, .events_to_live = events_to_live};
+    struct store *stores[SIM_MAX_STORES];
+    for (unsigned i = 0; i < host->settings.store_count; i++)
+        stores[i] = &host->stores[i].store;
+    config.driver = &driver.driver;
+    config.journal = &host_journal(host)->store;
+    config.stores = stores;
+    config.store_count = host->settings.store_count;
+    config.stripe_bytes = host->settings.stripe_bytes;
+
+    struct event_queue others = TAILQ_HEAD_INITIALIZER(others);
+    TAILQ_CONCAT(&others, &host->world->events, link);
+    host_allow_submissions(host, true);
+    int error = drive(&driver, &config, report);
+    host_allow_submissions(host, false);
+    TAILQ_CONCAT(&host->world->events, &others, link);
+    return error;
+}
+
+int deferred_try_recovery(struct host *host, struct recovery_config config, struct recovery_report *report)
+{
+    return attempt(host, config, report, 0);
+}
+
+void deferred_recover(struct host *host)
+{
+    struct world *world = host->world;
+    for (uint64_t pause_ns = MILLISECOND_NS;;) {
+        struct recovery_report report;
+        uint64_t store_errors = world->tally.store_errors;
+        uint64_t events_to_live = random_chance(world, host->recovery_cut_percent) ? random_between(world, 1, 60) : 0;
+        int error =
+            attempt(host, (struct recovery_config){.identity = host->name, .adopt = true}, &report, events_to_live);
+        world->tally.replays += report.replayed;
+        if (!error)
+            break;
+        if (error == -EINTR)
+            continue;
+        REQUIRE(world,
+                store_errors != world->tally.store_errors && (error == -EIO || error == -ENOSPC || error == -ENOTCONN),
+                "recovery of disk %s refuses a journal that only crashes touched: %s", host->name, strerror(-error));
+        world->now_ns += pause_ns;
+        pause_ns = MIN(2 * pause_ns, 4 * SECOND_NS);
+    }
+    for (unsigned i = 0; i < host_model_count(host); i++)
+        REQUIRE(world, TAILQ_EMPTY(&host->stores[i].medium.unflushed), "recovery left store %s unflushed",
+                host->stores[i].name);
+}
+
+bool deferred_is_committed(const struct host *host)
+{
+    const struct medium *medium = &host->stores[host->settings.store_count].medium;
+    struct journal_commit commit;
+    return journal_decode_state(medium->durable + JOURNAL_STATE_AT, &commit) ||
+           journal_decode_state(medium->visible + JOURNAL_STATE_AT, &commit);
+}
+
+void deferred_check_image(struct host *host, uint64_t since_ns)
+{
+    struct world *world = host->world;
+    REQUIRE(world, !deferred_is_committed(host), "the journal of disk %s is not retired", host->name);
+    uint8_t *image = host_durable_image(host);
+    bool is_allowed = oracle_was_possible(&host->oracle, image, since_ns);
+    const char *complaint = is_allowed || !oracle_was_possible(&host->oracle, image, 0)
+                                ? "is in a state that it never had, or from before a sync"
+                                : "is further behind than it said";
+    free(image);
+    REQUIRE(world, is_allowed, "disk %s %s", host->name, complaint);
+}
+
+uint64_t deferred_safe_before_ns(struct host *host)
+{
+    struct disk_stats stats;
+    disk_get_stats(host->disk, &stats);
+    return host->world->now_ns - stats.behind_ns - STAMP_SLACK_NS;
+}
+
+void deferred_check_lag(struct host *host)
+{
+    /* Where the delay is only a few round trips, add the time to read, journal and write what memory holds. */
+    uint64_t pages = MIN(host->memory_bytes, 3 * host->size_bytes) / ORACLE_PAGE_BYTES;
+    uint64_t most_ns = 2 * host->settings.delay_ns + (64 + 4 * pages) * host_page_ns(host);
+    uint64_t since_ns = deferred_safe_before_ns(host), hindered_ns = host_hindered_ns(host);
+    /* The longest pause between attempts on a store that has failed. */
+    since_ns = MAX(since_ns, host->world->tally.store_errors ? hindered_ns + SECOND_NS : hindered_ns);
+    REQUIRE(host->world, host->world->now_ns <= since_ns + most_ns,
+            "disk %s is %" PRIu64 " ns behind on healthy stores", host->name, host->world->now_ns - since_ns);
+}

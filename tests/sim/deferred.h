@@ -1,0 +1,28 @@
+/* A disk with a journal: recovery with its own faults, and what a power cut may leave. */
+#pragma once
+
+#include "host.h"
+#include "writeback/recovery.h"
+
+extern const char *const cut_point_names[CUT_POINT_COUNT];
+
+/* Where a power cut would find the open disk. */
+enum cut_point deferred_cut_point(const struct host *host);
+
+/* One uninterrupted journal_recover. `config` has the options; the stores and the driver are filled in. */
+int deferred_try_recovery(struct host *host, struct recovery_config config, struct recovery_report *report);
+
+/* Recovers, through any failures and further cuts, until the journal is ready for a disk. No refusal is allowed. */
+void deferred_recover(struct host *host);
+
+/* Checks that the stores alone hold a state that `safe` could have left, with all acknowledged before since_ns. */
+void deferred_check_image(struct host *host, uint64_t since_ns);
+
+/* Whether the journal shows a commit, or would after a power cut. */
+bool deferred_is_committed(const struct host *host);
+
+/* The time from which the open disk admits that a power cut would lose writes. */
+uint64_t deferred_safe_before_ns(struct host *host);
+
+/* Checks that a disk that nothing hinders is not far behind. */
+void deferred_check_lag(struct host *host);
