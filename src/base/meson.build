@@ -5,6 +5,7 @@ base_library = static_library('base',
     'loop.c',
     'log.c',
     'memory_limit.c',
+    'spelling.c',
     'units.c',
   ),
   c_args: strict_warnings, include_directories: src_include, dependencies: base_needs)

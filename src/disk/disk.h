@@ -162,6 +162,7 @@ struct device_stats {
 
 struct disk_stats {
     uint64_t size_bytes, memory_bytes, resident_bytes;
+    uint64_t reach_bytes;     /* what it could hold now, without taking from another disk */
     uint64_t dirty_bytes;     /* data that is not yet durable; 0 for a memory disk */
     uint64_t zeroing_bytes;   /* zeroes and trims that are not yet durable */
     uint64_t in_flight_bytes; /* writes */

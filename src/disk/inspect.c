@@ -70,6 +70,7 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
         .size_bytes = disk_size(disk),
         .memory_bytes = bytes_of(disk->cache.account.most_frames),
         .resident_bytes = bytes_of(disk->cache.pool.used),
+        .reach_bytes = bytes_of(disk->reach_frames),
         .dirty_low_bytes = bytes_of(writeback->marks.low_frames),
         .dirty_high_bytes = bytes_of(writeback->marks.high_frames),
         .dirty_throttle_bytes = bytes_of(writeback->marks.throttle_frames),

@@ -1,5 +1,7 @@
 #include "engine/backing.h"
 
+#include "base/macros.h"
+#include "engine/spill.h"
 #include "store/file.h"
 
 #include <errno.h>
@@ -54,11 +56,15 @@ int backing_take(struct backing *backing, const struct disk_settings *settings, 
     if (error)
         return error;
 
+    /* Other arenas cost nothing until they are used, and the dirty marks of a larger one are further away. */
+    if (settings->wired)
+        budget_bytes = MIN(budget_bytes, size_bytes);
     int fd = disk_create_arena(settings->name ? settings->name : "weir", size_bytes, budget_bytes, failure);
     if (fd < 0)
         return fd;
     backing->arena_fd = fd;
-    return 0;
+    backing->spill_fd = settings->spill_path ? spill_create(settings, failure) : -1;
+    return settings->spill_path ? MIN(backing->spill_fd, 0) : 0;
 }
 
 int backing_open_store(const struct backing *backing, unsigned index, struct loop *loop, struct store **store,
@@ -70,6 +76,8 @@ int backing_open_store(const struct backing *backing, unsigned index, struct loo
 
 void backing_release(struct backing *backing, bool undo)
 {
+    if (backing->arena_fd >= 0 && backing->spill_fd >= 0)
+        close(backing->spill_fd);
     if (backing->arena_fd >= 0)
         close(backing->arena_fd);
     for (unsigned i = 0; i < backing->claim_count; i++) {

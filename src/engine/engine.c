@@ -18,11 +18,12 @@ static unsigned usable_cores(void)
 int engine_create(struct engine *engine, const struct settings *settings, struct failure *failure)
 {
     *engine = (struct engine){
-        .budget = budget_create(settings->memory_bytes, settings->disk_count),
+        .pools = calloc(settings->disk_count, sizeof(struct budget *)),
         .homes = calloc(settings->disk_count, sizeof *engine->homes),
     };
-    if (!engine->budget || !engine->homes)
+    if (!engine->pools || !engine->homes)
         return fail_out_of_memory(failure);
+    engine->pool_room = settings->disk_count;
     for (unsigned cores = usable_cores(); engine->loop_count < cores; engine->loop_count++) {
         int error = loop_create(&engine->loops[engine->loop_count]);
         if (error)
@@ -34,8 +35,14 @@ int engine_create(struct engine *engine, const struct settings *settings, struct
 int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
                     health_callback *health_changed, struct failure *failure)
 {
+    const struct memory_share *share = &backing->settings->share;
+    struct budget **pool = &engine->pools[share->pool];
+    if (!*pool)
+        *pool = budget_create(share->pool_bytes, share->pool_disk_count);
+    if (!*pool)
+        return fail_out_of_memory(failure);
     struct home *home = &engine->homes[engine->home_count++];
-    *home = (struct home){.name = name, .backing = backing, .budget = engine->budget, .health_changed = health_changed};
+    *home = (struct home){.name = name, .backing = backing, .budget = *pool, .health_changed = health_changed};
     return home_start(home, failure);
 }
 
@@ -79,7 +86,8 @@ void engine_destroy(struct engine *engine)
         home_close(&engine->homes[i]);
     for (unsigned i = 0; i < engine->loop_count; i++)
         loop_destroy(engine->loops[i]);
-    if (engine->budget)
-        budget_destroy(engine->budget);
+    for (unsigned i = 0; i < engine->pool_room; i++)
+        budget_destroy(engine->pools[i]);
+    free(engine->pools);
     free(engine->homes);
 }

@@ -12,7 +12,8 @@
 enum { ENGINE_MAX_LOOPS = 64 };
 
 struct engine {
-    struct budget *budget;
+    struct budget **pools; /* see struct memory_share; most are NULL */
+    unsigned pool_room;
     struct home *homes;
     unsigned home_count;
     struct loop *loops[ENGINE_MAX_LOOPS];

@@ -1,5 +1,7 @@
 #include "engine/holdings.h"
 
+#include "engine/config.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,7 +37,7 @@ static int take_disk(struct holdings *holdings, const struct disk_settings *sett
     int error = name_claim(folder, settings->name, &disk->claim, failure);
     if (error)
         return error;
-    error = backing_take(&disk->backing, settings, holdings->settings->memory_bytes, failure);
+    error = backing_take(&disk->backing, settings, settings->share.most_bytes, failure);
     if (error == -EBUSY && disk->backing.claim_count < settings->store_count)
         name_the_holder(folder, settings->stores[disk->backing.claim_count], failure);
     if (!error)
@@ -54,8 +56,11 @@ int holdings_take(struct holdings *holdings, const struct settings *settings, st
         return fail_out_of_memory(failure);
 
     int error = run_folder_find(&holdings->folder, true, failure);
-    for (unsigned i = 0; i < settings->disk_count && !error; i++)
+    for (unsigned i = 0; i < settings->disk_count && !error; i++) {
         error = take_disk(holdings, &settings->disks[i], failure);
+        if (error)
+            config_blame_disk(settings, &settings->disks[i], error, failure);
+    }
     if (error)
         holdings_release(holdings, true);
     return error;

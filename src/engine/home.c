@@ -1,6 +1,7 @@
 #include "engine/home.h"
 
 #include "base/clock.h"
+#include "engine/spill.h"
 
 #include <errno.h>
 #include <semaphore.h>
@@ -30,8 +31,7 @@ static void host_wake(struct disk_host *host)
 static void host_health_changed(struct disk_host *host, const struct store *store, int error)
 {
     struct home *home = CONTAINER_OF(host, struct home, host);
-    if (home->health_changed)
-        home->health_changed(home->name, store, error);
+    herald_note(&home->herald, store, error);
 }
 
 static void poll_disk(struct loop_task *task)
@@ -55,6 +55,8 @@ static int open_disk(struct home *home, struct failure *failure)
         .wired = settings->wired,
         .read_only = settings->read_only,
         .store_count = settings->store_count,
+        .spill = settings->spill_path != NULL,
+        .max_rate = settings->max_rate,
         .durability = settings->durability,
         .delay_ns = settings->delay_ns,
         .store_timeout_ns = settings->store_timeout_ns,
@@ -64,6 +66,12 @@ static int open_disk(struct home *home, struct failure *failure)
         if (error)
             return error;
         home->stores[home->store_count++] = config.stores[i];
+    }
+    if (config.spill) {
+        int error = spill_open(settings, home->backing->spill_fd, home->loop, &config.stores[0], failure);
+        if (error)
+            return error;
+        home->stores[home->store_count++] = config.stores[config.store_count++];
     }
     struct disk *disk;
     int error = disk_open(&config, &disk, failure);
@@ -78,12 +86,16 @@ static void *run_home(void *argument)
     struct home *home = opening->home;
     pthread_setname_np(pthread_self(), "weir-home");
     opening->error = open_disk(home, opening->failure);
+    const struct disk_settings *settings = home->backing->settings;
+    if (home->disk && settings->preload)
+        preload_start(&home->preload, home->loop, home->disk, settings->share.preload_bytes);
     sem_post(&opening->ended);
 
     if (home->disk) {
         loop_post(home->loop, &home->poll_task);
         loop_run(home->loop);
     }
+    herald_stop(&home->herald);
     for (unsigned i = 0; i < home->store_count; i++)
         store_close(home->stores[i]);
     return NULL;
@@ -98,6 +110,8 @@ int home_start(struct home *home, struct failure *failure)
     struct opening opening = {.home = home, .failure = failure};
     sem_init(&opening.ended, 0, 0);
     int error = loop_create(&home->loop);
+    if (!error)
+        error = herald_start(&home->herald, home->name, home->health_changed);
     if (!error)
         error = -pthread_create(&home->thread, NULL, run_home, &opening);
     home->running = !error;
@@ -120,6 +134,7 @@ bool home_halt(struct home *home, const struct timespec *deadline)
 
 void home_close(struct home *home)
 {
+    herald_stop(&home->herald);
     if (home->disk)
         disk_close(home->disk);
     if (home->loop)

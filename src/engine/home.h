@@ -2,25 +2,27 @@
 #pragma once
 
 #include "engine/backing.h"
+#include "engine/herald.h"
+#include "engine/preload.h"
 
 #include <pthread.h>
 #include <time.h>
-
-typedef void health_callback(const char *disk_name, const struct store *store, int error);
 
 struct home {
     /* The caller sets these and zeroes the rest. */
     const char *name;
     const struct backing *backing;
     struct budget *budget;
-    health_callback *health_changed; /* optional; see struct disk_host */
+    health_callback *health_changed; /* optional; see herald.h */
 
     /* Once it has started, any thread may use the disk and read the stores' descriptions. */
     struct disk *disk;
     struct store *stores[LAYOUT_MAX_MEMBERS];
-    unsigned store_count;
+    unsigned store_count; /* the file of --spill counts */
+    struct preload preload;
 
     struct disk_host host;
+    struct herald herald;
     struct loop *loop;
     struct loop_task poll_task;
     struct loop_timer poll_timer;

@@ -6,6 +6,7 @@
 #include "engine/listener.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -85,6 +86,23 @@ static int parse_memory(void *field, const char *text, struct failure *failure)
     uint64_t *bytes = field;
     int error = units_parse_share(text, memory_limit_find().bytes, bytes, failure);
     return error ? error : check_size(text, *bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES, failure);
+}
+
+static int parse_rate(void *field, const char *text, struct failure *failure)
+{
+    char size[64];
+    size_t length = strlen(text);
+    if (length > 2 && length < sizeof size && strcasecmp(text + length - 2, "/s") == 0) {
+        (void)snprintf(size, sizeof size, "%.*s", (int)length - 2, text);
+        text = size;
+    }
+    int error = units_parse_size(text, field, failure);
+    return error ? error : check_size(text, *(uint64_t *)field, 4 * KIB, DISK_MAX_BYTES, failure);
+}
+
+static int parse_any_path(void *field, const char *text, struct failure *failure)
+{
+    return *text ? replace_text(field, text, failure) : fail(failure, EINVAL, "the path is empty; give one");
 }
 
 static int parse_duration(void *field, const char *text, struct failure *failure)
@@ -171,6 +189,9 @@ const struct setting settings_table[] = {
     {"size", "SIZE", OF_DISK(size_bytes), parse_disk_size, "of a memory disk, or of a file to create"},
     {"memory", "SIZE", OF_SERVER(memory_bytes), parse_memory, "the most data to hold in RAM, such as 2G or 25%"},
     {"wired", NULL, OF_DISK(wired), parse_switch, "allocate and lock the memory now"},
+    {"spill", "DIR", OF_DISK(spill_path), parse_any_path, "let a memory disk outgrow --memory, into this folder"},
+    {"preload", NULL, OF_DISK(preload), parse_switch, "read the store in at start, as far as it fits"},
+    {"max-rate", "SIZE", OF_DISK(max_rate), parse_rate, "cap background writing, a second, for each store"},
     {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), or through: each write waits"},
     {"delay", "TIME", OF_DISK(delay_ns), parse_duration, "the age at which data is written (5s)"},
     {"store-timeout", "TIME", OF_DISK(store_timeout_ns), parse_timeout,
@@ -179,9 +200,10 @@ const struct setting settings_table[] = {
     {"socket", "PATH", OF_SERVER(socket_path), parse_socket_path, "default: NAME.nbd in the run folder"},
     {"listen", "HOST:PORT", OF_SERVER(listen_text), parse_listen, "serve on TCP; port 0 takes any free one"},
     {"insecure", NULL, OF_SERVER(insecure), parse_switch, "let --listen reach beyond loopback, unprotected"},
+    {"config", "FILE", OF_SERVER(config_path), parse_any_path, "serve the disks that this INI file describes"},
     {0},
 };
-_Static_assert(COUNT_OF(settings_table) <= SETTINGS_MAX, "raise SETTINGS_MAX");
+_Static_assert(COUNT_OF(settings_table) <= SETTINGS_MAX, "each setting needs a bit of `given`");
 
 int settings_add_disk(struct settings *settings, struct failure *failure)
 {
@@ -197,30 +219,42 @@ int settings_add_disk(struct settings *settings, struct failure *failure)
     return 0;
 }
 
+const struct setting *settings_find(const char *name)
+{
+    for (const struct setting *setting = settings_table; setting->name; setting++)
+        if (strcmp(setting->name, name) == 0)
+            return setting;
+    return NULL;
+}
+
+int settings_apply(struct settings *settings, const struct setting *setting, const char *value, struct failure *failure)
+{
+    void *owner = setting->scope == SETTING_DISK ? (void *)&settings->disks[settings->disk_count - 1] : settings;
+    settings->given |= setting_bit(setting);
+    int error = setting->parse((char *)owner + setting->field_offset, value, failure);
+    return error && error != -ENOMEM ? -EINVAL : error;
+}
+
 int settings_set(struct settings *settings, const char *key, const char *value, struct failure *failure)
 {
-    const struct setting *setting = settings_table;
-    while (setting->name && strcmp(setting->name, key) != 0)
-        setting++;
-    if (!setting->name)
+    const struct setting *setting = settings_find(key);
+    if (!setting)
         return fail(failure, EINVAL, QUOTED " is not an option; see \"weir serve --help\"", key);
-
-    void *owner = setting->scope == SETTING_DISK ? (void *)&settings->disks[settings->disk_count - 1] : settings;
     struct failure cause;
-    int error = setting->parse((char *)owner + setting->field_offset, value, &cause);
-    if (error)
-        return fail(failure, error == -ENOMEM ? ENOMEM : EINVAL, "--%s: %s", key, cause.text);
-    return 0;
+    int error = settings_apply(settings, setting, value, &cause);
+    return error ? fail(failure, -error, "--%s: %s", key, cause.text) : 0;
 }
 
 void settings_free(struct settings *settings)
 {
     for (unsigned i = 0; i < settings->disk_count; i++) {
         free(settings->disks[i].name);
+        free(settings->disks[i].spill_path);
         for (unsigned store = 0; store < settings->disks[i].store_count; store++)
             free(settings->disks[i].stores[store]);
     }
     free(settings->disks);
+    free(settings->config_path);
     free(settings->socket_path);
     free(settings->listen_text);
     if (settings->listen_addresses)

@@ -6,6 +6,14 @@
 
 #include <netdb.h>
 
+/* A disk's part of the budget. The disks of one pool take memory from each other as they need it. */
+struct memory_share {
+    unsigned pool; /* the index of the pool's first disk */
+    unsigned pool_disk_count;
+    uint64_t pool_bytes;
+    uint64_t most_bytes, preload_bytes; /* for this disk */
+};
+
 struct disk_settings {
     char *name; /* NULL: the first that is free */
     char *stores[LAYOUT_MAX_MEMBERS];
@@ -14,6 +22,12 @@ struct disk_settings {
     enum durability durability;
     uint64_t delay_ns, store_timeout_ns;
     bool wired, read_only;
+    char *spill_path;
+    bool preload;
+    uint64_t max_rate; /* bytes a second; 0 is no cap */
+
+    unsigned config_line;      /* of its heading; 0 without --config */
+    struct memory_share share; /* from settings_finish */
 };
 
 struct settings {
@@ -22,6 +36,8 @@ struct settings {
     char *listen_text;
     struct addrinfo *listen_addresses;
     bool insecure;
+    char *config_path;
+    uint64_t given; /* the setting_bit of each that has been set */
     struct disk_settings *disks;
     unsigned disk_count;
 };
@@ -43,15 +59,27 @@ enum { SETTINGS_MAX = 64 };
 /* Ends with an entry that has no name. */
 extern const struct setting settings_table[];
 
+static inline uint64_t setting_bit(const struct setting *setting)
+{
+    return UINT64_C(1) << (setting - settings_table);
+}
+
+/* Returns NULL if there is none of that name. */
+const struct setting *settings_find(const char *name);
+
 /* Settings start zeroed. This adds a disk with the defaults, to which the keys of SETTING_DISK then apply. */
 int settings_add_disk(struct settings *settings, struct failure *failure);
 
 /* The key is a long option without its dashes. Add a disk first. Returns -EINVAL for wrong usage. */
 int settings_set(struct settings *settings, const char *key, const char *value, struct failure *failure);
 
+/* The same, but a failure's text is only the cause and the way out. */
+int settings_apply(struct settings *settings, const struct setting *setting, const char *value,
+                   struct failure *failure);
+
 /*
- * Checks the options against each other and against the machine, and fills in the budget. Returns -EINVAL for wrong
- * usage, or -ENOMEM for a budget that the machine cannot hold.
+ * Reads the file of --config, checks the options against each other and against the machine, and fills in the budget.
+ * Returns -EINVAL for wrong usage, or -ENOMEM for a budget that the machine cannot hold.
  */
 int settings_finish(struct settings *settings, struct failure *failure);
 

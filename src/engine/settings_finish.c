@@ -1,19 +1,11 @@
 /* The rules that involve more than one option, or the machine. */
-#include "base/macros.h"
-#include "base/memory_limit.h"
-#include "base/units.h"
-#include "engine/settings.h"
+#include "engine/config.h"
+#include "engine/settings_budget.h"
 
 #include <errno.h>
 #include <netinet/in.h>
-
-#define PAGE_BYTES (4 * KIB)
-
-/* Room beside the budget for the program, its stacks and its clients' buffers. */
-#define PROCESS_BYTES (48 * MIB)
-
-/* Descriptors, the index and the kernel's page tables take under one part in this many of the data. */
-enum { DATA_PER_BOOKKEEPING = 40 };
+#include <string.h>
+#include <sys/stat.h>
 
 static int check_disk(const struct disk_settings *disk, struct failure *failure)
 {
@@ -47,55 +39,54 @@ static int check_listen(const struct settings *settings, struct failure *failure
     return 0;
 }
 
-/* What the disks could ever hold, if all are memory disks; otherwise 0. */
-static uint64_t memory_disk_bytes(const struct settings *settings)
+static int check_memory_options(const struct disk_settings *disk, struct failure *failure)
 {
-    uint64_t total = 0;
-    for (unsigned i = 0; i < settings->disk_count; i++) {
-        if (settings->disks[i].store_count > 0)
-            return 0;
-        uint64_t bytes = MAX(round_up(settings->disks[i].size_bytes, PAGE_BYTES), DISK_MIN_MEMORY_BYTES);
-        total = MIN(total + bytes, DISK_MAX_MEMORY_BYTES);
-    }
-    return total;
-}
-
-static uint64_t largest_budget(uint64_t limit_bytes)
-{
-    uint64_t spare_bytes = limit_bytes - MIN(limit_bytes, PROCESS_BYTES);
-    return MIN(round_down(spare_bytes / (DATA_PER_BOOKKEEPING + 1) * DATA_PER_BOOKKEEPING, MIB), DISK_MAX_MEMORY_BYTES);
-}
-
-static int choose_budget(struct settings *settings, struct failure *failure)
-{
-    struct memory_limit limit = memory_limit_find();
-    uint64_t least = settings->disk_count * DISK_MIN_MEMORY_BYTES;
-    uint64_t most = largest_budget(limit.bytes);
-    if (most < least)
-        return fail(failure, ENOMEM, "%s is %s, and a server needs more than %s; raise it", limit.source,
-                    units_format_size(limit.bytes).text, units_format_size(PROCESS_BYTES + MIB).text);
-
-    uint64_t useful = memory_disk_bytes(settings);
-    uint64_t budget = settings->memory_bytes;
-    if (budget == 0)
-        budget = clamp(limit.bytes / (useful ? 2 : 4), least, most);
-    if (useful)
-        budget = MIN(budget, useful);
-    if (budget < least)
-        return fail(failure, EINVAL, "--memory: %s is too small for %u disks; give at least %s",
-                    units_format_size(budget).text, settings->disk_count, units_format_size(least).text);
-    if (budget > most)
-        return fail(failure, ENOMEM, "--memory: %s and the server itself do not fit in %s of %s; give at most %juM",
-                    units_format_size(budget).text, limit.source, units_format_size(limit.bytes).text,
-                    (uintmax_t)(most / MIB));
-    settings->memory_bytes = round_down(budget, PAGE_BYTES);
+    if (disk->spill_path && disk->store_count > 0)
+        return fail(failure, EINVAL, "--spill is for a memory disk, and a cache already has its store; leave one out");
+    if (disk->preload && disk->store_count == 0)
+        return fail(failure, EINVAL, "--preload needs a store to read; name one");
+    if (disk->max_rate && disk->store_count == 0 && !disk->spill_path)
+        return fail(failure, EINVAL, "--max-rate needs a store or --spill, as a memory disk writes nowhere; add one");
     return 0;
+}
+
+static bool is_same_store(const char *one, const char *other)
+{
+    struct stat first, second;
+    if (stat(one, &first) < 0 || stat(other, &second) < 0)
+        return strcmp(one, other) == 0;
+    if (S_ISBLK(first.st_mode) && S_ISBLK(second.st_mode))
+        return first.st_rdev == second.st_rdev;
+    return first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
+static int check_apart(const struct disk_settings *disk, const struct disk_settings *other, struct failure *failure)
+{
+    for (unsigned i = 0; i < disk->store_count && !(disk->read_only && other->read_only); i++)
+        for (unsigned j = 0; j < other->store_count; j++)
+            if (is_same_store(disk->stores[i], other->stores[j]))
+                return fail(failure, EINVAL, "%s is already a store of [disk %s]; give each disk its own",
+                            disk->stores[i], other->name);
+    return 0;
+}
+
+static int check_disk_among_others(const struct settings *settings, unsigned index, struct failure *failure)
+{
+    const struct disk_settings *disk = &settings->disks[index];
+    int error = check_disk(disk, failure);
+    if (!error)
+        error = check_memory_options(disk, failure);
+    for (unsigned i = 0; i < index && !error; i++)
+        error = check_apart(disk, &settings->disks[i], failure);
+    return error ? config_blame_disk(settings, disk, error, failure) : 0;
 }
 
 int settings_finish(struct settings *settings, struct failure *failure)
 {
-    int error = check_listen(settings, failure);
+    int error = settings->config_path ? config_read(settings, failure) : 0;
+    if (!error)
+        error = check_listen(settings, failure);
     for (unsigned i = 0; i < settings->disk_count && !error; i++)
-        error = check_disk(&settings->disks[i], failure);
-    return error ? error : choose_budget(settings, failure);
+        error = check_disk_among_others(settings, i, failure);
+    return error ? error : settings_plan_budget(settings, failure);
 }

@@ -1,5 +1,7 @@
 #include "server/server.h"
 
+#include "base/log.h"
+#include "engine/spill.h"
 #include "server/worker.h"
 
 #include <errno.h>
@@ -39,6 +41,16 @@ static void raise_descriptor_limit(void)
     }
 }
 
+static void warn_of_spills(const struct holdings *holdings)
+{
+    for (unsigned i = 0; i < holdings->disk_count; i++) {
+        const struct backing *backing = &holdings->disks[i].backing;
+        struct failure warning;
+        if (backing->spill_fd >= 0 && spill_is_doubtful(backing->settings, backing->spill_fd, &warning))
+            log_line("%s", warning.text);
+    }
+}
+
 int server_run(const struct settings *settings, struct failure *failure)
 {
     raise_descriptor_limit();
@@ -49,6 +61,7 @@ int server_run(const struct settings *settings, struct failure *failure)
     struct holdings holdings;
     int error = holdings_take(&holdings, settings, failure);
     if (!error) {
+        warn_of_spills(&holdings);
         struct ways ways;
         error = ways_take(&ways, &holdings, NULL, failure);
         if (!error)

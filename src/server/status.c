@@ -66,6 +66,16 @@ static json_t *describe_stores(const struct home *home, const struct disk_stats 
     return stores;
 }
 
+static json_t *describe_preload(const struct home *home)
+{
+    if (!home->backing->settings->preload)
+        return json_null();
+    uint64_t loaded_bytes = home->preload.loaded_bytes, goal_bytes = home->preload.goal_bytes;
+    const char *state = loaded_bytes < goal_bytes ? "loading" : "done";
+    return json_pack("{ss sI sI}", "state", home->preload.error ? "failed" : state, "loaded_bytes",
+                     (json_int_t)loaded_bytes, "goal_bytes", (json_int_t)goal_bytes);
+}
+
 static const char *state_name(const struct worker *worker, const struct disk_stats *stats)
 {
     if (worker->state != WORKER_SERVING)
@@ -99,11 +109,13 @@ json_t *status_describe(const struct served_disk *served)
         {"miss_bytes", stats.miss_bytes},
         {"written_bytes", stats.written_bytes},
     };
-    const char *durability = home->store_count ? durability_name(settings->durability) : NULL;
+    const char *durability = settings->store_count ? durability_name(settings->durability) : NULL;
     json_t *object =
         json_pack("{ss ss ss? sb sb so sf}", "name", home->name, "state", state_name(served->worker, &stats),
                   "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
                   describe_stores(home, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
+    json_object_set_new(object, "spills", json_boolean(settings->spill_path));
+    json_object_set_new(object, "preload", describe_preload(home));
     ways_describe(served->worker->ways, (unsigned)(served - served->worker->disks), object);
     return with_counts(object, counts, COUNT_OF(counts));
 }
