@@ -102,7 +102,8 @@ static void redo_list(struct device *device, struct frame_list *list, uint64_t s
 static void redo_ranges(struct device *device)
 {
     for (struct range_part *part = device->ranges; part < device->ranges + RANGE_SLOTS; part++) {
-        if (part->stage == STAGE_NONE)
+        /* One that was never sent has lost nothing, and its epoch's turn may be far off. */
+        if (part->stage == STAGE_NONE || part->sent_to == part->bytes.start)
             continue;
         part->stage = STAGE_UNSENT;
         part->sent_to = part->bytes.start;
@@ -320,7 +321,7 @@ uint64_t device_flush(struct device *device, uint64_t now_ns)
     if (device->flush_in_flight || device->written_oldest_ns == NEVER_NS)
         return NEVER_NS;
     if (!is_flush_worthwhile(device, now_ns))
-        return device->flush_due_ns;
+        return device->busy_transfers ? device->flush_due_ns : MIN(device->flush_due_ns, device->pacer.rate_allows_ns);
 
     device->flushing = device->written;
     frame_list_init(&device->written, device->written.uses, WRITEBACK_CHAIN);
