@@ -281,14 +281,15 @@ static int check_room(const struct recovery *recovery)
 
 static bool is_blank(const char *bytes, uint64_t length)
 {
-    return !*bytes && !memcmp(bytes, bytes + 1, length - 1);
+    return !length || (!*bytes && !memcmp(bytes, bytes + 1, length - 1));
 }
 
 static int recover(struct recovery *recovery)
 {
     const struct recovery_config *config = recovery->config;
     uint64_t length = MIN(config->journal->size_bytes, sizeof recovery->segment_bytes);
-    int error = run(recovery, config->journal, STORE_READ, (struct span){0, length}, recovery->segment_bytes);
+    int error =
+        length ? run(recovery, config->journal, STORE_READ, (struct span){0, length}, recovery->segment_bytes) : 0;
     if (error)
         return error;
     bool blank = is_blank(recovery->segment_bytes, length);
