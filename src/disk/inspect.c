@@ -18,7 +18,14 @@ static struct device_stats device_stats(const struct disk *disk, unsigned member
 {
     const struct device *device = &disk->writeback.devices[member];
     const struct read_record *reads = &disk->fills.members[member];
+    const struct epochs *epochs = disk->writeback.epochs;
+    bool hangs_on_witness =
+        epochs && epochs->journal.witness_store == device->store && epochs->journal.witness_health.error;
     struct device_stats stats = writing_stats(&device->pacer, &device->health, now_ns);
+    if (hangs_on_witness) {
+        stats.error = epochs->journal.witness_health.error;
+        stats.failing_ns = now_ns - epochs->journal.witness_health.failing_since_ns;
+    }
     stats.writes = device->writes;
     stats.written_bytes = device->written_bytes;
     stats.flushes = device->flushes;

@@ -163,8 +163,10 @@ static void end_step(struct journal *journal)
         enter(journal, journal->step < JOURNAL_WRITE_STATE ? JOURNAL_WRITE_SEGMENTS : JOURNAL_WRITE_STATE);
         return;
     }
-    if (journal->step == JOURNAL_READ_WITNESSES)
+    if (journal->step == JOURNAL_READ_WITNESSES) {
         take_witnesses(journal);
+        health_recover(&journal->witness_health, journal->writeback, journal->witness_store);
+    }
     if (journal->step == JOURNAL_FLUSH_SEGMENTS || journal->step == JOURNAL_FLUSH_STATE)
         health_recover(&journal->health, journal->writeback, journal->store);
     enter(journal, journal->step == JOURNAL_FLUSH_STATE ? JOURNAL_IDLE : journal->step + 1);
@@ -176,8 +178,16 @@ static uint64_t watch(struct journal *journal, uint64_t now_ns)
     for (const struct journal_io *io = journal->ios; io < journal->ios + JOURNAL_WRITES; io++)
         if (io->is_busy && (!oldest || io->port_io.sent_ns < oldest->sent_ns))
             oldest = &io->port_io;
-    return oldest ? health_watch(&journal->health, journal->writeback, oldest->store, oldest->sent_ns, now_ns)
-                  : NEVER_NS;
+    if (!oldest)
+        return NEVER_NS;
+    struct health *health = &journal->health;
+    if (journal->step == JOURNAL_READ_WITNESSES) {
+        health = &journal->witness_health;
+        if (oldest->store != journal->witness_store)
+            health_recover(health, journal->writeback, journal->witness_store);
+        journal->witness_store = oldest->store;
+    }
+    return health_watch(health, journal->writeback, oldest->store, oldest->sent_ns, now_ns);
 }
 
 uint64_t journal_run(struct journal *journal, uint64_t now_ns)

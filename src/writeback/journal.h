@@ -55,6 +55,8 @@ struct journal {
 
     struct pacer pacer;
     struct health health;
+    struct health witness_health; /* of witness_store: the member whose witness was last waited for */
+    const struct store *witness_store;
     uint64_t writes, written_bytes, flushes;
     struct journal_io ios[JOURNAL_WRITES];
 };
