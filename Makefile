@@ -2,7 +2,7 @@
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test bench lint format clean
+.PHONY: all demo test test-long bench lint format clean
 
 # $(call build,LISTS): installs the packages of these lists too, in one step, and builds.
 define build
@@ -23,6 +23,13 @@ test:
 	@scripts/configure build
 	@ninja -C build
 	@scripts/test build
+
+SEEDS ?= 100000
+test-long:
+	@scripts/install-packages build test
+	@scripts/configure build
+	@ninja -C build tests/sim/simulator
+	@build/tests/sim/simulator --deferred --jobs $$(nproc) 1 $(SEEDS)
 
 bench:
 	$(call build,bench)

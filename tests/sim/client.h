@@ -6,13 +6,13 @@
 /* What an outcome is besides 0 or a negative errno. */
 enum { OUTCOME_PENDING = 1, OUTCOME_DIED = 2 };
 
-enum fill { FILL_RANDOM, FILL_ZEROES, FILL_PATCHY };
+enum filling { FILL_RANDOM, FILL_ZEROES, FILL_PATCHY };
 
 struct order {
     enum disk_op op;
     unsigned flags;
     uint64_t offset, length;
-    enum fill fill;     /* write */
+    enum filling fill;  /* write */
     int *outcome;       /* optional */
     uint8_t *copy;      /* optional: receives what was read */
     struct event *then; /* optional: is run from inside `done`, if the request parks */

@@ -19,3 +19,7 @@ test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_saniti
 
 test('rules', executable('test_rules', 'test_rules.c', dependencies: [cmocka, sim]),
   suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
+foreach name : ['epochs', 'recovery']
+  test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, sim]),
+    suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
+endforeach

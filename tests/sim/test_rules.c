@@ -2,118 +2,7 @@
  * A directed case for each rule about frames and write-back. The oracle and the store check every request as they do
  * in a random run, so a request that returns 0 here has also returned the right bytes, or made them durable.
  */
-#include "machine.h"
-
-#include <errno.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdlib.h>
-
-#include <cmocka.h>
-
-#define PAGE (4 * KIB)
-#define DISK_BYTES (4 * MIB)
-#define LATENCY_NS MILLISECOND_NS
-#define DELAY_NS (5 * SECOND_NS)
-#define TIMEOUT_NS (30 * SECOND_NS)
-#define MOMENT_NS (100 * MILLISECOND_NS) /* long for the store, and short for the delay */
-
-struct rig {
-    struct settings settings; /* a case may change them before `start` */
-    struct world world;
-    struct machine machine;
-    struct host *host;
-    struct model_store *store;
-};
-
-static void failed(const char *text)
-{
-    fail_msg("%s", text);
-}
-
-static int set_up(void **state)
-{
-    const struct disk_settings disk = {
-        .store_count = 1,
-        .stores = {{.size_bytes = DISK_BYTES,
-                    .block_bytes = 512,
-                    .max_io_bytes = MIB,
-                    .bytes_per_second = 100 * MIB,
-                    .latency_ns = LATENCY_NS,
-                    .zeroes_cheaply = true}},
-        .delay_ns = DELAY_NS,
-        .store_timeout_ns = TIMEOUT_NS,
-    };
-    struct rig *rig = *state = allocate(sizeof *rig);
-    rig->settings = (struct settings){.budget_bytes = MIB, .disk_count = 1, .disks = {disk, disk}};
-    rig->host = &rig->machine.hosts[0];
-    rig->store = &rig->host->stores[0];
-    return 0;
-}
-
-static int tear_down(void **state)
-{
-    free(*state);
-    return 0;
-}
-
-static void start(struct rig *rig)
-{
-    world_init(&rig->world, 1, failed);
-    machine_init(&rig->machine, &rig->world, &rig->settings);
-    rig->machine.check_percent = 10;
-    machine_run_for(&rig->machine, 0);
-}
-
-static void stop(struct rig *rig)
-{
-    machine_drain(&rig->machine);
-    machine_settle(&rig->machine, true);
-    machine_destroy(&rig->machine);
-}
-
-static int attempt(struct rig *rig, enum disk_op op, uint64_t offset, uint64_t length)
-{
-    return machine_perform(&rig->machine, rig->host, (struct order){op, .offset = offset, .length = length});
-}
-
-/* Returns how long it took. */
-static uint64_t perform(struct rig *rig, enum disk_op op, uint64_t offset, uint64_t length)
-{
-    uint64_t began_ns = rig->world.now_ns;
-    assert_int_equal(attempt(rig, op, offset, length), 0);
-    return rig->world.now_ns - began_ns;
-}
-
-static void park(struct rig *rig, enum disk_op op, uint64_t offset, uint64_t length, int *outcome)
-{
-    client_submit(rig->host, (struct order){op, .offset = offset, .length = length, .outcome = outcome});
-    assert_int_equal(*outcome, OUTCOME_PENDING);
-}
-
-static void run_until_sent(struct rig *rig, enum store_op op)
-{
-    uint64_t before = rig->store->submitted[op], limit_ns = rig->world.now_ns + 2 * DELAY_NS;
-    while (rig->store->submitted[op] == before)
-        assert_true(machine_step(&rig->machine, limit_ns));
-}
-
-static void hang(struct rig *rig, uint64_t duration_ns)
-{
-    rig->store->hung_until_ns = rig->world.now_ns + duration_ns;
-}
-
-static void break_store(struct rig *rig, unsigned ops, uint64_t duration_ns)
-{
-    rig->store->fault = (struct store_fault){ops, 100, -ENOTCONN, .until_ns = rig->world.now_ns + duration_ns};
-}
-
-static struct disk_stats stats_of(struct host *host)
-{
-    struct disk_stats stats;
-    disk_get_stats(host->disk, &stats);
-    return stats;
-}
+#include "rig.h"
 
 /* Prepares the disk and kills the worker in the request, once for each arena store that the request makes. */
 static void die_at_every_store(struct rig *rig, void (*prepare)(struct rig *rig), struct order order)
@@ -532,8 +421,6 @@ static void a_write_that_needs_a_read_is_not_starved_by_a_flood(void **state)
     assert_int_equal(outcome, 0);
     stop(rig);
 }
-
-#define CASE(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
 {

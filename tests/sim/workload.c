@@ -25,7 +25,7 @@ static const unsigned usual_weights[ACTION_COUNT] = {
     [ACTION_DOOM_WORKER] = 15, [ACTION_KILL_WORKER] = 3, [ACTION_CUT_POWER] = 2,
 };
 
-enum { STREAM_COUNT = 3, MAX_PINNED_FRAMES = 24 };
+enum { STREAM_COUNT = 3, MAX_PINNED_FRAMES = 24, AIM_ACTIONS = 8 };
 
 struct workload {
     struct machine *machine;
@@ -203,6 +203,11 @@ static void cut_if_aimed(struct workload *workload)
     struct machine *machine = workload->machine;
     if (!workload->aimed_cuts_left || workload->actions_left > workload->aim_from_actions_left)
         return;
+    /* Some runs never come to the point, such as one without flushes. */
+    if (workload->actions_left + AIM_ACTIONS < workload->aim_from_actions_left) {
+        take_aim(workload);
+        workload->aim_from_actions_left = workload->actions_left;
+    }
     if (deferred_cut_point(machine->hosts) != workload->aim || random_chance(workload->world, 70))
         return;
     /* The next worker starts in the middle of this step, or recovery with the stores' caches as it left them. */
@@ -230,7 +235,7 @@ static void make_brief(struct workload *workload)
     workload->weights[DISK_READ] /= 4;
     workload->weights[DISK_FLUSH] = RANDOM_PICK(world, 0, 40, 150, 400);
     workload->weights[ACTION_FAIL_STORE] *= 2;
-    workload->actions_left = RANDOM_PICK(world, 25, 50, 100);
+    workload->actions_left = RANDOM_PICK(world, 20, 40, 80);
     workload->long_bytes = 24 * KIB;
     workload->think_ns *= RANDOM_PICK(world, 1, 4, 16);
     workload->machine->check_percent = 2;
