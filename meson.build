@@ -19,6 +19,7 @@ weir = executable('weir', cli_sources,
   c_args: strict_warnings + ['-DWEIR_VERSION="@0@"'.format(meson.project_version())],
   dependencies: cli_needs, install: true)
 subdir('bench')
+subdir('tests/model')
 if dependency('cmocka', required: get_option('tests')).found()
   subdir('tests')
 endif

@@ -2,30 +2,23 @@
 
 #include "base/macros.h"
 #include "engine/spill.h"
-#include "store/file.h"
-
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 #include <unistd.h>
 
-static struct file_options file_options_of(const struct disk_settings *settings, unsigned index)
-{
-    return (struct file_options){
-        .path = settings->stores[index],
-        .read_only = settings->read_only,
-        .create_bytes = settings->read_only ? 0 : settings->size_bytes,
-    };
-}
-
 static int claim_stores(struct backing *backing, struct failure *failure)
 {
-    while (backing->claim_count < backing->settings->store_count) {
-        struct file_options options = file_options_of(backing->settings, backing->claim_count);
-        int fd = file_claim(&options, &backing->created[backing->claim_count], failure);
-        if (fd < 0)
-            return fd == -EINVAL ? -EIO : fd;
-        backing->claim_fds[backing->claim_count++] = fd;
+    const struct disk_settings *settings = backing->settings;
+    for (; backing->claim_count < settings->store_count; backing->claim_count++) {
+        struct source_options options = {
+            .text = settings->stores[backing->claim_count],
+            .read_only = settings->read_only,
+            .create_bytes = settings->read_only ? 0 : settings->size_bytes,
+        };
+        int error = source_claim(&backing->sources[backing->claim_count], &options, failure);
+        if (error)
+            return error;
     }
     return 0;
 }
@@ -34,10 +27,7 @@ static int measure_store(const struct backing *backing, uint64_t *size_bytes, st
 {
     const struct disk_settings *settings = backing->settings;
     const char *path = settings->stores[0];
-    off_t end = lseek(backing->claim_fds[0], 0, SEEK_END);
-    if (end < 0)
-        return fail(failure, EIO, "cannot find the size of %s: %s", path, strerror(errno));
-    *size_bytes = (uint64_t)end;
+    *size_bytes = backing->sources[0].size_bytes;
     if (settings->size_bytes && settings->size_bytes != *size_bytes)
         return fail(failure, EINVAL,
                     "%s already has %" PRIu64 " bytes, not the %" PRIu64 " of --size; leave --size out to serve it",
@@ -70,8 +60,7 @@ int backing_take(struct backing *backing, const struct disk_settings *settings, 
 int backing_open_store(const struct backing *backing, unsigned index, struct loop *loop, struct store **store,
                        struct failure *failure)
 {
-    struct file_options options = file_options_of(backing->settings, index);
-    return file_open(&options, backing->claim_fds[index], loop, store, failure);
+    return source_open(&backing->sources[index], loop, store, failure);
 }
 
 void backing_release(struct backing *backing, bool undo)
@@ -80,10 +69,7 @@ void backing_release(struct backing *backing, bool undo)
         close(backing->spill_fd);
     if (backing->arena_fd >= 0)
         close(backing->arena_fd);
-    for (unsigned i = 0; i < backing->claim_count; i++) {
-        if (undo && backing->created[i])
-            unlink(backing->settings->stores[i]);
-        close(backing->claim_fds[i]);
-    }
+    for (unsigned i = 0; i < backing->claim_count; i++)
+        source_release(&backing->sources[i], undo);
     *backing = (struct backing){.arena_fd = -1};
 }

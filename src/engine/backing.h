@@ -3,13 +3,13 @@
 
 #include "base/loop.h"
 #include "engine/settings.h"
+#include "store/source.h"
 
 struct backing {
     const struct disk_settings *settings;
     int arena_fd;
     int spill_fd; /* meaningful once there is an arena; negative without --spill */
-    int claim_fds[LAYOUT_MAX_MEMBERS];
-    bool created[LAYOUT_MAX_MEMBERS];
+    struct source sources[LAYOUT_MAX_MEMBERS];
     unsigned claim_count; /* after a failure, also the index of the store that was refused */
 };
 

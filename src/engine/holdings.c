@@ -20,7 +20,7 @@ static int record_stores(const struct holdings *holdings, const struct disk_hold
 {
     for (unsigned i = 0; i < disk->backing.claim_count; i++) {
         struct stat store;
-        int error = fstat(disk->backing.claim_fds[i], &store) < 0 ? -errno : name_record_store(&disk->claim, &store);
+        int error = fstat(disk->backing.sources[i].fd, &store) < 0 ? -errno : name_record_store(&disk->claim, &store);
         if (error)
             return fail(failure, -error, "cannot write to the run folder %s: %s", holdings->folder.path,
                         strerror(-error));

@@ -198,7 +198,22 @@ class WeirServer(Server):
         return json.loads(weir("status", name or self.name, "--format", "json").stdout)
 
 
+class ModelDisk(Server):
+    """A modelled disk; see Rig.model_disk. `kill` is a power cut."""
+
+    switch = Path()
+
+    def set_fault(self, fault: str | None) -> None:
+        """Makes it "full" (changes get ENOSPC), "failing" (everything gets EIO) or "hung"; None mends it."""
+        if fault:
+            self.switch.with_suffix(".new").symlink_to(fault)
+            self.switch.with_suffix(".new").replace(self.switch)
+        else:
+            self.switch.unlink(missing_ok=True)
+
+
 P = TypeVar("P", bound=Process)
+S = TypeVar("S", bound=Server)
 
 
 class Rig(contextlib.ExitStack):
@@ -278,9 +293,34 @@ class Rig(contextlib.ExitStack):
 
     def nbdkit(self, *arguments: Word, socket: Path | None = None) -> Server:
         """Starts nbdkit and waits until it listens. Give an earlier one's `socket` to take its place."""
+        return self._nbdkit(Server, arguments, socket)
+
+    def model_disk(
+        self,
+        image: Path,
+        bytes_per_second: float = 0,
+        latency_seconds: float = 0,
+        *,
+        volatile: str | None = None,
+        seed: int = 1,
+        socket: Path | None = None,
+    ) -> ModelDisk:
+        """Serves the image as the disk of tests/model/disk.c. A bandwidth of 0 is no limit.
+
+        `volatile` says what a kill does to unflushed writes: "keep", "drop", "tear", or "mixed" for any of them.
+        """
+        switch = self.folder / f"switch{next(self._numbers)}"
+        arguments: list[Word] = ["--threads=64", WEIR.parent / "tests/model/model-disk.so", f"file={image}"]
+        arguments += [f"rate={bytes_per_second:.0f}", f"latency-us={latency_seconds * 1e6:.0f}", f"switch={switch}"]
+        arguments += [f"volatile={volatile}", f"seed={seed}"] if volatile else []
+        disk = self._nbdkit(ModelDisk, arguments, socket)
+        disk.switch = switch
+        return disk
+
+    def _nbdkit(self, kind: type[S], arguments: Sequence[Word], socket: Path | None) -> S:
         stem = self.folder / f"nbdkit{next(self._numbers)}"
         socket, pid_file = socket or stem.with_suffix(".sock"), stem.with_suffix(".pid")
         socket.unlink(missing_ok=True)
-        server = self._start(Server, ["nbdkit", "--foreground", "--unix", socket, "--pidfile", pid_file, *arguments])
+        server = self._start(kind, ["nbdkit", "--foreground", "--unix", socket, "--pidfile", pid_file, *arguments])
         server.await_uri(lambda: f"nbd+unix:///?socket={quote(str(socket))}" if pid_file.exists() else None)
         return server

@@ -1,0 +1,310 @@
+/*
+ * The NBD store keeps one connection alive, and keeps the flush rule across its losses.
+ *
+ *   opening ---> connected <---> away         operations:  wait while opening,
+ *      |                          ^                        are sent while connected,
+ *      +--------------------------+                        fail with the cause while away
+ *
+ * A *setback* is a lost connection or a failed flush: either may have cost writes that the server had acknowledged.
+ * It fails the flushes under way, and the flush that covers any change which it may have touched.
+ */
+#include "base/clock.h"
+#include "store/nbd_command.h"
+#include "store/nbd_dialer.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define FIRST_PAUSE_NS (10 * MILLISECOND_NS)
+#define LONGEST_PAUSE_NS (500 * MILLISECOND_NS)
+#define PEER_CHECK_NS (5 * SECOND_NS)
+#define LANE_BYTES (NBD_SLOT_COUNT * NBD_SLOT_BYTES)
+
+enum { LANE_READS, LANE_OTHERS, LANE_COUNT };
+
+struct nbd_store {
+    struct store store;
+    struct loop *loop;
+    struct nbd_link link;
+    struct loop_watch socket; /* a copy of libnbd's descriptor, which it closes without notice */
+    uint32_t events;
+    struct loop_timer peer_check, pause;
+    struct loop_task advance;
+    struct nbd_dialer dialer;
+    uint64_t pause_ns;
+    int away_error;
+    bool *closed; /* while completions run: where to tell them that one closed the store */
+
+    bool changed; /* a change has completed since the last flush was submitted */
+    uint64_t setbacks;
+    int setback_error;
+    int owed_error; /* for the next flush that is submitted */
+
+    struct nbd_lane lanes[LANE_COUNT];
+    struct nbd_commands spare, sent, ended;
+    struct nbd_command commands[STORE_MAX_IN_FLIGHT];
+};
+
+static void fail_all(struct nbd_store *nbd, struct nbd_commands *queue)
+{
+    for (struct nbd_command *command; (command = TAILQ_FIRST(queue));) {
+        command->error = nbd->away_error;
+        nbd_command_move(command, &nbd->ended);
+    }
+}
+
+static void hang_up(struct nbd_store *nbd)
+{
+    nbd_link_close(&nbd->link);
+    loop_set_timer(nbd->loop, &nbd->peer_check, NEVER_NS);
+    if (nbd->socket.fd < 0)
+        return;
+    loop_remove(nbd->loop, &nbd->socket);
+    /* The fence has a copy, so closing would tell the server nothing. */
+    (void)shutdown(nbd->socket.fd, SHUT_WR);
+    close(nbd->socket.fd);
+    nbd->socket.fd = -1;
+}
+
+static void go_away(struct nbd_store *nbd, int error)
+{
+    hang_up(nbd);
+    nbd->away_error = error;
+    fail_all(nbd, &nbd->sent);
+    nbd->pause_ns = clamp(2 * nbd->pause_ns, FIRST_PAUSE_NS, LONGEST_PAUSE_NS);
+    loop_set_timer(nbd->loop, &nbd->pause, clock_now_ns() + nbd->pause_ns);
+    loop_post(nbd->loop, &nbd->advance);
+}
+
+static void note_setback(struct nbd_store *nbd, int error, bool owed)
+{
+    nbd->setbacks++;
+    nbd->setback_error = error;
+    if (owed)
+        nbd->owed_error = error;
+}
+
+static void lose_connection(struct nbd_store *nbd, int error)
+{
+    note_setback(nbd, error, true);
+    go_away(nbd, error);
+}
+
+static void dial(struct loop_timer *timer)
+{
+    struct nbd_store *nbd = CONTAINER_OF(timer, struct nbd_store, pause);
+    int error = nbd_dialer_start(&nbd->dialer);
+    if (error)
+        go_away(nbd, error);
+}
+
+static void dial_ended(struct loop_task *task)
+{
+    struct nbd_store *nbd = CONTAINER_OF(task, struct nbd_store, dialer.ended);
+    int error = nbd_dialer_finish(&nbd->dialer, &nbd->link);
+    if (!error) {
+        nbd->events = EPOLLIN;
+        nbd->socket.fd = fcntl(nbd_aio_get_fd(nbd->link.handle), F_DUPFD_CLOEXEC, 0);
+        error = nbd->socket.fd < 0 ? -errno : loop_add(nbd->loop, &nbd->socket, nbd->events);
+    }
+    if (error) {
+        go_away(nbd, error);
+        return;
+    }
+    nbd->away_error = 0;
+    loop_set_timer(nbd->loop, &nbd->peer_check, clock_now_ns() + PEER_CHECK_NS);
+    loop_post(nbd->loop, &nbd->advance);
+}
+
+static void check_peer(struct loop_timer *timer)
+{
+    struct nbd_store *nbd = CONTAINER_OF(timer, struct nbd_store, peer_check);
+    nbd->pause_ns = 0; /* only now, so that a server which keeps hanging up is not hammered */
+    if (nbd_fence_cut_if_dead(nbd->socket.fd))
+        lose_connection(nbd, -EHOSTUNREACH);
+    else
+        loop_set_timer(nbd->loop, timer, clock_now_ns() + PEER_CHECK_NS);
+}
+
+/* Follows every call that lets libnbd use the socket. */
+static void follow_link(struct nbd_store *nbd)
+{
+    struct nbd_handle *handle = nbd->link.handle;
+    if (nbd_aio_is_dead(handle) || nbd_aio_is_closed(handle)) {
+        lose_connection(nbd, -ENOTCONN);
+        return;
+    }
+    unsigned direction = nbd_aio_get_direction(handle);
+    uint32_t events = (direction & LIBNBD_AIO_DIRECTION_READ ? (uint32_t)EPOLLIN : 0) |
+                      (direction & LIBNBD_AIO_DIRECTION_WRITE ? (uint32_t)EPOLLOUT : 0);
+    int error = events == nbd->events ? 0 : loop_change(nbd->loop, &nbd->socket, events);
+    nbd->events = events;
+    if (error)
+        lose_connection(nbd, error);
+}
+
+static void socket_ready(struct loop_watch *watch, uint32_t events)
+{
+    struct nbd_store *nbd = CONTAINER_OF(watch, struct nbd_store, socket);
+    if (nbd->events & EPOLLIN && events & (EPOLLIN | EPOLLHUP | EPOLLERR))
+        (void)nbd_aio_notify_read(nbd->link.handle);
+    else
+        (void)nbd_aio_notify_write(nbd->link.handle);
+    follow_link(nbd);
+    if (!TAILQ_EMPTY(&nbd->ended))
+        loop_post(nbd->loop, &nbd->advance);
+}
+
+static void send_lane(struct nbd_store *nbd, struct nbd_lane *lane)
+{
+    struct nbd_command *command;
+    while (nbd->link.handle && (command = TAILQ_FIRST(&lane->waiting)) && nbd_command_reserve(command)) {
+        nbd_command_move(command, &nbd->sent);
+        nbd_command_send(command, &nbd->link);
+        follow_link(nbd);
+    }
+    if (nbd->away_error)
+        fail_all(nbd, &lane->waiting);
+}
+
+static int judge(struct nbd_store *nbd, const struct nbd_command *command)
+{
+    enum store_op op = command->io->op;
+    bool touched = command->setbacks != nbd->setbacks;
+    if (op == STORE_FLUSH && !command->error && touched)
+        return nbd->setback_error;
+    if (op == STORE_FLUSH && command->error && !command->owed)
+        note_setback(nbd, command->error, nbd->changed);
+    if (op != STORE_FLUSH && op != STORE_READ && op != STORE_EXTENT && !command->error) {
+        nbd->changed = true;
+        if (touched)
+            nbd->owed_error = nbd->setback_error;
+    }
+    return command->error;
+}
+
+/* Returns false if a completion closed the store. What ends meanwhile waits for the next turn. */
+static bool complete_ended(struct nbd_store *nbd)
+{
+    bool closed = false;
+    nbd->closed = &closed;
+    const struct nbd_command *last = TAILQ_LAST(&nbd->ended, nbd_commands);
+    for (struct nbd_command *command = NULL; command != last;) {
+        command = TAILQ_FIRST(&nbd->ended);
+        /* A server that is shutting down waits for its clients to leave. */
+        if (command->error == -ESHUTDOWN && nbd->link.handle)
+            lose_connection(nbd, -ESHUTDOWN);
+        if (!nbd_command_finish(command)) {
+            nbd_command_move(command, &command->lane->waiting);
+            continue;
+        }
+        struct store_io *io = command->io;
+        io->error = judge(nbd, command);
+        nbd_command_move(command, &nbd->spare);
+        io->done(io);
+        if (closed)
+            return false;
+    }
+    nbd->closed = NULL;
+    return true;
+}
+
+static void advance(struct loop_task *task)
+{
+    struct nbd_store *nbd = CONTAINER_OF(task, struct nbd_store, advance);
+    if (!complete_ended(nbd))
+        return;
+    for (struct nbd_lane *lane = nbd->lanes; lane < nbd->lanes + LANE_COUNT; lane++)
+        send_lane(nbd, lane);
+    if (!TAILQ_EMPTY(&nbd->ended))
+        loop_post(nbd->loop, &nbd->advance);
+}
+
+static void submit(struct store *store, struct store_io *io)
+{
+    struct nbd_store *nbd = CONTAINER_OF(store, struct nbd_store, store);
+    struct nbd_command *command = TAILQ_FIRST(&nbd->spare);
+    assert(command && "more than STORE_MAX_IN_FLIGHT operations");
+    TAILQ_REMOVE(&nbd->spare, command, link);
+    *command = (struct nbd_command){
+        .io = io,
+        .lane = &nbd->lanes[io->op == STORE_READ ? LANE_READS : LANE_OTHERS],
+        .ended = &nbd->ended,
+        .setbacks = nbd->setbacks,
+    };
+    if (io->op == STORE_FLUSH) {
+        command->error = nbd->owed_error;
+        command->owed = nbd->owed_error != 0;
+        nbd->owed_error = 0;
+        nbd->changed = false;
+    }
+    nbd_command_move(command, command->owed ? &nbd->ended : &command->lane->waiting);
+    loop_post(nbd->loop, &nbd->advance);
+}
+
+static void close_store(struct store *store)
+{
+    struct nbd_store *nbd = CONTAINER_OF(store, struct nbd_store, store);
+    if (nbd->closed)
+        *nbd->closed = true;
+    nbd_dialer_cancel(&nbd->dialer);
+    hang_up(nbd);
+    loop_set_timer(nbd->loop, &nbd->pause, NEVER_NS);
+    loop_cancel(nbd->loop, &nbd->advance);
+    munmap(nbd->lanes[0].slots, LANE_COUNT * LANE_BYTES);
+    free(nbd);
+}
+
+static const struct store_ops nbd_ops = {.submit = submit, .close = close_store};
+
+static void init_queues(struct nbd_store *nbd, char *slots)
+{
+    for (size_t i = 0; i < LANE_COUNT; i++) {
+        nbd->lanes[i].slots = slots + i * LANE_BYTES;
+        TAILQ_INIT(&nbd->lanes[i].waiting);
+    }
+    TAILQ_INIT(&nbd->spare);
+    TAILQ_INIT(&nbd->sent);
+    TAILQ_INIT(&nbd->ended);
+    for (size_t i = 0; i < COUNT_OF(nbd->commands); i++)
+        nbd_command_move(&nbd->commands[i], &nbd->spare);
+}
+
+int nbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure)
+{
+    struct nbd_store *nbd = calloc(1, sizeof *nbd);
+    if (!nbd)
+        return fail_out_of_memory(failure);
+    char *slots = mmap(NULL, LANE_COUNT * LANE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (slots == MAP_FAILED) {
+        free(nbd);
+        return fail_out_of_memory(failure);
+    }
+    init_queues(nbd, slots);
+
+    const struct nbd_shape *shape = &((const struct nbd_remote *)source->state)->shape;
+    /* Not zeroes_cheaply: a server cannot promise that, and a trim sent as a zero might write the whole disk. */
+    nbd->store = (struct store){
+        .ops = &nbd_ops,
+        .name = source->options.text,
+        .method = "nbd",
+        .size_bytes = shape->size_bytes,
+        .block_bytes = shape->block_bytes,
+        .max_io_bytes = shape->max_io_bytes,
+    };
+    nbd->loop = loop;
+    nbd->socket = (struct loop_watch){.ready = socket_ready, .fd = -1};
+    nbd->peer_check.expired = check_peer;
+    nbd->pause.expired = dial;
+    nbd->advance.run = advance;
+    nbd->dialer = (struct nbd_dialer){.source = source, .loop = loop, .ended.run = dial_ended};
+    dial(&nbd->pause);
+    *store = &nbd->store;
+    return 0;
+}

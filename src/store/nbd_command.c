@@ -1,0 +1,147 @@
+#include "store/nbd_command.h"
+
+#include <errno.h>
+#include <string.h>
+
+/* The protocol's lengths have 32 bits. */
+#define PIECE_BYTES GIB
+
+void nbd_command_move(struct nbd_command *command, struct nbd_commands *queue)
+{
+    if (command->queue)
+        TAILQ_REMOVE(command->queue, command, link);
+    TAILQ_INSERT_TAIL(queue, command, link);
+    command->queue = queue;
+}
+
+static bool is_scattered(const struct store_io *io)
+{
+    if (io->op != STORE_READ && io->op != STORE_WRITE)
+        return false;
+    for (int i = 1; i < io->segment_count; i++)
+        if (io->segments[i].iov_base != (char *)io->segments[i - 1].iov_base + io->segments[i - 1].iov_len)
+            return true;
+    return false;
+}
+
+bool nbd_command_reserve(struct nbd_command *command)
+{
+    if (!is_scattered(command->io))
+        return true;
+    uint64_t count = divide_up(command->io->length, NBD_SLOT_BYTES);
+    for (uint64_t first = 0; first + count <= NBD_SLOT_COUNT; first++) {
+        uint64_t slots = ((UINT64_C(1) << count) - 1) << first;
+        if (!(command->lane->busy_slots & slots)) {
+            command->lane->busy_slots |= slots;
+            command->slots = slots;
+            return true;
+        }
+    }
+    return false;
+}
+
+static char *buffer_of(const struct nbd_command *command)
+{
+    if (!command->slots)
+        return command->io->segments[0].iov_base;
+    return command->lane->slots + (size_t)__builtin_ctzll(command->slots) * NBD_SLOT_BYTES;
+}
+
+static void copy_segments(const struct nbd_command *command)
+{
+    const struct store_io *io = command->io;
+    char *at = buffer_of(command);
+    for (const struct iovec *segment = io->segments; segment < io->segments + io->segment_count; segment++) {
+        if (io->op == STORE_READ)
+            memcpy(segment->iov_base, at, segment->iov_len);
+        else
+            memcpy(at, segment->iov_base, segment->iov_len);
+        at += segment->iov_len;
+    }
+}
+
+static void end(struct nbd_command *command, int error)
+{
+    if (!command->error)
+        command->error = error;
+    nbd_command_move(command, command->ended);
+}
+
+/* libnbd holds its lock here, so the rest waits until it has returned. */
+static int take_reply(void *context, int *code) /* NOLINT(readability-non-const-parameter) */
+{
+    end(context, -*code);
+    return 1;
+}
+
+/* NOLINTNEXTLINE(readability-non-const-parameter) */
+static int take_extent(void *context, const char *kind, uint64_t offset, uint32_t *entries, size_t count, int *code)
+{
+    (void)code;
+    struct store_io *io = ((struct nbd_command *)context)->io;
+    if (strcmp(kind, LIBNBD_CONTEXT_BASE_ALLOCATION) == 0 && count >= 2 && offset + entries[0] > io->offset)
+        io->extent = (struct extent){MIN(offset + entries[0] - io->offset, io->length),
+                                     entries[1] & (EXTENT_HOLE | EXTENT_ZERO)};
+    return 0;
+}
+
+static int64_t ask_extent(struct nbd_command *command, const struct nbd_link *link, nbd_completion_callback replied)
+{
+    struct store_io *io = command->io;
+    uint64_t start = round_down(io->offset, link->shape.block_bytes);
+    uint64_t stop = MIN(round_up(io->offset + io->length, link->shape.block_bytes), link->shape.size_bytes);
+    io->extent = (struct extent){io->length, 0};
+    nbd_extent_callback found = {.callback = take_extent, .user_data = command};
+    return nbd_aio_block_status(link->handle, MIN(stop - start, PIECE_BYTES), start, found, replied,
+                                LIBNBD_CMD_FLAG_REQ_ONE);
+}
+
+static int64_t issue(struct nbd_command *command, const struct nbd_link *link)
+{
+    const struct store_io *io = command->io;
+    nbd_completion_callback replied = {.callback = take_reply, .user_data = command};
+    uint32_t durably = !link->shape.can_flush && link->shape.can_fua ? LIBNBD_CMD_FLAG_FUA : 0;
+    uint64_t offset = io->offset + command->sent_bytes;
+    uint64_t length = io->op == STORE_EXTENT ? io->length : MIN(io->length - command->sent_bytes, PIECE_BYTES);
+    command->sent_bytes += length;
+    switch (io->op) {
+    case STORE_READ:
+        return nbd_aio_pread(link->handle, buffer_of(command), length, offset, replied, 0);
+    case STORE_WRITE:
+        if (command->slots)
+            copy_segments(command);
+        return nbd_aio_pwrite(link->handle, buffer_of(command), length, offset, replied, durably);
+    case STORE_ZERO:
+        return nbd_aio_zero(link->handle, length, offset, replied,
+                            durably | (io->keep_allocated ? LIBNBD_CMD_FLAG_NO_HOLE : 0));
+    case STORE_TRIM:
+        return nbd_aio_trim(link->handle, length, offset, replied, durably);
+    case STORE_FLUSH:
+        return nbd_aio_flush(link->handle, replied, 0);
+    case STORE_EXTENT:
+        break;
+    }
+    return ask_extent(command, link, replied);
+}
+
+void nbd_command_send(struct nbd_command *command, const struct nbd_link *link)
+{
+    enum store_op op = command->io->op;
+    const struct nbd_shape *shape = &link->shape;
+    if ((op == STORE_ZERO && !shape->can_zero) || (op == STORE_TRIM && !shape->can_trim) ||
+        (op == STORE_EXTENT && !shape->can_extents))
+        end(command, -EOPNOTSUPP);
+    else if (op == STORE_FLUSH && (!shape->can_flush || shape->read_only))
+        end(command, 0); /* its writes were sent with FUA, or it has no cache to speak of */
+    else if (issue(command, link) < 0)
+        end(command, nbd_get_errno() ? -nbd_get_errno() : -EIO);
+}
+
+bool nbd_command_finish(struct nbd_command *command)
+{
+    if (command->slots && command->io->op == STORE_READ && !command->error)
+        copy_segments(command);
+    command->lane->busy_slots &= ~command->slots;
+    command->slots = 0;
+    return command->error || command->sent_bytes == command->io->length;
+}

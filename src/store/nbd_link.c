@@ -1,0 +1,108 @@
+#include "base/clock.h"
+#include "base/units.h"
+#include "store/nbd_remote.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+
+#define HANDSHAKE_NS (10 * SECOND_NS)
+#define PAGE_BYTES (4 * KIB)
+
+enum { SECTOR_BYTES = 512 };
+
+static int explain(const char *name, struct failure *failure)
+{
+    int code = nbd_get_errno();
+    const char *text = nbd_get_error() ? nbd_get_error() : "the server hung up";
+    /* libnbd begins with the name of its function. */
+    const char *colon = strstr(text, ": ");
+    if (colon && strncmp(text, "nbd_", strlen("nbd_")) == 0)
+        text = colon + 2;
+    /* A missing socket or export would read as a missing file in status. */
+    if (code == 0 || code == ENOENT)
+        code = ECONNREFUSED;
+    return fail(failure, code, "cannot connect to %s: %s; check the URI, and that its server is running", name, text);
+}
+
+static int negotiate(struct nbd_handle *handle, const char *name, int cancel_fd, struct failure *failure)
+{
+    uint64_t deadline_ns = clock_now_ns() + HANDSHAKE_NS;
+    while (nbd_aio_is_connecting(handle)) {
+        uint64_t now_ns = clock_now_ns();
+        if (now_ns >= deadline_ns)
+            return fail(failure, ETIMEDOUT, "cannot connect to %s: no answer in %s; check that its server is free",
+                        name, units_format_duration(HANDSHAKE_NS).text);
+        bool reading = nbd_aio_get_direction(handle) & LIBNBD_AIO_DIRECTION_READ;
+        struct pollfd waits[] = {{nbd_aio_get_fd(handle), reading ? POLLIN : POLLOUT, 0}, {cancel_fd, POLLIN, 0}};
+        (void)poll(waits, COUNT_OF(waits), (int)divide_up(deadline_ns - now_ns, MILLISECOND_NS));
+        if (waits[1].revents)
+            return fail(failure, ECANCELED, "cannot connect to %s: interrupted", name);
+        if (waits[0].revents && (reading ? nbd_aio_notify_read(handle) : nbd_aio_notify_write(handle)) < 0)
+            return explain(name, failure);
+    }
+    if (!nbd_aio_is_ready(handle))
+        return fail(failure, ECONNRESET, "cannot connect to %s: the server hung up; check the export's name", name);
+    return 0;
+}
+
+static int learn_shape(struct nbd_link *link, const struct source_options *options, struct failure *failure)
+{
+    struct nbd_handle *handle = link->handle;
+    int64_t size = nbd_get_size(handle);
+    uint64_t least = (uint64_t)MAX(nbd_get_block_size(handle, LIBNBD_SIZE_MINIMUM), 1);
+    int64_t most = nbd_get_block_size(handle, LIBNBD_SIZE_MAXIMUM);
+    uint64_t max_io_bytes = most > 0 ? MIN(round_down((uint64_t)most, PAGE_BYTES), MIB) : MIB;
+    if (PAGE_BYTES % least != 0 || max_io_bytes == 0)
+        return fail(failure, EMEDIUMTYPE,
+                    "cannot open %s: it takes no requests of 4 KiB; change its server's block sizes", options->text);
+    if (size < (int64_t)least)
+        return fail(failure, EMEDIUMTYPE, "cannot open %s: it is empty; give an export that has a size", options->text);
+
+    link->shape = (struct nbd_shape){
+        .size_bytes = round_down((uint64_t)size, least), /* no request can reach a last, partial block */
+        .block_bytes = (uint32_t)MAX(least, SECTOR_BYTES),
+        .max_io_bytes = (uint32_t)max_io_bytes,
+        .read_only = nbd_is_read_only(handle) == 1,
+        .can_flush = nbd_can_flush(handle) == 1,
+        .can_fua = nbd_can_fua(handle) == 1,
+        .can_zero = nbd_can_zero(handle) == 1,
+        .can_trim = nbd_can_trim(handle) == 1,
+        .can_extents = nbd_can_meta_context(handle, LIBNBD_CONTEXT_BASE_ALLOCATION) == 1,
+    };
+    if (link->shape.read_only && !options->read_only)
+        return fail(failure, EROFS, "cannot open %s: the export is read-only; add --read-only", options->text);
+    return 0;
+}
+
+int nbd_link_dial(struct nbd_link *link, const struct source *source, int cancel_fd, struct failure *failure)
+{
+    const struct nbd_remote *remote = source->state;
+    const char *name = source->options.text;
+    struct nbd_handle *handle = nbd_create();
+    *link = (struct nbd_link){.handle = handle};
+
+    int error;
+    /* The URI is the user's own, so it may name their TLS keys. */
+    if (!handle || nbd_set_uri_allow_local_file(handle, true) < 0 ||
+        nbd_add_meta_context(handle, LIBNBD_CONTEXT_BASE_ALLOCATION) < 0 ||
+        nbd_aio_connect_uri(handle, remote->uri) < 0)
+        error = explain(name, failure);
+    else
+        error = negotiate(handle, name, cancel_fd, failure);
+    if (!error)
+        error = learn_shape(link, &source->options, failure);
+    if (error)
+        nbd_link_close(link);
+    return error;
+}
+
+void nbd_link_close(struct nbd_link *link)
+{
+    if (!link->handle)
+        return;
+    if (nbd_aio_is_ready(link->handle) && nbd_aio_in_flight(link->handle) == 0)
+        (void)nbd_aio_disconnect(link->handle, 0);
+    nbd_close(link->handle);
+    link->handle = NULL;
+}
