@@ -83,6 +83,10 @@ static void run_driver(struct store_driver *store_driver)
 {
     struct driver *driver = CONTAINER_OF(store_driver, struct driver, driver);
     for (driver->stopped = false; !driver->stopped;) {
+        REQUIRE(driver->host->world,
+                recovery_cut_point(driver->host) != CUT_RECOVERY_WRITE_STORE ||
+                    TAILQ_EMPTY(&host_journal(driver->host)->medium.unflushed),
+                "recovery replays a commit that a power cut could take back");
         if (driver->events_to_live && !--driver->events_to_live)
             interrupt(driver);
         struct event *event = world_advance(driver->host->world, NEVER_NS);

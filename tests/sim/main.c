@@ -20,7 +20,7 @@
 enum { MAX_FAILURES = 10, MAX_JOBS = 1024, SEED_CPU_SECONDS = 30, EXIT_USAGE = 2 };
 
 /* So many deferred seeds cut the power at every point many times over. */
-enum { COVERING_SEEDS = 200 };
+enum { COVERING_SEEDS = 1000 };
 
 struct job {
     pid_t pid;

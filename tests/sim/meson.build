@@ -13,8 +13,8 @@ sim_library = static_library('sim',
 sim = declare_dependency(link_with: sim_library, dependencies: disk)
 
 simulator = executable('simulator', 'main.c', 'settings.c', 'workload.c', dependencies: sim)
-test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '300' : '80'], suite: 'sim', timeout: 300)
-test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1200' : '250'],
+test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '250' : '80'], suite: 'sim', timeout: 300)
+test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1500' : '300'],
   suite: 'sim', timeout: 300)
 
 test('rules', executable('test_rules', 'test_rules.c', dependencies: [cmocka, sim]),

@@ -51,7 +51,9 @@ static void choose_disk(struct disk_settings *disk, struct world *world, bool de
         disk->store_count = MAX(disk->store_count, 1);
         disk->durability = DURABILITY_DEFERRED;
     }
-    disk->delay_ns = RANDOM_PICK(world, 0, 1, 50, 5000, 5000, 600000) * MILLISECOND_NS;
+    disk->delay_ns =
+        (deferred ? RANDOM_PICK(world, 0, 1, 10, 50, 5000) : RANDOM_PICK(world, 0, 1, 50, 5000, 5000, 600000)) *
+        MILLISECOND_NS;
     disk->store_timeout_ns = RANDOM_PICK(world, 2, 10, 30) * SECOND_NS;
     disk->poll_lag_ns = RANDOM_PICK(world, 0, 50, 2000) * MICROSECOND_NS;
     disk->max_rate = RANDOM_PICK(world, 0, 0, 0, 0, MIB, 20 * MIB);

@@ -195,7 +195,7 @@ static void take_aim(struct workload *workload)
 {
     workload->aim = random_below(workload->world, CUT_RECOVERY_READ_JOURNAL);
     workload->aim_from_actions_left =
-        random_between(workload->world, workload->actions_left / 2, workload->actions_left);
+        random_between(workload->world, workload->actions_left * 3 / 4, workload->actions_left);
 }
 
 static void cut_if_aimed(struct workload *workload)
@@ -214,11 +214,13 @@ static void cut_if_aimed(struct workload *workload)
     switch (random_below(workload->world, 8)) {
     case 0:
     case 1:
-        machine_kill_worker(machine);
-        workload->aim =
-            RANDOM_PICK(workload->world, CUT_WRITE_RESET, CUT_FLUSH_RESET, CUT_WRITE_SEGMENTS, CUT_APPLYING);
-        return;
     case 2:
+        machine_kill_worker(machine);
+        workload->aim = RANDOM_PICK(workload->world, CUT_WRITE_RESET, CUT_FLUSH_RESET, CUT_WRITE_SEGMENTS, CUT_APPLYING,
+                                    CUT_IN_PLACE);
+        workload->aim_from_actions_left = workload->actions_left;
+        return;
+    case 3:
         machine_kill_server(machine);
         break;
     default:
@@ -233,11 +235,11 @@ static void make_brief(struct workload *workload)
 {
     struct world *world = workload->world;
     workload->weights[DISK_READ] /= 4;
-    workload->weights[DISK_FLUSH] = RANDOM_PICK(world, 0, 40, 150, 400);
+    workload->weights[DISK_FLUSH] = RANDOM_PICK(world, 20, 150, 400, 400);
     workload->weights[ACTION_FAIL_STORE] *= 2;
-    workload->actions_left = RANDOM_PICK(world, 20, 40, 80);
+    workload->actions_left = RANDOM_PICK(world, 20, 40, 60);
     workload->long_bytes = 24 * KIB;
-    workload->think_ns *= RANDOM_PICK(world, 1, 4, 16);
+    workload->think_ns = host_page_ns(workload->machine->hosts) * RANDOM_PICK(world, 1, 4, 8, 16) / 4;
     workload->machine->check_percent = 2;
     workload->aimed_cuts_left = 3;
     take_aim(workload);
@@ -331,6 +333,8 @@ void workload_run(struct machine *machine)
         workload.kill_worker = workload.cut_power = false;
         cut_if_aimed(&workload);
     }
+    if (machine->settings.is_brief && !world->tally.power_cuts)
+        machine_cut_power(machine);
     end_faults(&workload);
     if (random_chance(world, machine->settings.is_brief ? 5 : 30))
         race_flush(&workload, choose_host(&workload));
