@@ -49,12 +49,20 @@ uint64_t cache_bound_search(const struct cache *cache, struct span pages, uint64
     return MIN(page, pages.end);
 }
 
-static bool evict(struct cache *cache)
+static bool evict(struct cache *cache, bool spares_active)
 {
-    uint32_t victim = cache->has_store ? pageout_find_victim(&cache->pageout) : NO_FRAME;
-    if (victim != NO_FRAME)
-        cache_drop(cache, victim);
-    return victim != NO_FRAME;
+    uint32_t victim = cache->has_store ? pageout_find_victim(&cache->pageout, spares_active) : NO_FRAME;
+    if (victim == NO_FRAME)
+        return false;
+    pageout_evicting(&cache->pageout, victim, cache_tag(cache, victim).page);
+    cache_drop(cache, victim);
+    return true;
+}
+
+bool cache_make_room_gently(struct cache *cache, uint64_t now_ns)
+{
+    return cache->index.entries < cache->account.granted ||
+           budget_take(&cache->account, pool_appetite(&cache->pool), now_ns) || evict(cache, true);
 }
 
 /* A frame that only replaces another does not count against the budget, and may come from the reserve. */
@@ -70,7 +78,7 @@ static uint32_t allocate(struct cache *cache, bool replaces, uint64_t now_ns)
             if (frame != NO_FRAME)
                 return frame;
         }
-    } while (budget_take(account, appetite, now_ns) || evict(cache));
+    } while (budget_take(account, appetite, now_ns) || evict(cache, false));
     return NO_FRAME;
 }
 
@@ -94,7 +102,7 @@ uint32_t cache_add(struct cache *cache, uint64_t page, bool zeroed, uint64_t now
         memset(arena_frame(&cache->arena, frame), 0, FRAME_BYTES);
     publish(cache, frame, (struct tag){.page = page, .flags = TAG_LIVE, .valid = zeroed ? ALL_SECTORS : 0});
     if (cache->has_store)
-        pageout_add(&cache->pageout, frame);
+        pageout_add(&cache->pageout, frame, page);
     return frame;
 }
 
@@ -225,7 +233,7 @@ bool cache_shrink(struct cache *cache, uint32_t keep_frames)
     if (cache->pool.wired)
         return false;
     uint32_t evicted = 0;
-    while (cache->index.entries > keep_frames && evicted < SHRINK_FRAMES && evict(cache))
+    while (cache->index.entries > keep_frames && evicted < SHRINK_FRAMES && evict(cache, false))
         evicted++;
     bool more = pool_release(&cache->pool);
     uint32_t backed = cache->pool.used + cache->pool.spare.count;

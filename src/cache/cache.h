@@ -12,6 +12,7 @@ extern const char cache_zero_frame[FRAME_BYTES];
 struct cache_config {
     struct budget *budget;
     const struct layout *layout; /* NULL for a memory disk, whose frames are never dirty and never evicted */
+    enum pageout_policy pageout;
     bool wired;
     bool store_is_blank; /* the store holds only what this arena has written to it */
     void (*wake)(void *context);
@@ -30,7 +31,7 @@ struct cache {
 
     uint32_t pinned_frames;
     uint32_t inherited_frames; /* pinned until an earlier worker's writes are known to be over */
-    uint64_t last_touched_page;
+    _Atomic uint64_t last_touched_page;
 
     /* Live frames in each stretch of the disk, so that a search can step over empty ones. */
     uint32_t *region_frames;
@@ -105,12 +106,19 @@ static inline bool cache_absent_is_zero(const struct cache *cache, uint64_t page
     return cache_is_whole_disk(cache) || ranges_find(&cache->ranges, page);
 }
 
-/* Counts a use. Small requests that work their way through one page count once. */
+/* Counts a use. Small requests that work their way through one page count once. Only LRU needs the lock. */
 static inline void cache_touch(struct cache *cache, uint32_t frame, uint64_t page)
 {
-    if (cache->has_store && page != cache->last_touched_page)
-        pageout_touch(cache_use(cache, frame));
-    cache->last_touched_page = page;
+    if (!cache->has_store)
+        return;
+    struct frame_use *use = cache_use(cache, frame);
+    if (pageout_orders_uses(&cache->pageout)) {
+        pageout_renew(&cache->pageout, frame);
+    } else if (atomic_load_explicit(&use->references, memory_order_relaxed) < MAX_REFERENCES &&
+               atomic_load_explicit(&cache->last_touched_page, memory_order_relaxed) != page) {
+        atomic_store_explicit(&cache->last_touched_page, page, memory_order_relaxed);
+        pageout_touch(use);
+    }
 }
 
 /* The first page of the span that has a live frame, or the span's end. */
@@ -122,6 +130,9 @@ uint64_t cache_bound_search(const struct cache *cache, struct span pages, uint64
 /* Gives the page, which has none, a live frame with every sector invalid, or else zeroed. NO_FRAME if there is no room.
  */
 uint32_t cache_add(struct cache *cache, uint64_t page, bool zeroed, uint64_t now_ns);
+
+/* Makes room for one more page, unless that would take a frame from the working set. */
+bool cache_make_room_gently(struct cache *cache, uint64_t now_ns);
 
 /* Whether the frame belongs to a closed epoch that has still to write it. */
 static inline bool cache_must_retain(const struct cache *cache, uint32_t frame)

@@ -1,22 +1,51 @@
 #include "cache/pageout.h"
 
-/* The active queue may hold this share of the frames; the rest is where a page proves that it is used again. */
-enum { ACTIVE_PERCENT = 80 };
+#include <stdlib.h>
 
-/* One miss ages at most this many active frames, so that it stays quick when all of them are in use. */
-enum { MAX_AGING_STEPS = 64 };
+enum {
+    /* The inactive queue is kept at this share of the frames. It is where a page proves that it is used again. */
+    INACTIVE_PERCENT = 20,
+    S3_FIFO_INACTIVE_PERCENT = 10,
 
-void pageout_init(struct pageout *pageout, struct frame_use *uses)
+    /* After this many frames a scan stops sparing the used ones, so that a miss stays quick when all are in use. */
+    FUSSY_STEPS = 256,
+    /* After this many, which takes some tens of microseconds, it gives the lock up. */
+    MAX_STEPS = 1024,
+    /* What a second pass cleans. */
+    SECOND_PASS_FRAMES = 32,
+};
+
+bool pageout_open(struct pageout *pageout, enum pageout_policy policy, struct frame_use *uses, uint32_t most_frames)
 {
-    pageout->uses = uses;
+    *pageout = (struct pageout){.policy = policy, .uses = uses};
     for (int queue = 0; queue < QUEUE_KINDS; queue++)
         frame_list_init(&pageout->queues[queue], uses, PAGEOUT_CHAIN);
+    pageout->ghosts.slots = calloc(most_frames, sizeof *pageout->ghosts.slots);
+    return pageout->ghosts.slots;
+}
+
+void pageout_close(struct pageout *pageout)
+{
+    free(pageout->ghosts.slots);
+}
+
+static struct frame_list *list_of(struct pageout *pageout, enum pageout_queue queue)
+{
+    return &pageout->queues[queue == QUEUE_LAPPED ? QUEUE_INACTIVE : queue];
+}
+
+static uint32_t count_frames(const struct pageout *pageout)
+{
+    uint32_t all = 0;
+    for (int queue = 0; queue < QUEUE_KINDS; queue++)
+        all += pageout->queues[queue].count;
+    return all;
 }
 
 static void enqueue(struct pageout *pageout, uint32_t frame, enum pageout_queue queue, uint32_t before)
 {
     pageout->uses[frame].queue = (uint8_t)queue;
-    frame_list_insert(&pageout->queues[queue], frame, before);
+    frame_list_insert(list_of(pageout, queue), frame, before);
 }
 
 static void move(struct pageout *pageout, uint32_t frame, enum pageout_queue queue)
@@ -35,16 +64,16 @@ static void set_references(struct frame_use *use, int references)
     atomic_store_explicit(&use->references, (uint8_t)references, memory_order_relaxed);
 }
 
-void pageout_add(struct pageout *pageout, uint32_t frame)
+void pageout_add(struct pageout *pageout, uint32_t frame, uint64_t page)
 {
-    enqueue(pageout, frame, QUEUE_INACTIVE, NO_FRAME);
+    enqueue(pageout, frame, ghosts_take(&pageout->ghosts, page) ? QUEUE_ACTIVE : QUEUE_INACTIVE, NO_FRAME);
 }
 
 void pageout_remove(struct pageout *pageout, uint32_t frame)
 {
     struct frame_use *use = &pageout->uses[frame];
     if (use->queue)
-        frame_list_remove(&pageout->queues[use->queue], frame);
+        frame_list_remove(list_of(pageout, use->queue), frame);
     use->queue = QUEUE_NONE;
 }
 
@@ -59,7 +88,7 @@ void pageout_replace(struct pageout *pageout, uint32_t original, uint32_t copy)
 
 void pageout_cleaned(struct pageout *pageout, uint32_t frame)
 {
-    if (pageout->uses[frame].queue < QUEUE_LAUNDRY)
+    if (pageout->uses[frame].queue < QUEUE_SKIPPED)
         return;
     pageout_remove(pageout, frame);
     enqueue(pageout, frame, QUEUE_INACTIVE, pageout->queues[QUEUE_INACTIVE].first);
@@ -71,57 +100,105 @@ void pageout_redirtied(struct pageout *pageout, uint32_t frame)
         move(pageout, frame, QUEUE_INACTIVE);
 }
 
+void pageout_renew(struct pageout *pageout, uint32_t frame)
+{
+    move(pageout, frame, QUEUE_INACTIVE);
+}
+
 void pageout_wash(struct pageout *pageout, uint32_t frame)
 {
     move(pageout, frame, QUEUE_WASHING);
 }
 
-/* Moves one frame from the active queue, which is not empty, to the inactive one: an unused one, if it finds one soon.
- */
-static void deactivate(struct pageout *pageout)
+void pageout_evicting(struct pageout *pageout, uint32_t frame, uint64_t page)
 {
-    struct frame_list *active = &pageout->queues[QUEUE_ACTIVE];
-    for (int steps = 0; steps < MAX_AGING_STEPS; steps++) {
-        struct frame_use *use = &pageout->uses[active->first];
-        uint8_t references = references_of(use);
-        if (!references)
-            break;
-        set_references(use, references - 1);
-        move(pageout, active->first, QUEUE_ACTIVE);
-    }
-    set_references(&pageout->uses[active->first], 1);
-    move(pageout, active->first, QUEUE_INACTIVE);
+    /* A page that was read ahead in vain has not been used once, so its next use is not a return. */
+    if (pageout->policy == PAGEOUT_S3_FIFO && references_of(&pageout->uses[frame]))
+        ghosts_add(&pageout->ghosts, page, count_frames(pageout));
 }
 
-uint32_t pageout_find_victim(struct pageout *pageout)
+/* The first use brought the page in, so it takes a second to earn the active queue. */
+static bool promote_if_reused(struct pageout *pageout, uint32_t frame)
 {
-    struct frame_list *inactive = &pageout->queues[QUEUE_INACTIVE], *active = &pageout->queues[QUEUE_ACTIVE];
-    uint64_t all = 0;
-    for (int queue = 0; queue < QUEUE_KINDS; queue++)
-        all += pageout->queues[queue].count;
+    if (references_of(&pageout->uses[frame]) < 2)
+        return false;
+    set_references(&pageout->uses[frame], 0);
+    move(pageout, frame, QUEUE_ACTIVE);
+    return true;
+}
 
-    uint32_t busy_met = 0;
-    for (uint64_t steps = 4 * all; steps; steps--) {
-        bool exhausted = busy_met >= inactive->count;
-        if (active->count && (exhausted || active->count * UINT64_C(100) > all * ACTIVE_PERCENT)) {
-            deactivate(pageout);
-            busy_met = 0;
-        } else if (exhausted) {
-            break;
-        }
-        uint32_t frame = inactive->first;
-        struct frame_use *use = &pageout->uses[frame];
-        if (references_of(use) > 1) {
-            set_references(use, 0);
-            move(pageout, frame, QUEUE_ACTIVE);
-        } else if (use->stage) {
-            move(pageout, frame, QUEUE_LAUNDRY);
-        } else if (use->pins || use->fill) {
-            move(pageout, frame, QUEUE_INACTIVE);
-            busy_met++;
-        } else {
-            return frame;
-        }
+static enum pageout_queue queue_for_dirty(const struct pageout *pageout, uint32_t frame)
+{
+    if (pageout->policy == PAGEOUT_SECOND_LAP && pageout->uses[frame].queue != QUEUE_LAPPED)
+        return QUEUE_LAPPED;
+    return pageout->policy == PAGEOUT_TWO_PASS ? QUEUE_SKIPPED : QUEUE_LAUNDRY;
+}
+
+/* Each of these looks at the first frame of its queue, and either moves it or returns it as the victim. */
+static uint32_t step_inactive(struct pageout *pageout, bool is_fussy, uint32_t *busy_met)
+{
+    uint32_t frame = pageout->queues[QUEUE_INACTIVE].first;
+    const struct frame_use *use = &pageout->uses[frame];
+    bool is_busy = use->pins || use->fill;
+    if ((is_fussy || use->stage || is_busy) && promote_if_reused(pageout, frame))
+        return NO_FRAME;
+    if (use->stage) {
+        move(pageout, frame, queue_for_dirty(pageout, frame));
+    } else if (is_busy) {
+        move(pageout, frame, QUEUE_INACTIVE);
+        ++*busy_met;
+    } else {
+        return frame;
     }
     return NO_FRAME;
+}
+
+static uint32_t step_active(struct pageout *pageout, bool is_fussy)
+{
+    uint32_t frame = pageout->queues[QUEUE_ACTIVE].first;
+    struct frame_use *use = &pageout->uses[frame];
+    uint8_t references = references_of(use);
+    if (references && is_fussy) {
+        set_references(use, references - 1);
+        move(pageout, frame, QUEUE_ACTIVE);
+    } else if (pageout->policy == PAGEOUT_S3_FIFO && !use->stage && !use->pins && !use->fill) {
+        return frame;
+    } else {
+        set_references(use, 1);
+        move(pageout, frame, pageout->policy == PAGEOUT_S3_FIFO && use->stage ? QUEUE_LAUNDRY : QUEUE_INACTIVE);
+    }
+    return NO_FRAME;
+}
+
+static void run_second_pass(struct pageout *pageout)
+{
+    const struct frame_list *skipped = &pageout->queues[QUEUE_SKIPPED];
+    for (int steps = 0; steps < SECOND_PASS_FRAMES && skipped->count; steps++)
+        if (!promote_if_reused(pageout, skipped->first))
+            move(pageout, skipped->first, QUEUE_LAUNDRY);
+}
+
+uint32_t pageout_find_victim(struct pageout *pageout, bool spares_active)
+{
+    const struct frame_list *inactive = &pageout->queues[QUEUE_INACTIVE], *active = &pageout->queues[QUEUE_ACTIVE];
+    uint64_t all = count_frames(pageout);
+    uint64_t share = all * (pageout->policy == PAGEOUT_S3_FIFO ? S3_FIFO_INACTIVE_PERCENT : INACTIVE_PERCENT) / 100;
+    uint32_t victim = NO_FRAME, busy_met = 0, steps = 0;
+    /* Busy frames go round and stay, so a scan that counted them might never get past. Requests bound their number. */
+    for (; victim == NO_FRAME && steps < MAX_STEPS + busy_met; steps++) {
+        bool is_exhausted = busy_met >= inactive->count;
+        if (is_exhausted)
+            run_second_pass(pageout);
+        /* Laundry does not count as inactive, or a flood of writes would leave a page that was read no time at all. */
+        bool is_short = is_exhausted || inactive->count + pageout->queues[QUEUE_SKIPPED].count < share;
+        bool is_fussy = steps < FUSSY_STEPS;
+        if (active->count && (spares_active ? active->count > all - share : is_short) && (is_fussy || is_exhausted))
+            victim = step_active(pageout, is_fussy);
+        else if (!is_exhausted)
+            victim = step_inactive(pageout, is_fussy, &busy_met);
+        else
+            break;
+    }
+    pageout->was_cut_short = victim == NO_FRAME && steps == MAX_STEPS + busy_met;
+    return victim;
 }

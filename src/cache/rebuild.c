@@ -79,7 +79,7 @@ static void file_frame(struct cache *cache, uint32_t frame)
     if (tag.flags & TAG_LIVE) {
         cache->region_frames[tag.page >> cache->region_shift]++;
         if (cache->has_store)
-            pageout_add(&cache->pageout, frame);
+            pageout_add(&cache->pageout, frame, tag.page);
     }
     if (tag.flags & TAG_IN_IO) {
         cache_pin(cache, frame);
@@ -124,7 +124,8 @@ int cache_open(struct cache *cache, const struct cache_config *config, struct fa
 
     if (cache->has_store && !config->store_is_blank)
         arena_store(arena, &arena->header->store_used, 1);
-    pageout_init(&cache->pageout, cache->pool.uses);
+    if (!pageout_open(&cache->pageout, config->pageout, cache->pool.uses, arena->capacity_frames))
+        return fail_out_of_memory(failure);
     ranges_open(&cache->ranges, arena, config->layout);
     rebuild(cache);
 
@@ -148,6 +149,7 @@ void cache_release_inherited(struct cache *cache)
 void cache_close(struct cache *cache)
 {
     budget_leave(&cache->account);
+    pageout_close(&cache->pageout);
     pool_close(&cache->pool);
     free(cache->region_frames);
     arena_unmap(&cache->arena);

@@ -92,6 +92,7 @@ static int assemble(struct disk *disk, struct failure *failure)
     const struct cache_config cache_config = {
         .budget = config->budget,
         .layout = disk_has_store(disk) ? &disk->layout : NULL,
+        .pageout = config->pageout,
         .wired = config->wired,
         .store_is_blank = config->spill,
         .wake = wake,

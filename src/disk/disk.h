@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/failure.h"
+#include "cache/pageout_policy.h"
 #include "store/layout.h"
 #include "store/store.h"
 
@@ -34,6 +35,7 @@ struct disk_config {
     int arena_fd;          /* from disk_create_arena; it stays the caller's */
     bool wired;            /* allocate and lock the whole arena now */
     bool read_only;
+    enum pageout_policy pageout;
 
     struct store *stores[LAYOUT_MAX_MEMBERS]; /* they stay the caller's; none makes a memory disk */
     unsigned store_count;

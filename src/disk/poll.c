@@ -20,9 +20,12 @@ uint32_t disk_review_memory(struct disk *disk, uint64_t now_ns)
     struct allowance allowance =
         budget_review(&disk->cache.account, writeback->dirty_frames, writeback->drain_bytes_per_second, now_ns);
     disk->reach_frames = allowance.reach_frames;
-    if (disk_has_store(disk))
-        writeback_set_memory(writeback, MIN(allowance.reach_frames, allowance.share_frames));
-    return allowance.keep_frames;
+    if (!disk_has_store(disk))
+        return allowance.keep_frames;
+    writeback_set_memory(writeback, MIN(allowance.reach_frames, allowance.share_frames));
+    /* Memory goes back no faster than the dirty limit falls, or writers and readers would run out of frames. */
+    uint32_t needed_frames = writeback->marks.limit_frames + writeback->marks.limit_frames / 32;
+    return MAX(allowance.keep_frames, MIN(needed_frames, disk->cache.account.granted));
 }
 
 static uint64_t manage_memory(struct disk *disk, uint64_t now_ns)
@@ -100,7 +103,7 @@ static uint64_t run_stores(struct disk *disk, uint64_t now_ns)
 
 static uint64_t next_resume_ns(const struct disk *disk, uint64_t now_ns)
 {
-    if (!TAILQ_EMPTY(&disk->waiting[WAIT_TURN]))
+    if (!TAILQ_EMPTY(&disk->waiting[WAIT_TURN]) || disk->cache.pageout.was_cut_short)
         return now_ns;
     uint64_t next_ns = TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]) ? NEVER_NS : writeback_admits_at_ns(&disk->writeback);
     const struct disk_request *request;
@@ -112,6 +115,7 @@ static uint64_t next_resume_ns(const struct disk *disk, uint64_t now_ns)
 static uint64_t run_round(struct disk *disk, uint64_t now_ns)
 {
     cache_release_inherited(&disk->cache);
+    disk->cache.pageout.was_cut_short = false;
     port_restart_clocks(&disk->port, now_ns);
     port_finish_completed(&disk->port, now_ns);
     disk_review_memory(disk, now_ns);

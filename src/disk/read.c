@@ -15,8 +15,8 @@ void read_unlocked(struct disk *disk, struct disk_request *request)
         uint32_t frame;
         if (!to || !reader_copy(&disk->cache.arena, piece.page * FRAME_BYTES + piece.within, piece.length, to, &frame))
             break;
-        if (frame != NO_FRAME && disk_has_store(disk))
-            pageout_touch(cache_use(&disk->cache, frame));
+        if (frame != NO_FRAME)
+            cache_touch(&disk->cache, frame, piece.page);
         request->progress.done_bytes += piece.length;
     }
     if (request->progress.done_bytes)

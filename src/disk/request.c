@@ -162,7 +162,7 @@ bool disk_submit(struct disk *disk, struct disk_request *request)
     request->error = validate(disk, request);
     if (request->error)
         return true;
-    if (request->op == DISK_READ) {
+    if (request->op == DISK_READ && !pageout_orders_uses(&disk->cache.pageout)) {
         read_unlocked(disk, request);
         if (request_is_through(request))
             return true;

@@ -27,6 +27,18 @@ static bool must_wait_to_dirty(const struct disk *disk, const struct disk_reques
     return writeback_admits_at_ns(&disk->writeback) > now_ns;
 }
 
+/* Nearly all of a spilling disk may be dirty, so its few clean frames are often the ones in use. */
+static bool should_await_laundry(struct disk *disk, uint64_t now_ns)
+{
+    struct cache *cache = &disk->cache;
+    if (!disk->config.spill || cache_make_room_gently(cache, now_ns))
+        return false;
+    const struct device *device = &disk->writeback.devices[0];
+    return !device->health.error &&
+           (cache->pageout.was_cut_short || pageout_next_laundry(&cache->pageout) != NO_FRAME ||
+            disk->writeback.dirty_frames > device->unsent.count);
+}
+
 static enum step lack_room(struct disk *disk, struct disk_request *request, bool needs_new_page)
 {
     const struct cache *cache = &disk->cache;
@@ -77,6 +89,8 @@ enum step write_piece(struct disk *disk, struct disk_request *request, const voi
         return fill_await(disk, request, piece.page, now_ns);
     }
 
+    if (is_new && should_await_laundry(disk, now_ns))
+        return request_park(disk, request, WAIT_ROOM);
     if (is_new)
         frame = cache_add(cache, piece.page, zeroed, now_ns);
     else if (retains || cache_use(cache, frame)->pins)

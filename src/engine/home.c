@@ -56,6 +56,7 @@ static int open_disk(struct home *home, struct failure *failure)
         .read_only = settings->read_only,
         .store_count = settings->store_count,
         .spill = settings->spill_path != NULL,
+        .pageout = settings->pageout,
         .max_rate = settings->max_rate,
         .durability = settings->durability,
         .delay_ns = settings->delay_ns,

@@ -135,6 +135,17 @@ static int parse_durability(void *field, const char *text, struct failure *failu
     return fail(failure, EINVAL, QUOTED " is not a mode; choose safe or through", text);
 }
 
+static int parse_pageout(void *field, const char *text, struct failure *failure)
+{
+    for (enum pageout_policy policy = 0; policy <= PAGEOUT_SECOND_LAP; policy++) {
+        if (strcasecmp(text, pageout_policy_name(policy)) == 0) {
+            *(enum pageout_policy *)field = policy;
+            return 0;
+        }
+    }
+    return fail(failure, EINVAL, QUOTED " is not a policy; choose s3-fifo, one-pass or second-lap", text);
+}
+
 static int parse_socket_path(void *field, const char *text, struct failure *failure)
 {
     if (!*text)
@@ -191,6 +202,7 @@ const struct setting settings_table[] = {
     {"wired", NULL, OF_DISK(wired), parse_switch, "allocate and lock the memory now"},
     {"spill", "DIR", OF_DISK(spill_path), parse_any_path, "let a memory disk outgrow --memory, into this folder"},
     {"preload", NULL, OF_DISK(preload), parse_switch, "read the store in at start, as far as it fits"},
+    {"pageout", "POLICY", OF_DISK(pageout), parse_pageout, "s3-fifo (default), one-pass or second-lap"},
     {"max-rate", "SIZE", OF_DISK(max_rate), parse_rate, "cap background writing, a second, for each store"},
     {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), or through: each write waits"},
     {"delay", "TIME", OF_DISK(delay_ns), parse_duration, "the age at which data is written (5s)"},

@@ -20,6 +20,7 @@ struct disk_settings {
     unsigned store_count;
     uint64_t size_bytes; /* 0: that of the stores */
     enum durability durability;
+    enum pageout_policy pageout;
     uint64_t delay_ns, store_timeout_ns;
     bool wired, read_only;
     char *spill_path;

@@ -95,6 +95,7 @@ bool flusher_send_cluster(struct device *device, uint64_t member_page, uint64_t 
         if (!part.end || part.start)
             break;
     }
+    device->run_pages.end = transfer->port_io.io.offset / FRAME_BYTES + transfer->frame_count;
     device_send(transfer, now_ns);
     return true;
 }

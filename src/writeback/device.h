@@ -73,6 +73,7 @@ struct device {
     uint32_t sweep_count, sweep_next;
     bool sweep_is_laundry, sweep_was_useful;
     uint64_t sweep[SWEEP_PAGES]; /* pages of the member, ascending */
+    struct span run_pages;       /* from the sweep's last choice to the end of the last write */
 
     struct range_part ranges[RANGE_SLOTS];
     uint64_t busy_transfers; /* a bit for each */

@@ -7,6 +7,9 @@
 /* Under --max-rate a write is at most this long, so that the cap holds over short times too. */
 #define RATE_GRAIN_NS (20 * MILLISECOND_NS)
 
+/* A sweep follows a run of neighbours this far beyond its own pages: a seek then costs a disk under a tenth. */
+enum { MAX_RUN_PAGES = 4096 };
+
 static int compare_pages(const void *one, const void *other)
 {
     uint64_t left = *(const uint64_t *)one, right = *(const uint64_t *)other;
@@ -62,9 +65,13 @@ static void sweep_oldest(struct device *device)
     uint64_t through_ns = urgent_through_ns(device);
     if (!has_frames_through(device, through_ns))
         through_ns = due_through_ns(device);
+    /* A spill's newest frames are its hottest, so it takes no more than will bring it to the low mark. */
+    const struct writeback *writeback = device->writeback;
+    uint32_t spared = writeback->config.spills ? MIN(writeback->marks.low_frames, device->unsent.count) : 0;
+    uint32_t most = (uint32_t)clamp(device->unsent.count - spared, 1, SWEEP_PAGES);
     begin_sweep(device, false);
     for (uint32_t frame = device->unsent.first; frame != NO_FRAME; frame = frame_list_next(&device->unsent, frame)) {
-        if (device->sweep_count == SWEEP_PAGES || device->unsent.uses[frame].dirtied_ns > through_ns)
+        if (device->sweep_count == most || device->unsent.uses[frame].dirtied_ns > through_ns)
             break;
         device->sweep[device->sweep_count++] = place_of(device->writeback, frame).offset / FRAME_BYTES;
     }
@@ -96,9 +103,20 @@ void flusher_take_laundry(struct writeback *writeback)
         sort_sweep(&writeback->devices[__builtin_ctzll(open)]);
 }
 
+/* While it drains and nobody waits, the flusher may as well write what lies under the head. */
+static bool follow_run(struct device *device, uint64_t write_bytes, uint64_t now_ns)
+{
+    const struct writeback *writeback = device->writeback;
+    return writeback->draining && !writeback->epochs && !writeback->config.spills && !urgent_through_ns(device) &&
+           device->run_pages.end - device->run_pages.start < MAX_RUN_PAGES &&
+           flusher_send_cluster(device, device->run_pages.end, write_bytes, now_ns);
+}
+
 /* `may_resweep` stops a sweep in which everything is blocked from being taken over and over. */
 static bool send_from_sweep(struct device *device, uint64_t write_bytes, bool *may_resweep, uint64_t now_ns)
 {
+    if (follow_run(device, write_bytes, now_ns))
+        return true;
     for (;;) {
         if (is_sweep_over(device)) {
             if (!*may_resweep && !device->sweep_was_useful)
@@ -111,9 +129,10 @@ static bool send_from_sweep(struct device *device, uint64_t write_bytes, bool *m
         uint32_t frame = flusher_unsent_frame(device, member_page);
         if (frame != NO_FRAME &&
             (device->sweep_is_laundry || device->unsent.uses[frame].dirtied_ns <= due_through_ns(device))) {
-
-            if (flusher_send_cluster(device, member_page, write_bytes, now_ns))
+            if (flusher_send_cluster(device, member_page, write_bytes, now_ns)) {
+                device->run_pages.start = MIN(member_page, device->run_pages.end);
                 return device->sweep_was_useful = true;
+            }
             if (device->sweep_is_laundry)
                 pageout_redirtied(&device->writeback->cache->pageout, frame);
         }

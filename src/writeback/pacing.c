@@ -3,16 +3,17 @@
 #include "base/macros.h"
 
 /* Windows, in bandwidth-latency products. The narrow one bounds a read's wait; the wide one rides out jitter. */
-#define GAIN_WITH_READERS 1.6
+#define GAIN_WITH_READERS 1.4
 #define GAIN_ALONE 3.0
 #define READERS_LINGER_NS (2 * SECOND_NS)
 
-/* Waking a thread can take this long, so a quicker device still needs this much work in hand. */
-#define LATENCY_FLOOR_NS MILLISECOND_NS
-/* Measuring the latency again empties the pipe, which costs about two latencies. */
-#define LATENCY_LIFE_NS (10 * SECOND_NS)
+/* Waking a thread takes time, more on a busy machine, so even the quickest device needs this much work in hand. */
+#define LEAST_WORK_WITH_READERS_NS (400 * MICROSECOND_NS)
+#define LEAST_WORK_ALONE_NS (5 * MILLISECOND_NS)
+#define SHORTEST_LATENCY_LIFE_NS SECOND_NS
+#define LONGEST_LATENCY_LIFE_NS (10 * SECOND_NS)
 /* Shorter samples follow the device sooner, but are noisier. */
-#define SAMPLE_FLOOR_NS (10 * MILLISECOND_NS)
+#define SAMPLE_FLOOR_NS (20 * MILLISECOND_NS)
 
 /* Under --max-rate, a late timer may be made up for by this much. */
 #define RATE_CREDIT_NS (2 * MILLISECOND_NS)
@@ -25,13 +26,18 @@ enum {
     MIN_WRITES = 2, /* one for the device, and one ready behind it */
     WRITES_PER_WINDOW = 6,
     LATENCIES_PER_SAMPLE = 4,
+    /* Measuring the latency again empties the pipe, which costs about two latencies in this many. */
+    LATENCIES_PER_PROBE = 1000,
 };
 
 uint64_t pacer_window_bytes(const struct pacer *pacer, uint64_t now_ns)
 {
-    double gain = now_ns < pacer->readers_until_ns ? GAIN_WITH_READERS : GAIN_ALONE;
-    double product = (double)pacer->bytes_per_second * (double)MAX(pacer->latency_ns, LATENCY_FLOOR_NS) / SECOND_NS;
-    return pacer->bytes_per_second ? MIN((uint64_t)(gain * product), MAX_WINDOW_BYTES) : 4 * MIN_WRITE_BYTES;
+    if (!pacer->bytes_per_second)
+        return 4 * MIN_WRITE_BYTES;
+    double work_ns = now_ns < pacer->readers_until_ns
+                         ? MAX(GAIN_WITH_READERS * (double)pacer->latency_ns, (double)LEAST_WORK_WITH_READERS_NS)
+                         : MAX(GAIN_ALONE * (double)pacer->latency_ns, (double)LEAST_WORK_ALONE_NS);
+    return MIN((uint64_t)((double)pacer->bytes_per_second * work_ns / SECOND_NS), MAX_WINDOW_BYTES);
 }
 
 uint64_t pacer_admit_bytes(struct pacer *pacer, uint64_t now_ns)
@@ -55,16 +61,45 @@ void pacer_sent(struct pacer *pacer, uint64_t bytes, uint64_t now_ns)
     pacer->in_flight_bytes += bytes;
 }
 
-/* A rise is believed at once. A fall is believed slowly, and only if the device had all the work that it may have. */
+/*
+ * A large rise is believed at once, and a small one, which may be only completions that came in a bunch, by halves. A
+ * fall is believed slowly, and only if the device had all the work that it may have.
+ */
 static void end_sample(struct pacer *pacer)
 {
     uint64_t rate = (uint64_t)((double)pacer->sample_bytes * SECOND_NS / (double)pacer->sample_busy_ns) + 1;
-    if (rate > pacer->bytes_per_second)
-        pacer->bytes_per_second = rate;
+    uint64_t known = pacer->bytes_per_second;
+    if (rate > known)
+        pacer->bytes_per_second = rate > known + known / 4 ? rate : (rate + known) / 2;
     else if (pacer->sample_was_full)
-        pacer->bytes_per_second -= (pacer->bytes_per_second - rate) / 4;
+        pacer->bytes_per_second -= (known - rate) / 4;
     pacer->sample_bytes = pacer->sample_busy_ns = 0;
     pacer->sample_was_full = false;
+
+    /* A longer latency looks like less bandwidth, and the window that follows from that would lose more still. */
+    pacer->peak_bytes_per_second = MAX(pacer->peak_bytes_per_second, pacer->bytes_per_second);
+    if (pacer->bytes_per_second < pacer->peak_bytes_per_second - pacer->peak_bytes_per_second / 4)
+        pacer->latency_expires_ns = 0;
+}
+
+static void believe_latency(struct pacer *pacer, uint64_t latency_ns, uint64_t now_ns)
+{
+    pacer->latency_ns = latency_ns;
+    pacer->doubted_latency_ns = 0;
+    pacer->latency_expires_ns =
+        now_ns + clamp(LATENCIES_PER_PROBE * latency_ns, SHORTEST_LATENCY_LIFE_NS, LONGEST_LATENCY_LIFE_NS);
+}
+
+/* One late wake-up must not widen the window until the next probe, so a rise has to be seen twice running. */
+static void end_probe(struct pacer *pacer, uint64_t latency_ns, uint64_t now_ns)
+{
+    pacer->peak_bytes_per_second = pacer->bytes_per_second;
+    if (pacer->doubted_latency_ns)
+        believe_latency(pacer, MIN(latency_ns, pacer->doubted_latency_ns), now_ns);
+    else if (latency_ns > pacer->latency_ns + pacer->latency_ns / 8)
+        pacer->doubted_latency_ns = latency_ns;
+    else
+        believe_latency(pacer, latency_ns, now_ns);
 }
 
 void pacer_completed(struct pacer *pacer, uint64_t bytes, bool succeeded, uint64_t sent_ns, uint64_t now_ns)
@@ -78,10 +113,12 @@ void pacer_completed(struct pacer *pacer, uint64_t bytes, bool succeeded, uint64
     if (!succeeded)
         return;
 
-    if (was_probe || latency_ns < pacer->latency_ns) {
-        pacer->latency_ns = latency_ns;
-        pacer->latency_expires_ns = now_ns + LATENCY_LIFE_NS;
+    if (was_probe) {
+        end_probe(pacer, latency_ns, now_ns);
+        return;
     }
+    if (latency_ns < pacer->latency_ns)
+        believe_latency(pacer, latency_ns, now_ns);
     pacer->sample_bytes += bytes;
     pacer->sample_busy_ns += busy_ns;
     if (pacer->sample_busy_ns >= MAX(SAMPLE_FLOOR_NS, LATENCIES_PER_SAMPLE * pacer->latency_ns))

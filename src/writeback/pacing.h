@@ -21,7 +21,9 @@ struct pacer {
     uint32_t in_flight_writes;
 
     uint64_t latency_expires_ns, readers_until_ns;
-    bool probing; /* a write is in flight alone, to measure the latency afresh */
+    uint64_t doubted_latency_ns;    /* what the last probe found, if the next has still to confirm it */
+    uint64_t peak_bytes_per_second; /* since the last probe */
+    bool probing;                   /* a write is in flight alone, to measure the latency afresh */
 
     uint64_t rate_allows_ns; /* under --max-rate, when the next write may go */
 

@@ -157,7 +157,8 @@ static void requeue(struct writeback *writeback, uint32_t frame, enum stage stag
 void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns)
 {
     enum stage stage = cache_use(writeback->cache, frame)->stage;
-    if (stage != STAGE_UNSENT)
+    /* No flush waits for a spill, so there a page that keeps being written goes to the back, and is never sent. */
+    if (stage != STAGE_UNSENT || (writeback->config.spills && !writeback->devices[0].health.error))
         requeue(writeback, frame, stage, now_ns);
     if (writeback->epochs)
         epochs_join(writeback->epochs, stage == STAGE_NONE, 0, now_ns);

@@ -174,6 +174,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
         .store_count = host->settings.store_count,
         .stripe_bytes = host->settings.stripe_bytes,
         .spill = host->settings.spill,
+        .pageout = host->settings.pageout,
         .max_rate = host->settings.max_rate,
         .durability = host->settings.durability,
         .delay_ns = host->settings.delay_ns,

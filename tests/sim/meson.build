@@ -23,3 +23,14 @@ foreach name : ['epochs', 'recovery']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, sim]),
     suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
 endforeach
+
+# The wrapper in testbed.c can put one window, shared by all devices, in the place of their own.
+testbed = declare_dependency(
+  link_with: static_library('testbed', 'flood.c', 'load.c', 'testbed.c', 'timed_store.c', 'traces.c',
+    dependencies: disk),
+  link_args: '-Wl,--wrap=pacer_admit_bytes', dependencies: [sim, cc.find_library('m')])
+executable('figures', 'figures.c', dependencies: testbed)
+foreach name : ['pacing', 'pageout']
+  test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, testbed]),
+    suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 300)
+endforeach

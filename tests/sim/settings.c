@@ -57,6 +57,7 @@ static void choose_disk(struct disk_settings *disk, struct world *world, bool de
     disk->store_timeout_ns = RANDOM_PICK(world, 2, 10, 30) * SECOND_NS;
     disk->poll_lag_ns = RANDOM_PICK(world, 0, 50, 2000) * MICROSECOND_NS;
     disk->max_rate = RANDOM_PICK(world, 0, 0, 0, 0, MIB, 20 * MIB);
+    disk->pageout = random_chance(world, 40) ? PAGEOUT_S3_FIFO : random_below(world, PAGEOUT_POLICIES);
     disk->spill = disk->store_count == 1 && disk->durability != DURABILITY_DEFERRED && random_chance(world, 15);
     if (!disk->store_count)
         disk->size_bytes = choose_size(world, 1, most_bytes);

@@ -13,6 +13,7 @@ struct disk_settings {
     struct store_settings journal; /* for deferred durability */
     uint64_t stripe_bytes;
     bool spill;
+    enum pageout_policy pageout;
     enum durability durability;
     uint64_t delay_ns, store_timeout_ns, max_rate;
     uint64_t poll_lag_ns; /* the most by which the home thread is late */

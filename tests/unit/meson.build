@@ -16,6 +16,7 @@ unit_tests = {
   'log': [base, scratch],
   'memory_limit': [base, scratch],
   'nbd_parking': export_nbd,
+  'pacing_rules': disk,
   'units': [base, scratch],
 }
 

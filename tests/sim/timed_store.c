@@ -1,0 +1,64 @@
+#include "timed_store.h"
+
+#include <errno.h>
+
+static void complete(struct event *event)
+{
+    struct timed_operation *operation = CONTAINER_OF(event, struct timed_operation, event);
+    struct store_io *io = operation->io;
+    if (io->op == STORE_WRITE)
+        operation->store->writing_bytes -= io->length;
+    io->error = io->op == STORE_EXTENT ? -EOPNOTSUPP : 0;
+    io->done(io);
+}
+
+static void count(struct timed_store *timed, const struct store_io *io)
+{
+    if (io->op == STORE_READ) {
+        timed->counts.reads++;
+        timed->counts.read_bytes += io->length;
+        return;
+    }
+    timed->counts.writes++;
+    timed->counts.written_bytes += io->length;
+    timed->counts.backward_writes += io->offset < timed->write_end;
+    timed->write_end = io->offset + io->length;
+    timed->writing_bytes += io->length;
+}
+
+static void submit(struct store *store, struct store_io *io)
+{
+    struct timed_store *timed = CONTAINER_OF(store, struct timed_store, store);
+    const struct device_model *model = &timed->model;
+    uint64_t transferred_ns = timed->world->now_ns;
+    if (io->op == STORE_READ || io->op == STORE_WRITE) {
+        count(timed, io);
+        transferred_ns = MAX(transferred_ns, timed->busy_until_ns) + io->length * SECOND_NS / model->bytes_per_second +
+                         model->command_ns + (io->offset == timed->head ? 0 : model->seek_ns);
+        timed->busy_until_ns = transferred_ns;
+        timed->head = io->offset + io->length;
+    }
+    struct timed_operation *operation = timed->operations;
+    while (operation->event.armed)
+        REQUIRE(timed->world, ++operation < timed->operations + STORE_MAX_IN_FLIGHT, "too many operations in flight");
+    *operation = (struct timed_operation){.event.run = complete, .store = timed, .io = io};
+    world_schedule(timed->world, &operation->event, transferred_ns + model->latency_ns);
+}
+
+static void abandon(struct store *store)
+{
+    struct timed_store *timed = CONTAINER_OF(store, struct timed_store, store);
+    for (size_t at = 0; at < COUNT_OF(timed->operations); at++)
+        world_schedule(timed->world, &timed->operations[at].event, NEVER_NS);
+}
+
+void timed_store_init(struct timed_store *timed, struct world *world, struct device_model model, uint64_t size_bytes)
+{
+    static const struct store_ops ops = {.submit = submit, .close = abandon};
+    *timed = (struct timed_store){
+        .store = {&ops, model.name, "simulated", size_bytes, .block_bytes = 512, .max_io_bytes = 32 * MIB,
+                  .zeroes_cheaply = true},
+        .world = world,
+        .model = model,
+    };
+}

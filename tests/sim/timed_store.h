@@ -1,0 +1,40 @@
+/* A store that takes a device's time but keeps no bytes, so it can be of any size. */
+#pragma once
+
+#include "store/store.h"
+#include "world.h"
+
+struct device_model {
+    const char *name;
+    uint64_t bytes_per_second;
+    uint64_t latency_ns; /* overlaps between operations; a flush costs only this */
+    uint64_t command_ns; /* each transfer holds the device this much longer */
+    uint64_t seek_ns;    /* and this much more, unless it starts where the last one ended */
+};
+
+#define USB_STICK ((struct device_model){"USB stick", 10000000, 500 * MICROSECOND_NS, .command_ns = 300000})
+#define SEEKING_DISK ((struct device_model){"seeking disk", 150000000, 200 * MICROSECOND_NS, .seek_ns = 8000000})
+#define CLOUD_DISK ((struct device_model){"cloud disk", 100000000, .latency_ns = 2 * MILLISECOND_NS})
+#define DISTANT_DISK ((struct device_model){"distant disk", 50000000, .latency_ns = 30 * MILLISECOND_NS})
+#define NVME_DISK ((struct device_model){"NVMe", 2000000000, 80 * MICROSECOND_NS, .command_ns = 1000})
+
+struct store_counts {
+    uint64_t reads, read_bytes, writes, written_bytes;
+    uint64_t backward_writes; /* that start before the end of the one before */
+};
+
+struct timed_store {
+    struct store store;
+    struct world *world;
+    struct device_model model;  /* the caller may change it at any time */
+    struct store_counts counts; /* as submitted; the caller may clear them */
+    uint64_t writing_bytes;
+    uint64_t busy_until_ns, head, write_end;
+    struct timed_operation {
+        struct event event;
+        struct timed_store *store;
+        struct store_io *io;
+    } operations[STORE_MAX_IN_FLIGHT];
+};
+
+void timed_store_init(struct timed_store *timed, struct world *world, struct device_model model, uint64_t size_bytes);
