@@ -20,6 +20,7 @@ weir = executable('weir', cli_sources,
   dependencies: cli_needs, install: true)
 subdir('bench')
 subdir('tests/model')
+subdir('packaging/systemd')
 if dependency('cmocka', required: get_option('tests')).found()
   subdir('tests')
 endif

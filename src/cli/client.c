@@ -14,6 +14,10 @@
 /* A live server answers in microseconds; this allows for one that is starting, or swapped out. */
 enum { ANSWER_PATIENCE_MS = 10000 };
 
+/* A request that a worker took to its grave is sent again; every one may be. The bound is for one that kills workers.
+ */
+enum { MAX_ATTEMPTS = 10 };
+
 int client_open(struct client *client, const char *name, struct failure *failure)
 {
     int error = run_folder_find(&client->folder, false, failure);
@@ -51,8 +55,8 @@ static int send_request(const struct client *client, json_t *request, struct fai
     }
     free(line);
     if (fd < 0)
-        return fail(failure, EIO, "cannot reach the disk \"%s\": %s; it may be starting or stopping", client->name,
-                    strerror(-fd));
+        return fail(failure, fd == -EPIPE ? ECONNRESET : EIO,
+                    "cannot reach the disk \"%s\": %s; it may be starting or stopping", client->name, strerror(-fd));
     return fd;
 }
 
@@ -91,8 +95,13 @@ static int receive_reply(const struct client *client, int fd, json_t **reply, st
 int client_ask(const struct client *client, json_t *request, json_t **reply, struct failure *failure)
 {
     *reply = NULL;
-    int fd = send_request(client, request, failure);
-    return fd < 0 ? fd : receive_reply(client, fd, reply, failure);
+    int error = -ECONNRESET;
+    for (int attempt = 0; attempt < MAX_ATTEMPTS && error == -ECONNRESET; attempt++) {
+        int fd = send_request(client, json_incref(request), failure);
+        error = fd < 0 ? fd : receive_reply(client, fd, reply, failure);
+    }
+    json_decref(request);
+    return error;
 }
 
 int client_status(const struct client *client, json_t **status, struct failure *failure)
@@ -110,7 +119,7 @@ static void show_progress(const struct client *client, struct progress *progress
     }
 }
 
-int client_await(const struct client *client, const char *command, struct failure *failure)
+static int await_once(const struct client *client, const char *command, json_t **reply, struct failure *failure)
 {
     int fd = send_request(client, json_pack("{ss}", "command", command), failure);
     if (fd < 0)
@@ -119,9 +128,22 @@ int client_await(const struct client *client, const char *command, struct failur
     while (!becomes_readable(fd, PROGRESS_INTERVAL_NS / MILLISECOND_NS))
         show_progress(client, &progress);
     progress_erase(&progress);
+    return receive_reply(client, fd, reply, failure);
+}
 
+int client_await_reply(const struct client *client, const char *command, json_t **reply, struct failure *failure)
+{
+    *reply = NULL;
+    int error = -ECONNRESET;
+    for (int attempt = 0; attempt < MAX_ATTEMPTS && error == -ECONNRESET; attempt++)
+        error = await_once(client, command, reply, failure);
+    return error;
+}
+
+int client_await(const struct client *client, const char *command, struct failure *failure)
+{
     json_t *reply;
-    int error = receive_reply(client, fd, &reply, failure);
+    int error = client_await_reply(client, command, &reply, failure);
     json_decref(reply);
     return error;
 }

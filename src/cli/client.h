@@ -21,6 +21,7 @@ int client_status(const struct client *client, json_t **status, struct failure *
 
 /* For a command that waits until the disk is durable, however long that takes. Shows progress on a terminal. */
 int client_await(const struct client *client, const char *command, struct failure *failure);
+int client_await_reply(const struct client *client, const char *command, json_t **reply, struct failure *failure);
 
 /* Waits until the server has let go of its name, and so of its stores and sockets. */
 int client_await_release(const struct client *client, struct failure *failure);

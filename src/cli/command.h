@@ -12,4 +12,4 @@ struct command {
     int (*run)(int argc, char **argv, struct failure *failure);
 };
 
-extern const struct command command_list, command_serve, command_status, command_stop, command_sync;
+extern const struct command command_list, command_restart, command_serve, command_status, command_stop, command_sync;

@@ -13,7 +13,7 @@
 enum { EXIT_USAGE = 2 };
 
 static const struct command *const commands[] = {
-    &command_serve, &command_list, &command_status, &command_sync, &command_stop,
+    &command_serve, &command_list, &command_status, &command_sync, &command_stop, &command_restart,
 };
 
 static void print_help(FILE *out)

@@ -5,6 +5,7 @@ cli_sources = files(
   'list.c',
   'main.c',
   'report.c',
+  'restart.c',
   'serve.c',
   'status.c',
   'stop.c',

@@ -20,6 +20,8 @@ static int stop_at_once(const struct client *client, struct failure *failure)
     if (!error && report_count(reply, "discarded_bytes") > 0)
         log_line("discarded %s of unwritten changes to \"%s\"", report_size(reply, "discarded_bytes").text,
                  client->name);
+    if (!error && json_is_null(json_object_get(reply, "discarded_bytes")))
+        log_line("discarded whatever changes to \"%s\" were unwritten", client->name);
     json_decref(reply);
     return error;
 }

@@ -7,6 +7,7 @@
 
 struct backing {
     const struct disk_settings *settings;
+    bool inherited; /* an earlier worker has served from it */
     int arena_fd;
     int spill_fd; /* meaningful once there is an arena; negative without --spill */
     struct source sources[LAYOUT_MAX_MEMBERS];

@@ -1,5 +1,5 @@
 /*
- * Descriptors that a worker leaves with its keeper, so that they outlast it: connections, guest memory, store sockets.
+ * Descriptors that a worker leaves with its keeper, so that they outlast it: connections and guest memory.
  * Each has a key, such as "vhost/0/socket". A successor inherits them through fork, and claims them while it opens.
  */
 #pragma once

@@ -8,6 +8,10 @@
 #include <string.h>
 #include <unistd.h>
 
+#define FENCE_PERIOD_NS (5 * MILLISECOND_NS)
+/* A killed server's I/O usually ends within milliseconds. */
+#define FIRST_FENCE_PATIENCE_NS (3 * SECOND_NS)
+
 /* Lives on the stack of home_start, which waits for it. */
 struct opening {
     struct home *home;
@@ -34,10 +38,38 @@ static void host_health_changed(struct disk_host *host, const struct store *stor
     herald_note(&home->herald, store, error);
 }
 
+/* Returns a store at which an earlier process may still have I/O, or NULL. */
+static const struct store *try_fence(struct home *home)
+{
+    const struct store *busy = NULL;
+    for (unsigned i = 0; i < home->store_count && !home->fenced; i++)
+        if (!store_fence(home->stores[i]))
+            busy = home->stores[i];
+    if (!busy && !home->fenced)
+        home->fenced = true;
+    return busy;
+}
+
+/* A first worker has nothing in memory to serve meanwhile, so it waits, and gives up rather than hang. */
+static int await_fence(struct home *home, struct failure *failure)
+{
+    uint64_t deadline_ns = clock_now_ns() + FIRST_FENCE_PATIENCE_NS;
+    for (const struct store *busy; (busy = try_fence(home));) {
+        if (clock_now_ns() > deadline_ns)
+            return fail(failure, EBUSY,
+                        "cannot open %s: an earlier server's I/O is still stuck in it, or another program holds a "
+                        "flock on it; try again when that has ended",
+                        busy->name);
+        nanosleep(&(struct timespec){.tv_nsec = FENCE_PERIOD_NS}, NULL);
+    }
+    return 0;
+}
+
 static void poll_disk(struct loop_task *task)
 {
     struct home *home = CONTAINER_OF(task, struct home, poll_task);
-    loop_set_timer(home->loop, &home->poll_timer, disk_poll(home->disk));
+    uint64_t next_ns = try_fence(home) ? clock_now_ns() + FENCE_PERIOD_NS : disk_poll(home->disk);
+    loop_set_timer(home->loop, &home->poll_timer, next_ns);
 }
 
 static void poll_is_due(struct loop_timer *timer)
@@ -75,7 +107,9 @@ static int open_disk(struct home *home, struct failure *failure)
         home->stores[home->store_count++] = config.stores[config.store_count++];
     }
     struct disk *disk;
-    int error = disk_open(&config, &disk, failure);
+    int error = home->backing->inherited ? 0 : await_fence(home, failure);
+    if (!error)
+        error = disk_open(&config, &disk, failure);
     if (!error)
         home->disk = disk;
     return error;

@@ -20,6 +20,7 @@ struct home {
     struct store *stores[LAYOUT_MAX_MEMBERS];
     unsigned store_count; /* the file of --spill counts */
     struct preload preload;
+    atomic_bool fenced; /* no earlier process has I/O at the stores; until then only memory serves */
 
     struct disk_host host;
     struct herald herald;

@@ -174,6 +174,8 @@ void name_release(const struct run_folder *folder, struct name_claim *claim)
     if (claim->fd < 0)
         return;
     unlink(run_folder_path(folder, claim->name.text, LOCK_SUFFIX).text);
+    /* A dead worker that is stuck in the kernel still has a copy of the descriptor. */
+    (void)fcntl(claim->fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
     close(claim->fd);
     claim->fd = -1;
 }

@@ -48,12 +48,25 @@ static void handle_stop(struct control_client *client, json_t *request)
         stop_when_durable(worker);
 }
 
+static void handle_restart(struct control_client *client, json_t *request)
+{
+    (void)request;
+    struct worker *worker = disk_of(client)->worker;
+    if (worker->lifeline->fd < 0)
+        control_refuse(client, "the disk has lost its keeper, so no worker would follow; stop it and start it again");
+    else if (worker->lifeline->ledger->end == END_STOP)
+        control_refuse(client, "the disk has stopped");
+    else if (control_park(client, CONTROL_AWAITING_RESTART))
+        worker_make_way(worker);
+}
+
 void commands_handle(struct control_client *client, json_t *request)
 {
     static const struct {
         const char *name;
         void (*handle)(struct control_client *client, json_t *request);
-    } commands[] = {{"status", handle_status}, {"sync", handle_sync}, {"stop", handle_stop}};
+    } commands[] = {
+        {"status", handle_status}, {"sync", handle_sync}, {"stop", handle_stop}, {"restart", handle_restart}};
 
     const char *name = json_string_value(json_object_get(request, "command"));
     for (size_t i = 0; name && i < COUNT_OF(commands); i++) {

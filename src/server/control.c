@@ -4,6 +4,7 @@
 #include "server/json_text.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -13,9 +14,13 @@
 /* How long to leave the socket alone when the process has no descriptor or memory for a client. */
 #define ACCEPT_PAUSE_NS (100 * MILLISECOND_NS)
 
+/* Of the deposits of one control socket, whose descriptor has the same number in every worker. */
+#define KEY_PREFIX "control/%d/"
+
 static bool is_waiting(const struct control_client *client)
 {
-    return client->state == CONTROL_AWAITING_SYNC || client->state == CONTROL_AWAITING_STOP;
+    return client->state == CONTROL_AWAITING_SYNC || client->state == CONTROL_AWAITING_STOP ||
+           client->state == CONTROL_AWAITING_RESTART;
 }
 
 static void hang_up(struct control_client *client)
@@ -25,6 +30,8 @@ static void hang_up(struct control_client *client)
     if (client->state == CONTROL_AWAITING_SYNC)
         syncer_cancel(&client->sync);
     loop_remove(client->control->loop, &client->watch);
+    if (client->deposit_key[0])
+        deposits_drop(client->control->deposits, client->deposit_key);
     close(client->watch.fd);
     free(client->reply);
     *client = (struct control_client){.state = CONTROL_FREE};
@@ -77,6 +84,18 @@ void control_reply_to_all(struct control *control, enum control_state state, jso
     }
 }
 
+/* The key ends with the command for a successor to answer. For it, a restart is over, and its status says so. */
+static void deposit(struct control_client *client)
+{
+    static const char *const commands[] = {
+        [CONTROL_AWAITING_SYNC] = "sync", [CONTROL_AWAITING_STOP] = "stop", [CONTROL_AWAITING_RESTART] = "status"};
+    if (client->deposit_key[0])
+        return;
+    (void)snprintf(client->deposit_key, sizeof client->deposit_key, KEY_PREFIX "%" PRIu64 "/%s",
+                   client->control->listener.fd, clock_now_ns(), commands[client->state]);
+    (void)deposits_put(client->control->deposits, client->deposit_key, client->watch.fd);
+}
+
 bool control_park(struct control_client *client, enum control_state state)
 {
     unsigned waiting = 0;
@@ -88,6 +107,7 @@ bool control_park(struct control_client *client, enum control_state state)
         return false;
     }
     client->state = state;
+    deposit(client);
     return true;
 }
 
@@ -138,6 +158,21 @@ static struct control_client *make_room(struct control *control)
     return oldest;
 }
 
+/* Takes the connection. Returns NULL if it had to close it. */
+static struct control_client *admit(struct control *control, int fd)
+{
+    struct control_client *client = make_room(control);
+    client->control = control;
+    client->watch = (struct loop_watch){.ready = client_ready, .fd = fd};
+    if (loop_add(control->loop, &client->watch, EPOLLIN) < 0) {
+        close(fd);
+        return NULL;
+    }
+    client->state = CONTROL_READING;
+    client->arrival = ++control->arrivals;
+    return client;
+}
+
 static void accept_client(struct loop_watch *watch, uint32_t events)
 {
     (void)events;
@@ -148,15 +183,25 @@ static void accept_client(struct loop_watch *watch, uint32_t events)
             loop_set_timer(control->loop, &control->accept_again, clock_now_ns() + ACCEPT_PAUSE_NS);
         return;
     }
-    struct control_client *client = make_room(control);
-    client->control = control;
-    client->watch = (struct loop_watch){.ready = client_ready, .fd = fd};
-    if (loop_add(control->loop, &client->watch, EPOLLIN) < 0) {
-        close(fd);
-        return;
+    admit(control, fd);
+}
+
+void control_inherit(struct control *control, struct deposits *deposits)
+{
+    char prefix[DEPOSIT_KEY_BYTES];
+    char key[DEPOSIT_KEY_BYTES];
+    (void)snprintf(prefix, sizeof prefix, KEY_PREFIX, control->listener.fd);
+    for (int fd; (fd = deposits_claim_next(deposits, prefix, key)) >= 0;) {
+        struct control_client *client = admit(control, fd);
+        if (!client) {
+            deposits_drop(control->deposits, key);
+            continue;
+        }
+        memcpy(client->deposit_key, key, sizeof key);
+        json_t *request = json_pack("{ss}", "command", strrchr(key, '/') + 1);
+        control->handle(client, request);
+        json_decref(request);
     }
-    client->state = CONTROL_READING;
-    client->arrival = ++control->arrivals;
 }
 
 static void accept_again(struct loop_timer *timer)

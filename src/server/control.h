@@ -7,19 +7,28 @@
 #pragma once
 
 #include "base/loop.h"
+#include "engine/deposits.h"
 #include "server/syncer.h"
 
 #include <jansson.h>
 
 enum { CONTROL_MAX_CLIENTS = 64, CONTROL_MAX_REQUEST_BYTES = 1024 };
 
-enum control_state { CONTROL_FREE, CONTROL_READING, CONTROL_AWAITING_SYNC, CONTROL_AWAITING_STOP, CONTROL_REPLYING };
+enum control_state {
+    CONTROL_FREE,
+    CONTROL_READING,
+    CONTROL_AWAITING_SYNC,
+    CONTROL_AWAITING_STOP,
+    CONTROL_AWAITING_RESTART,
+    CONTROL_REPLYING
+};
 
 struct control_client {
     struct control *control;
     struct loop_watch watch;
     enum control_state state;
-    uint64_t arrival; /* its place in the order of connections */
+    uint64_t arrival;                    /* its place in the order of connections */
+    char deposit_key[DEPOSIT_KEY_BYTES]; /* empty unless the keeper has a copy of the connection */
     struct sync_waiter sync;
     char request[CONTROL_MAX_REQUEST_BYTES];
     size_t request_bytes;
@@ -29,6 +38,7 @@ struct control_client {
 
 struct control {
     struct loop *loop;
+    const struct deposits *deposits; /* optional: lets waiting clients outlast this process */
     /* Ends with control_reply, control_refuse or control_park. */
     void (*handle)(struct control_client *client, json_t *request);
     struct loop_watch listener;
@@ -37,9 +47,12 @@ struct control {
     struct control_client clients[CONTROL_MAX_CLIENTS];
 };
 
-/* The caller has set `loop` and `handle`, and zeroed the rest. The listening socket stays the caller's. */
+/* The caller has set `loop`, `deposits` and `handle`, and zeroed the rest. The listening socket stays the caller's. */
 int control_open(struct control *control, int listening_fd);
 void control_close(struct control *control);
+
+/* Takes on the clients that were waiting for an earlier worker, as if each had asked again. */
+void control_inherit(struct control *control, struct deposits *deposits);
 
 /* Takes the reference to the reply. With NULL, which is how Jansson runs out of memory, it hangs up. */
 void control_reply(struct control_client *client, json_t *reply);

@@ -1,11 +1,16 @@
-server_needs = [engine, export_nbd, dependency('jansson')]
+server_needs = [engine, export_nbd, dependency('jansson'), dependency('libsystemd')]
 server_library = static_library('server',
   files(
+    'background.c',
     'commands.c',
     'control.c',
+    'errand.c',
     'json_text.c',
+    'keeper.c',
+    'lifeline.c',
     'progress.c',
     'server.c',
+    'stand_in.c',
     'status.c',
     'stop.c',
     'syncer.c',

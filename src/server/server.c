@@ -2,10 +2,12 @@
 
 #include "base/log.h"
 #include "engine/spill.h"
-#include "server/worker.h"
+#include "server/background.h"
+#include "server/keeper.h"
 
 #include <errno.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -18,17 +20,20 @@ static int take_signals(void)
     for (size_t at = 0; at < sizeof ignored / sizeof *ignored; at++)
         (void)signal(ignored[at], SIG_IGN);
 
-    sigset_t stopping;
-    sigemptyset(&stopping);
-    sigaddset(&stopping, SIGTERM);
-    sigaddset(&stopping, SIGINT);
-    sigaddset(&stopping, SIGQUIT);
-    sigaddset(&stopping, SIGXCPU);
+    (void)signal(SIGCHLD, SIG_DFL); /* if it is ignored, a child leaves no status */
+
+    sigset_t watched;
+    sigemptyset(&watched);
+    sigaddset(&watched, SIGCHLD);
+    sigaddset(&watched, SIGTERM);
+    sigaddset(&watched, SIGINT);
+    sigaddset(&watched, SIGQUIT);
+    sigaddset(&watched, SIGXCPU);
     struct sigaction hangup;
     if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* not under nohup */
-        sigaddset(&stopping, SIGHUP);
-    pthread_sigmask(SIG_BLOCK, &stopping, NULL);
-    return signalfd(-1, &stopping, SFD_NONBLOCK | SFD_CLOEXEC);
+        sigaddset(&watched, SIGHUP);
+    pthread_sigmask(SIG_BLOCK, &watched, NULL);
+    return signalfd(-1, &watched, SFD_NONBLOCK | SFD_CLOEXEC);
 }
 
 /* At the usual soft limit, NBD clients could take the descriptors that `weir stop` needs. */
@@ -51,7 +56,20 @@ static void warn_of_spills(const struct holdings *holdings)
     }
 }
 
-int server_run(const struct settings *settings, struct failure *failure)
+static int serve_holdings(struct keeper_config *config, struct failure *failure)
+{
+    int error = deposits_open(config->deposits, failure);
+    if (!error)
+        error = ways_take(config->ways, config->holdings, config->deposits, failure);
+    if (!error)
+        error = keeper_run(config, failure);
+    ways_release(config->ways);
+    deposits_close(config->deposits);
+    return error;
+}
+
+/* *report_fd is -1 in the foreground, and becomes -1 once a success has been reported. */
+static int serve(const struct settings *settings, int *report_fd, struct failure *failure)
 {
     raise_descriptor_limit();
     int signal_fd = take_signals();
@@ -61,14 +79,34 @@ int server_run(const struct settings *settings, struct failure *failure)
     struct holdings holdings;
     int error = holdings_take(&holdings, settings, failure);
     if (!error) {
+        struct ways ways = {0};
+        struct deposits deposits;
+        struct keeper_config config = {&holdings, &ways, &deposits, signal_fd, *report_fd};
+        struct run_path log = *report_fd >= 0 ? background_open_log(&holdings) : (struct run_path){""};
         warn_of_spills(&holdings);
-        struct ways ways;
-        error = ways_take(&ways, &holdings, NULL, failure);
-        if (!error)
-            error = worker_run(&holdings, &ways, signal_fd, failure);
-        ways_release(&ways);
+        error = serve_holdings(&config, failure);
+        *report_fd = config.report_fd;
+        background_close_log(&log);
         holdings_release(&holdings, error != 0);
     }
     close(signal_fd);
     return error;
+}
+
+int server_run(const struct settings *settings, struct failure *failure)
+{
+    return serve(settings, &(int){-1}, failure);
+}
+
+int server_start_in_background(const struct settings *settings, struct failure *failure)
+{
+    int report_fd;
+    int error = background_fork(&report_fd, failure);
+    if (report_fd < 0)
+        return error;
+    struct verdict verdict = {0};
+    verdict.error = serve(settings, &report_fd, &verdict.failure);
+    if (verdict.error)
+        (void)background_report(&report_fd, &verdict, NULL);
+    exit(verdict.error ? EXIT_FAILURE : EXIT_SUCCESS); /* NOLINT(concurrency-mt-unsafe): a keeper has one thread */
 }

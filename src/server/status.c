@@ -76,10 +76,12 @@ static json_t *describe_preload(const struct home *home)
                      (json_int_t)loaded_bytes, "goal_bytes", (json_int_t)goal_bytes);
 }
 
-static const char *state_name(const struct worker *worker, const struct disk_stats *stats)
+static const char *state_name(const struct worker *worker, const struct home *home, const struct disk_stats *stats)
 {
     if (worker->state != WORKER_SERVING)
         return "stopping";
+    if (!home->fenced && home->backing->inherited)
+        return "waiting";
     for (unsigned i = 0; i < stats->device_count; i++)
         if (stats->devices[i].error)
             return "failing";
@@ -94,6 +96,8 @@ json_t *status_describe(const struct served_disk *served)
     disk_get_stats(home->disk, &stats);
     const struct count counts[] = {
         {"worker_pid", (uint64_t)getpid()},
+        {"keeper_pid", (uint64_t)served->worker->lifeline->ledger->keeper_pid},
+        {"restarts", served->worker->lifeline->ledger->restart_count},
         {"size_bytes", stats.size_bytes},
         {"memory_bytes", stats.memory_bytes},
         {"resident_bytes", stats.resident_bytes},
@@ -111,7 +115,7 @@ json_t *status_describe(const struct served_disk *served)
     };
     const char *durability = settings->store_count ? durability_name(settings->durability) : NULL;
     json_t *object =
-        json_pack("{ss ss ss? sb sb so sf}", "name", home->name, "state", state_name(served->worker, &stats),
+        json_pack("{ss ss ss? sb sb so sf}", "name", home->name, "state", state_name(served->worker, home, &stats),
                   "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
                   describe_stores(home, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
     json_object_set_new(object, "spills", json_boolean(settings->spill_path));

@@ -6,6 +6,10 @@
 #include "server/status.h"
 
 #include <errno.h>
+#include <systemd/sd-daemon.h>
+
+/* A signal to the process group arrives twice, once through the keeper. No finger is this quick. */
+#define SAME_SIGNAL_NS (50 * MILLISECOND_NS)
 
 static void hold_writes(struct worker *worker, bool hold)
 {
@@ -42,26 +46,45 @@ static void draw_progress(struct loop_timer *timer)
     loop_set_timer(worker->loop, timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
 }
 
+/* Keeps systemd from killing the server in mid-drain. The margin covers the gap between two workers. */
+static void extend_timeout(struct loop_timer *timer)
+{
+    struct worker *worker = CONTAINER_OF(timer, struct worker, extension_timer);
+    (void)sd_notifyf(false, "EXTEND_TIMEOUT_USEC=60000000\nSTATUS=Stopping, with %s left to write",
+                     units_format_size(total_backlog(worker).data_bytes).text);
+    loop_set_timer(worker->loop, timer, clock_now_ns() + SECOND_NS);
+}
+
 static void end_progress(struct worker *worker)
 {
+    loop_set_timer(worker->loop, &worker->extension_timer, NEVER_NS);
     loop_set_timer(worker->loop, &worker->progress_timer, NEVER_NS);
     progress_erase(&worker->progress);
     worker->progress = (struct progress){0};
 }
 
-static void end_drain(struct worker *worker)
+static void call_off(struct worker *worker, const struct failure *reason)
 {
     end_progress(worker);
+    worker->state = WORKER_SERVING;
+    worker->lifeline->ledger->stopping = false;
+    hold_writes(worker, false);
+    log_line("%s", reason->text);
+    (void)sd_notify(false, "STATUS=A stop failed; see the log");
+    answer_waiters(worker, CONTROL_AWAITING_STOP, control_error(reason->text));
+}
+
+static void end_drain(struct worker *worker)
+{
     if (worker->drain_error) {
-        worker->state = WORKER_SERVING;
-        hold_writes(worker, false);
-        log_line("%s", worker->drain_failure.text);
-        answer_waiters(worker, CONTROL_AWAITING_STOP, control_error(worker->drain_failure.text));
+        call_off(worker, &worker->drain_failure);
         return;
     }
+    end_progress(worker);
     worker->state = WORKER_DRAINED;
     answer_waiters(worker, CONTROL_AWAITING_SYNC, json_object());
     answer_waiters(worker, CONTROL_AWAITING_STOP, json_object());
+    worker->lifeline->ledger->end = END_STOP;
     loop_stop(worker->loop);
 }
 
@@ -81,12 +104,14 @@ static void disk_drained(struct sync_waiter *waiter, int error)
         end_drain(worker);
 }
 
-void stop_when_durable(struct worker *worker)
+void stop_after_detach(struct worker *worker, const struct verdict *verdict)
 {
-    if (worker->state == WORKER_DRAINED)
-        answer_waiters(worker, CONTROL_AWAITING_STOP, json_object());
-    if (worker->state != WORKER_SERVING)
+    if (worker->state != WORKER_DETACHING)
         return;
+    if (verdict->error) {
+        call_off(worker, &verdict->failure);
+        return;
+    }
     worker->state = WORKER_DRAINING;
     worker->draining_count = worker->disk_count;
     worker->drain_error = 0;
@@ -97,21 +122,61 @@ void stop_when_durable(struct worker *worker)
     }
 }
 
+static void errand_done(struct errand *errand, const struct verdict *verdict)
+{
+    stop_after_detach(CONTAINER_OF(errand, struct worker, errand), verdict);
+}
+
+static void detach(struct worker *worker)
+{
+    if (worker->lifeline->fd >= 0 && ways_need_errands(worker->ways)) {
+        lifeline_tell(worker->lifeline, NEWS_DETACH);
+        return;
+    }
+    worker->errand = (struct errand){.loop = worker->loop, .ways = worker->ways};
+    errand_start(&worker->errand, ways_detach, errand_done);
+}
+
+void stop_when_durable(struct worker *worker)
+{
+    if (worker->state == WORKER_DRAINED)
+        answer_waiters(worker, CONTROL_AWAITING_STOP, json_object());
+    if (worker->state != WORKER_SERVING)
+        return;
+    worker->state = WORKER_DETACHING;
+    worker->lifeline->ledger->stopping = true;
+    worker->extension_timer.expired = extend_timeout;
+    extend_timeout(&worker->extension_timer);
+    detach(worker);
+}
+
+void stop_without_keeper(struct worker *worker)
+{
+    log_line("\"%s\" has lost its keeper, and stops", worker->disks[0].home->name);
+    if (worker->state == WORKER_DETACHING)
+        detach(worker);
+    else
+        stop_when_durable(worker);
+}
+
 void stop_on_signal(struct worker *worker)
 {
-    if (worker->state == WORKER_DRAINING) {
+    bool repeated = worker->signalled_ns && clock_now_ns() - worker->signalled_ns < SAME_SIGNAL_NS;
+    worker->signalled_ns = clock_now_ns();
+    if (worker->state == WORKER_DRAINING && !repeated) {
         progress_erase(&worker->progress);
         log_line("still writing %s; to discard it, run \"weir stop --force %s\"",
                  units_format_size(total_backlog(worker).data_bytes).text, worker->disks[0].home->name);
     }
-    stop_when_durable(worker);
     worker->progress_timer.expired = draw_progress;
     loop_set_timer(worker->loop, &worker->progress_timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
+    stop_when_durable(worker);
 }
 
 uint64_t stop_by_force(struct worker *worker)
 {
     worker->state = WORKER_FORCED;
+    worker->lifeline->ledger->end = END_STOP;
     hold_writes(worker, true);
     end_progress(worker);
 

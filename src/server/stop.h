@@ -1,11 +1,12 @@
 /*
  * Ending the worker, with all its disks.
  *
- *   SERVING --stop--> DRAINING --every sync succeeded--> DRAINED
- *      ^                 |
- *      +--a sync failed--+           SERVING or DRAINING --force--> FORCED
+ *   SERVING --stop--> DETACHING --> DRAINING --every sync succeeded--> DRAINED
+ *      ^                 |             |
+ *      +-----refused-----+-------------+          any of the first three --force--> FORCED
  *
- * Writes are held in every state but SERVING, so none is acknowledged that the last sync did not cover.
+ * Writes are held from DRAINING on, so none is acknowledged that the last sync did not cover. A worker that dies before
+ * the end leaves the wish in the ledger, and its successor begins again.
  */
 #pragma once
 
@@ -16,6 +17,11 @@ void stop_when_durable(struct worker *worker);
 
 /* The same, telling the server's own standard error how it goes. */
 void stop_on_signal(struct worker *worker);
+
+void stop_after_detach(struct worker *worker, const struct verdict *verdict);
+
+/* With the keeper gone, one more death would lose the data, so it goes to the store now. */
+void stop_without_keeper(struct worker *worker);
 
 /* Waits for nothing. Returns how many bytes of changes it gives up. */
 uint64_t stop_by_force(struct worker *worker);

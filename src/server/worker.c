@@ -1,10 +1,12 @@
 #include "server/worker.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "server/commands.h"
 #include "server/stop.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -13,6 +15,9 @@
 
 /* How long the end waits for I/O that is stuck in the kernel. By then nothing depends on that I/O. */
 enum { HALT_PATIENCE_SECONDS = 10, FORCED_PATIENCE_SECONDS = 1 };
+
+/* How long a planned restart waits for requests in flight. */
+#define QUIESCE_PATIENCE_NS (5 * SECOND_NS)
 
 static void log_health(const char *disk_name, const struct store *store, int error)
 {
@@ -41,6 +46,7 @@ static int serve_next_disk(struct worker *worker)
     served->worker = worker;
     served->home = &worker->engine.homes[index];
     served->control.loop = worker->loop;
+    served->control.deposits = worker->deposits;
     served->control.handle = commands_handle;
     syncer_init(&served->syncer, worker->loop, served->home->disk);
     int error = control_open(&served->control, worker->holdings->disks[index].control.fd);
@@ -54,8 +60,24 @@ static void signal_arrived(struct loop_watch *watch, uint32_t events)
 {
     (void)events;
     struct signalfd_siginfo signal;
-    if (read(watch->fd, &signal, sizeof signal) == sizeof signal)
+    if (read(watch->fd, &signal, sizeof signal) == sizeof signal && signal.ssi_signo != SIGCHLD)
         stop_on_signal(CONTAINER_OF(watch, struct worker, signals));
+}
+
+static void news_arrived(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct worker *worker = CONTAINER_OF(watch, struct worker, news);
+    enum news news = lifeline_hear(worker->lifeline);
+    if (news == NEWS_STOP) {
+        stop_on_signal(worker);
+    } else if (news == NEWS_DETACHED) {
+        stop_after_detach(worker, &worker->lifeline->ledger->detached);
+    } else if (news == NEWS_GONE) {
+        loop_remove(worker->loop, watch);
+        lifeline_cut(worker->lifeline);
+        stop_without_keeper(worker);
+    }
 }
 
 static int open_control(struct worker *worker, struct failure *failure)
@@ -64,6 +86,8 @@ static int open_control(struct worker *worker, struct failure *failure)
     int error = worker->disks ? loop_create(&worker->loop) : -ENOMEM;
     if (!error)
         error = loop_add(worker->loop, &worker->signals, EPOLLIN);
+    if (!error)
+        error = loop_add(worker->loop, &worker->news, EPOLLIN);
     while (!error && worker->disk_count < worker->holdings->disk_count)
         error = serve_next_disk(worker);
     return error ? fail(failure, -error, "cannot open the control socket: %s", strerror(-error)) : 0;
@@ -86,21 +110,51 @@ static void close_worker(struct worker *worker)
     free(worker->disks);
 }
 
-int worker_run(const struct holdings *holdings, struct ways *ways, int signal_fd, struct failure *failure)
+/* There is no orderly way out of a worker but a stop, so a restart tests the very path that a crash takes. */
+void worker_make_way(struct worker *worker)
 {
-    struct worker worker = {.holdings = holdings, .ways = ways, .signals = {.ready = signal_arrived, .fd = signal_fd}};
+    progress_erase(&worker->progress);
+    ways_quiesce(worker->ways, clock_now_ns() + QUIESCE_PATIENCE_NS);
+    worker->lifeline->ledger->end = END_RESTART;
+    _exit(EXIT_SUCCESS);
+}
+
+static void serve(struct worker *worker)
+{
+    lifeline_tell(worker->lifeline, NEWS_READY);
+    if (worker->lifeline->ledger->stopping)
+        stop_on_signal(worker);
+    for (unsigned i = 0; i < worker->disk_count; i++)
+        control_inherit(&worker->disks[i].control, worker->deposits);
+    deposits_close_unclaimed(worker->deposits);
+    loop_run(worker->loop);
+    errand_abandon(&worker->errand);
+}
+
+void worker_run(const struct worker_config *config)
+{
+    struct worker worker = {
+        .holdings = config->holdings,
+        .ways = config->ways,
+        .deposits = config->deposits,
+        .lifeline = config->lifeline,
+        .signals = {.ready = signal_arrived, .fd = config->signal_fd},
+        .news = {.ready = news_arrived, .fd = config->lifeline->fd},
+    };
+    struct ledger *ledger = config->lifeline->ledger;
+    struct failure *failure = &ledger->opened.failure;
     int error = open_engine(&worker, failure);
     if (!error)
         error = open_control(&worker, failure);
     if (!error)
-        error = ways_open(ways, &(struct way_in_worker){&worker.engine, worker.loop, false}, failure);
+        error =
+            ways_open(worker.ways, &(struct way_in_worker){&worker.engine, worker.loop, config->successor}, failure);
     if (!error)
         error = engine_run(&worker.engine, failure);
-    if (!error) {
-        ways_announce(ways, stdout);
-        (void)fflush(stdout);
-        loop_run(worker.loop);
-    }
+    ledger->opened.error = error;
+    if (error)
+        ledger->end = END_UNOPENED;
+    else
+        serve(&worker);
     close_worker(&worker);
-    return error;
 }

@@ -7,6 +7,7 @@
 #include "engine/engine.h"
 #include "engine/holdings.h"
 #include "server/control.h"
+#include "server/errand.h"
 #include "server/progress.h"
 #include "server/ways.h"
 
@@ -18,14 +19,16 @@ struct served_disk {
     struct sync_waiter stop_sync;
 };
 
-enum worker_state { WORKER_SERVING, WORKER_DRAINING, WORKER_DRAINED, WORKER_FORCED };
+enum worker_state { WORKER_SERVING, WORKER_DETACHING, WORKER_DRAINING, WORKER_DRAINED, WORKER_FORCED };
 
 struct worker {
     const struct holdings *holdings;
     struct engine engine;
     struct ways *ways;
+    struct deposits *deposits;
     struct loop *loop;
-    struct loop_watch signals;
+    struct lifeline *lifeline;
+    struct loop_watch signals, news;
     struct served_disk *disks;
     unsigned disk_count;
 
@@ -34,8 +37,22 @@ struct worker {
     int drain_error;
     struct failure drain_failure;
     struct progress progress;
-    struct loop_timer progress_timer;
+    struct loop_timer progress_timer, extension_timer;
+    uint64_t signalled_ns;
+    struct errand errand; /* with no keeper to run it */
 };
 
-/* Prints the URIs and serves until it is stopped. An error means that it never began. signal_fd asks for a stop. */
-int worker_run(const struct holdings *holdings, struct ways *ways, int signal_fd, struct failure *failure);
+struct worker_config {
+    const struct holdings *holdings;
+    struct ways *ways;
+    struct deposits *deposits;
+    struct lifeline *lifeline;
+    int signal_fd;
+    bool successor;
+};
+
+/* Serves until it is stopped. The ledger says how it ended. */
+void worker_run(const struct worker_config *config);
+
+/* Ends the process, for a successor to carry on. */
+_Noreturn void worker_make_way(struct worker *worker);

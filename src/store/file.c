@@ -162,7 +162,12 @@ static void file_close(struct store *store)
     free(file);
 }
 
-static const struct store_ops file_ops = {.submit = file_submit, .close = file_close};
+static bool file_fence(struct store *store)
+{
+    return file_target_fence(&CONTAINER_OF(store, struct file_store, store)->target);
+}
+
+static const struct store_ops file_ops = {.submit = file_submit, .close = file_close, .fence = file_fence};
 
 static const char *method_of(const struct file_store *file)
 {

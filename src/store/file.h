@@ -5,11 +5,20 @@
 #include "base/loop.h"
 #include "store/store.h"
 
+/* Shared by the processes that open one claimed store in turn. Zeroed at first, but for the id. */
+struct file_memo {
+    uint32_t server_id; /* no other server has it */
+    /* What the first found by trial I/O, which the others must not repeat: the store may be hanging by then. */
+    bool known, can_punch, may_block;
+    uint32_t direct_alignment;
+};
+
 struct file_options {
     const char *path;
     bool read_only;
-    bool buffered;         /* go through the page cache even where O_DIRECT works */
-    uint64_t create_bytes; /* if not 0 and the file is missing, file_claim creates it, sparse and durably */
+    bool buffered;          /* go through the page cache even where O_DIRECT works */
+    uint64_t create_bytes;  /* if not 0 and the file is missing, file_claim creates it, sparse and durably */
+    struct file_memo *memo; /* optional */
 };
 
 /*

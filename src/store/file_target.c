@@ -6,11 +6,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <stdalign.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 enum { MIN_BLOCK_BYTES = 512, MAX_BLOCK_BYTES = 4096 };
@@ -37,18 +40,21 @@ static uint32_t direct_alignment(const struct file_target *target, const struct 
     return 0;
 }
 
-static void use_direct_if_possible(struct file_target *target, const struct statx *status)
+static void use_direct_if_possible(struct file_target *target, const struct statx *status, struct file_memo *memo)
 {
     if (fcntl(target->fd, F_SETFL, O_DIRECT) < 0)
         return;
-    uint32_t alignment = direct_alignment(target, status);
-    if (!alignment) {
+    if (!memo->known)
+        memo->direct_alignment = direct_alignment(target, status);
+    if (!memo->direct_alignment) {
         (void)fcntl(target->fd, F_SETFL, 0);
         return;
     }
     target->direct = true;
-    target->block_bytes = MAX(target->block_bytes, alignment);
-    target->may_block = try_read(target, target->block_bytes, RWF_NOWAIT) == EOPNOTSUPP;
+    target->block_bytes = MAX(target->block_bytes, memo->direct_alignment);
+    if (!memo->known)
+        memo->may_block = try_read(target, target->block_bytes, RWF_NOWAIT) == EOPNOTSUPP;
+    target->may_block = memo->may_block;
 
     /* The tail takes its whole page along: writing a cached page back would undo direct writes elsewhere in it. */
     bool has_tail = target->size_bytes % target->block_bytes != 0;
@@ -105,12 +111,15 @@ static int open_and_examine(struct file_target *target, const struct file_option
     /* The cache above reads ahead for itself; the kernel's read-ahead would only hold the same bytes twice. */
     (void)posix_fadvise(target->fd, 0, 0, POSIX_FADV_RANDOM);
     (void)posix_fadvise(target->cached_fd, 0, 0, POSIX_FADV_RANDOM);
+    struct file_memo *memo = options->memo ? options->memo : &(struct file_memo){0};
+    if (!memo->known)
+        memo->can_punch = !target->device && !target->read_only && can_punch(target);
+    target->zeroes_cheaply = memo->can_punch;
     if (target->device)
         examine_device(target, &status);
-    else
-        target->zeroes_cheaply = !target->read_only && can_punch(target);
     if (!options->buffered)
-        use_direct_if_possible(target, &status);
+        use_direct_if_possible(target, &status, memo);
+    memo->known = true;
     return 0;
 }
 
@@ -122,6 +131,7 @@ int file_target_open(struct file_target *target, const struct file_options *opti
         .cached_fd = -1,
         .block_bytes = MIN_BLOCK_BYTES,
         .page_bytes = (uint32_t)sysconf(_SC_PAGESIZE),
+        .server_id = options->memo ? options->memo->server_id : (uint32_t)getpid(),
         .read_only = options->read_only,
     };
     int error = open_and_examine(target, options, claim_fd);
@@ -138,4 +148,36 @@ void file_target_close(struct file_target *target)
         close(target->fd);
     if (target->cached_fd >= 0)
         close(target->cached_fd);
+}
+
+/* Read-only servers share a file, so each has a byte of its own to lock, far from those that QEMU uses. */
+static bool fence_reads(const struct file_target *target)
+{
+    struct flock mine = {.l_type = F_RDLCK, .l_start = (off_t)(GIB + target->server_id), .l_len = 1};
+    struct flock earlier = mine;
+    earlier.l_type = F_WRLCK;
+    if (fcntl(target->fd, F_OFD_SETLK, &mine) < 0 || fcntl(target->fd, F_OFD_GETLK, &earlier) < 0)
+        return true;
+    return earlier.l_type == F_UNLCK || earlier.l_start != mine.l_start;
+}
+
+/* These turn flock into a lock on every byte, which the server's own claim would block for ever. */
+static bool lacks_flock(int fd)
+{
+    struct statfs system;
+    if (fstatfs(fd, &system) < 0)
+        return false;
+    uint32_t type = (uint32_t)system.f_type;
+    return type == NFS_SUPER_MAGIC || type == CIFS_SUPER_MAGIC || type == SMB2_SUPER_MAGIC;
+}
+
+/*
+ * A lock lasts as long as its description, which lasts as long as any I/O through it. `cached_fd` needs none: it is
+ * used only in blocking calls, and a process keeps all its descriptors until its last thread has left the kernel.
+ */
+bool file_target_fence(const struct file_target *target)
+{
+    if (target->read_only)
+        return fence_reads(target);
+    return lacks_flock(target->fd) || flock(target->fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }

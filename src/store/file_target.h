@@ -15,7 +15,7 @@ struct file_target {
     int cached_fd;
     uint64_t size_bytes;
     uint64_t direct_bytes; /* O_DIRECT serves this much from the start, and the page cache the rest */
-    uint32_t block_bytes, page_bytes;
+    uint32_t block_bytes, page_bytes, server_id;
     bool read_only, device, direct;
     bool may_block;       /* the file system cannot start I/O without waiting, as FUSE and NFS cannot */
     bool offloads_zeroes; /* a device that zeroes without being sent the data */
@@ -44,6 +44,9 @@ static inline struct file_request *file_requests_take(struct file_requests *queu
 int file_target_open(struct file_target *target, const struct file_options *options, int claim_fd,
                      struct failure *failure);
 void file_target_close(struct file_target *target);
+
+/* See `fence` in store.h. Does not block. */
+bool file_target_fence(const struct file_target *target);
 
 /* Whether this is a valid read or write that one O_DIRECT call can do. Does not block. */
 bool file_is_direct_transfer(const struct file_target *target, const struct store_io *io);

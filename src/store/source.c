@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 static struct file_options file_options_of(const struct source *source)
@@ -15,6 +16,7 @@ static struct file_options file_options_of(const struct source *source)
         .path = source->options.text,
         .read_only = source->options.read_only,
         .create_bytes = source->options.create_bytes,
+        .memo = source->state,
     };
 }
 
@@ -25,6 +27,11 @@ static int claim_file(struct source *source, struct failure *failure)
     if (fd < 0)
         return fd;
     source->fd = fd;
+    struct file_memo *memo = mmap(NULL, sizeof *memo, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (memo == MAP_FAILED)
+        return fail_out_of_memory(failure);
+    memo->server_id = (uint32_t)getpid();
+    source->state = memo;
     off_t end = lseek(fd, 0, SEEK_END);
     if (end < 0)
         return fail(failure, EIO, "cannot find the size of %s: %s", options.path, strerror(errno));
@@ -42,7 +49,13 @@ static int open_file(const struct source *source, struct loop *loop, struct stor
     return file_open(&options, source->fd, loop, store, failure);
 }
 
-static const struct source_kind file_kind = {.claim = claim_file, .open = open_file};
+static void release_file(struct source *source)
+{
+    if (source->state)
+        munmap(source->state, sizeof(struct file_memo));
+}
+
+static const struct source_kind file_kind = {.claim = claim_file, .open = open_file, .release = release_file};
 
 static const struct source_kind *kind_of(const char *text)
 {

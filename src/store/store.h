@@ -66,6 +66,11 @@ struct store_ops {
     void (*submit)(struct store *store, struct store_io *io);
     /* Operations in flight are abandoned: `done` is not called, and their memory is not touched after this returns. */
     void (*close)(struct store *store);
+    /*
+     * Optional, and never blocks: whether all I/O that an earlier process sent to this store has ended. It is called
+     * again and again until it says so, and nothing is submitted before.
+     */
+    bool (*fence)(struct store *store);
 };
 
 struct store {
@@ -81,6 +86,11 @@ struct store {
 static inline void store_submit(struct store *store, struct store_io *io)
 {
     store->ops->submit(store, io);
+}
+
+static inline bool store_fence(struct store *store)
+{
+    return !store->ops->fence || store->ops->fence(store);
 }
 
 static inline void store_close(struct store *store)

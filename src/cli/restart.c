@@ -1,0 +1,43 @@
+#include "cli/arguments.h"
+#include "cli/client.h"
+#include "cli/report.h"
+
+#include <errno.h>
+
+static int restart(const struct client *client, struct failure *failure)
+{
+    json_t *status;
+    int error = client_await_reply(client, "restart", &status, failure);
+    if (!error && !json_object_get(status, "worker_pid"))
+        error = fail(failure, EIO, "\"%s\" has no worker: %.700s; it keeps its data and tries again", client->name,
+                     report_text(status, "trouble"));
+    json_decref(status);
+    return error;
+}
+
+static int run_restart(int argc, char **argv, struct failure *failure)
+{
+    struct arguments arguments = {.command = &command_restart};
+    struct client client;
+    int error = arguments_parse(&arguments, argc, argv, failure);
+    if (!error)
+        error = arguments_expect_names(&arguments, 1, 1, failure);
+    if (!error)
+        error = client_open(&client, arguments.operands[0], failure);
+    if (error)
+        return error;
+    error = restart(&client, failure);
+    client_close(&client);
+    return error;
+}
+
+const struct command command_restart = {
+    .name = "restart",
+    .synopsis = "NAME",
+    .summary = "put a new worker under a live disk",
+    .examples = "  weir restart weir0\n",
+    .details = "Replaces the process that serves the disk, and its server's other disks, and\n"
+               "returns once the new one serves. Nothing is lost, and nothing has to be written\n"
+               "first. Mounts carry on; NBD clients must reconnect.\n",
+    .run = run_restart,
+};

@@ -1,0 +1,20 @@
+/* A server that outlives the command which starts it, and tells that command how the start went. */
+#pragma once
+
+#include "server/lifeline.h"
+#include "server/ways.h"
+
+/*
+ * In the command, returns once the server has reported, with *report_fd at -1. In the server, which has a session of
+ * its own and none of the command's input or output, returns 0 at once.
+ */
+int background_fork(int *report_fd, struct failure *failure);
+
+/* Sends standard error to the journal, or without one to a file, whose path it returns; "" stands for none. */
+struct run_path background_open_log(const struct holdings *holdings);
+
+/* Removes the file if nothing was written to it. */
+void background_close_log(const struct run_path *path);
+
+/* Closes the descriptor. `ways` announce a success. Returns false if the command was interrupted, and has gone. */
+bool background_report(int *report_fd, const struct verdict *verdict, const struct ways *ways);

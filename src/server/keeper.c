@@ -1,0 +1,415 @@
+#include "server/keeper.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "server/background.h"
+#include "server/errand.h"
+#include "server/stand_in.h"
+#include "server/worker.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <systemd/sd-daemon.h>
+#include <unistd.h>
+
+/* A worker that has served this long ends a run of failures. */
+#define STEADY_NS (2 * SECOND_NS)
+/* Pauses between failures in a row. A worker that was killed, and did not crash, would probably serve: keep it short.
+ */
+#define FIRST_PAUSE_NS (25 * MILLISECOND_NS)
+#define LONGEST_PAUSE_NS (8 * SECOND_NS)
+#define LONGEST_PAUSE_AFTER_KILL_NS (200 * MILLISECOND_NS)
+/* How long control clients wait for a worker before the keeper answers them. */
+#define STAND_IN_DELAY_NS (1500 * MILLISECOND_NS)
+/* A dead worker that is stuck in the kernel is noticed within one period, and given up after another. */
+#define PULSE_PERIOD_NS (400 * MILLISECOND_NS)
+
+enum { FAILURES_WITHOUT_PAUSE = 3, STATUS_UNKNOWN = -1 };
+
+struct keeper {
+    struct keeper_config *config;
+    struct loop *loop;
+    struct loop_watch signals, news, deposits;
+    struct lifeline lifeline;
+
+    pid_t worker_pid;  /* 0 when there is none */
+    uint64_t ready_ns; /* when it began to serve; 0 until then */
+    bool pulse_has_stopped;
+    struct loop_timer pulse_timer;
+
+    unsigned failure_count; /* in a row */
+    struct failure trouble; /* the last of them */
+    struct loop_timer start_timer, stand_in_timer;
+    uint64_t stand_in_ns; /* when the stand-in is due; NEVER_NS while a worker serves */
+    struct stand_in stand_in;
+
+    struct errand errand;
+    bool has_served, announced, owes_detach, finished;
+    struct verdict verdict;
+};
+
+static const char *name_of(const struct keeper *keeper)
+{
+    return keeper->config->holdings->disks[0].claim.name.text;
+}
+
+static void finish(struct keeper *keeper)
+{
+    keeper->finished = true;
+    loop_stop(keeper->loop);
+}
+
+/* Ends the server without a drain, once the worker has gone. */
+static void give_up(struct keeper *keeper)
+{
+    keeper->finished = true;
+    if (keeper->worker_pid)
+        kill(keeper->worker_pid, SIGKILL);
+    else
+        finish(keeper);
+}
+
+/* Closes a child's copies of what would otherwise hide the keeper's death. */
+static void leave_keeper(struct keeper *keeper)
+{
+    deposits_leave_keeper(keeper->config->deposits);
+    if (keeper->config->report_fd >= 0)
+        close(keeper->config->report_fd);
+    loop_destroy(keeper->loop);
+}
+
+static void prepare_errand(struct errand *errand)
+{
+    struct keeper *keeper = CONTAINER_OF(errand, struct keeper, errand);
+    lifeline_cut(&keeper->lifeline);
+    leave_keeper(keeper);
+}
+
+static void detached(struct errand *errand, const struct verdict *verdict)
+{
+    struct keeper *keeper = CONTAINER_OF(errand, struct keeper, errand);
+    if (!keeper->owes_detach)
+        return;
+    keeper->owes_detach = false;
+    keeper->lifeline.ledger->detached = *verdict;
+    lifeline_tell(&keeper->lifeline, NEWS_DETACHED);
+}
+
+static void detach_if_owed(struct keeper *keeper)
+{
+    deposits_receive(keeper->config->deposits);
+    if (keeper->owes_detach && !keeper->errand.pid)
+        errand_start(&keeper->errand, ways_detach, detached);
+}
+
+static void ask_for_stop(struct keeper *keeper)
+{
+    keeper->lifeline.ledger->stopping = true;
+    lifeline_tell(&keeper->lifeline, NEWS_STOP);
+}
+
+static void attached(struct errand *errand, const struct verdict *verdict)
+{
+    struct keeper *keeper = CONTAINER_OF(errand, struct keeper, errand);
+    struct keeper_config *config = keeper->config;
+    if (verdict->error) {
+        keeper->verdict = *verdict;
+        give_up(keeper);
+        return;
+    }
+    keeper->announced = true;
+    if (config->report_fd < 0) {
+        ways_announce(config->ways, stdout);
+        (void)fflush(stdout);
+        clearerr(stdout); /* a reader that has gone is no failure of the server's */
+    } else if (!background_report(&config->report_fd, verdict, config->ways)) {
+        ask_for_stop(keeper);
+    }
+    (void)sd_notify(false, "READY=1");
+    detach_if_owed(keeper);
+}
+
+static void worker_is_ready(struct keeper *keeper)
+{
+    keeper->ready_ns = clock_now_ns();
+    keeper->stand_in_ns = NEVER_NS;
+    loop_set_timer(keeper->loop, &keeper->stand_in_timer, NEVER_NS);
+    stand_in_close(&keeper->stand_in);
+    if (keeper->has_served)
+        return;
+    keeper->has_served = true;
+    for (unsigned i = 0; i < keeper->config->holdings->disk_count; i++)
+        keeper->config->holdings->disks[i].backing.inherited = true;
+    deposits_receive(keeper->config->deposits);
+    errand_start(&keeper->errand, ways_attach, attached);
+}
+
+static void stop_listening(struct keeper *keeper)
+{
+    if (keeper->lifeline.fd >= 0)
+        loop_remove(keeper->loop, &keeper->news);
+    lifeline_cut(&keeper->lifeline);
+}
+
+static void hear_news(struct keeper *keeper)
+{
+    for (enum news news; (news = lifeline_hear(&keeper->lifeline)) != NEWS_NONE;) {
+        if (news == NEWS_GONE) {
+            stop_listening(keeper);
+            return;
+        }
+        if (news == NEWS_READY)
+            worker_is_ready(keeper);
+        keeper->owes_detach |= news == NEWS_DETACH;
+        detach_if_owed(keeper);
+    }
+}
+
+static void news_arrived(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    hear_news(CONTAINER_OF(watch, struct keeper, news));
+}
+
+static void describe_failure(struct keeper *keeper, int status)
+{
+    const struct ledger *ledger = keeper->lifeline.ledger;
+    if (ledger->end == END_UNOPENED)
+        keeper->trouble = ledger->opened.failure;
+    else if (status == STATUS_UNKNOWN)
+        fail(&keeper->trouble, EIO, "the worker died while a store kept it waiting");
+    else if (WIFSIGNALED(status))
+        fail(&keeper->trouble, EIO, "the worker died (%s)", strsignal(WTERMSIG(status)));
+    else
+        fail(&keeper->trouble, EIO, "the worker ended with status %d", WEXITSTATUS(status));
+}
+
+/* Returns how long to wait before the next worker. */
+static uint64_t count_failure(struct keeper *keeper, int status)
+{
+    log_line("\"%s\": %s; the data is kept for a new worker", name_of(keeper), keeper->trouble.text);
+    if (keeper->ready_ns && clock_now_ns() - keeper->ready_ns >= STEADY_NS)
+        keeper->failure_count = 0;
+    if (++keeper->failure_count <= FAILURES_WITHOUT_PAUSE)
+        return 0;
+    bool killed = keeper->ready_ns && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
+    unsigned doublings = MIN(keeper->failure_count - FAILURES_WITHOUT_PAUSE - 1, 16);
+    return MIN(FIRST_PAUSE_NS << doublings, killed ? LONGEST_PAUSE_AFTER_KILL_NS : LONGEST_PAUSE_NS);
+}
+
+static void plan_successor(struct keeper *keeper, int status)
+{
+    struct ledger *ledger = keeper->lifeline.ledger;
+    uint64_t pause_ns = 0;
+    if (ledger->end == END_RESTART) {
+        keeper->failure_count = 0;
+    } else {
+        describe_failure(keeper, status);
+        if (!keeper->has_served) {
+            keeper->verdict = (struct verdict){ledger->opened.error ? ledger->opened.error : -EIO, keeper->trouble};
+            finish(keeper);
+            return;
+        }
+        pause_ns = count_failure(keeper, status);
+    }
+    ledger->restart_count++;
+    deposits_receive(keeper->config->deposits);
+    ways_worker_died(keeper->config->ways);
+    keeper->stand_in_ns = MIN(keeper->stand_in_ns, clock_now_ns() + STAND_IN_DELAY_NS);
+    loop_set_timer(keeper->loop, &keeper->stand_in_timer, keeper->stand_in_ns);
+    loop_set_timer(keeper->loop, &keeper->start_timer, clock_now_ns() + pause_ns);
+}
+
+static void worker_ended(struct keeper *keeper, int status)
+{
+    keeper->worker_pid = 0;
+    hear_news(keeper);
+    stop_listening(keeper);
+    loop_set_timer(keeper->loop, &keeper->pulse_timer, NEVER_NS);
+    keeper->owes_detach = false;
+    if (keeper->finished || keeper->lifeline.ledger->end == END_STOP)
+        finish(keeper);
+    else
+        plan_successor(keeper, status);
+}
+
+static void check_pulse(struct loop_timer *timer)
+{
+    struct keeper *keeper = CONTAINER_OF(timer, struct keeper, pulse_timer);
+    if (keeper->pulse_has_stopped) {
+        /* What is left of it will never run its own code again, and the fence holds its successor back from the store.
+         */
+        worker_ended(keeper, STATUS_UNKNOWN);
+        return;
+    }
+    keeper->pulse_has_stopped = lifeline_pulse_has_stopped(&keeper->lifeline);
+    loop_set_timer(keeper->loop, timer, clock_now_ns() + PULSE_PERIOD_NS);
+}
+
+static _Noreturn void become_worker(struct keeper *keeper)
+{
+    const struct keeper_config *config = keeper->config;
+    leave_keeper(keeper);
+    const struct worker_config worker = {
+        .holdings = config->holdings,
+        .ways = config->ways,
+        .deposits = config->deposits,
+        .lifeline = &keeper->lifeline,
+        .signal_fd = config->signal_fd,
+        .successor = keeper->has_served,
+    };
+    worker_run(&worker);
+    if (lifeline_hear(&keeper->lifeline) == NEWS_GONE) {
+        ways_release(config->ways);
+        holdings_release(config->holdings, false);
+    }
+    exit(EXIT_SUCCESS); /* NOLINT(concurrency-mt-unsafe): its other threads have ended, or are stuck in the kernel */
+}
+
+static void start_worker(struct loop_timer *timer)
+{
+    struct keeper *keeper = CONTAINER_OF(timer, struct keeper, start_timer);
+    if (keeper->finished)
+        return;
+    stand_in_close(&keeper->stand_in);
+    loop_set_timer(keeper->loop, &keeper->stand_in_timer, keeper->stand_in_ns);
+    deposits_receive(keeper->config->deposits);
+    keeper->ready_ns = 0;
+    keeper->pulse_has_stopped = false;
+
+    pid_t pid = lifeline_fork(&keeper->lifeline);
+    if (pid == 0)
+        become_worker(keeper);
+    if (pid < 0) {
+        struct ledger *ledger = keeper->lifeline.ledger;
+        ledger->opened.error = fail(&ledger->opened.failure, EIO, "cannot start a worker: %s", strerror(-pid));
+        ledger->end = END_UNOPENED;
+        plan_successor(keeper, STATUS_UNKNOWN);
+        return;
+    }
+    keeper->worker_pid = pid;
+    keeper->news.fd = keeper->lifeline.fd;
+    if (loop_add(keeper->loop, &keeper->news, EPOLLIN) < 0)
+        kill(pid, SIGKILL);
+    loop_set_timer(keeper->loop, &keeper->pulse_timer, clock_now_ns() + PULSE_PERIOD_NS);
+}
+
+static bool keeps_failing(const struct keeper *keeper)
+{
+    return keeper->failure_count > FAILURES_WITHOUT_PAUSE;
+}
+
+static void open_stand_in(struct loop_timer *timer)
+{
+    struct keeper *keeper = CONTAINER_OF(timer, struct keeper, stand_in_timer);
+    /* A worker that is opening has copies of the waiting clients, so only in a pause may they be refused. */
+    bool refuses = keeps_failing(keeper) && !keeper->worker_pid;
+    stand_in_close(&keeper->stand_in);
+    stand_in_open(&keeper->stand_in, refuses ? keeper->trouble.text : NULL);
+}
+
+static void force_stop(struct stand_in *stand_in)
+{
+    struct keeper *keeper = CONTAINER_OF(stand_in, struct keeper, stand_in);
+    log_line("\"%s\" was stopped by force, discarding whatever was not yet written", name_of(keeper));
+    give_up(keeper);
+}
+
+static void cut_pause_short(struct stand_in *stand_in)
+{
+    struct keeper *keeper = CONTAINER_OF(stand_in, struct keeper, stand_in);
+    if (keeper->worker_pid)
+        return;
+    keeper->stand_in_ns = clock_now_ns() + STAND_IN_DELAY_NS;
+    loop_set_timer(keeper->loop, &keeper->start_timer, clock_now_ns());
+}
+
+static void reap(struct keeper *keeper)
+{
+    int status;
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
+        if (pid == keeper->worker_pid)
+            worker_ended(keeper, status);
+}
+
+static void signal_arrived(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct keeper *keeper = CONTAINER_OF(watch, struct keeper, signals);
+    struct signalfd_siginfo signal;
+    if (read(watch->fd, &signal, sizeof signal) != sizeof signal)
+        return;
+    if (signal.ssi_signo == SIGCHLD) {
+        reap(keeper);
+        return;
+    }
+    ask_for_stop(keeper);
+    if (!keeper->worker_pid && keeps_failing(keeper))
+        log_line("\"%s\" stops once a worker can write its data; to discard that, run \"weir stop --force %s\"",
+                 name_of(keeper), name_of(keeper));
+}
+
+static void deposit_arrived(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    deposits_receive(CONTAINER_OF(watch, struct keeper, deposits)->config->deposits);
+}
+
+static void keep(struct keeper *keeper)
+{
+    const struct keeper_config *config = keeper->config;
+    keeper->errand = (struct errand){.loop = keeper->loop, .ways = config->ways, .prepare = prepare_errand};
+    keeper->stand_in = (struct stand_in){
+        .loop = keeper->loop,
+        .holdings = config->holdings,
+        .ledger = keeper->lifeline.ledger,
+        .deposits = config->deposits,
+        .force_stop = force_stop,
+        .restart = cut_pause_short,
+    };
+    loop_set_timer(keeper->loop, &keeper->start_timer, clock_now_ns());
+    loop_run(keeper->loop);
+
+    stand_in_close(&keeper->stand_in);
+    errand_abandon(&keeper->errand);
+    if (keeper->announced)
+        (void)sd_notify(false, "STOPPING=1");
+    else if (!keeper->verdict.error)
+        keeper->verdict.error =
+            fail(&keeper->verdict.failure, ECANCELED, "\"%s\" was stopped before it was ready", name_of(keeper));
+}
+
+int keeper_run(struct keeper_config *config, struct failure *failure)
+{
+    struct keeper keeper = {
+        .config = config,
+        .signals = {.ready = signal_arrived, .fd = config->signal_fd},
+        .news.ready = news_arrived,
+        .deposits = {.ready = deposit_arrived, .fd = config->deposits->receive_fd},
+        .pulse_timer.expired = check_pulse,
+        .start_timer.expired = start_worker,
+        .stand_in_timer.expired = open_stand_in,
+        .stand_in_ns = NEVER_NS,
+    };
+    int error = lifeline_create(&keeper.lifeline, failure);
+    if (error)
+        return error;
+    error = loop_create(&keeper.loop);
+    if (!error)
+        error = loop_add(keeper.loop, &keeper.signals, EPOLLIN);
+    if (!error)
+        error = loop_add(keeper.loop, &keeper.deposits, EPOLLIN);
+    if (error)
+        keeper.verdict.error = fail(&keeper.verdict.failure, EIO, "cannot make an event loop: %s", strerror(-error));
+    else
+        keep(&keeper);
+    loop_destroy(keeper.loop);
+    lifeline_destroy(&keeper.lifeline);
+    *failure = keeper.verdict.failure;
+    return keeper.verdict.error;
+}

@@ -1,0 +1,62 @@
+/* What joins a keeper and its worker: shared memory for what must outlast the worker, and a socket for news. */
+#pragma once
+
+#include "base/failure.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
+enum news {
+    NEWS_NONE,
+    NEWS_GONE,     /* the other end has closed */
+    NEWS_READY,    /* to the keeper: the worker serves */
+    NEWS_DETACH,   /* to the keeper: run ways_detach */
+    NEWS_DETACHED, /* to the worker: `detached` has the verdict */
+    NEWS_STOP,     /* to the worker: a signal has asked for a stop */
+};
+
+enum worker_end {
+    END_UNPLANNED, /* it was killed, or crashed */
+    END_UNOPENED,  /* `opened` says why */
+    END_RESTART,
+    END_STOP,
+};
+
+struct verdict {
+    int error;
+    struct failure failure;
+};
+
+struct ledger {
+    pid_t keeper_pid;
+    unsigned restart_count;
+    atomic_bool stopping; /* a stop has been asked for and not refused, so a successor carries it on */
+    _Atomic enum worker_end end;
+    struct verdict opened, detached;
+    /*
+     * A robust mutex that the worker's first thread holds. A process cannot be waited for while one of its threads is
+     * stuck in a store, but this shows that it has died.
+     */
+    pthread_mutex_t pulse;
+};
+
+struct lifeline {
+    struct ledger *ledger;
+    int fd; /* this process's end; -1 when the other has gone */
+};
+
+int lifeline_create(struct lifeline *lifeline, struct failure *failure);
+void lifeline_destroy(struct lifeline *lifeline);
+
+/* As fork, but with a negative errno. Each process gets its end of a new socket. */
+pid_t lifeline_fork(struct lifeline *lifeline);
+void lifeline_cut(struct lifeline *lifeline);
+
+/* Neither blocks. */
+void lifeline_tell(const struct lifeline *lifeline, enum news news);
+enum news lifeline_hear(const struct lifeline *lifeline);
+
+/* In the keeper: whether the worker's first thread has ended. */
+bool lifeline_pulse_has_stopped(const struct lifeline *lifeline);
