@@ -2,7 +2,7 @@
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all demo test test-long bench lint format clean
+.PHONY: all install demo test test-long bench lint format clean
 
 # $(call build,LISTS): installs the packages of these lists too, in one step, and builds.
 define build
@@ -13,6 +13,12 @@ endef
 
 all:
 	$(call build)
+
+PREFIX = /usr/local
+LIBDIR = lib
+
+install: all
+	@scripts/install build "$(PREFIX)" "$(LIBDIR)" "$(DESTDIR)"
 
 demo:
 	$(call build,demo)

@@ -2,7 +2,7 @@ project('weir', 'c',
   version: '0.1.0',
   license: 'BSD-2-Clause',
   meson_version: '>=1.0',
-  default_options: ['c_std=gnu17', 'buildtype=debugoptimized', 'warning_level=2'])
+  default_options: ['c_std=gnu17', 'buildtype=debugoptimized', 'warning_level=2', 'libdir=lib'])
 
 cc = meson.get_compiler('c')
 add_project_arguments('-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', language: 'c')

@@ -53,7 +53,6 @@ int arena_create(const char *name, uint64_t size_bytes, uint32_t memory_frames, 
 /* Maps the file on a huge page boundary, without which the kernel cannot use huge pages for it. */
 static char *map_aligned(int fd, uint64_t bytes, int protection)
 {
-    bytes = round_up(bytes, PART_ALIGNMENT_BYTES);
     char *room = mmap(NULL, bytes + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (room == MAP_FAILED)
         return NULL;
@@ -69,7 +68,7 @@ static char *map_aligned(int fd, uint64_t bytes, int protection)
     return room + lead;
 }
 
-int arena_map(struct arena *arena, int fd, bool writable, struct failure *failure)
+static int map_start(struct arena *arena, int fd, bool writable, bool whole, struct failure *failure)
 {
     struct arena_header header = {0};
     if (pread(fd, &header, offsetof(struct arena_header, generation), 0) < 0)
@@ -78,21 +77,37 @@ int arena_map(struct arena *arena, int fd, bool writable, struct failure *failur
         return fail(failure, EPROTO, "the disk's memory was laid out by another version of Weir");
 
     struct geometry parts = geometry_of(header.capacity_frames);
-    char *base = map_aligned(fd, parts.total_bytes, PROT_READ | (writable ? PROT_WRITE : 0));
+    uint64_t bytes = round_up(whole ? parts.total_bytes : sizeof header, PART_ALIGNMENT_BYTES);
+    char *base = map_aligned(fd, bytes, PROT_READ | (writable ? PROT_WRITE : 0));
     if (!base)
         return fail(failure, errno, "cannot map the disk's memory: %m; lower --memory or raise \"ulimit -v\"");
     *arena = (struct arena){
         .header = (void *)base,
-        .buckets = (void *)(base + parts.buckets_at),
-        .descriptors = (void *)(base + parts.descriptors_at),
-        .frames = base + parts.frames_at,
         .size_bytes = header.size_bytes,
-        .mapped_bytes = round_up(parts.total_bytes, PART_ALIGNMENT_BYTES),
+        .mapped_bytes = bytes,
+        .buckets_at = parts.buckets_at,
+        .descriptors_at = parts.descriptors_at,
+        .frames_at = parts.frames_at,
         .capacity_frames = header.capacity_frames,
         .max_buckets = parts.max_buckets,
         .fd = fd,
     };
+    if (whole) {
+        arena->buckets = (void *)(base + parts.buckets_at);
+        arena->descriptors = (void *)(base + parts.descriptors_at);
+        arena->frames = base + parts.frames_at;
+    }
     return 0;
+}
+
+int arena_map(struct arena *arena, int fd, bool writable, struct failure *failure)
+{
+    return map_start(arena, fd, writable, true, failure);
+}
+
+int arena_map_header(struct arena *arena, int fd, bool writable, struct failure *failure)
+{
+    return map_start(arena, fd, writable, false, failure);
 }
 
 void arena_unmap(struct arena *arena)

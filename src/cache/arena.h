@@ -10,6 +10,7 @@
 #include "base/failure.h"
 #include "base/macros.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <string.h>
@@ -69,6 +70,7 @@ struct arena_header {
     _Atomic uint64_t generation; /* odd during a rebuild */
     _Atomic uint64_t store_used; /* while 0, a page with no frame is zeroes */
 
+    _Alignas(64) pthread_mutex_t lease; /* see lease.h */
     _Alignas(64) _Atomic uint32_t bucket_count;
     _Alignas(64) _Atomic uint64_t index_version; /* odd while a chain changes */
 
@@ -87,6 +89,7 @@ struct arena {
     struct descriptor *descriptors;
     char *frames;
     uint64_t size_bytes, mapped_bytes;
+    uint64_t buckets_at, descriptors_at, frames_at; /* offsets in the file */
     uint32_t capacity_frames, max_buckets;
     int fd;
 
@@ -96,6 +99,8 @@ struct arena {
 
 int arena_create(const char *name, uint64_t size_bytes, uint32_t memory_frames, struct failure *failure);
 int arena_map(struct arena *arena, int fd, bool writable, struct failure *failure);
+/* Leaves `buckets`, `descriptors` and `frames` NULL. Both return -EPROTO for an arena of another format. */
+int arena_map_header(struct arena *arena, int fd, bool writable, struct failure *failure);
 void arena_unmap(struct arena *arena);
 
 /* Gives whole pages of the mapping back to the system. They read as zeroes afterwards. */
@@ -128,11 +133,16 @@ static inline bool epoch_precedes(uint32_t one, uint32_t other)
     return (int32_t)(one - other) < 0;
 }
 
-static inline struct tag arena_tag(const struct arena *arena, uint32_t frame)
+static inline struct tag descriptor_tag(const struct descriptor *descriptor)
 {
     /* Acquire: the bytes of the sectors that it calls valid were stored before it. */
-    uint64_t word = atomic_load_explicit(&arena->descriptors[frame].tag, memory_order_acquire);
+    uint64_t word = atomic_load_explicit(&descriptor->tag, memory_order_acquire);
     return (struct tag){word >> 24, (uint8_t)(word >> 16), (uint8_t)(word >> 8), (uint8_t)word};
+}
+
+static inline struct tag arena_tag(const struct arena *arena, uint32_t frame)
+{
+    return descriptor_tag(&arena->descriptors[frame]);
 }
 
 /* Every store that a rebuild depends on goes through here, so the worker can die only between two of them. */

@@ -31,10 +31,15 @@ static inline uint32_t index_bucket(uint64_t page, uint32_t bucket_count)
     return bucket < bucket_count ? bucket : bucket & mask >> 1;
 }
 
-static inline const _Atomic uint32_t *index_head(const struct arena *arena, uint64_t page)
+static inline uint32_t index_bucket_now(const struct arena *arena, uint64_t page)
 {
     uint32_t count = atomic_load_explicit(&arena->header->bucket_count, memory_order_relaxed);
-    return &arena->buckets[index_bucket(page, (uint32_t)clamp(count, INDEX_MIN_BUCKETS, arena->max_buckets))];
+    return index_bucket(page, (uint32_t)clamp(count, INDEX_MIN_BUCKETS, arena->max_buckets));
+}
+
+static inline const _Atomic uint32_t *index_head(const struct arena *arena, uint64_t page)
+{
+    return &arena->buckets[index_bucket_now(arena, page)];
 }
 
 /* The chain that holds the page's frames, among others. Both return NO_FRAME at its end. */

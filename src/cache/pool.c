@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum {
@@ -19,6 +20,9 @@ enum {
     HUGE_PAGES_AFTER_REFUSAL = 32,
     RELEASE_FRAMES = 1024,
     RELEASE_RUNS = 64,
+    /* Less gives stray pages back sooner, and sweeps more often for tables that have merely grown. */
+    STRAY_BYTES = 128 * KIB,
+    SWEEP_FRAMES = 65536,
 };
 
 _Static_assert(sizeof(struct frame_use) == sizeof(struct descriptor), "one group must fill a page of each");
@@ -172,6 +176,51 @@ static void release_tables(struct pool *pool, uint32_t first, uint32_t end)
     madvise(&pool->uses[first], (end - first) * sizeof(struct frame_use), MADV_DONTNEED);
 }
 
+static void punch(struct pool *pool, uint32_t first, uint32_t count)
+{
+    arena_punch(pool->arena, arena_frame(pool->arena, first), (uint64_t)count * FRAME_BYTES);
+    release_tables(pool, first, first + count);
+}
+
+static int64_t measure_surplus_bytes(const struct pool *pool)
+{
+    struct stat file;
+    if (fstat(pool->arena->fd, &file) < 0)
+        return pool->surplus_bytes;
+    return file.st_blocks * S_BLKSIZE - (int64_t)(pool->used + pool->spare.count) * FRAME_BYTES;
+}
+
+bool pool_suspect_strays(struct pool *pool)
+{
+    if (pool->wired || pool->is_sweeping)
+        return false;
+    int64_t surplus_bytes = measure_surplus_bytes(pool);
+    pool->surplus_bytes = MIN(pool->surplus_bytes, surplus_bytes);
+    pool->is_sweeping = surplus_bytes - pool->surplus_bytes >= STRAY_BYTES;
+    pool->sweep_frame = 0;
+    return pool->is_sweeping;
+}
+
+static void sweep(struct pool *pool)
+{
+    uint32_t frame = pool->sweep_frame, end = MIN(frame + SWEEP_FRAMES, pool->touched);
+    for (uint32_t runs = 0; frame < end && runs < RELEASE_RUNS;) {
+        uint32_t count = count_holes(pool, frame, end - frame);
+        if (count) {
+            punch(pool, frame, count);
+            runs++;
+        }
+        frame += MAX(count, 1);
+    }
+    pool->sweep_frame = frame;
+    if (frame < pool->touched)
+        return;
+    if (frame < pool->arena->capacity_frames)
+        punch(pool, frame, pool->arena->capacity_frames - frame);
+    pool->is_sweeping = false;
+    pool->surplus_bytes = measure_surplus_bytes(pool);
+}
+
 bool pool_release(struct pool *pool)
 {
     if (pool->wired)
@@ -180,9 +229,10 @@ bool pool_release(struct pool *pool)
         uint32_t first, count = bitset_take_run(&pool->spare, RELEASE_FRAMES - frames, &first);
         for (uint32_t frame = first; frame < first + count; frame++)
             bitset_add(&pool->holes, frame);
-        arena_punch(pool->arena, arena_frame(pool->arena, first), (uint64_t)count * FRAME_BYTES);
-        release_tables(pool, first, first + count);
+        punch(pool, first, count);
         frames += count;
     }
-    return pool->spare.count;
+    if (pool->is_sweeping)
+        sweep(pool);
+    return pool->spare.count || pool->is_sweeping;
 }

@@ -35,39 +35,179 @@ static bool is_unchanged(const _Atomic uint64_t *version, uint64_t seen)
     return atomic_load_explicit(version, memory_order_relaxed) == seen;
 }
 
-static bool is_surely_zero(const struct arena *arena, uint64_t page)
+/* Inlined into both entry points, so that the one without windows has no test for them left. */
+#define FOR_EACH_MAPPING static inline __attribute__((always_inline))
+
+enum { DESCRIPTORS_PER_PAGE = FRAME_BYTES / sizeof(struct descriptor) };
+
+struct source {
+    const struct arena *arena;
+    struct reader_windows *windows; /* NULL where the whole arena is mapped */
+};
+
+/* What a descriptor said. The version is loaded first, so it vouches for the rest. */
+struct sighting {
+    uint64_t version;
+    struct tag tag;
+    uint32_t next;
+};
+
+/* No frame has this number, and it is not the end of a chain either. */
+#define UNREACHABLE_FRAME (NO_FRAME - 1)
+
+FOR_EACH_MAPPING const struct descriptor *descriptor_of(struct source source, uint32_t frame)
 {
-    uint64_t version = atomic_load_explicit(&arena->header->index_version, memory_order_acquire);
-    uint32_t frame = index_first(arena, page);
-    for (int probes = 0; frame != NO_FRAME; frame = index_next(arena, frame))
-        if (frame >= arena->capacity_frames || ++probes > INDEX_MAX_PROBES || arena_tag(arena, frame).page == page)
-            return false;
-    return !(version & 1) && is_unchanged(&arena->header->index_version, version) &&
-           !atomic_load_explicit(&arena->header->store_used, memory_order_relaxed);
+    if (!source.windows)
+        return &source.arena->descriptors[frame];
+    return source.windows->reach_table(source.windows,
+                                       source.arena->descriptors_at + frame * sizeof(struct descriptor));
 }
 
-bool reader_copy(const struct arena *arena, uint64_t offset, uint32_t length, void *buffer, uint32_t *frame)
+FOR_EACH_MAPPING struct sighting look_at(struct source source, uint32_t frame)
+{
+    const struct descriptor *descriptor = descriptor_of(source, frame);
+    if (source.windows && !descriptor)
+        return (struct sighting){.next = UNREACHABLE_FRAME};
+    struct sighting seen = {.version = atomic_load_explicit(&descriptor->version, memory_order_acquire)};
+    seen.tag = descriptor_tag(descriptor);
+    seen.next = atomic_load_explicit(&descriptor->next, memory_order_relaxed) - 1;
+    return seen;
+}
+
+FOR_EACH_MAPPING uint32_t chain_of(struct source source, uint64_t page)
+{
+    if (!source.windows)
+        return index_first(source.arena, page);
+    const _Atomic uint32_t *head = source.windows->reach_table(
+        source.windows, source.arena->buckets_at + index_bucket_now(source.arena, page) * sizeof(uint32_t));
+    return head ? atomic_load_explicit(head, memory_order_relaxed) - 1 : UNREACHABLE_FRAME;
+}
+
+FOR_EACH_MAPPING bool is_surely_zero(struct source source, uint64_t page)
+{
+    const struct arena_header *header = source.arena->header;
+    uint64_t version = atomic_load_explicit(&header->index_version, memory_order_acquire);
+    uint32_t frame = chain_of(source, page);
+    for (int probes = 0; frame != NO_FRAME; probes++) {
+        if (frame >= source.arena->capacity_frames || probes == INDEX_MAX_PROBES)
+            return false;
+        struct sighting seen = look_at(source, frame);
+        if (seen.tag.page == page)
+            return false;
+        frame = seen.next;
+    }
+    return !(version & 1) && is_unchanged(&header->index_version, version) &&
+           !atomic_load_explicit(&header->store_used, memory_order_relaxed);
+}
+
+static bool holds(struct sighting seen, uint64_t page)
+{
+    return seen.tag.page == page && seen.tag.flags & TAG_LIVE;
+}
+
+static bool is_readable(struct sighting seen, uint8_t sectors)
+{
+    return seen.version && !(seen.version & 1) && !(seen.tag.flags & TAG_AHEAD) && !(sectors & ~seen.tag.valid);
+}
+
+FOR_EACH_MAPPING uint32_t find_frame(struct source source, uint64_t offset, struct sighting *seen)
 {
     uint64_t page = offset / FRAME_BYTES;
-    uint32_t within = offset % FRAME_BYTES, at = index_first(arena, page);
-    for (int probes = 0; at < arena->capacity_frames && probes < INDEX_MAX_PROBES; probes++) {
+    uint32_t frame = chain_of(source, page);
+    for (int probes = 0; frame < source.arena->capacity_frames && probes < INDEX_MAX_PROBES; probes++) {
         /* The first frame is nearly always the one, so its bytes can be on their way while the descriptor is. */
-        const char *bytes = arena_frame(arena, at) + within;
-        __builtin_prefetch(bytes);
-        uint64_t version = atomic_load_explicit(&arena->descriptors[at].version, memory_order_acquire);
-        struct tag tag = arena_tag(arena, at);
-        if (tag.page == page && tag.flags & TAG_LIVE) {
-            if (!version || version & 1 || tag.flags & TAG_AHEAD || sectors_touched(within, length) & ~tag.valid)
-                return false;
-            versioned_copy(buffer, bytes, length);
-            *frame = at;
-            return is_unchanged(&arena->descriptors[at].version, version);
-        }
-        at = index_next(arena, at);
+        if (!source.windows)
+            __builtin_prefetch(arena_frame(source.arena, frame) + offset % FRAME_BYTES);
+        *seen = look_at(source, frame);
+        if (holds(*seen, page))
+            return frame;
+        frame = seen->next;
     }
-    if (!is_surely_zero(arena, page))
-        return false;
-    memset(buffer, 0, length);
-    *frame = NO_FRAME;
-    return true;
+    return NO_FRAME;
+}
+
+/*
+ * Pages that came in together lie in adjacent frames, and a live descriptor is as true as the index, so the next frame
+ * is tried without a lookup. Never in the next page of descriptors: that may be a hole, which a look would allocate.
+ */
+FOR_EACH_MAPPING uint32_t extend_run(struct source source, uint32_t first, uint64_t page, uint64_t bytes,
+                                     uint64_t *versions)
+{
+    uint32_t span = source.windows ? MIN(source.windows->span_frames, DESCRIPTORS_PER_PAGE) : DESCRIPTORS_PER_PAGE;
+    uint32_t most = MIN(MIN(READER_RUN_FRAMES, span - (first & (span - 1))), source.arena->capacity_frames - first);
+    uint32_t count = 1;
+    for (; count < most && count * FRAME_BYTES < bytes; count++) {
+        struct sighting seen = look_at(source, first + count);
+        uint32_t wanted_bytes = (uint32_t)MIN(bytes - count * FRAME_BYTES, FRAME_BYTES);
+        if (!holds(seen, page + count) || !is_readable(seen, sectors_touched(0, wanted_bytes)))
+            break;
+        versions[count] = seen.version;
+    }
+    return count;
+}
+
+/* Starts to fetch what the page's lookup will need, to arrive during the copy before it. */
+static void expect_page(const struct arena *arena, uint64_t page)
+{
+    uint32_t frame = index_first(arena, page);
+    if (frame >= arena->capacity_frames)
+        return;
+    __builtin_prefetch(&arena->descriptors[frame]);
+    __builtin_prefetch(arena_frame(arena, frame));
+}
+
+FOR_EACH_MAPPING uint32_t count_unchanged(struct source source, struct frame_run run, const uint64_t *versions)
+{
+    for (uint32_t at = 0; at < run.count; at++) {
+        const struct descriptor *descriptor = descriptor_of(source, run.first + at);
+        if ((source.windows && !descriptor) || !is_unchanged(&descriptor->version, versions[at]))
+            return at;
+    }
+    return run.count;
+}
+
+FOR_EACH_MAPPING size_t copy_run(struct source source, uint64_t offset, size_t length, void *buffer,
+                                 struct frame_run *run)
+{
+    const struct arena *arena = source.arena;
+    uint64_t page = offset / FRAME_BYTES, versions[READER_RUN_FRAMES];
+    uint32_t within = offset % FRAME_BYTES, first_bytes = (uint32_t)MIN(length, FRAME_BYTES - within);
+    struct sighting seen;
+    struct frame_run found = {find_frame(source, offset, &seen), 1};
+    *run = (struct frame_run){0};
+    if (found.first == NO_FRAME) {
+        if (!is_surely_zero(source, page))
+            return 0;
+        memset(buffer, 0, first_bytes);
+        return first_bytes;
+    }
+    if (!is_readable(seen, sectors_touched(within, first_bytes)))
+        return 0;
+    versions[0] = seen.version;
+    if (length > first_bytes)
+        found.count = extend_run(source, found.first, page, (uint64_t)within + length, versions);
+
+    size_t bytes = MIN(length, found.count * FRAME_BYTES - within);
+    uint64_t at = (uint64_t)found.first * FRAME_BYTES + within;
+    const void *from =
+        source.windows ? source.windows->reach_frames(source.windows, arena->frames_at + at, bytes) : arena->frames + at;
+    if (source.windows && !from)
+        return 0;
+    if (!source.windows && bytes < length)
+        expect_page(arena, page + found.count);
+    versioned_copy(buffer, from, bytes);
+
+    *run = (struct frame_run){found.first, count_unchanged(source, found, versions)};
+    return run->count ? MIN(bytes, run->count * FRAME_BYTES - within) : 0;
+}
+
+size_t reader_copy(const struct arena *arena, uint64_t offset, size_t length, void *buffer, struct frame_run *run)
+{
+    return copy_run((struct source){arena, NULL}, offset, length, buffer, run);
+}
+
+size_t reader_copy_through(const struct arena *arena, struct reader_windows *windows, uint64_t offset, size_t length,
+                           void *buffer, struct frame_run *run)
+{
+    return copy_run((struct source){arena, windows}, offset, length, buffer, run);
 }

@@ -3,8 +3,29 @@
 
 #include "cache/arena.h"
 
+/* A longer run spreads the cost of a lookup further, and loses more work to a writer that disturbs it. */
+enum { READER_RUN_FRAMES = 32 };
+
+/* Where the bytes came from. The zeroes of a page that was never written have no frames. */
+struct frame_run {
+    uint32_t first, count;
+};
+
 /*
- * Copies part of one page. Returns false if only the disk can answer, and `buffer` then holds anything. On success
- * `frame` is where the bytes came from, or NO_FRAME for the zeroes of a page that was never written.
+ * Copies the start of the range, which is not empty, as far as its pages lie in adjacent frames. Returns how many bytes
+ * that was, or 0 if only the disk can answer. The rest of `buffer` then holds anything.
  */
-bool reader_copy(const struct arena *arena, uint64_t offset, uint32_t length, void *buffer, uint32_t *frame);
+size_t reader_copy(const struct arena *arena, uint64_t offset, size_t length, void *buffer, struct frame_run *run);
+
+/*
+ * For a reader that has mapped only the arena's header. Both functions take an offset in the arena's file, and return
+ * its address, which lasts until the next call of either; or NULL if it cannot be mapped.
+ */
+struct reader_windows {
+    const void *(*reach_table)(struct reader_windows *windows, uint64_t at);
+    const void *(*reach_frames)(struct reader_windows *windows, uint64_t at, size_t length);
+    uint32_t span_frames; /* a run does not cross a multiple of this power of two */
+};
+
+size_t reader_copy_through(const struct arena *arena, struct reader_windows *windows, uint64_t offset, size_t length,
+                           void *buffer, struct frame_run *run);

@@ -154,6 +154,15 @@ void disk_expect_reads(struct disk *disk, const uint64_t *offsets, size_t count)
 /* Releases every frame, and sets both counts to 0. */
 void disk_unpin(struct disk *disk, struct disk_pins *pins);
 
+/* For readers in other processes, which map the arena themselves. */
+struct reference_map;
+
+/* Counts the uses and hits that the map (cache/references.h) holds, which may be anything, and clears them. */
+void disk_fold_references(struct disk *disk, struct reference_map *map);
+
+/* Gives back, soon, any holes that such readers have allocated by touching them. It is cheap when there are none. */
+void disk_sweep_holes(struct disk *disk);
+
 struct device_stats {
     uint64_t in_flight_bytes, window_bytes;
     uint64_t bytes_per_second, latency_ns; /* measured on writes; 0 until then */

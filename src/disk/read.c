@@ -12,11 +12,11 @@ void read_unlocked(struct disk *disk, struct disk_request *request)
     while (!request_is_through(request)) {
         struct piece piece = request_piece(request);
         void *to = request_bytes(request, piece.length);
-        uint32_t frame;
-        if (!to || !reader_copy(&disk->cache.arena, piece.page * FRAME_BYTES + piece.within, piece.length, to, &frame))
+        struct frame_run run;
+        if (!to || !reader_copy(&disk->cache.arena, piece.page * FRAME_BYTES + piece.within, piece.length, to, &run))
             break;
-        if (frame != NO_FRAME)
-            cache_touch(&disk->cache, frame, piece.page);
+        if (run.count)
+            cache_touch(&disk->cache, run.first, piece.page);
         request->progress.done_bytes += piece.length;
     }
     if (request->progress.done_bytes)

@@ -1,4 +1,4 @@
-server_needs = [engine, export_nbd, dependency('jansson'), dependency('libsystemd')]
+server_needs = [engine, export_direct, export_nbd, dependency('jansson'), dependency('libsystemd')]
 server_library = static_library('server',
   files(
     'background.c',
@@ -15,6 +15,7 @@ server_library = static_library('server',
     'stop.c',
     'syncer.c',
     'uri.c',
+    'way_direct.c',
     'way_nbd.c',
     'ways.c',
     'worker.c',

@@ -89,3 +89,4 @@ struct way_in_ops {
 };
 
 extern const struct way_in_ops way_nbd;
+extern const struct way_in_ops way_direct;

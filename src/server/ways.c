@@ -6,6 +6,7 @@
 
 static const struct way_in_ops *const table[] = {
     &way_nbd,
+    &way_direct,
 };
 
 _Static_assert(COUNT_OF(table) <= WAYS_MAX, "every way in has a place");

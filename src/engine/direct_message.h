@@ -1,0 +1,84 @@
+/*
+ * What libweir and a server say to each other, on the Unix socket NAME.direct in the run folder.
+ *
+ * The server greets each connection and passes it two descriptors: its *mailbox*, a sealed memfd that is the
+ * connection's alone, and the disk's arena, read-only. The client then sends one request at a time and awaits its reply.
+ * Data lies in the mailbox, so every message has a fixed size. Numbers are in the machine's byte order.
+ *
+ * None of this depends on the arena's format, so a client that cannot read the arena can still use the socket.
+ */
+#pragma once
+
+#include "cache/references.h"
+#include "disk/disk.h"
+
+#define DIRECT_SUFFIX ".direct"
+#define DIRECT_MAGIC UINT64_C(0x5249445f52494557) /* "WEIR_DIR" */
+
+enum {
+    DIRECT_PROTOCOL = 1,
+    /* More saves round trips on long writes; the server may hold this much for every connection. */
+    DIRECT_DATA_BYTES = 128 * KIB,
+    DIRECT_REFERENCES_BYTES = 64 * KIB, /* whole pages on any kernel */
+};
+
+enum { DIRECT_MAILBOX_FD, DIRECT_ARENA_FD, DIRECT_FDS };
+
+enum { DIRECT_READ_ONLY = 1, DIRECT_EVICTS = 2 };
+
+struct direct_greeting {
+    uint64_t magic;
+    uint32_t protocol;
+    int32_t error; /* a negative errno if the client is turned away */
+    uint64_t size_bytes;
+    uint64_t identity; /* the same under every worker of a disk, and different for the next disk of that name */
+    uint64_t flags;
+};
+
+enum direct_op {
+    DIRECT_READ = 1,
+    DIRECT_WRITE,
+    DIRECT_ZERO,
+    DIRECT_TRIM,
+    DIRECT_FLUSH,
+    DIRECT_SYNC,
+    DIRECT_STATS,
+    DIRECT_WATCH, /* the client reads the arena, and reports its use in this connection's mailbox */
+};
+
+struct direct_request {
+    uint64_t op, offset, length;
+};
+
+struct direct_reply {
+    int64_t error;
+};
+
+struct direct_stats {
+    uint64_t memory_bytes, resident_bytes, dirty_bytes, in_flight_bytes, oldest_dirty_ns;
+    uint64_t hit_bytes, miss_bytes, written_bytes;
+};
+
+struct direct_mailbox {
+    union {
+        struct reference_map references;
+        char reference_pages[DIRECT_REFERENCES_BYTES];
+    };
+    union {
+        char data[DIRECT_DATA_BYTES];
+        struct direct_stats stats;
+    };
+};
+
+_Static_assert(offsetof(struct direct_mailbox, data) == DIRECT_REFERENCES_BYTES, "the reference map must fit");
+
+/* For the requests from DIRECT_READ to DIRECT_SYNC. */
+enum disk_op direct_disk_op(enum direct_op op);
+
+struct direct_stats direct_stats_of(struct disk *disk);
+
+/* Never waits. The descriptors end at the first that is negative. */
+int direct_send_greeting(int socket_fd, const struct direct_greeting *greeting, const int fds[DIRECT_FDS]);
+
+/* Whatever it returns, the caller closes those of the descriptors that are not -1. */
+int direct_receive_greeting(int socket_fd, struct direct_greeting *greeting, int fds[DIRECT_FDS]);

@@ -1,0 +1,7 @@
+export_direct_library = static_library('export_direct',
+  files(
+    'connection.c',
+    'server.c',
+  ),
+  c_args: strict_warnings, dependencies: engine)
+export_direct = declare_dependency(link_with: export_direct_library, dependencies: engine)

@@ -1,0 +1,176 @@
+#include "library/channels.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* A request that has outlived this many workers is taken to be what kills them. */
+enum { MAX_ATTEMPTS = 16 };
+
+static void disconnect(struct channel *channel)
+{
+    if (!channel->mailbox)
+        return;
+    munmap(channel->mailbox, sizeof *channel->mailbox);
+    close(channel->fd);
+    channel->mailbox = NULL;
+}
+
+/* Waits for a worker, if the keeper is between two. -ECONNRESET means that one died meanwhile. */
+static int connect_channel(const char *path, struct channel *channel, struct direct_greeting *greeting, int *arena_fd)
+{
+    int fd;
+    while ((fd = listener_connect_unix(path, 0)) == -EINTR)
+        continue;
+    if (fd < 0)
+        return fd == -ECONNREFUSED ? -ENOENT : fd;
+
+    int fds[DIRECT_FDS];
+    int error = direct_receive_greeting(fd, greeting, fds);
+    if (!error) {
+        void *mailbox =
+            mmap(NULL, sizeof *channel->mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fds[DIRECT_MAILBOX_FD], 0);
+        error = mailbox == MAP_FAILED ? -errno : 0;
+        channel->mailbox = error ? NULL : mailbox;
+        channel->fd = fd;
+    }
+    if (!error && arena_fd) {
+        *arena_fd = fds[DIRECT_ARENA_FD];
+        fds[DIRECT_ARENA_FD] = -1;
+    }
+    for (int at = 0; at < DIRECT_FDS; at++)
+        if (fds[at] >= 0)
+            close(fds[at]);
+    if (error)
+        close(fd);
+    return error;
+}
+
+/* The path is made absolute, since the program may change its directory before it next connects. */
+static int find_socket(const char *disk_name, struct run_path *path)
+{
+    struct run_folder folder;
+    struct failure ignored;
+    if (!disk_name_is_valid(disk_name))
+        return -EINVAL;
+    int error = run_folder_find(&folder, false, &ignored);
+    if (error)
+        return error;
+    return realpath(run_folder_path(&folder, disk_name, DIRECT_SUFFIX).text, path->text) ? 0 : -errno;
+}
+
+int channels_open(struct channels *channels, const char *disk_name, int *arena_fd)
+{
+    pthread_mutex_init(&channels->lock, NULL);
+    pthread_cond_init(&channels->turn, NULL);
+    channels->limit = CHANNELS_MAX;
+    *arena_fd = -1;
+    int error = find_socket(disk_name, &channels->path);
+    if (error)
+        return error;
+    error = -ECONNRESET;
+    for (int attempts = 0; error == -ECONNRESET && attempts < MAX_ATTEMPTS; attempts++)
+        error = connect_channel(channels->path.text, &channels->all[0], &channels->greeting, arena_fd);
+    return error;
+}
+
+void channels_close(struct channels *channels)
+{
+    for (unsigned at = 0; at < CHANNELS_MAX; at++)
+        disconnect(&channels->all[at]);
+    pthread_cond_destroy(&channels->turn);
+    pthread_mutex_destroy(&channels->lock);
+}
+
+static int reconnect(struct channels *channels, struct channel *channel)
+{
+    struct direct_greeting greeting = {0};
+    int error = connect_channel(channels->path.text, channel, &greeting, NULL);
+    if (error == -ENOENT || (!error && greeting.identity != channels->greeting.identity)) {
+        disconnect(channel);
+        atomic_store(&channels->has_stopped, true);
+        return -ESHUTDOWN;
+    }
+    return error;
+}
+
+static struct channel *find_idle(struct channels *channels)
+{
+    for (unsigned at = 0; at < channels->limit; at++)
+        if (!channels->all[at].is_busy)
+            return &channels->all[at];
+    return NULL;
+}
+
+static struct channel *take(struct channels *channels)
+{
+    pthread_mutex_lock(&channels->lock);
+    struct channel *channel;
+    while (!(channel = find_idle(channels)))
+        pthread_cond_wait(&channels->turn, &channels->lock);
+    channel->is_busy = true;
+    pthread_mutex_unlock(&channels->lock);
+    return channel;
+}
+
+/* One that could not be opened is given up, with those after it, as long as an earlier one is there to wait for. */
+static bool give_back(struct channels *channels, struct channel *channel, bool is_unobtainable)
+{
+    unsigned index = (unsigned)(channel - channels->all);
+    bool is_given_up = is_unobtainable && index > 0;
+    pthread_mutex_lock(&channels->lock);
+    channel->is_busy = false;
+    if (is_given_up)
+        channels->limit = MIN(channels->limit, index);
+    pthread_cond_signal(&channels->turn);
+    pthread_mutex_unlock(&channels->lock);
+    return is_given_up;
+}
+
+/* Returns false if the connection was lost. Messages are so small that the kernel never splits one. */
+static bool exchange(struct channel *channel, const struct channel_call *call, int *error)
+{
+    size_t length = (size_t)call->request.length;
+    if (call->from)
+        memcpy(channel->mailbox->data, call->from, length);
+    struct direct_reply reply;
+    if (TEMP_FAILURE_RETRY(send(channel->fd, &call->request, sizeof call->request, MSG_NOSIGNAL)) < 0 ||
+        TEMP_FAILURE_RETRY(recv(channel->fd, &reply, sizeof reply, 0)) != sizeof reply) {
+        disconnect(channel);
+        return false;
+    }
+    *error = (int)reply.error;
+    if (!*error && call->to)
+        memcpy(call->to, channel->mailbox->data, length);
+    /* An old size of 0 maps the same pages a second time. Other threads see either map, and never a gap. */
+    if (!*error && call->references &&
+        mremap(channel->mailbox, 0, DIRECT_REFERENCES_BYTES, MREMAP_MAYMOVE | MREMAP_FIXED, call->references) ==
+            MAP_FAILED)
+        *error = -errno;
+    return true;
+}
+
+static int call_through(struct channels *channels, struct channel *channel, const struct channel_call *call)
+{
+    for (int attempts = 0; attempts < MAX_ATTEMPTS; attempts++) {
+        if (atomic_load(&channels->has_stopped))
+            return -ESHUTDOWN;
+        int error = channel->mailbox ? 0 : reconnect(channels, channel);
+        if (error ? error != -ECONNRESET : exchange(channel, call, &error))
+            return error;
+    }
+    return -EIO;
+}
+
+int channels_call(struct channels *channels, const struct channel_call *call)
+{
+    for (;;) {
+        struct channel *channel = take(channels);
+        int error = call_through(channels, channel, call);
+        bool is_unobtainable = !channel->mailbox && (error == -EUSERS || error == -EMFILE || error == -ENOMEM);
+        if (!give_back(channels, channel, is_unobtainable))
+            return error;
+    }
+}

@@ -1,0 +1,216 @@
+/* weir_open: the engine inside the caller's process. */
+#include "engine/engine.h"
+#include "library/handle.h"
+
+#include <errno.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+/* How long weir_close waits for I/O that is stuck in the kernel. */
+enum { HALT_PATIENCE_SECONDS = 10 };
+
+/* Apart from the handle, so that it can outlive one whose store is stuck. */
+struct machinery {
+    struct settings settings;
+    struct backing backing;
+    struct engine engine;
+};
+
+struct embedded {
+    struct weir_disk handle;
+    struct disk *disk;
+    struct machinery *machinery;
+};
+
+struct waiter {
+    struct disk_request request;
+    sem_t ended;
+};
+
+static void wake_waiter(struct disk_request *request)
+{
+    sem_post(&CONTAINER_OF(request, struct waiter, request)->ended);
+}
+
+static int perform(struct weir_disk *handle, struct direct_request request, const void *bytes)
+{
+    const struct iovec segment = {(void *)bytes, (size_t)request.length};
+    struct waiter waiter;
+    waiter.request = (struct disk_request){
+        .op = direct_disk_op((enum direct_op)request.op),
+        .offset = request.offset,
+        .length = request.length,
+        .segments = &segment,
+        .done = wake_waiter,
+    };
+    sem_init(&waiter.ended, 0, 0);
+    int cancellation = cancellation_defer();
+    if (!disk_submit(CONTAINER_OF(handle, struct embedded, handle)->disk, &waiter.request))
+        (void)TEMP_FAILURE_RETRY(sem_wait(&waiter.ended));
+    cancellation_restore(cancellation);
+    sem_destroy(&waiter.ended);
+    return waiter.request.error;
+}
+
+static int read_embedded(struct weir_disk *handle, void *buffer, size_t length, uint64_t offset)
+{
+    return perform(handle, (struct direct_request){DIRECT_READ, offset, length}, buffer);
+}
+
+static int get_embedded_stats(struct weir_disk *handle, struct direct_stats *of_disk, struct weir_stats *stats)
+{
+    *of_disk = direct_stats_of(CONTAINER_OF(handle, struct embedded, handle)->disk);
+    stats->mapping = WEIR_MAP_DIRECT;
+    return 0;
+}
+
+static int dismantle(struct machinery *machinery, bool undo)
+{
+    if (!engine_halt(&machinery->engine, HALT_PATIENCE_SECONDS))
+        return -ETIMEDOUT;
+    engine_destroy(&machinery->engine);
+    backing_release(&machinery->backing, undo);
+    settings_free(&machinery->settings);
+    free(machinery);
+    return 0;
+}
+
+static int close_embedded(struct weir_disk *handle)
+{
+    int sync_error = perform(handle, (struct direct_request){.op = DIRECT_SYNC}, NULL);
+    int halt_error = dismantle(CONTAINER_OF(handle, struct embedded, handle)->machinery, false);
+    return sync_error ? sync_error : halt_error;
+}
+
+static const struct handle_ops embedded_ops = {read_embedded, perform, get_embedded_stats, close_embedded};
+
+/* Takes the option at *next, with its value if that is the next argument. */
+static int take_option(struct settings *settings, const char *const **next, struct failure *failure)
+{
+    const char *word = *(*next)++, *name = word + 2, *end = strchrnul(name, '=');
+    const struct setting *setting = settings_table;
+    while (setting->name && (strncmp(setting->name, name, (size_t)(end - name)) || setting->name[end - name]))
+        setting++;
+    if (!setting->name)
+        return fail(failure, EINVAL, "\"%.200s\" is not an option; see \"weir serve --help\"", word);
+    if (setting->needs_server)
+        return fail(failure, EINVAL,
+                    "--%s is not for an embedded disk; run \"weir serve\" with it, and use weir_connect", setting->name);
+    if (!*end && setting->value_name && !**next)
+        return fail(failure, EINVAL, "--%s needs a value: %s", setting->name, setting->value_name);
+    const char *value = *end ? end + 1 : setting->value_name ? *(*next)++ : "true";
+    return settings_set(settings, setting->name, value, failure);
+}
+
+static int read_settings(struct settings *settings, const char *const *next, struct failure *failure)
+{
+    int error = settings_add_disk(settings, failure);
+    for (bool only_stores = false; !error && *next;) {
+        if (only_stores || **next != '-') {
+            error = settings_set(settings, "store", *next++, failure);
+        } else if (strcmp(*next, "--") == 0) {
+            only_stores = true;
+            next++;
+        } else if ((*next)[1] == '-') {
+            error = take_option(settings, &next, failure);
+        } else {
+            error = fail(failure, EINVAL, "\"%.200s\" is not an option; see \"weir serve --help\"", *next);
+        }
+    }
+    return error ? error : settings_finish(settings, failure);
+}
+
+struct opening {
+    const char *const *arguments;
+    struct embedded *embedded;
+    struct failure failure;
+    int error;
+};
+
+static int assemble(struct machinery *machinery, const char *const *arguments, struct failure *failure)
+{
+    struct settings *settings = &machinery->settings;
+    machinery->backing.arena_fd = -1;
+    int error = read_settings(settings, arguments, failure);
+    if (error)
+        return error;
+    const struct disk_settings *disk = &settings->disks[0];
+    error = backing_take(&machinery->backing, disk, settings->memory_bytes, failure);
+    if (!error)
+        error = engine_create(&machinery->engine, settings, failure);
+    if (!error)
+        error = engine_add_disk(&machinery->engine, disk->name ? disk->name : "embedded", &machinery->backing, NULL,
+                                failure);
+    return error;
+}
+
+static void *run_opening(void *argument)
+{
+    struct opening *opening = argument;
+    struct embedded *embedded = opening->embedded;
+    embedded->machinery = calloc(1, sizeof *embedded->machinery);
+    if (!embedded->machinery) {
+        opening->error = fail_out_of_memory(&opening->failure);
+        return NULL;
+    }
+    opening->error = assemble(embedded->machinery, opening->arguments, &opening->failure);
+    if (opening->error) {
+        (void)dismantle(embedded->machinery, true);
+        return NULL;
+    }
+    embedded->disk = embedded->machinery->engine.homes[0].disk;
+    embedded->handle.size_bytes = disk_size(embedded->disk);
+    embedded->handle.read_only = disk_is_read_only(embedded->disk);
+    return NULL;
+}
+
+/*
+ * On a thread with every signal blocked. The engine's threads inherit that, and a SIGPIPE or SIGXFSZ that the opening
+ * raises ends with the thread instead of reaching the program.
+ */
+static int open_apart(struct opening *opening)
+{
+    sigset_t all, callers;
+    pthread_t thread;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    int code = pthread_create(&thread, NULL, run_opening, opening);
+    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    if (code)
+        return fail(&opening->failure, code, "cannot start a thread: %s", strerror(code));
+    int cancellation = cancellation_defer();
+    pthread_join(thread, NULL);
+    cancellation_restore(cancellation);
+    return opening->error;
+}
+
+static int open_embedded(struct opening *opening, struct weir_disk **disk)
+{
+    if (disk)
+        *disk = NULL;
+    if (!disk || !opening->arguments)
+        return fail(&opening->failure, EINVAL, "weir_open needs a list of arguments, and a place for the handle");
+    opening->embedded = handle_allocate(sizeof *opening->embedded, &embedded_ops);
+    if (!opening->embedded)
+        return fail_out_of_memory(&opening->failure);
+    int error = open_apart(opening);
+    if (error)
+        handle_free(&opening->embedded->handle);
+    else
+        *disk = &opening->embedded->handle;
+    return error;
+}
+
+_Static_assert(sizeof(struct failure) <= WEIR_MESSAGE_BYTES, "the header promises room for any message");
+
+int weir_open(const char *const *arguments, struct weir_disk **disk, char *message, size_t message_bytes)
+{
+    struct opening opening = {.arguments = arguments};
+    int error = open_embedded(&opening, disk);
+    if (message)
+        (void)snprintf(message, message_bytes, "%s", error ? opening.failure.text : "");
+    return error;
+}

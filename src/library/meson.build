@@ -1,0 +1,27 @@
+public_include = include_directories('../../include')
+
+library_library = static_library('library',
+  files(
+    'calls.c',
+    'channels.c',
+    'client.c',
+    'embedded.c',
+    'lanes.c',
+    'windows.c',
+  ),
+  c_args: strict_warnings, include_directories: public_include, dependencies: engine)
+library = declare_dependency(link_with: library_library, include_directories: public_include, dependencies: engine)
+
+libweir_shared = shared_library('weir',
+  link_whole: library_library, dependencies: engine, version: meson.project_version(), install: true,
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'weir.map', link_depends: 'weir.map')
+libweir = declare_dependency(link_with: libweir_shared, include_directories: public_include, dependencies: threads)
+
+custom_target('libweir.a',
+  input: [library_library, engine_library, disk_library, writeback_library, cache_library, store_library, base_library],
+  output: 'libweir.a', command: [find_program('archive'), '@OUTPUT@', '@INPUT@', '--', cc.cmd_array()],
+  install: true, install_dir: get_option('libdir'))
+
+install_headers('../../include/weir.h')
+import('pkgconfig').generate(libweir_shared,
+  name: 'weir', description: 'Memory disks and a paced write-back cache, with cached reads at the speed of memcpy')

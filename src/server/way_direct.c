@@ -1,0 +1,85 @@
+/* libweir's clients as a way in. The keeper holds each disk's socket and its lease; clients reconnect by themselves. */
+#include "cache/lease.h"
+#include "engine/direct_message.h"
+#include "export/direct/server.h"
+#include "server/way_in.h"
+
+#include <stdlib.h>
+
+struct direct_disk {
+    struct listener listener;
+    struct arena lease;
+    struct direct_server *server; /* only in a worker's copy */
+};
+
+static int take_direct(struct way_in *way, struct failure *failure)
+{
+    const struct holdings *holdings = way->holdings;
+    struct direct_disk *disks = way->held = calloc(holdings->disk_count, sizeof *disks);
+    if (!disks)
+        return fail_out_of_memory(failure);
+    for (unsigned i = 0; i < holdings->disk_count; i++)
+        disks[i].listener.fd = -1;
+
+    int error = 0;
+    for (unsigned i = 0; i < holdings->disk_count && !error; i++) {
+        struct run_path path = run_folder_path(&holdings->folder, holdings->disks[i].claim.name.text, DIRECT_SUFFIX);
+        error = lease_take(&disks[i].lease, holdings->disks[i].backing.arena_fd, failure);
+        if (!error)
+            error = listener_open_unix(&disks[i].listener, &holdings->folder, path.text, failure);
+    }
+    return error;
+}
+
+static int open_direct(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
+{
+    struct direct_disk *disks = way->held;
+    int error = 0;
+    for (unsigned i = 0; i < way->holdings->disk_count && !error; i++) {
+        const struct home *home = &worker->engine->homes[i];
+        const struct direct_server_config config = {
+            .disk = home->disk,
+            .arena_fd = way->holdings->disks[i].backing.arena_fd,
+            .listening_fd = disks[i].listener.fd,
+            .evicts = home->store_count > 0,
+            .loops = worker->engine->loops,
+            .loop_count = worker->engine->loop_count,
+        };
+        error = direct_server_create(&config, &disks[i].server, failure);
+    }
+    return error;
+}
+
+static void describe_direct(const struct way_in *way, unsigned disk_index, json_t *status)
+{
+    const struct direct_disk *disks = way->held;
+    json_object_set_new(status, "library_connections",
+                        json_integer(direct_server_connection_count(disks[disk_index].server)));
+}
+
+static void close_direct(struct way_in *way)
+{
+    struct direct_disk *disks = way->held;
+    for (unsigned i = 0; i < way->holdings->disk_count && disks[i].server; i++) {
+        direct_server_destroy(disks[i].server);
+        disks[i].server = NULL;
+    }
+}
+
+static void release_direct(struct way_in *way)
+{
+    struct direct_disk *disks = way->held;
+    for (unsigned i = 0; disks && i < way->holdings->disk_count; i++) {
+        lease_release(&disks[i].lease);
+        listener_close(&disks[i].listener);
+    }
+    free(disks);
+}
+
+const struct way_in_ops way_direct = {
+    .take = take_direct,
+    .open = open_direct,
+    .describe = describe_direct,
+    .close = close_direct,
+    .release = release_direct,
+};
