@@ -87,16 +87,24 @@ static int close_embedded(struct weir_disk *handle)
 
 static const struct handle_ops embedded_ops = {read_embedded, perform, get_embedded_stats, close_embedded};
 
+static bool needs_server(const struct setting *setting)
+{
+    if (setting->scope == SETTING_SERVER)
+        return strcmp(setting->name, "memory") != 0;
+    return strcmp(setting->name, "vhost-user") == 0;
+}
+
 /* Takes the option at *next, with its value if that is the next argument. */
 static int take_option(struct settings *settings, const char *const **next, struct failure *failure)
 {
-    const char *word = *(*next)++, *name = word + 2, *end = strchrnul(name, '=');
-    const struct setting *setting = settings_table;
-    while (setting->name && (strncmp(setting->name, name, (size_t)(end - name)) || setting->name[end - name]))
-        setting++;
-    if (!setting->name)
+    const char *word = *(*next)++, *end = strchrnul(word, '=');
+    char name[64] = "";
+    if (word[1] == '-')
+        (void)snprintf(name, sizeof name, "%.*s", (int)MIN(end - word - 2, (ptrdiff_t)sizeof name), word + 2);
+    const struct setting *setting = settings_find(name);
+    if (!setting)
         return fail(failure, EINVAL, "\"%.200s\" is not an option; see \"weir serve --help\"", word);
-    if (setting->needs_server)
+    if (needs_server(setting))
         return fail(failure, EINVAL,
                     "--%s is not for an embedded disk; run \"weir serve\" with it, and use weir_connect", setting->name);
     if (!*end && setting->value_name && !**next)
@@ -114,10 +122,8 @@ static int read_settings(struct settings *settings, const char *const *next, str
         } else if (strcmp(*next, "--") == 0) {
             only_stores = true;
             next++;
-        } else if ((*next)[1] == '-') {
-            error = take_option(settings, &next, failure);
         } else {
-            error = fail(failure, EINVAL, "\"%.200s\" is not an option; see \"weir serve --help\"", *next);
+            error = take_option(settings, &next, failure);
         }
     }
     return error ? error : settings_finish(settings, failure);
@@ -138,7 +144,7 @@ static int assemble(struct machinery *machinery, const char *const *arguments, s
     if (error)
         return error;
     const struct disk_settings *disk = &settings->disks[0];
-    error = backing_take(&machinery->backing, disk, settings->memory_bytes, failure);
+    error = backing_take(&machinery->backing, disk, disk->share.most_bytes, failure);
     if (!error)
         error = engine_create(&machinery->engine, settings, failure);
     if (!error)

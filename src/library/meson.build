@@ -23,5 +23,5 @@ custom_target('libweir.a',
   install: true, install_dir: get_option('libdir'))
 
 install_headers('../../include/weir.h')
-import('pkgconfig').generate(libweir_shared,
+import('pkgconfig').generate(libweir_shared, libraries_private: engine,
   name: 'weir', description: 'Memory disks and a paced write-back cache, with cached reads at the speed of memcpy')
