@@ -211,6 +211,7 @@ const struct setting settings_table[] = {
     {"read-only", NULL, OF_DISK(read_only), parse_switch, "refuse writes"},
     {"socket", "PATH", OF_SERVER(socket_path), parse_socket_path, "default: NAME.nbd in the run folder"},
     {"listen", "HOST:PORT", OF_SERVER(listen_text), parse_listen, "serve on TCP; port 0 takes any free one"},
+    {"vhost-user", "PATH", OF_DISK(vhost_user_path), parse_socket_path, "also serve a virtual machine, on this socket"},
     {"insecure", NULL, OF_SERVER(insecure), parse_switch, "let --listen reach beyond loopback, unprotected"},
     {"config", "FILE", OF_SERVER(config_path), parse_any_path, "serve the disks that this INI file describes"},
     {0},
@@ -262,6 +263,7 @@ void settings_free(struct settings *settings)
     for (unsigned i = 0; i < settings->disk_count; i++) {
         free(settings->disks[i].name);
         free(settings->disks[i].spill_path);
+        free(settings->disks[i].vhost_user_path);
         for (unsigned store = 0; store < settings->disks[i].store_count; store++)
             free(settings->disks[i].stores[store]);
     }

@@ -24,6 +24,7 @@ struct disk_settings {
     uint64_t delay_ns, store_timeout_ns;
     bool wired, read_only;
     char *spill_path;
+    char *vhost_user_path;
     bool preload;
     uint64_t max_rate; /* bytes a second; 0 is no cap */
 

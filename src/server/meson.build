@@ -1,4 +1,4 @@
-server_needs = [engine, export_direct, export_nbd, dependency('jansson'), dependency('libsystemd')]
+server_needs = [engine, export_direct, export_nbd, export_vhost, dependency('jansson'), dependency('libsystemd')]
 server_library = static_library('server',
   files(
     'background.c',
@@ -17,6 +17,7 @@ server_library = static_library('server',
     'uri.c',
     'way_direct.c',
     'way_nbd.c',
+    'way_vhost.c',
     'ways.c',
     'worker.c',
   ),

@@ -89,4 +89,5 @@ struct way_in_ops {
 };
 
 extern const struct way_in_ops way_nbd;
+extern const struct way_in_ops way_vhost;
 extern const struct way_in_ops way_direct;

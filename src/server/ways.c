@@ -6,6 +6,7 @@
 
 static const struct way_in_ops *const table[] = {
     &way_nbd,
+    &way_vhost,
     &way_direct,
 };
 

@@ -1,0 +1,30 @@
+/* What a front end has set up, and what each of its messages does to that. On the control loop's thread. */
+#pragma once
+
+#include "export/vhost/message.h"
+#include "export/vhost/queue.h"
+
+/* The guest's write-cache switch. The in-flight region keeps these numbers from one worker to the next. */
+enum vhost_cache_mode { VHOST_CACHE_UNKNOWN = 0, VHOST_CACHE_WRITE_BACK = 1, VHOST_CACHE_WRITE_THROUGH = 2 };
+
+struct vhost_device {
+    struct vhost_shared shared;
+    struct vhost_inflight inflight;
+    struct vhost_queue queues[VHOST_MAX_QUEUES];
+    uint64_t features, protocol_features;
+    enum vhost_cache_mode cache_mode;
+    bool cache_mode_was_set; /* on this connection */
+};
+
+/*
+ * Acts on a whole message. Returns -EINPROGRESS if queues must drain first: try again when they ask for attention. Any
+ * other error should end the connection. Either way, send the reply if it has a request code.
+ */
+int vhost_device_handle(struct vhost_device *device, struct vhost_message *message, struct vhost_message *reply,
+                        struct failure *failure);
+
+/* Returns whether every queue rests. If not, they will. */
+bool vhost_device_drain(struct vhost_device *device);
+
+/* Forgets the front end. The condition is that of vhost_queue_reset. */
+void vhost_device_reset(struct vhost_device *device);

@@ -1,0 +1,358 @@
+#include "export/vhost/queue.h"
+
+#include "base/clock.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+enum {
+    BATCH_REQUESTS = 8, /* answered together; few enough that the guest refills the ring while the next are served */
+    TURN_BATCHES = 16,  /* then the loop's other work has its turn */
+};
+
+/* A few times what a kick and a wake-up cost. Longer suits slower guests, and wastes more each time one pauses. */
+#define POLL_NS (50 * MICROSECOND_NS)
+#define LOOK_INTERVAL_NS MILLISECOND_NS
+
+struct vhost_slot {
+    struct vhost_block_request request;
+    struct vhost_queue *queue;
+    struct vhost_slot *next_ended;
+    bool busy, for_disk;
+};
+
+void vhost_queue_notify(const atomic_int *notifier)
+{
+    int fd = *notifier;
+    if (fd >= 0)
+        (void)eventfd_write(fd, 1);
+}
+
+int vhost_queue_set_notifier(atomic_int *notifier, int fd)
+{
+    /* The number stays the same, so a queue that is using it meanwhile reaches either the old file or the new. */
+    int copy = *notifier < 0 ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : dup3(fd, *notifier, O_CLOEXEC);
+    if (copy < 0)
+        return -errno;
+    *notifier = copy;
+    return 0;
+}
+
+static void ask_for_attention(struct vhost_queue *queue)
+{
+    loop_post(queue->shared->control_loop, &queue->shared->attention);
+}
+
+static bool is_memory_lost(const struct vhost_queue *queue)
+{
+    return queue->shared->memory.lost;
+}
+
+/* With no place for a status, any answer could pass for success. So the ring takes no more until it is set up anew. */
+static void break_ring(struct vhost_queue *queue, const char *problem)
+{
+    if (queue->broken || is_memory_lost(queue))
+        return;
+    queue->broken = true;
+    queue->unreported = problem;
+    vhost_queue_notify(&queue->error_fd);
+    ask_for_attention(queue);
+}
+
+static void finish(struct vhost_queue *queue, struct vhost_slot *slot)
+{
+    if (!is_memory_lost(queue)) {
+        uint16_t head = (uint16_t)(slot - queue->slots);
+        vhost_ring_put(&queue->ring, head, vhost_block_answer(&slot->request));
+        if (queue->ledger)
+            vhost_ledger_answer(queue->ledger, head);
+    }
+    vhost_block_release(&slot->request);
+    slot->busy = false;
+    queue->busy_count--;
+}
+
+/* Returns whether there was anything to publish. */
+static bool publish(struct vhost_queue *queue)
+{
+    struct vhost_ring *ring = &queue->ring;
+    if (ring->next_used == ring->published_used)
+        return false;
+    if (vhost_ring_publish(ring))
+        vhost_queue_notify(&queue->call_fd);
+    if (queue->ledger)
+        vhost_ledger_settle(queue->ledger, ring->size, ring->next_used);
+    return true;
+}
+
+/* On the disk's home thread. The slot may be gone as soon as it is on the list, but the queue stays. */
+static void request_ended(struct disk_request *request)
+{
+    struct vhost_slot *slot = CONTAINER_OF(request, struct vhost_slot, request.disk);
+    struct vhost_queue *queue = slot->queue;
+    struct vhost_slot *newest = atomic_load(&queue->ended);
+    do
+        slot->next_ended = newest;
+    while (!atomic_compare_exchange_weak(&queue->ended, &newest, slot));
+    loop_post(queue->loop, &queue->turn);
+}
+
+static bool answer_ended(struct vhost_queue *queue)
+{
+    if (!atomic_load(&queue->ended))
+        return false;
+    for (struct vhost_slot *slot = atomic_exchange(&queue->ended, NULL); slot; slot = slot->next_ended)
+        finish(queue, slot);
+    return publish(queue);
+}
+
+/* Returns NULL if the chain breaks the ring. */
+static struct vhost_slot *decode(struct vhost_queue *queue, uint16_t head)
+{
+    struct vhost_chain chain;
+    const char *problem = "a request starts at a descriptor that is in use or does not exist";
+    if (head < queue->ring.size && !queue->slots[head].busy)
+        problem = vhost_ring_read_chain(&queue->ring, &queue->shared->memory, head, &chain);
+    if (!problem && !chain.last_writable)
+        problem = "a request has no place for its status";
+    if (problem) {
+        break_ring(queue, problem);
+        return NULL;
+    }
+    struct vhost_slot *slot = &queue->slots[head];
+    slot->for_disk = vhost_block_decode(&queue->shared->block, &chain, &slot->request);
+    slot->request.disk.done = request_ended;
+    slot->queue = queue;
+    slot->busy = true;
+    queue->busy_count++;
+    return slot;
+}
+
+static void submit(struct vhost_queue *queue, struct vhost_slot *slot)
+{
+    if (!slot->for_disk || is_memory_lost(queue) || disk_submit(queue->shared->block.disk, &slot->request.disk))
+        finish(queue, slot);
+}
+
+/* Returns whether there were any requests. */
+static bool serve_batch(struct vhost_queue *queue)
+{
+    if (queue->broken || is_memory_lost(queue))
+        return false;
+    uint16_t waiting = vhost_ring_waiting(&queue->ring);
+    if (waiting > queue->ring.size) {
+        break_ring(queue, "it offers more requests than it can hold");
+        return false;
+    }
+    struct vhost_slot *batch[BATCH_REQUESTS];
+    uint64_t read_offsets[BATCH_REQUESTS];
+    size_t count = 0, read_count = 0;
+    while (count < waiting && count < BATCH_REQUESTS) {
+        uint16_t head = vhost_ring_take(&queue->ring);
+        struct vhost_slot *slot = decode(queue, head);
+        if (!slot)
+            break;
+        if (queue->ledger && !is_memory_lost(queue))
+            vhost_ledger_take(queue->ledger, head, queue->next_order++);
+        if (slot->for_disk && slot->request.disk.op == DISK_READ)
+            read_offsets[read_count++] = slot->request.disk.offset;
+        batch[count++] = slot;
+    }
+    if (read_count > 1)
+        disk_expect_reads(queue->shared->block.disk, read_offsets, read_count);
+    for (size_t i = 0; i < count; i++)
+        submit(queue, batch[i]);
+    publish(queue);
+    return count;
+}
+
+/* Does again whatever an earlier worker took and did not answer. The front end's own idea of the base predates those.
+ */
+static void recover(struct vhost_queue *queue)
+{
+    struct vhost_ring *ring = &queue->ring;
+    ring->next_used = ring->published_used = vhost_ring_used_index(ring);
+    struct vhost_taken unanswered[VHOST_MAX_RING_SIZE];
+    int count = queue->ledger ? vhost_ledger_recover(queue->ledger, ring->size, ring->next_used, unanswered) : -1;
+    if (count >= 0)
+        ring->next_available = (uint16_t)(ring->next_used + count);
+    for (int i = 0; i < count && !queue->broken; i++) {
+        queue->next_order = unanswered[i].order + 1;
+        struct vhost_slot *slot = decode(queue, unanswered[i].head);
+        if (slot)
+            submit(queue, slot);
+    }
+    publish(queue);
+    vhost_queue_notify(&queue->call_fd); /* it may have died between an answer and its interrupt */
+    queue->recovered = true;
+}
+
+static void watch(struct vhost_queue *queue)
+{
+    queue->watching = true;
+    if (queue->kick.fd >= 0 && loop_add(queue->loop, &queue->kick, EPOLLIN) < 0)
+        break_ring(queue, "its kick descriptor cannot be watched");
+}
+
+static void unwatch(struct vhost_queue *queue)
+{
+    if (queue->watching && queue->kick.fd >= 0)
+        loop_remove(queue->loop, &queue->kick);
+    loop_set_timer(queue->loop, &queue->look, NEVER_NS);
+    queue->watching = false;
+}
+
+/* Polls only if the last pause was short enough for that to have helped, so a quiet guest costs nothing. */
+static void await_work(struct vhost_queue *queue)
+{
+    uint64_t now_ns = clock_now_ns();
+    if (!queue->idle_since_ns)
+        queue->idle_since_ns = now_ns;
+    if (queue->polling_pays && now_ns - queue->idle_since_ns < POLL_NS) {
+        sched_yield(); /* the guest may be waiting for this very CPU */
+        loop_post(queue->loop, &queue->turn);
+        return;
+    }
+    vhost_ring_ask_for_kicks(&queue->ring);
+    if (vhost_ring_waiting(&queue->ring))
+        loop_post(queue->loop, &queue->turn);
+    else if (queue->kick.fd < 0)
+        loop_set_timer(queue->loop, &queue->look, now_ns + LOOK_INTERVAL_NS);
+}
+
+static void serve(struct vhost_queue *queue)
+{
+    if (answer_ended(queue))
+        queue->idle_since_ns = 0;
+    if (queue->idle_since_ns && vhost_ring_waiting(&queue->ring)) {
+        queue->polling_pays = clock_now_ns() - queue->idle_since_ns < POLL_NS;
+        queue->idle_since_ns = 0;
+        vhost_ring_decline_kicks(&queue->ring);
+    }
+    int batches = 0;
+    while (batches < TURN_BATCHES && serve_batch(queue))
+        batches++;
+    if (batches == TURN_BATCHES)
+        loop_post(queue->loop, &queue->turn);
+    else if (!queue->broken && !is_memory_lost(queue))
+        await_work(queue);
+    if (is_memory_lost(queue))
+        ask_for_attention(queue);
+}
+
+static void take_turn(struct loop_task *task)
+{
+    struct vhost_queue *queue = CONTAINER_OF(task, struct vhost_queue, turn);
+    enum vhost_queue_state state = queue->state;
+    if (state == VHOST_QUEUE_RESTING)
+        return;
+    if (!queue->recovered)
+        recover(queue);
+    if (state == VHOST_QUEUE_SERVING) {
+        if (!queue->watching)
+            watch(queue);
+        serve(queue);
+        return;
+    }
+    unwatch(queue);
+    answer_ended(queue);
+    if (queue->busy_count == 0) {
+        vhost_ring_ask_for_kicks(&queue->ring);
+        queue->state = VHOST_QUEUE_RESTING;
+        ask_for_attention(queue);
+    }
+}
+
+static void kicked(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct vhost_queue *queue = CONTAINER_OF(watch, struct vhost_queue, kick);
+    eventfd_t count;
+    ssize_t got = read(watch->fd, &count, sizeof count);
+    if (got == 0 || (got < 0 && errno != EAGAIN)) {
+        loop_remove(queue->loop, watch);
+        break_ring(queue, "its kick descriptor cannot be read");
+    }
+    loop_post(queue->loop, &queue->turn);
+}
+
+static void time_to_look(struct loop_timer *timer)
+{
+    struct vhost_queue *queue = CONTAINER_OF(timer, struct vhost_queue, look);
+    loop_post(queue->loop, &queue->turn);
+}
+
+void vhost_queue_init(struct vhost_queue *queue, struct vhost_shared *shared, struct loop *loop)
+{
+    *queue = (struct vhost_queue){
+        .shared = shared,
+        .loop = loop,
+        .kick = {.ready = kicked, .fd = -1},
+        .call_fd = -1,
+        .error_fd = -1,
+        .turn.run = take_turn,
+        .look.expired = time_to_look,
+    };
+}
+
+static void close_if_open(int fd)
+{
+    if (fd >= 0)
+        close(fd);
+}
+
+int vhost_queue_start(struct vhost_queue *queue, int kick_fd)
+{
+    close_if_open(queue->kick.fd);
+    queue->kick.fd = kick_fd;
+    if (!queue->slots)
+        queue->slots = calloc(queue->ring.size, sizeof *queue->slots);
+    return queue->slots ? 0 : -ENOMEM;
+}
+
+void vhost_queue_stop(struct vhost_queue *queue)
+{
+    close_if_open(queue->kick.fd);
+    queue->kick.fd = -1;
+    for (unsigned head = 0; queue->slots && head < queue->ring.size; head++)
+        vhost_block_release(&queue->slots[head].request);
+    free(queue->slots);
+    queue->slots = NULL;
+    queue->recovered = queue->broken = false;
+}
+
+void vhost_queue_serve(struct vhost_queue *queue)
+{
+    queue->state = VHOST_QUEUE_SERVING;
+    loop_post(queue->loop, &queue->turn);
+}
+
+bool vhost_queue_drain(struct vhost_queue *queue)
+{
+    if (queue->state == VHOST_QUEUE_SERVING) {
+        queue->state = VHOST_QUEUE_DRAINING;
+        loop_post(queue->loop, &queue->turn);
+    }
+    return queue->state == VHOST_QUEUE_RESTING;
+}
+
+void vhost_queue_reset(struct vhost_queue *queue)
+{
+    vhost_queue_stop(queue);
+    close_if_open(atomic_exchange(&queue->call_fd, -1));
+    close_if_open(atomic_exchange(&queue->error_fd, -1));
+    queue->ring = (struct vhost_ring){0};
+    queue->addresses = (struct vhost_ring_addresses){0};
+    queue->enabled = false;
+}
+
+void vhost_queue_abandon(struct vhost_queue *queue)
+{
+    unwatch(queue);
+    loop_cancel(queue->loop, &queue->turn);
+}

@@ -1,0 +1,241 @@
+#include "export/vhost/server.h"
+
+#include "base/clock.h"
+#include "export/vhost/device.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define ACCEPT_PAUSE_NS (20 * MILLISECOND_NS)
+#define COMPLAINT_INTERVAL_NS (10 * SECOND_NS)
+
+enum { COMPLAINTS_PER_INTERVAL = 10 }; /* a guest can break its ring as often as it likes, but not fill the log */
+
+enum phase {
+    VACANT,
+    RECEIVING, /* the only one in which the socket is watched */
+    WAITING,   /* a message needs queues to drain */
+    LEAVING,   /* the socket is closed, and requests in flight still use the memory */
+};
+
+struct vhost_server {
+    struct vhost_device device;
+    const char *name;
+    void (*complain)(const char *name, const char *problem);
+    uint64_t complaints_until_ns;
+    unsigned complaint_count;
+
+    struct loop *loop;
+    struct loop_watch listener, socket;
+    struct loop_timer accept_pause;
+    _Atomic enum phase phase;
+    struct vhost_message message;
+};
+
+static void complain(struct vhost_server *server, const char *outcome, const char *cause)
+{
+    uint64_t now_ns = clock_now_ns();
+    if (now_ns >= server->complaints_until_ns) {
+        server->complaints_until_ns = now_ns + COMPLAINT_INTERVAL_NS;
+        server->complaint_count = 0;
+    }
+    if (server->complaint_count == COMPLAINTS_PER_INTERVAL)
+        return;
+    server->complaint_count++;
+    struct failure line;
+    fail(&line, EPROTO, "%s: %s", outcome, cause);
+    server->complain(server->name, line.text);
+}
+
+static void close_socket(struct vhost_server *server)
+{
+    if (server->socket.fd < 0)
+        return;
+    loop_remove(server->loop, &server->socket);
+    close(server->socket.fd);
+    server->socket.fd = -1;
+    vhost_message_clear(&server->message);
+}
+
+/* `cause` is NULL if the front end left by itself. */
+static void disconnect(struct vhost_server *server, const char *cause)
+{
+    if (cause)
+        complain(server, "disconnected the vhost-user front end", cause);
+    close_socket(server);
+    server->phase = LEAVING;
+    loop_post(server->loop, &server->device.shared.attention);
+}
+
+static void watch_socket(struct vhost_server *server)
+{
+    server->phase = RECEIVING;
+    int error = loop_add(server->loop, &server->socket, EPOLLIN);
+    if (error)
+        disconnect(server, strerror(-error));
+}
+
+static void handle_message(struct vhost_server *server)
+{
+    struct failure failure;
+    struct vhost_message reply = {0};
+    int error = vhost_device_handle(&server->device, &server->message, &reply, &failure);
+    if (error == -EINPROGRESS) {
+        loop_remove(server->loop, &server->socket);
+        server->phase = WAITING;
+        return;
+    }
+    bool replied = !reply.header.request || vhost_message_send(&reply, server->socket.fd) == 0;
+    vhost_message_clear(&reply);
+    vhost_message_clear(&server->message);
+    if (error || !replied)
+        disconnect(server, error ? failure.text : NULL);
+    else if (server->phase == WAITING)
+        watch_socket(server);
+}
+
+static void socket_ready(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct vhost_server *server = CONTAINER_OF(watch, struct vhost_server, socket);
+    int error = vhost_message_receive(&server->message, watch->fd);
+    if (!error)
+        handle_message(server);
+    else if (error != -EAGAIN)
+        disconnect(server, error == -EPROTO ? "it does not speak vhost-user, or sent too many descriptors" : NULL);
+}
+
+static void report_broken_queues(struct vhost_server *server)
+{
+    for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++) {
+        const char *problem = atomic_exchange(&server->device.queues[i].unreported, NULL);
+        if (!problem)
+            continue;
+        char outcome[80];
+        snprintf(outcome, sizeof outcome, "stopped vhost-user queue %u until the guest resets the device", i);
+        complain(server, outcome, problem);
+    }
+}
+
+static void attend(struct loop_task *task)
+{
+    struct vhost_server *server = CONTAINER_OF(task, struct vhost_server, device.shared.attention);
+    report_broken_queues(server);
+    if (server->socket.fd >= 0 && server->device.shared.memory.lost) {
+        disconnect(server, "memory that it shared has vanished; its file was cut short, or is out of pages");
+    } else if (server->phase == WAITING) {
+        handle_message(server);
+    } else if (server->phase == LEAVING && vhost_device_drain(&server->device)) {
+        vhost_device_reset(&server->device);
+        server->phase = VACANT;
+    }
+}
+
+void vhost_server_adopt(struct vhost_server *server, int fd)
+{
+    server->socket.fd = fd;
+    watch_socket(server);
+}
+
+static void pause_accepting(struct vhost_server *server)
+{
+    loop_remove(server->loop, &server->listener);
+    loop_set_timer(server->loop, &server->accept_pause, clock_now_ns() + ACCEPT_PAUSE_NS);
+}
+
+static void resume_accepting(struct loop_timer *timer)
+{
+    struct vhost_server *server = CONTAINER_OF(timer, struct vhost_server, accept_pause);
+    if (loop_add(server->loop, &server->listener, EPOLLIN) < 0)
+        pause_accepting(server);
+}
+
+static bool is_leaving(const struct vhost_server *server)
+{
+    struct pollfd hangup = {.fd = server->socket.fd, .events = POLLRDHUP};
+    return server->phase == LEAVING || (server->phase != VACANT && poll(&hangup, 1, 0) > 0);
+}
+
+static void front_end_waiting(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct vhost_server *server = CONTAINER_OF(watch, struct vhost_server, listener);
+    int fd = is_leaving(server) ? -1 : accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0) {
+        pause_accepting(server); /* it stays queued, so trying again at once would spin */
+    } else if (server->phase == VACANT) {
+        vhost_server_adopt(server, fd);
+    } else {
+        complain(server, "refused a vhost-user front end", "another is using the disk; stop that guest first");
+        close(fd);
+    }
+}
+
+int vhost_server_listen(struct vhost_server *server, int listening_fd, struct failure *failure)
+{
+    server->listener.fd = listening_fd;
+    int error = loop_add(server->loop, &server->listener, EPOLLIN);
+    return error ? fail(failure, -error, "cannot accept vhost-user front ends: %s", strerror(-error)) : 0;
+}
+
+int vhost_server_create(const struct vhost_server_config *config, struct vhost_server **server, struct failure *failure)
+{
+    struct vhost_server *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_out_of_memory(failure);
+    made->name = config->name;
+    made->complain = config->complain;
+    made->loop = config->loops[0];
+    made->listener = (struct loop_watch){.ready = front_end_waiting, .fd = -1};
+    made->socket = (struct loop_watch){.ready = socket_ready, .fd = -1};
+    made->accept_pause.expired = resume_accepting;
+
+    struct vhost_shared *shared = &made->device.shared;
+    vhost_block_init(&shared->block, config->disk, config->name);
+    shared->control_loop = made->loop;
+    shared->attention.run = attend;
+    for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++)
+        vhost_queue_init(&made->device.queues[i], shared, config->loops[i % config->loop_count]);
+    *server = made;
+    return 0;
+}
+
+bool vhost_server_is_connected(const struct vhost_server *server)
+{
+    return server->phase != VACANT;
+}
+
+bool vhost_server_is_write_through(const struct vhost_server *server)
+{
+    return vhost_server_is_connected(server) && server->device.shared.block.write_through;
+}
+
+bool vhost_server_absorb_fault(struct vhost_server *server, const void *address)
+{
+    struct vhost_memory *memory = &server->device.shared.memory;
+    for (unsigned slot = 0; slot < VHOST_MAX_REGIONS; slot++)
+        if (vhost_mapping_absorb_fault(&memory->regions[slot].mapping, address, &memory->lost))
+            return true;
+    return vhost_mapping_absorb_fault(&server->device.inflight.mapping, address, &memory->lost);
+}
+
+void vhost_server_destroy(struct vhost_server *server)
+{
+    if (!server)
+        return;
+    if (server->listener.fd >= 0)
+        loop_remove(server->loop, &server->listener);
+    loop_set_timer(server->loop, &server->accept_pause, NEVER_NS);
+    loop_cancel(server->loop, &server->device.shared.attention);
+    close_socket(server);
+    for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++)
+        vhost_queue_abandon(&server->device.queues[i]);
+    vhost_device_reset(&server->device);
+    free(server);
+}
