@@ -1,1 +1,2 @@
 executable('nbd_pipeline', 'nbd_pipeline.c', c_args: strict_warnings)
+executable('vhost_reads', 'vhost_reads.c', c_args: strict_warnings)
