@@ -2,7 +2,7 @@
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all install demo test test-long bench lint format clean
+.PHONY: all install demo test test-vm test-long bench lint format clean
 
 # $(call build,LISTS): installs the packages of these lists too, in one step, and builds.
 define build
@@ -36,6 +36,10 @@ test-long:
 	@scripts/configure build
 	@ninja -C build tests/sim/simulator
 	@build/tests/sim/simulator --deferred --jobs $$(nproc) 1 $(SEEDS)
+
+test-vm:
+	$(call build,test vm)
+	@scripts/test-vm
 
 bench:
 	$(call build,bench)
