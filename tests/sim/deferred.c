@@ -142,7 +142,7 @@ void deferred_recover(struct host *host)
 {
     struct world *world = host->world;
     for (uint64_t pause_ns = MILLISECOND_NS;;) {
-        struct recovery_report report;
+        struct recovery_report report = {0};
         uint64_t store_errors = world->tally.store_errors;
         uint64_t events_to_live = random_chance(world, host->recovery_cut_percent) ? random_between(world, 1, 60) : 0;
         int error =
