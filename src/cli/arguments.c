@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <getopt.h>
 #include <stdio.h>
+#include <string.h>
 
 /* getopt_long returns FIRST_FLAG + i for flag i, which no short option can be. */
 enum { FIRST_FLAG = 256, HELP_COLUMN = 26 };
@@ -46,8 +47,21 @@ int arguments_parse(struct arguments *arguments, int argc, char **argv, struct f
             (struct option){flag->name, flag->value_name ? required_argument : no_argument, NULL, FIRST_FLAG + (int)i};
     }
 
+    char letters[] = {':', 'h', '\0', ':', '\0'};
+    int abbreviated = 0;
+    for (size_t i = 0; arguments->abbreviated && i < arguments->flag_count; i++) {
+        if (strcmp(arguments->flags[i].name, arguments->abbreviated) == 0) {
+            letters[2] = arguments->abbreviated[0];
+            abbreviated = FIRST_FLAG + (int)i;
+        }
+    }
+
     int found;
-    while ((found = getopt_long(argc, argv, ":h", options, NULL)) != -1) {
+    while ((found = getopt_long(argc, argv, letters, options, NULL)) != -1) {
+        if (found == letters[2])
+            found = abbreviated;
+        else if (found == ':' && optopt == letters[2])
+            optopt = abbreviated;
         if (found == 'h') {
             print_help(arguments);
             return HELP_SHOWN;

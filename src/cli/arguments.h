@@ -19,6 +19,7 @@ struct arguments {
     size_t flag_count; /* at most FLAGS_MAX */
     int (*take_flag)(void *context, const char *name, const char *value, struct failure *failure);
     void *context;
+    const char *abbreviated; /* optional: a flag with a value, for which its first letter also stands */
 
     char **operands; /* these two are the result */
     int operand_count;

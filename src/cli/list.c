@@ -5,23 +5,32 @@
 #include "cli/table.h"
 
 static const struct column columns[] = {
-    {"NAME", false},     {"STATE", false}, {"SIZE", true}, {"IN RAM", true},
-    {"UNWRITTEN", true}, {"STORE", false}, {"URI", false},
+    {"NAME", false},     {"STATE", false}, {"SIZE", true},   {"IN RAM", true},
+    {"UNWRITTEN", true}, {"STORE", false}, {"WHERE", false},
 };
+
+static const char *place_of(const json_t *status)
+{
+    const char *uri = json_string_value(json_array_get(json_object_get(status, "uris"), 0));
+    const char *const places[] = {report_text(status, "mount_point"), report_text(status, "device"), uri ? uri : ""};
+    for (size_t i = 0; i < COUNT_OF(places); i++)
+        if (*places[i])
+            return places[i];
+    return "-";
+}
 
 static void add_disk(struct table *table, const json_t *status)
 {
     table_row(table, report_text(status, "name"));
     table_cell(table, "%s", report_text(status, "state"));
-    const char *uri = json_string_value(json_array_get(json_object_get(status, "uris"), 0));
-    if (!uri)
+    if (!json_object_get(status, "stores"))
         return;
     const json_t *store = json_array_get(json_object_get(status, "stores"), 0);
     table_cell(table, "%s", report_size(status, "size_bytes").text);
     table_cell(table, "%s", report_size(status, "resident_bytes").text);
     table_cell(table, "%s", store ? report_size(status, "dirty_bytes").text : "-");
     table_cell(table, "%s", store ? report_text(store, "name") : "-");
-    table_cell(table, "%s", uri);
+    table_cell(table, "%s", place_of(status));
 }
 
 static int run_list(int argc, char **argv, struct failure *failure)

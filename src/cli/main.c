@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "cli/command.h"
+#include "cli/mount_helper.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,7 +14,8 @@
 enum { EXIT_USAGE = 2 };
 
 static const struct command *const commands[] = {
-    &command_serve, &command_list, &command_status, &command_sync, &command_stop, &command_restart,
+    &command_serve,  &command_attach, &command_mount, &command_list,
+    &command_status, &command_sync,   &command_stop,  &command_restart,
 };
 
 static void print_help(FILE *out)
@@ -57,12 +59,18 @@ int main(int argc, char **argv)
 {
     fill_standard_descriptors();
     (void)setlocale(LC_CTYPE, "");
-    if (argc < 2) {
+    struct failure failure;
+    int result;
+    if (strcmp(program_invocation_short_name, "mount.weir") == 0) {
+        result = mount_helper_mount(argc, argv, &failure);
+    } else if (strcmp(program_invocation_short_name, "umount.weir") == 0) {
+        result = mount_helper_unmount(argc, argv, &failure);
+    } else if (argc >= 2) {
+        result = dispatch(argc - 1, argv + 1, &failure);
+    } else {
         print_help(stderr);
         return EXIT_USAGE;
     }
-    struct failure failure;
-    int result = dispatch(argc - 1, argv + 1, &failure);
     if (result >= 0 && (fflush(stdout) != 0 || ferror(stdout)))
         result = fail(&failure, EIO, "cannot write the output: %s", strerror(errno));
     if (result >= 0)

@@ -1,9 +1,15 @@
 cli_needs = [server, dependency('smartcols')]
 cli_sources = files(
   'arguments.c',
+  'attach.c',
+  'attach_options.c',
+  'attach_request.c',
+  'attached.c',
   'client.c',
   'list.c',
   'main.c',
+  'mount.c',
+  'mount_helper.c',
   'report.c',
   'restart.c',
   'serve.c',

@@ -63,6 +63,18 @@ static void add_store(struct table *table, const json_t *store)
                report_size(store, "window_bytes").text);
 }
 
+static void add_device(struct table *table, const json_t *status)
+{
+    if (*report_text(status, "device")) {
+        table_row(table, "device");
+        table_cell(table, "%s, via %s", report_text(status, "device"), report_text(status, "route"));
+    }
+    if (*report_text(status, "mount_point")) {
+        table_row(table, "mounted on");
+        table_cell(table, "%s", report_text(status, "mount_point"));
+    }
+}
+
 static void add_disk(struct table *table, const json_t *status)
 {
     const json_t *stores = json_object_get(status, "stores");
@@ -78,6 +90,7 @@ static void add_disk(struct table *table, const json_t *status)
         table_row(table, "uri");
         table_cell(table, "%s", json_string_value(json_array_get(uris, i)));
     }
+    add_device(table, status);
     table_row(table, "size");
     table_cell(table, "%s%s", report_size(status, "size_bytes").text,
                json_is_true(json_object_get(status, "read_only")) ? ", read-only" : "");

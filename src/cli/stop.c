@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "cli/arguments.h"
+#include "cli/attached.h"
 #include "cli/client.h"
 #include "cli/report.h"
 
@@ -35,8 +36,13 @@ static int run_stop(int argc, char **argv, struct failure *failure)
     int error = arguments_parse(&arguments, argc, argv, failure);
     if (!error)
         error = arguments_expect_names(&arguments, 1, 1, failure);
-    if (!error)
-        error = client_open(&client, arguments.operands[0], failure);
+    if (error)
+        return error;
+    struct disk_name name;
+    int running = attached_resolve_stop(arguments.operands[0], force, &name, failure);
+    if (running <= 0)
+        return running;
+    error = client_open(&client, name.text, failure);
     if (error)
         return error;
 
@@ -49,11 +55,13 @@ static int run_stop(int argc, char **argv, struct failure *failure)
 
 const struct command command_stop = {
     .name = "stop",
-    .synopsis = "NAME [options]",
-    .summary = "write everything out and end a disk",
-    .examples = "  weir stop weir0\n",
+    .synopsis = "NAME|DIR|DEVICE [options]",
+    .summary = "unmount, write everything out and end a disk",
+    .examples = "  weir stop weir0\n"
+                "  weir stop /mnt/scratch\n",
     .details = "Returns once everything is durable and the store is free for others. If the\n"
                "store fails, the disk keeps its data and keeps running. A memory disk's\n"
-               "contents end with it.\n",
+               "contents end with it. A mount or device that is in use is refused. If the\n"
+               "server was killed, this clears up its mount and device.\n",
     .run = run_stop,
 };

@@ -3,6 +3,7 @@
 
 #include "base/failure.h"
 #include "disk/disk.h"
+#include "engine/device_settings.h"
 
 #include <netdb.h>
 
@@ -39,7 +40,8 @@ struct settings {
     struct addrinfo *listen_addresses;
     bool insecure;
     char *config_path;
-    uint64_t given; /* the setting_bit of each that has been set */
+    const struct device_settings *device; /* the caller's; NULL if no block device is wanted */
+    uint64_t given;                       /* the setting_bit of each that has been set */
     struct disk_settings *disks;
     unsigned disk_count;
 };

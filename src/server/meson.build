@@ -1,4 +1,5 @@
-server_needs = [engine, export_direct, export_nbd, export_vhost, dependency('jansson'), dependency('libsystemd')]
+server_needs = [engine, device, export_direct, export_fuse, export_nbd, export_vhost,
+   dependency('jansson'), dependency('libsystemd')]
 server_library = static_library('server',
   files(
     'background.c',
@@ -9,12 +10,16 @@ server_library = static_library('server',
     'keeper.c',
     'lifeline.c',
     'progress.c',
+    'route.c',
+    'route_fuse.c',
+    'route_kernel.c',
     'server.c',
     'stand_in.c',
     'status.c',
     'stop.c',
     'syncer.c',
     'uri.c',
+    'way_device.c',
     'way_direct.c',
     'way_nbd.c',
     'way_vhost.c',

@@ -120,8 +120,9 @@ json_t *status_describe(const struct served_disk *served)
                   describe_stores(home, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
     json_object_set_new(object, "spills", json_boolean(settings->spill_path));
     json_object_set_new(object, "preload", describe_preload(home));
+    object = with_counts(object, counts, COUNT_OF(counts));
     ways_describe(served->worker->ways, (unsigned)(served - served->worker->disks), object);
-    return with_counts(object, counts, COUNT_OF(counts));
+    return object;
 }
 
 struct backlog status_backlog(const struct home *home)

@@ -91,3 +91,4 @@ struct way_in_ops {
 extern const struct way_in_ops way_nbd;
 extern const struct way_in_ops way_vhost;
 extern const struct way_in_ops way_direct;
+extern const struct way_in_ops way_device;

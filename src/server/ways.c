@@ -4,13 +4,22 @@
 
 #include <sys/mman.h>
 
+/* The block device is last: it is set up when all else stands, and taken down first. */
 static const struct way_in_ops *const table[] = {
     &way_nbd,
     &way_vhost,
     &way_direct,
+    &way_device,
 };
 
 _Static_assert(COUNT_OF(table) <= WAYS_MAX, "every way in has a place");
+
+static bool is_wanted(const struct way_in_ops *ops, const struct settings *settings)
+{
+    if (settings->device && settings->device->alone)
+        return ops == &way_device;
+    return !ops->wanted || ops->wanted(settings);
+}
 
 int ways_take(struct ways *ways, const struct holdings *holdings, struct deposits *deposits, struct failure *failure)
 {
@@ -18,7 +27,7 @@ int ways_take(struct ways *ways, const struct holdings *holdings, struct deposit
     int error = 0;
     for (size_t i = 0; i < COUNT_OF(table) && !error; i++) {
         const struct way_in_ops *ops = table[i];
-        if (ops->wanted && !ops->wanted(holdings->settings))
+        if (!is_wanted(ops, holdings->settings))
             continue;
         void *shared = NULL;
         if (ops->shared_bytes)

@@ -1,0 +1,108 @@
+/* The rules that a block device adds to those of a server. */
+#include "cli/attach_request.h"
+
+#include "base/units.h"
+#include "cli/attached.h"
+#include "server/server.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+int attach_request_init(struct attach_request *request, struct failure *failure)
+{
+    request->device = (struct device_settings){.owner = KEEP_OWNER, .group = KEEP_GROUP, .mode = KEEP_MODE};
+    request->settings.device = &request->device;
+    return settings_add_disk(&request->settings, failure);
+}
+
+int attach_request_set_directory(struct attach_request *request, const char *path, struct failure *failure)
+{
+    struct stat entry;
+    if (!realpath(path, request->directory))
+        return fail(failure, ENOENT, "cannot mount on %.500s: %s; make the folder first", path, strerror(errno));
+    if (stat(request->directory, &entry) == 0 && !S_ISDIR(entry.st_mode))
+        return fail(failure, ENOTDIR, "cannot mount on %.500s: it is not a folder; the last argument must be one",
+                    path);
+    request->device.directory = request->directory;
+    return 0;
+}
+
+static bool is_within(const char *path, const char *directory)
+{
+    size_t length = strlen(directory);
+    return strncmp(path, directory, length) == 0 && (length == 1 || path[length] == '/' || !path[length]);
+}
+
+static int check_directory(const char *directory, struct failure *failure)
+{
+    struct run_folder folder;
+    int error = run_folder_find(&folder, true, failure);
+    if (error)
+        return error;
+    char real_folder[PATH_MAX];
+    if (realpath(folder.path, real_folder) && is_within(real_folder, directory))
+        return fail(failure, EBUSY,
+                    "cannot mount on %s: that would hide the run folder %s; choose another, or set WEIR_RUN_DIR",
+                    directory, folder.path);
+    struct attached found;
+    if (attached_find_mounted(&folder, directory, &found))
+        return fail(failure, EBUSY, "cannot mount on %s: the disk \"%s\"%s is mounted there; \"weir stop\" it first",
+                    directory, found.record.name.text, found.abandoned ? ", whose server was killed," : "");
+    return 0;
+}
+
+static int check_mounting(const struct device_settings *device, const struct disk_settings *disk,
+                          struct failure *failure)
+{
+    if (device->force && !device->mkfs)
+        return fail(failure, EINVAL, "--force only lets --mkfs erase what is there; add --mkfs, or leave --force out");
+    if (disk->read_only && (disk->store_count == 0 || device->mkfs))
+        return fail(failure, EINVAL, "--read-only leaves no way to make a file system; name a store that has one");
+    if (disk->read_only && (device->owner != KEEP_OWNER || device->group != KEEP_GROUP || device->mode != KEEP_MODE))
+        return fail(failure, EINVAL, "--owner and --mode change the file system; leave them out with --read-only");
+    return check_directory(device->directory, failure);
+}
+
+static int check_alone(const struct settings *settings, struct failure *failure)
+{
+    static const char *const harmless[] = {"name", "size", "memory", "read-only", "config"};
+    const char *route = settings->device->route;
+    const struct disk_settings *disk = &settings->disks[0];
+    if (disk->store_count > 0)
+        return fail(failure, EINVAL, "--via %s is for a plain memory disk; leave --via out to cache a store", route);
+    uint64_t given = settings->given;
+    for (size_t i = 0; i < sizeof harmless / sizeof *harmless; i++)
+        given &= ~setting_bit(settings_find(harmless[i]));
+    for (const struct setting *setting = settings_table; setting->name; setting++)
+        if (given & setting_bit(setting))
+            return fail(failure, EINVAL, "--%s needs the server in the data path, and --via %s has none; leave one out",
+                        setting->name, route);
+    return 0;
+}
+
+static int check_budget(const struct disk_settings *disk, struct failure *failure)
+{
+    if (disk->store_count > 0 || disk->spill_path || disk->size_bytes <= disk->share.most_bytes)
+        return 0;
+    return fail(failure, EINVAL,
+                "a memory disk of %s does not fit its budget of %s, and a file system loses data when its device runs "
+                "out of room; lower --size, raise --memory, or add --spill DIR",
+                units_format_size(disk->size_bytes).text, units_format_size(disk->share.most_bytes).text);
+}
+
+int attach_request_start(struct attach_request *request, struct failure *failure)
+{
+    struct settings *settings = &request->settings;
+    int error = settings_finish(settings, failure);
+    if (!error && settings->disk_count > 1)
+        return fail(failure, EINVAL, "%s has %u disks, and a block device takes one; give each a file of its own",
+                    settings->config_path, settings->disk_count);
+    if (!error && request->device.alone)
+        error = check_alone(settings, failure);
+    if (!error)
+        error = check_budget(&settings->disks[0], failure);
+    if (!error && request->device.directory)
+        error = check_mounting(&request->device, &settings->disks[0], failure);
+    return error ? error : server_start_in_background(settings, failure);
+}

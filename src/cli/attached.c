@@ -1,0 +1,125 @@
+#include "cli/attached.h"
+
+#include "base/log.h"
+#include "base/macros.h"
+#include "device/mounting.h"
+#include "engine/holdings.h"
+#include "server/route.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef bool matcher(const struct attachment *attachment, const char *wanted);
+
+static bool has_name(const struct attachment *attachment, const char *name)
+{
+    return strcmp(attachment->name.text, name) == 0;
+}
+
+static bool has_device(const struct attachment *attachment, const char *path)
+{
+    return strcmp(attachment->device, path) == 0 && route_device_exists(attachment);
+}
+
+static bool is_mounted_on(const struct attachment *attachment, const char *path)
+{
+    return route_device_exists(attachment) && mounting_is_at(attachment, path);
+}
+
+static bool was_mounted_on(const struct attachment *attachment, const char *path)
+{
+    return path[0] && strcmp(attachment->directory, path) == 0;
+}
+
+struct search {
+    matcher *matches;
+    const char *wanted;
+    struct attached *found;
+};
+
+static int consider(const struct attachment *attachment, bool abandoned, void *context)
+{
+    struct search *search = context;
+    if (!search->matches(attachment, search->wanted))
+        return 0;
+    *search->found = (struct attached){*attachment, abandoned};
+    return 1;
+}
+
+static bool find(const struct run_folder *folder, matcher *matches, const char *wanted, struct attached *found)
+{
+    return attachment_walk(folder, consider, &(struct search){matches, wanted, found});
+}
+
+bool attached_find_mounted(const struct run_folder *folder, const char *real_path, struct attached *found)
+{
+    return find(folder, is_mounted_on, real_path, found);
+}
+
+static bool find_by_path(const struct run_folder *folder, const char *path, struct attached *found)
+{
+    char real_path[PATH_MAX];
+    if (realpath(path, real_path))
+        path = real_path;
+    return find(folder, has_device, path, found) || find(folder, is_mounted_on, path, found) ||
+           find(folder, was_mounted_on, path, found);
+}
+
+/* Holding the name shows that they are not a newer server's. */
+static void remove_run_files(const struct run_folder *folder, const char *name)
+{
+    static const char *const suffixes[] = {CONTROL_SUFFIX, ".nbd"};
+    struct name_claim claim;
+    struct failure ignored;
+    if (name_claim(folder, name, &claim, &ignored) < 0)
+        return;
+    for (size_t i = 0; i < COUNT_OF(suffixes); i++)
+        unlink(run_folder_path(folder, name, suffixes[i]).text);
+    struct run_path log = run_folder_path(folder, name, ".log");
+    struct stat file;
+    if (lstat(log.text, &file) == 0 && file.st_size == 0)
+        unlink(log.text);
+    name_release(folder, &claim);
+}
+
+static int clear_up(const struct run_folder *folder, const struct attachment *attachment, bool force,
+                    struct failure *failure)
+{
+    struct failure cause;
+    if (route_take_down(attachment, force, &cause) < 0)
+        return fail(failure, EBUSY, "cannot clear up after \"%s\": %s", attachment->name.text, cause.text);
+    attachment_forget(attachment, folder);
+    remove_run_files(folder, attachment->name.text);
+    log_line("cleared up after \"%s\", whose server had ended; what it had not written is lost", attachment->name.text);
+    return 0;
+}
+
+static bool is_running(const struct run_folder *folder, const char *name)
+{
+    int fd = name_watch(folder, name);
+    if (fd >= 0)
+        close(fd);
+    return fd >= 0;
+}
+
+int attached_resolve_stop(const char *target, bool force, struct disk_name *name, struct failure *failure)
+{
+    struct run_folder folder;
+    int error = run_folder_find(&folder, false, failure);
+    if (error)
+        return error;
+    if (is_running(&folder, target)) {
+        (void)snprintf(name->text, sizeof name->text, "%s", target);
+        return 1;
+    }
+    struct attached found;
+    if (find(&folder, has_name, target, &found) || find_by_path(&folder, target, &found)) {
+        *name = found.record.name;
+        return found.abandoned ? clear_up(&folder, &found.record, force, failure) : 1;
+    }
+    if (strchr(target, '/'))
+        return fail(failure, ENOENT, "%.500s is no disk's mount or device; \"weir list\" shows those that are", target);
+    return fail(failure, ENOENT, "no disk named \"%.200s\" is running; \"weir list\" shows those that are", target);
+}

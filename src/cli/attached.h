@@ -1,0 +1,17 @@
+/* Finding a disk by its block device or its mount, and clearing up after one whose server was killed. */
+#pragma once
+
+#include "device/attachment.h"
+
+struct attached {
+    struct attachment record;
+    bool abandoned;
+};
+
+bool attached_find_mounted(const struct run_folder *folder, const char *real_path, struct attached *found);
+
+/*
+ * The target is a name, a directory or a device. Returns 1 with the name of the running disk that it stands for, or 0
+ * if it stood for what a killed server left, which has now been cleared up.
+ */
+int attached_resolve_stop(const char *target, bool force, struct disk_name *name, struct failure *failure);

@@ -1,0 +1,7 @@
+#pragma once
+
+#include "base/failure.h"
+
+/* The whole program under the names mount.weir and umount.weir. They return as a command's `run` does. */
+int mount_helper_mount(int argc, char **argv, struct failure *failure);
+int mount_helper_unmount(int argc, char **argv, struct failure *failure);

@@ -1,0 +1,126 @@
+#include "device/attachment.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#define RECORD_SUFFIX ".device"
+
+static int open_folder(const struct run_folder *folder)
+{
+    return open(folder->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+}
+
+struct file_name {
+    char text[NAME_MAX + 1];
+};
+
+static struct file_name file_name_of(const struct attachment *attachment)
+{
+    struct file_name name;
+    (void)snprintf(name.text, sizeof name.text, "%s" RECORD_SUFFIX, attachment->tag);
+    return name;
+}
+
+/* The lock comes before the contents, so that nobody sees a new record as abandoned. */
+static int publish(struct attachment_file *file, const struct run_folder *folder, const struct attachment *record)
+{
+    int folder_fd = open_folder(folder);
+    if (folder_fd < 0)
+        return -errno;
+    file->fd = openat(folder_fd, file_name_of(record).text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    int error = file->fd < 0 ? -errno : 0;
+    close(folder_fd);
+    if (error)
+        return error;
+    struct flock lock = {.l_type = F_WRLCK};
+    errno = ENOSPC; /* for a short write */
+    if (fcntl(file->fd, F_OFD_SETLK, &lock) < 0 || write(file->fd, record, sizeof *record) != sizeof *record)
+        return -errno;
+    void *mapped = mmap(NULL, sizeof *record, PROT_READ | PROT_WRITE, MAP_SHARED, file->fd, 0);
+    if (mapped == MAP_FAILED)
+        return -errno;
+    file->record = mapped;
+    return 0;
+}
+
+int attachment_create(struct attachment_file *file, const struct run_folder *folder, const char *name,
+                      struct failure *failure)
+{
+    *file = (struct attachment_file){.fd = -1};
+    uint64_t nonce;
+    if (getrandom(&nonce, sizeof nonce, 0) < 0)
+        return fail(failure, EIO, "cannot get random bytes: %s", strerror(errno));
+    struct attachment record = {0};
+    (void)snprintf(record.name.text, sizeof record.name.text, "%s", name);
+    (void)snprintf(record.tag, sizeof record.tag, "weir-%s-%016" PRIx64, record.name.text, nonce);
+
+    int error = publish(file, folder, &record);
+    if (!error)
+        return 0;
+    attachment_forget(&record, folder);
+    attachment_close(file);
+    return fail(failure, EIO, "cannot write to the run folder %s: %s", folder->path, strerror(-error));
+}
+
+void attachment_close(struct attachment_file *file)
+{
+    if (file->record)
+        munmap(file->record, sizeof *file->record);
+    if (file->fd >= 0)
+        close(file->fd);
+    *file = (struct attachment_file){.fd = -1};
+}
+
+void attachment_forget(const struct attachment *attachment, const struct run_folder *folder)
+{
+    int folder_fd = open_folder(folder);
+    if (folder_fd >= 0) {
+        unlinkat(folder_fd, file_name_of(attachment).text, 0);
+        close(folder_fd);
+    }
+}
+
+#define IS_TEXT(field) (memchr((field), '\0', sizeof(field)) != NULL)
+
+static bool is_sound(const struct attachment *record, const char *file_name)
+{
+    return IS_TEXT(record->name.text) && IS_TEXT(record->tag) && IS_TEXT(record->route) && IS_TEXT(record->device) &&
+           IS_TEXT(record->directory) && IS_TEXT(record->filesystem) && IS_TEXT(record->options) &&
+           strcmp(file_name_of(record).text, file_name) == 0;
+}
+
+static bool load(int folder_fd, const char *file_name, struct attachment *record, bool *abandoned)
+{
+    const char *suffix = strrchr(file_name, '.');
+    int fd = suffix && strcmp(suffix, RECORD_SUFFIX) == 0 ? openat(folder_fd, file_name, O_RDONLY | O_CLOEXEC) : -1;
+    if (fd < 0)
+        return false;
+    struct flock lock = {.l_type = F_RDLCK};
+    bool loaded = read(fd, record, sizeof *record) == sizeof *record && fcntl(fd, F_OFD_GETLK, &lock) == 0;
+    close(fd);
+    *abandoned = lock.l_type == F_UNLCK;
+    return loaded && is_sound(record, file_name);
+}
+
+int attachment_walk(const struct run_folder *folder, attachment_visitor *visit, void *context)
+{
+    DIR *entries = opendir(folder->path);
+    if (!entries)
+        return 0;
+    int result = 0;
+    for (const struct dirent *entry; result == 0 && (entry = readdir(entries));) {
+        struct attachment record;
+        bool abandoned;
+        if (load(dirfd(entries), entry->d_name, &record, &abandoned))
+            result = visit(&record, abandoned, context);
+    }
+    closedir(entries);
+    return result;
+}

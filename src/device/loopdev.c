@@ -1,0 +1,185 @@
+#include "device/loopdev.h"
+
+#include "base/clock.h"
+#include "base/macros.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/loop.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#define CONTROL_PATH "/dev/loop-control"
+#define REQUEST_LIMIT "queue/max_sectors_kb"
+
+enum { SECTOR_BYTES = 512, ATTACH_TRIES = 64 };
+
+/* udev and blkid open every device for a moment. */
+#define DETACH_PATIENCE_NS SECOND_NS
+
+static int open_attribute(const struct attachment *attachment, const char *name, int flags)
+{
+    char path[128];
+    (void)snprintf(path, sizeof path, "/sys/block/%s/%s", basename(attachment->device), name);
+    return open(path, flags | O_CLOEXEC);
+}
+
+struct attribute {
+    char text[256]; /* empty if it cannot be read */
+};
+
+static struct attribute read_attribute(const struct attachment *attachment, const char *name)
+{
+    struct attribute value = {0};
+    int fd = open_attribute(attachment, name, O_RDONLY);
+    if (fd >= 0) {
+        (void)!read(fd, value.text, sizeof value.text - 1);
+        close(fd);
+    }
+    return value;
+}
+
+/* Returns the limit as it was, or 0 if it stays so. It outlasts the attachment, so it has to be put back. */
+static uint64_t swap_request_limit(const struct attachment *attachment, uint64_t limit_kib)
+{
+    uint64_t old_kib = strtoull(read_attribute(attachment, REQUEST_LIMIT).text, NULL, 10);
+    int fd = limit_kib ? open_attribute(attachment, REQUEST_LIMIT, O_WRONLY) : -1;
+    if (fd < 0)
+        return 0;
+    bool changed = dprintf(fd, "%" PRIu64, limit_kib) > 0;
+    close(fd);
+    return changed ? old_kib : 0;
+}
+
+static int open_control(struct failure *failure)
+{
+    int fd = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
+    if (fd < 0)
+        return fail(failure, EIO, "cannot open " CONTROL_PATH ": %s (it needs the kernel's loop module, and root)",
+                    strerror(errno));
+    return fd;
+}
+
+int loopdev_check(struct failure *failure)
+{
+    int fd = open_control(failure);
+    if (fd < 0)
+        return fd;
+    close(fd);
+    if (access("/sys/block", R_OK) < 0)
+        return fail(failure, EIO, "cannot read /sys/block: %s (it needs sysfs mounted)", strerror(errno));
+    return 0;
+}
+
+static int configure_free_device(struct attachment *attachment, int control_fd, const struct loopdev_config *config)
+{
+    int number = ioctl(control_fd, LOOP_CTL_GET_FREE);
+    if (number < 0)
+        return -errno;
+    (void)snprintf(attachment->device, sizeof attachment->device, "/dev/loop%d", number);
+    int fd = open(attachment->device, O_RDWR | O_CLOEXEC);
+    if (fd < 0)
+        return -errno;
+    struct loop_config request = {
+        .fd = (uint32_t)config->file_fd,
+        .block_size = SECTOR_BYTES,
+        .info.lo_flags = (config->read_only ? LO_FLAGS_READ_ONLY : 0U) | (config->direct ? LO_FLAGS_DIRECT_IO : 0U),
+    };
+    memcpy(request.info.lo_file_name, attachment->tag, LO_NAME_SIZE - 1);
+    int error = ioctl(fd, LOOP_CONFIGURE, &request) < 0 ? -errno : 0;
+    close(fd);
+    return error;
+}
+
+int loopdev_attach(struct attachment *attachment, const struct loopdev_config *config, struct failure *failure)
+{
+    if (lseek(config->file_fd, 0, SEEK_END) < SECTOR_BYTES)
+        return fail(failure, ERANGE, "a block device needs at least one sector of %d bytes; give a larger disk",
+                    SECTOR_BYTES);
+    int control_fd = open_control(failure);
+    if (control_fd < 0)
+        return control_fd;
+    /* Somebody else may take the free device first. */
+    int error = -EBUSY;
+    for (int tries = 0; tries < ATTACH_TRIES && (error == -EBUSY || error == -ENXIO); tries++)
+        error = configure_free_device(attachment, control_fd, config);
+    close(control_fd);
+    if (error)
+        return fail(failure, EIO, "cannot set up the loop device %s: %s; it needs Linux 5.8 and its node in /dev",
+                    attachment->device, strerror(-error));
+    if (config->direct && read_attribute(attachment, "loop/dio").text[0] != '1')
+        return fail(failure, EIO, "the kernel declined direct I/O on %s; \"weir serve\" works without it",
+                    attachment->device);
+    attachment->usual_request_kib = swap_request_limit(attachment, config->request_bytes / KIB);
+    return 0;
+}
+
+/* Asks sysfs, because the ioctl would ask the file's server, which may be dead. */
+bool loopdev_exists(const struct attachment *attachment)
+{
+    return attachment->device[0] && strstr(read_attribute(attachment, "loop/backing_file").text, attachment->tag);
+}
+
+/* While it is open it cannot become another's. Returns -ENXIO if it already has. */
+static int open_own_device(const struct attachment *attachment)
+{
+    int fd = open(attachment->device, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return -errno;
+    if (loopdev_exists(attachment))
+        return fd;
+    close(fd);
+    return -ENXIO;
+}
+
+/* The kernel only notes the wish, and grants it at the last close. */
+static int ask_to_detach(const struct attachment *attachment, uint64_t *own_request_kib)
+{
+    int fd = open_own_device(attachment);
+    if (fd < 0)
+        return fd;
+    *own_request_kib = swap_request_limit(attachment, attachment->usual_request_kib);
+    int error = ioctl(fd, LOOP_CLR_FD) < 0 ? -errno : 0;
+    close(fd);
+    return error;
+}
+
+/* Returns -ENXIO if it is too late. */
+static int call_off_detach(const struct attachment *attachment, uint64_t own_request_kib)
+{
+    int fd = open_own_device(attachment);
+    if (fd < 0)
+        return fd;
+    struct loop_info64 status = {0};
+    memcpy(status.lo_file_name, attachment->tag, LO_NAME_SIZE - 1);
+    int error = ioctl(fd, LOOP_SET_STATUS64, &status) < 0 ? -errno : 0;
+    if (!error)
+        swap_request_limit(attachment, own_request_kib);
+    close(fd);
+    return error;
+}
+
+int loopdev_detach(const struct attachment *attachment, bool force, struct failure *failure)
+{
+    uint64_t own_request_kib = 0;
+    int error = ask_to_detach(attachment, &own_request_kib);
+    if (!error) {
+        uint64_t deadline_ns = clock_now_ns() + DETACH_PATIENCE_NS;
+        while (loopdev_exists(attachment) && clock_now_ns() < deadline_ns)
+            usleep(2000);
+        if (force || !loopdev_exists(attachment))
+            return 0;
+        error = call_off_detach(attachment, own_request_kib);
+    }
+    if (error == -ENXIO)
+        return 0;
+    if (error)
+        return fail(failure, EIO, "%s cannot be detached: %s", attachment->device, strerror(-error));
+    return fail(failure, EBUSY,
+                "%s is busy: it is open, or mounted in another namespace; see \"fuser -v %s\", and try again",
+                attachment->device, attachment->device);
+}

@@ -1,0 +1,22 @@
+/* Loop devices. The name of the file beneath holds the attachment's tag, and that is how one is known for ours. */
+#pragma once
+
+#include "device/attachment.h"
+
+/* Whether this process could attach one. A failure's text is only the cause. */
+int loopdev_check(struct failure *failure);
+
+struct loopdev_config {
+    int file_fd; /* it stays the caller's */
+    bool read_only;
+    bool direct;            /* whole requests, many at a time; it fails if the kernel declines */
+    uint32_t request_bytes; /* the largest request, where /sys can be written; 0 leaves the kernel's */
+};
+
+/* Sets attachment->device. After a failure, too, call loopdev_detach if loopdev_exists. */
+int loopdev_attach(struct attachment *attachment, const struct loopdev_config *config, struct failure *failure);
+
+bool loopdev_exists(const struct attachment *attachment);
+
+/* A device that is open is refused with -EBUSY and goes on working; with `force` it goes when it is closed. */
+int loopdev_detach(const struct attachment *attachment, bool force, struct failure *failure);

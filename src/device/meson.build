@@ -1,0 +1,12 @@
+device_needs = [engine, dependency('blkid'), dependency('mount')]
+device_library = static_library('device',
+  files(
+    'attachment.c',
+    'filesystem.c',
+    'loopdev.c',
+    'mounting.c',
+    'program.c',
+    'rights.c',
+  ),
+  c_args: strict_warnings, dependencies: device_needs)
+device = declare_dependency(link_with: device_library, dependencies: device_needs)

@@ -1,0 +1,126 @@
+#include "device/mounting.h"
+
+#include <errno.h>
+#include <libmount.h>
+#include <string.h>
+
+/* No helper runs: umount.weir would only come back here. */
+static struct libmnt_context *new_context(const struct attachment *attachment)
+{
+    struct libmnt_context *context = mnt_new_context();
+    if (!context)
+        return NULL;
+    mnt_context_disable_helpers(context, true);
+    mnt_context_disable_canonicalize(context, true);
+    if (mnt_context_set_target(context, attachment->directory) == 0)
+        return context;
+    mnt_free_context(context);
+    return NULL;
+}
+
+int mounting_mount(const struct attachment *attachment, struct failure *failure)
+{
+    struct libmnt_context *context = new_context(attachment);
+    if (!context)
+        return fail_out_of_memory(failure);
+    int result = mnt_context_set_source(context, attachment->device);
+    if (result == 0)
+        result = mnt_context_set_fstype(context, attachment->filesystem);
+    if (result == 0)
+        result = mnt_context_set_options(context, attachment->options);
+    if (result == 0)
+        result = mnt_context_mount(context);
+
+    char cause[256] = "";
+    int error = 0;
+    mnt_context_get_excode(context, result, cause, sizeof cause);
+    if (!mnt_context_syscall_called(context) || mnt_context_get_status(context) != 1)
+        error = fail(failure, EIO, "cannot mount %s with the options %.200s on %s: %s; dmesg may say more",
+                     attachment->filesystem, attachment->options, attachment->directory, cause);
+    mnt_free_context(context);
+    return error;
+}
+
+/* By its source, as btrfs shows a device number of its own. */
+static struct libmnt_fs *find_mount(struct libmnt_table *table, const struct attachment *attachment, const char *path)
+{
+    struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_BACKWARD);
+    struct libmnt_fs *mount = NULL;
+    bool found = false;
+    while (iterator && !found && mnt_table_next_fs(table, iterator, &mount) == 0)
+        found = mnt_fs_streq_srcpath(mount, attachment->device) && (!path || mnt_fs_streq_target(mount, path));
+    mnt_free_iter(iterator);
+    return found ? mount : NULL;
+}
+
+static struct libmnt_table *read_mounts(void)
+{
+    return mnt_new_table_from_file("/proc/self/mountinfo");
+}
+
+static int unmount(const struct attachment *attachment, bool lazily)
+{
+    struct libmnt_context *context = new_context(attachment);
+    if (!context)
+        return -ENOMEM;
+    mnt_context_enable_lazy(context, lazily);
+    int error = 0;
+    (void)mnt_context_umount(context);
+    if (!mnt_context_syscall_called(context))
+        error = -EIO;
+    else if (mnt_context_get_status(context) != 1)
+        error = -mnt_context_get_syscall_errno(context);
+    mnt_free_context(context);
+    return error;
+}
+
+static bool is_covered(struct libmnt_table *table, struct libmnt_fs *mount)
+{
+    return mnt_table_over_fs(table, mount, NULL) == 0;
+}
+
+int mounting_unmount(const struct attachment *attachment, bool force, struct failure *failure)
+{
+    const char *path = attachment->directory;
+    if (!path[0])
+        return 0;
+    struct libmnt_table *table = read_mounts();
+    if (!table)
+        return fail(failure, EIO, "the table of mounts cannot be read: %s", strerror(errno));
+    struct libmnt_fs *mount = find_mount(table, attachment, path);
+    bool covered = mount && is_covered(table, mount);
+    mnt_unref_table(table);
+    if (!mount)
+        return 0;
+    if (covered)
+        return fail(failure, EBUSY, "something else is mounted over %s; unmount that first", path);
+
+    int error = unmount(attachment, force);
+    if (error == -EBUSY)
+        return fail(failure, EBUSY,
+                    "%s is busy: a program is using it, or something is mounted inside; see \"fuser -vm %s\", and try "
+                    "again",
+                    path, attachment->device);
+    return error ? fail(failure, EIO, "%s cannot be unmounted: %s", path, strerror(-error)) : 1;
+}
+
+int mounting_check_unused(const struct attachment *attachment, struct failure *failure)
+{
+    struct libmnt_table *table = read_mounts();
+    struct libmnt_fs *mount = table ? find_mount(table, attachment, NULL) : NULL;
+    int error = 0;
+    if (mount)
+        error = fail(failure, EBUSY, "%s is busy: it is mounted on %s; unmount that first", attachment->device,
+                     mnt_fs_get_target(mount));
+    mnt_unref_table(table);
+    return error;
+}
+
+bool mounting_is_at(const struct attachment *attachment, const char *real_path)
+{
+    struct libmnt_table *table = read_mounts();
+    struct libmnt_fs *mount = table ? find_mount(table, attachment, real_path) : NULL;
+    bool found = mount && !is_covered(table, mount);
+    mnt_unref_table(table);
+    return found;
+}

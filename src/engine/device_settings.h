@@ -1,0 +1,25 @@
+/* What `weir attach` and `weir mount` ask of a server, beyond what `weir serve` does. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+#define KEEP_OWNER ((uid_t)-1)
+#define KEEP_GROUP ((gid_t)-1)
+#define KEEP_MODE ((mode_t)-1)
+
+enum { MOUNT_OPTIONS_MAX = 2048 };
+
+struct device_settings {
+    const char *route; /* NULL: the first that works */
+    bool alone;        /* the route excludes every other way in */
+    bool quiet;        /* do not print the device */
+
+    const char *directory;  /* a real path; NULL to attach and not mount */
+    const char *filesystem; /* NULL: whatever is there, or ext4 */
+    bool mkfs, force;
+    uid_t owner;
+    gid_t group;
+    mode_t mode;
+    char options[MOUNT_OPTIONS_MAX]; /* as for mount -o */
+};

@@ -1,0 +1,38 @@
+/*
+ * The routes by which a disk becomes a block device: one file here each, and one row in route.c.
+ *
+ * A route is a way in (way_in.h) that way_device.c wraps, adding the file system and the clearing up. Its `shared` is
+ * the struct attachment, and its `attach` makes the device and names it there. A `take` that fails gives only the
+ * cause, and is followed by `release`. It has no `wanted`, `announce` or `detach`.
+ */
+#pragma once
+
+#include "device/attachment.h"
+#include "server/way_in.h"
+
+struct route {
+    const char *name;
+    bool in_kernel; /* requests never reach the server, so no other way in can share the disk; `auto` passes it by */
+    struct way_in_ops way;
+
+    /* Optional, first in every errand: closes the descriptors that would keep it waiting for a server that is gone. */
+    void (*enter_errand)(struct way_in *way);
+
+    /* These two need only the record, and also run in `weir stop` after the server was killed. */
+    bool (*exists)(const struct attachment *attachment);
+    /* A device that is in use is refused with -EBUSY and goes on working, unless `force`. */
+    int (*remove)(const struct attachment *attachment, bool force, struct failure *failure);
+};
+
+extern const struct route route_fuse, route_kernel;
+
+/* In the order that `auto` tries them; NULL past the last. */
+const struct route *route_at(size_t index);
+
+/* NULL if there is none of that name. */
+const struct route *route_find(const char *name);
+
+bool route_device_exists(const struct attachment *attachment);
+
+/* Unmounts and removes the device. What is in use is refused and all stays as it was, unless `force`. */
+int route_take_down(const struct attachment *attachment, bool force, struct failure *failure);

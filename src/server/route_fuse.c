@@ -1,0 +1,90 @@
+/* The disk as a FUSE file, under a direct-I/O loop device. */
+#include "device/loopdev.h"
+#include "export/fuse/server.h"
+#include "server/route.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static int take_fuse(struct way_in *way, struct failure *failure)
+{
+    int error = loopdev_check(failure);
+    if (error)
+        return error;
+    way->held = malloc(sizeof(struct fuse_channel));
+    return way->held ? fuse_channel_open(way->held, failure) : fail_out_of_memory(failure);
+}
+
+static int open_fuse(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
+{
+    const struct engine *engine = worker->engine;
+    const struct fuse_server_config config = {way->held, engine->homes[0].disk, engine->loops, engine->loop_count};
+    struct fuse_server *server = NULL;
+    int error = fuse_server_create(&config, &server, failure);
+    way->serving = server;
+    return error;
+}
+
+static int attach_fuse(struct way_in *way, struct failure *failure)
+{
+    struct attachment *attachment = way->shared;
+    const struct disk_settings *disk = &way->holdings->settings->disks[0];
+    bool parks = disk->store_count > 0 || disk->spill_path;
+    const struct loopdev_config config = {
+        .file_fd = fuse_channel_open_file(way->held, attachment->tag, disk->read_only),
+        .read_only = disk->read_only,
+        .direct = true,
+        .request_bytes = parks ? FUSE_PARKABLE_REQUEST_BYTES : 0,
+    };
+    if (config.file_fd < 0)
+        return fail(failure, EIO, "cannot open the disk through FUSE: %s", strerror(-config.file_fd));
+    int error = loopdev_attach(attachment, &config, failure);
+    close(config.file_fd);
+    return error;
+}
+
+static void describe_fuse(const struct way_in *way, unsigned disk_index, json_t *status)
+{
+    (void)disk_index;
+    const struct fuse_channel *channel = way->held;
+    json_object_set_new(status, "resends", json_boolean(channel->can_resend));
+}
+
+static void quiesce_fuse(struct way_in *way, uint64_t deadline_ns)
+{
+    fuse_server_quiesce(way->serving, deadline_ns);
+}
+
+static void close_fuse(struct way_in *way)
+{
+    if (way->serving)
+        fuse_server_destroy(way->serving);
+}
+
+static void release_fuse(struct way_in *way)
+{
+    if (way->held)
+        fuse_channel_close(way->held);
+    free(way->held);
+}
+
+static void enter_errand(struct way_in *way)
+{
+    fuse_channel_leave(way->held);
+}
+
+const struct route route_fuse = {
+    .name = "fuse",
+    .way = {.take = take_fuse,
+            .open = open_fuse,
+            .attach = attach_fuse,
+            .describe = describe_fuse,
+            .quiesce = quiesce_fuse,
+            .close = close_fuse,
+            .release = release_fuse},
+    .enter_errand = enter_errand,
+    .exists = loopdev_exists,
+    .remove = loopdev_detach,
+};
