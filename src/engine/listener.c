@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
@@ -125,6 +126,16 @@ int listener_open_tcp(struct listener *listener, const struct addrinfo *addresse
         return refuse(text, fd, failure);
     *listener = (struct listener){.fd = fd};
     return 0;
+}
+
+bool listener_is_local(const struct sockaddr *address)
+{
+    const void *whole = address;
+    if (address->sa_family == AF_INET)
+        return ntohl(((const struct sockaddr_in *)whole)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    if (address->sa_family == AF_INET6)
+        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)whole)->sin6_addr);
+    return address->sa_family == AF_UNIX;
 }
 
 void listener_close(struct listener *listener)

@@ -212,6 +212,9 @@ const struct setting settings_table[] = {
     {"socket", "PATH", OF_SERVER(socket_path), parse_socket_path, "default: NAME.nbd in the run folder"},
     {"listen", "HOST:PORT", OF_SERVER(listen_text), parse_listen, "serve on TCP; port 0 takes any free one"},
     {"vhost-user", "PATH", OF_DISK(vhost_user_path), parse_socket_path, "also serve a virtual machine, on this socket"},
+    {"tls-certificates", "DIR", OF_SERVER(tls_certificates_path), parse_any_path,
+     "require TLS, and a client certificate"},
+    {"tls-psk", "FILE", OF_SERVER(tls_psk_path), parse_any_path, "require TLS, and one of these pre-shared keys"},
     {"insecure", NULL, OF_SERVER(insecure), parse_switch, "let --listen reach beyond loopback, unprotected"},
     {"config", "FILE", OF_SERVER(config_path), parse_any_path, "serve the disks that this INI file describes"},
     {0},
@@ -271,6 +274,8 @@ void settings_free(struct settings *settings)
     free(settings->config_path);
     free(settings->socket_path);
     free(settings->listen_text);
+    free(settings->tls_certificates_path);
+    free(settings->tls_psk_path);
     if (settings->listen_addresses)
         freeaddrinfo(settings->listen_addresses);
     *settings = (struct settings){0};

@@ -39,6 +39,7 @@ struct settings {
     char *listen_text;
     struct addrinfo *listen_addresses;
     bool insecure;
+    char *tls_certificates_path, *tls_psk_path;
     char *config_path;
     const struct device_settings *device; /* the caller's; NULL if no block device is wanted */
     uint64_t given;                       /* the setting_bit of each that has been set */
@@ -66,6 +67,12 @@ extern const struct setting settings_table[];
 static inline uint64_t setting_bit(const struct setting *setting)
 {
     return UINT64_C(1) << (setting - settings_table);
+}
+
+/* Whether NBD clients may come from beyond loopback. */
+static inline bool settings_allow_remote_clients(const struct settings *settings)
+{
+    return settings->insecure || settings->tls_certificates_path || settings->tls_psk_path;
 }
 
 /* Returns NULL if there is none of that name. */

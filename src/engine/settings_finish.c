@@ -1,9 +1,9 @@
 /* The rules that involve more than one option, or the machine. */
 #include "engine/config.h"
+#include "engine/listener.h"
 #include "engine/settings_budget.h"
 
 #include <errno.h>
-#include <netinet/in.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -20,21 +20,15 @@ static int check_disk(const struct disk_settings *disk, struct failure *failure)
     return 0;
 }
 
-static bool is_loopback(const struct addrinfo *address)
-{
-    const void *socket_address = address->ai_addr;
-    if (address->ai_family == AF_INET)
-        return ntohl(((const struct sockaddr_in *)socket_address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
-    return address->ai_family == AF_INET6 &&
-           IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)socket_address)->sin6_addr);
-}
-
 static int check_listen(const struct settings *settings, struct failure *failure)
 {
+    if (settings->tls_certificates_path && settings->tls_psk_path)
+        return fail(failure, EINVAL, "--tls-certificates and --tls-psk are two ways to check clients; give one");
     for (const struct addrinfo *address = settings->listen_addresses; address; address = address->ai_next)
-        if (!settings->insecure && !is_loopback(address))
+        if (!settings_allow_remote_clients(settings) && !listener_is_local(address->ai_addr))
             return fail(failure, EINVAL,
-                        "--listen: anyone who can reach %s could use the disk; listen on 127.0.0.1, or add --insecure",
+                        "--listen: anyone who can reach %s could use the disk; listen on 127.0.0.1, or add "
+                        "--tls-certificates, --tls-psk or --insecure",
                         settings->listen_text);
     return 0;
 }

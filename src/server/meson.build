@@ -2,6 +2,7 @@ server_needs = [engine, device, export_direct, export_fuse, export_nbd, export_v
    dependency('jansson'), dependency('libsystemd')]
 server_library = static_library('server',
   files(
+    'activation.c',
     'background.c',
     'commands.c',
     'control.c',

@@ -20,26 +20,28 @@ static bool put_tcp_uri(FILE *out, int fd, const char *export_name)
     char host[NI_MAXHOST];
     char port[NI_MAXSERV];
     if (getsockname(fd, (struct sockaddr *)&address, &length) < 0 ||
+        (address.ss_family != AF_INET && address.ss_family != AF_INET6) ||
         getnameinfo((struct sockaddr *)&address, length, host, sizeof host, port, sizeof port,
                     NI_NUMERICHOST | NI_NUMERICSERV) != 0)
         return false;
     bool bracketed = address.ss_family == AF_INET6;
-    (void)fputs(bracketed ? "nbd://[" : "nbd://", out);
+    (void)fputs(bracketed ? "://[" : "://", out);
     put_escaped(out, host);
     (void)fprintf(out, "%s:%s/%s", bracketed ? "]" : "", port, export_name);
     return true;
 }
 
-char *uri_of_export(const struct listener *listener, const char *export_name)
+char *uri_of_export(const struct listener *listener, const char *export_name, bool tls)
 {
     char *uri = NULL;
     size_t length;
     FILE *out = open_memstream(&uri, &length);
     if (!out)
         return NULL;
+    (void)fputs(tls ? "nbds" : "nbd", out);
     bool complete = true;
     if (listener->path) {
-        (void)fprintf(out, "nbd+unix:///%s?socket=", export_name);
+        (void)fprintf(out, "+unix:///%s?socket=", export_name);
         put_escaped(out, listener->path);
     } else {
         complete = put_tcp_uri(out, listener->fd, export_name);

@@ -2,5 +2,5 @@
 
 #include "engine/listener.h"
 
-/* The NBD URI of an export on that socket, for the caller to free; NULL when out of memory. */
-char *uri_of_export(const struct listener *listener, const char *export_name);
+/* The NBD URI of an export on that socket, for the caller to free; NULL if it has none, or when out of memory. */
+char *uri_of_export(const struct listener *listener, const char *export_name, bool tls);

@@ -1,16 +1,27 @@
 /* NBD as a way in. The keeper holds the listening sockets; connections end with their worker. */
 #include "export/nbd/server.h"
+#include "export/nbd/tls.h"
+#include "server/activation.h"
 #include "server/uri.h"
 #include "server/way_in.h"
 
 #include <stdlib.h>
 
-enum { LISTENERS_MAX = 2 };
+enum { HANDED_OVER_MAX = 16, LISTENERS_MAX = HANDED_OVER_MAX + 2 };
 
 struct nbd_held {
     struct listener listeners[LISTENERS_MAX];
     unsigned count;
+    bool activated;
+    struct nbd_tls *tls;
 };
+
+static int load_tls(struct nbd_held *held, const struct settings *settings, struct failure *failure)
+{
+    if (settings->tls_certificates_path)
+        return nbd_tls_load_certificates(settings->tls_certificates_path, &held->tls, failure);
+    return settings->tls_psk_path ? nbd_tls_load_keys(settings->tls_psk_path, &held->tls, failure) : 0;
+}
 
 static int take_nbd(struct way_in *way, struct failure *failure)
 {
@@ -19,18 +30,27 @@ static int take_nbd(struct way_in *way, struct failure *failure)
     struct nbd_held *held = way->held = calloc(1, sizeof *held);
     if (!held)
         return fail_out_of_memory(failure);
+    int error = load_tls(held, settings, failure);
+    if (error)
+        return error;
+    int handed_over =
+        activation_take(held->listeners, HANDED_OVER_MAX, settings_allow_remote_clients(settings), failure);
+    if (handed_over < 0)
+        return handed_over;
+    held->count = (unsigned)handed_over;
+    held->activated = handed_over > 0;
 
-    if (settings->socket_path || !settings->listen_text) {
+    if (settings->socket_path || !(settings->listen_text || held->activated)) {
         struct run_path usual = run_folder_path(&holdings->folder, holdings->disks[0].claim.name.text, ".nbd");
-        int error = listener_open_unix(&held->listeners[held->count], &holdings->folder,
-                                       settings->socket_path ? settings->socket_path : usual.text, failure);
+        error = listener_open_unix(&held->listeners[held->count], &holdings->folder,
+                                   settings->socket_path ? settings->socket_path : usual.text, failure);
         if (error)
             return error;
         held->count++;
     }
     if (settings->listen_text) {
-        int error = listener_open_tcp(&held->listeners[held->count], settings->listen_addresses, settings->listen_text,
-                                      failure);
+        error = listener_open_tcp(&held->listeners[held->count], settings->listen_addresses, settings->listen_text,
+                                  failure);
         if (error)
             return error;
         held->count++;
@@ -52,6 +72,7 @@ static int open_nbd(struct way_in *way, const struct way_in_worker *worker, stru
         .export_count = engine->home_count,
         .loops = engine->loops,
         .loop_count = engine->loop_count,
+        .tls = held->tls,
     };
     struct nbd_server *server = NULL;
     int error = nbd_server_create(&config, &server, failure);
@@ -68,7 +89,7 @@ static json_t *list_uris(const struct way_in *way, unsigned disk_index)
     const struct nbd_held *held = way->held;
     json_t *uris = json_array();
     for (unsigned i = 0; i < held->count; i++) {
-        char *uri = uri_of_export(&held->listeners[i], way->holdings->disks[disk_index].claim.name.text);
+        char *uri = uri_of_export(&held->listeners[i], way->holdings->disks[disk_index].claim.name.text, held->tls);
         json_array_append_new(uris, json_string(uri));
         free(uri);
     }
@@ -77,6 +98,9 @@ static json_t *list_uris(const struct way_in *way, unsigned disk_index)
 
 static void announce_nbd(const struct way_in *way, FILE *out)
 {
+    /* Whoever made the socket knows where it is, and standard output may be theirs: nbdcopy writes the disk to it. */
+    if (((const struct nbd_held *)way->held)->activated)
+        return;
     for (unsigned disk = 0; disk < way->holdings->disk_count; disk++) {
         json_t *uris = list_uris(way, disk);
         for (size_t i = 0; i < json_array_size(uris); i++)
@@ -89,6 +113,12 @@ static void describe_nbd(const struct way_in *way, unsigned disk_index, json_t *
 {
     json_object_set_new(status, "uris", list_uris(way, disk_index));
     json_object_set_new(status, "connections", json_integer(nbd_server_connection_count(way->serving)));
+    const struct nbd_held *held = way->held;
+    if (!held->tls)
+        return;
+    const char *cause;
+    json_object_set_new(status, "tls_refusals", json_integer(nbd_tls_refusals(held->tls, &cause)));
+    json_object_set_new(status, "tls_last_refusal", json_pack("s?", cause));
 }
 
 static void close_nbd(struct way_in *way)
@@ -100,7 +130,10 @@ static void close_nbd(struct way_in *way)
 static void release_nbd(struct way_in *way)
 {
     struct nbd_held *held = way->held;
-    for (unsigned i = 0; held && i < held->count; i++)
+    if (!held)
+        return;
+    nbd_tls_free(held->tls);
+    for (unsigned i = 0; i < held->count; i++)
         listener_close(&held->listeners[i]);
     free(held);
 }

@@ -8,7 +8,7 @@ from harness import PATIENCE_SECONDS
 
 EXPORT_NAME, ABORT, LIST, STARTTLS, INFO, GO, STRUCTURED, LIST_META, SET_META = 1, 2, 3, 5, 6, 7, 8, 9, 10
 ACK, META_CONTEXT = 1, 4
-UNSUP, INVALID, UNKNOWN, TOO_BIG = (2**31 + number for number in (1, 3, 6, 9))
+UNSUP, INVALID, TLS_REQD, UNKNOWN, TOO_BIG = (2**31 + number for number in (1, 3, 5, 6, 9))
 READ, WRITE, DISC, FLUSH, TRIM, CACHE, ZERO, BLOCK_STATUS = range(8)
 
 
@@ -62,10 +62,14 @@ class Client(socket.socket):
     def ask(self, message: bytes) -> list[tuple[int, bytes]]:
         """Sends an option, and returns the type and payload of each reply."""
         self.sendall(message)
+        return self.answers(int.from_bytes(message[8:12], "big"))
+
+    def answers(self, option_code: int) -> list[tuple[int, bytes]]:
+        """The replies to an option that has been sent."""
         replies: list[tuple[int, bytes]] = []
         while not replies or ACK < replies[-1][0] < 2**31:
-            magic, code, kind, length = struct.unpack(">Q4sII", self.take(20))
-            assert (magic, code) == (0x3E889045565A9, message[8:12])
+            magic, code, kind, length = struct.unpack(">QIII", self.take(20))
+            assert (magic, code) == (0x3E889045565A9, option_code)
             replies.append((kind, self.take(length)))
         return replies
 

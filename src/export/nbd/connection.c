@@ -86,20 +86,22 @@ static void watch_for(struct nbd_connection *connection, uint32_t events)
 static void take_turn(struct nbd_connection *connection, uint32_t events)
 {
     nbd_output_begin_turn(connection);
-    bool wants_input = work(connection, events & EPOLLIN);
+    bool wants_input = work(connection, (events & EPOLLIN) || nbd_transport_has_hidden_input(&connection->transport));
     nbd_output_flush(connection);
     nbd_input_end_turn(connection);
 
     bool backlogged = nbd_output_is_backlogged(connection);
-    watch_for(connection, backlogged ? EPOLLOUT : wants_input ? EPOLLIN : 0);
+    watch_for(connection, backlogged ? EPOLLOUT : wants_input ? EPOLLIN : connection->transport.handshake_events);
 
     /* A hang-up is reported whether or not it is watched for, so it must be acted on unless reading will find it. */
     bool gone = (events & (EPOLLHUP | EPOLLERR)) && connection->watched_events != EPOLLIN;
     bool finished = connection->phase == NBD_PHASE_LEAVING && connection->command_count == 0 && !backlogged;
+    bool has_more =
+        nbd_output_turn_is_over(connection) || (wants_input && nbd_transport_has_hidden_input(&connection->transport));
     if (connection->broken || gone || finished) {
         hang_up(connection);
         destroy_when_unused(connection);
-    } else if (!backlogged && nbd_output_turn_is_over(connection)) {
+    } else if (!backlogged && has_more) {
         nbd_connection_schedule(connection);
     } else if (!backlogged && wants_input) {
         loop_expect_event(connection->worker->loop);

@@ -33,6 +33,7 @@ struct nbd_worker {
     atomic_uint connection_count;
     struct nbd_target *targets;
     unsigned target_count;
+    struct nbd_tls *tls; /* NULL, or required of every client */
 
     pthread_mutex_t lock; /* guards the list, which the accepting thread adds to */
     LIST_HEAD(, nbd_connection) connections;
@@ -45,6 +46,7 @@ enum nbd_phase {
     NBD_PHASE_NEW,
     NBD_PHASE_CLIENT_FLAGS,
     NBD_PHASE_OPTIONS,
+    NBD_PHASE_TLS, /* its handshake; more options follow */
     NBD_PHASE_REQUESTS,
     NBD_PHASE_LEAVING, /* reads no more, and closes once all is answered */
     NBD_PHASE_CLOSED,  /* waits for the disk to give its pieces back */

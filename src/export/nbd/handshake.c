@@ -3,6 +3,8 @@
 #include "base/macros.h"
 #include "export/nbd/wire.h"
 
+#include <errno.h>
+
 _Static_assert(NBD_OPTION_BYTES + NBD_MAX_OPTION_BYTES <= NBD_LEAN_STEP_BYTES, "an option is parsed in one piece");
 
 static const char allocation_context[] = "base:allocation";
@@ -229,10 +231,31 @@ static void handle_meta_context(struct option *option)
     acknowledge(option);
 }
 
+/* Nothing can have been agreed before, since every other option was refused; so there is nothing to forget. */
+static void handle_starttls(struct option *option)
+{
+    struct nbd_connection *connection = option->connection;
+    if (!connection->worker->tls) {
+        refuse(option, NBD_ERR_UNSUP, "this server was started without --tls-certificates or --tls-psk");
+    } else if (connection->transport.secure) {
+        refuse(option, NBD_ERR_INVALID, "TLS is already in use");
+    } else if (check_form(option)) {
+        acknowledge(option);
+        connection->phase = NBD_PHASE_TLS;
+    }
+}
+
+static bool needs_tls_first(const struct nbd_connection *connection, uint32_t code)
+{
+    return connection->worker->tls && !connection->transport.secure && code != NBD_OPT_STARTTLS &&
+           code != NBD_OPT_ABORT;
+}
+
 static void (*const handlers[])(struct option *option) = {
     [NBD_OPT_EXPORT_NAME] = handle_export_name,
     [NBD_OPT_ABORT] = handle_abort,
     [NBD_OPT_LIST] = handle_list,
+    [NBD_OPT_STARTTLS] = handle_starttls,
     [NBD_OPT_INFO] = handle_info_or_go,
     [NBD_OPT_GO] = handle_info_or_go,
     [NBD_OPT_STRUCTURED_REPLY] = handle_structured_reply,
@@ -248,7 +271,8 @@ static enum nbd_step take_option(struct nbd_connection *connection)
     uint32_t code = wire_get32(input->bytes + 8);
     uint32_t length = wire_get32(input->bytes + 12);
     bool too_long = length > NBD_MAX_OPTION_BYTES;
-    if (wire_get64(input->bytes) != NBD_OPTION_MAGIC || (too_long && code == NBD_OPT_EXPORT_NAME)) {
+    bool premature = needs_tls_first(connection, code);
+    if (wire_get64(input->bytes) != NBD_OPTION_MAGIC || ((too_long || premature) && code == NBD_OPT_EXPORT_NAME)) {
         connection->phase = NBD_PHASE_LEAVING;
         return NBD_STEP_MADE;
     }
@@ -260,7 +284,9 @@ static enum nbd_step take_option(struct nbd_connection *connection)
     if (code == NBD_OPT_SET_META_CONTEXT) /* even one that fails forgets the one before */
         connection->handshake.context_target = NULL;
     struct option option = {.connection = connection, .code = code, .rest = input->bytes, .rest_bytes = length};
-    if (code >= COUNT_OF(handlers) || !handlers[code]) {
+    if (premature) {
+        refuse(&option, NBD_ERR_TLS_REQD, "this server requires TLS; connect with an nbds URI");
+    } else if (code >= COUNT_OF(handlers) || !handlers[code]) {
         refuse(&option, NBD_ERR_UNSUP, "this server does not have that option");
     } else if (too_long) {
         refuse(&option, NBD_ERR_TOO_BIG, "the option is longer than 12 KiB");
@@ -304,8 +330,26 @@ static enum nbd_step take_client_flags(struct nbd_connection *connection)
     return NBD_STEP_MADE;
 }
 
+static enum nbd_step secure(struct nbd_connection *connection)
+{
+    /* Plaintext that came behind STARTTLS could be anybody's, and must never pass for the client's first words. */
+    connection->broken |= connection->input.length > 0;
+    nbd_output_flush(connection);
+    if (!nbd_output_is_open(connection))
+        return NBD_STEP_WAITS;
+    int error = nbd_transport_secure(&connection->transport, connection->worker->tls);
+    if (error) {
+        connection->broken = error != -EAGAIN;
+        return NBD_STEP_WAITS;
+    }
+    connection->phase = NBD_PHASE_OPTIONS;
+    return NBD_STEP_MADE;
+}
+
 enum nbd_step nbd_handshake_step(struct nbd_connection *connection)
 {
+    if (connection->phase == NBD_PHASE_TLS)
+        return secure(connection);
     if (connection->phase == NBD_PHASE_NEW)
         return greet(connection);
     if (connection->phase == NBD_PHASE_CLIENT_FLAGS)

@@ -1,3 +1,4 @@
+export_nbd_needs = [disk, dependency('gnutls')]
 export_nbd_library = static_library('export_nbd',
   files(
     'command.c',
@@ -10,8 +11,10 @@ export_nbd_library = static_library('export_nbd',
     'reply.c',
     'request.c',
     'server.c',
+    'tls.c',
     'transport.c',
+    'transport_tls.c',
     'write.c',
   ),
-  c_args: strict_warnings, dependencies: disk)
-export_nbd = declare_dependency(link_with: export_nbd_library, dependencies: disk)
+  c_args: strict_warnings, dependencies: export_nbd_needs)
+export_nbd = declare_dependency(link_with: export_nbd_library, dependencies: export_nbd_needs)

@@ -132,6 +132,7 @@ int nbd_server_create(const struct nbd_server_config *config, struct nbd_server 
     for (unsigned i = 0; i < config->loop_count; i++) {
         struct nbd_worker *worker = &made->workers[i];
         worker->loop = config->loops[i];
+        worker->tls = config->tls;
         worker->targets = made->targets;
         worker->target_count = config->export_count;
         pthread_mutex_init(&worker->lock, NULL);

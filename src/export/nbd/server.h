@@ -6,6 +6,7 @@
 struct disk;
 struct loop;
 struct nbd_server;
+struct nbd_tls;
 
 struct nbd_export {
     const char *name; /* a server with one export also answers to the empty name */
@@ -18,6 +19,7 @@ struct nbd_server_config {
     unsigned export_count;
     struct loop *const *loops; /* each is run by a thread of the caller's; the first also accepts */
     unsigned loop_count;
+    struct nbd_tls *tls; /* if set, clients must use TLS; it stays the caller's */
 };
 
 int nbd_server_create(const struct nbd_server_config *config, struct nbd_server **server, struct failure *failure);

@@ -1,5 +1,7 @@
 #include "export/nbd/transport.h"
 
+#include "export/nbd/transport_tls.h"
+
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -40,18 +42,24 @@ void nbd_transport_open(struct nbd_transport *transport, int fd, bool deep)
 
 void nbd_transport_close(struct nbd_transport *transport)
 {
+    if (transport->session)
+        nbd_transport_tls_close(transport);
     close(transport->fd);
-    transport->fd = -1;
+    *transport = (struct nbd_transport){.fd = -1};
 }
 
 ssize_t nbd_transport_receive(struct nbd_transport *transport, void *buffer, size_t length)
 {
+    if (transport->session)
+        return nbd_transport_tls_receive(transport, buffer, length);
     ssize_t received = recv(transport->fd, buffer, length, 0);
     return received < 0 ? -errno : received;
 }
 
 ssize_t nbd_transport_send(struct nbd_transport *transport, struct iovec *segments, size_t count)
 {
+    if (transport->session)
+        return nbd_transport_tls_send(transport, segments, count);
     struct msghdr message = {.msg_iov = segments, .msg_iovlen = count};
     ssize_t sent = sendmsg(transport->fd, &message, MSG_NOSIGNAL);
     return sent < 0 ? -errno : sent;

@@ -30,6 +30,7 @@ enum {
     NBD_OPT_EXPORT_NAME = 1,
     NBD_OPT_ABORT = 2,
     NBD_OPT_LIST = 3,
+    NBD_OPT_STARTTLS = 5,
     NBD_OPT_INFO = 6,
     NBD_OPT_GO = 7,
     NBD_OPT_STRUCTURED_REPLY = 8,
@@ -44,6 +45,7 @@ enum nbd_refusal {
     NBD_ERR_UNSUP = 1,
     NBD_ERR_POLICY = 2,
     NBD_ERR_INVALID = 3,
+    NBD_ERR_TLS_REQD = 5,
     NBD_ERR_UNKNOWN = 6,
     NBD_ERR_TOO_BIG = 9,
 };
