@@ -36,7 +36,7 @@ static int run_serve(int argc, char **argv, struct failure *failure)
 
 const struct command command_serve = {
     .name = "serve",
-    .synopsis = "[STORE] [options]",
+    .synopsis = "[STORE...] [options]",
     .summary = "serve a memory disk or a cached file over NBD",
     .examples = "  weir serve --size 1G                  a memory disk\n"
                 "  weir serve disk.img --memory 256M     a write-back cache before a file\n",

@@ -2,10 +2,14 @@
 
 #include "base/macros.h"
 #include "engine/spill.h"
+#include "store/stripe.h"
+
 #include <errno.h>
 #include <inttypes.h>
-#include <string.h>
 #include <unistd.h>
+
+/* At start, a disk may have to spin up. */
+#define LEAST_PATIENCE_NS (10 * SECOND_NS)
 
 static int claim_stores(struct backing *backing, struct failure *failure)
 {
@@ -23,15 +27,39 @@ static int claim_stores(struct backing *backing, struct failure *failure)
     return 0;
 }
 
-static int measure_store(const struct backing *backing, uint64_t *size_bytes, struct failure *failure)
+static int check_sizes(const struct backing *backing, struct failure *failure)
 {
-    const struct disk_settings *settings = backing->settings;
-    const char *path = settings->stores[0];
-    *size_bytes = backing->sources[0].size_bytes;
-    if (settings->size_bytes && settings->size_bytes != *size_bytes)
-        return fail(failure, EINVAL,
-                    "%s already has %" PRIu64 " bytes, not the %" PRIu64 " of --size; leave --size out to serve it",
-                    path, *size_bytes, settings->size_bytes);
+    uint64_t wanted_bytes = backing->settings->size_bytes;
+    for (const struct source *source = backing->sources; source < backing->sources + backing->claim_count; source++)
+        if (wanted_bytes && wanted_bytes != source->size_bytes)
+            return fail(failure, EINVAL,
+                        "%s already has %" PRIu64 " bytes, not the %" PRIu64 " of --size; leave --size out to serve it",
+                        source->options.text, source->size_bytes, wanted_bytes);
+    return 0;
+}
+
+static struct stripe_request stripe_request_of(const struct backing *backing)
+{
+    return (struct stripe_request){
+        .sources = backing->sources,
+        .count = backing->claim_count,
+        .stripe_bytes = backing->settings->stripe_bytes,
+        .force = backing->settings->force,
+        .patience_ns = MAX(backing->settings->store_timeout_ns, LEAST_PATIENCE_NS),
+    };
+}
+
+static int assemble_stores(struct backing *backing, uint64_t *size_bytes, struct failure *failure)
+{
+    struct stripe_request request = stripe_request_of(backing);
+    struct layout layout;
+    int error = check_sizes(backing, failure);
+    if (!error)
+        error = stripe_assemble(&request, &layout, failure);
+    if (error)
+        return error;
+    *size_bytes = layout.size_bytes;
+    backing->stripe_bytes = layout.member_count > 1 ? layout.stripe_bytes : 0;
     return 0;
 }
 
@@ -42,7 +70,7 @@ int backing_take(struct backing *backing, const struct disk_settings *settings, 
     uint64_t size_bytes = settings->size_bytes;
     int error = claim_stores(backing, failure);
     if (!error && settings->store_count > 0)
-        error = measure_store(backing, &size_bytes, failure);
+        error = assemble_stores(backing, &size_bytes, failure);
     if (error)
         return error;
 
@@ -60,11 +88,27 @@ int backing_take(struct backing *backing, const struct disk_settings *settings, 
 int backing_open_store(const struct backing *backing, unsigned index, struct loop *loop, struct store **store,
                        struct failure *failure)
 {
-    return source_open(&backing->sources[index], loop, store, failure);
+    int error = source_open(&backing->sources[index], loop, store, failure);
+    if (!error && backing->stripe_bytes)
+        (*store)->size_bytes = label_offset(backing->sources[index].size_bytes);
+    return error;
+}
+
+/* A stripe with a file that was created is new, and its other members would be left waiting for that file. */
+static void undo_labels(const struct backing *backing)
+{
+    bool created = false;
+    for (unsigned i = 0; i < backing->claim_count; i++)
+        created |= backing->sources[i].created;
+    struct stripe_request request = stripe_request_of(backing);
+    if (created)
+        stripe_dissolve(&request);
 }
 
 void backing_release(struct backing *backing, bool undo)
 {
+    if (undo && backing->stripe_bytes)
+        undo_labels(backing);
     if (backing->arena_fd >= 0 && backing->spill_fd >= 0)
         close(backing->spill_fd);
     if (backing->arena_fd >= 0)

@@ -11,7 +11,8 @@ struct backing {
     int arena_fd;
     int spill_fd; /* meaningful once there is an arena; negative without --spill */
     struct source sources[LAYOUT_MAX_MEMBERS];
-    unsigned claim_count; /* after a failure, also the index of the store that was refused */
+    uint64_t stripe_bytes; /* 0 with fewer than two stores */
+    unsigned claim_count;  /* after a failure, also the index of the store that was refused */
 };
 
 /*

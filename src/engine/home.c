@@ -87,6 +87,7 @@ static int open_disk(struct home *home, struct failure *failure)
         .wired = settings->wired,
         .read_only = settings->read_only,
         .store_count = settings->store_count,
+        .stripe_bytes = home->backing->stripe_bytes,
         .spill = settings->spill_path != NULL,
         .pageout = settings->pageout,
         .max_rate = settings->max_rate,

@@ -4,6 +4,7 @@
 #include "base/memory_limit.h"
 #include "base/units.h"
 #include "engine/listener.h"
+#include "store/label.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -105,6 +106,15 @@ static int parse_any_path(void *field, const char *text, struct failure *failure
     return *text ? replace_text(field, text, failure) : fail(failure, EINVAL, "the path is empty; give one");
 }
 
+static int parse_stripe(void *field, const char *text, struct failure *failure)
+{
+    uint64_t *bytes = field;
+    int error = units_parse_size(text, bytes, failure);
+    if (!error && (*bytes == 0 || *bytes % LABEL_BLOCK_BYTES != 0 || *bytes > LABEL_MAX_STRIPE_BYTES))
+        return fail(failure, EINVAL, QUOTED " is not a multiple of 4K from 4K to 1G; give one such as 64K", text);
+    return error;
+}
+
 static int parse_duration(void *field, const char *text, struct failure *failure)
 {
     return units_parse_duration(text, field, failure);
@@ -203,6 +213,8 @@ const struct setting settings_table[] = {
     {"spill", "DIR", OF_DISK(spill_path), parse_any_path, "let a memory disk outgrow --memory, into this folder"},
     {"preload", NULL, OF_DISK(preload), parse_switch, "read the store in at start, as far as it fits"},
     {"pageout", "POLICY", OF_DISK(pageout), parse_pageout, "s3-fifo (default), one-pass or second-lap"},
+    {"stripe", "SIZE", OF_DISK(stripe_bytes), parse_stripe, "the interleave of several stores (their own, or 64K)"},
+    {"force", NULL, OF_DISK(force), parse_switch, "let a new stripe erase a member's file system"},
     {"max-rate", "SIZE", OF_DISK(max_rate), parse_rate, "cap background writing, a second, for each store"},
     {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), or through: each write waits"},
     {"delay", "TIME", OF_DISK(delay_ns), parse_duration, "the age at which data is written (5s)"},

@@ -19,7 +19,9 @@ struct disk_settings {
     char *name; /* NULL: the first that is free */
     char *stores[LAYOUT_MAX_MEMBERS];
     unsigned store_count;
-    uint64_t size_bytes; /* 0: that of the stores */
+    uint64_t size_bytes;   /* of each store, or of a memory disk; 0: whatever the stores have */
+    uint64_t stripe_bytes; /* 0: that of the labels, or the default */
+    bool force;
     enum durability durability;
     enum pageout_policy pageout;
     uint64_t delay_ns, store_timeout_ns;

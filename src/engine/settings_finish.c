@@ -11,9 +11,12 @@ static int check_disk(const struct disk_settings *disk, struct failure *failure)
 {
     if (disk->store_count == 0 && disk->size_bytes == 0)
         return fail(failure, EINVAL, "nothing to serve; name a file or device, or give --size for a memory disk");
-    if (disk->store_count > 1)
-        return fail(failure, EINVAL, "a disk has one store, but both %s and %s were given", disk->stores[0],
-                    disk->stores[1]);
+    if (disk->store_count < 2 && disk->stripe_bytes)
+        return fail(failure, EINVAL, "--stripe needs two stores or more; name all the members, or leave it out");
+    for (unsigned i = 0; i < disk->store_count; i++)
+        for (unsigned earlier = 0; earlier < i; earlier++)
+            if (strcmp(disk->stores[earlier], disk->stores[i]) == 0)
+                return fail(failure, EINVAL, "%s is given twice; name each member once", disk->stores[i]);
     if (disk->store_count == 0 && disk->durability != DURABILITY_SAFE)
         return fail(failure, EINVAL, "--durability %s needs a store, as nothing on a memory disk is durable; name one",
                     durability_name(disk->durability));

@@ -199,7 +199,7 @@ static bool complete_ended(struct nbd_store *nbd)
         command = TAILQ_FIRST(&nbd->ended);
         /* A server that is shutting down waits for its clients to leave. */
         if (command->error == -ESHUTDOWN && nbd->link.handle)
-            lose_connection(nbd, -ESHUTDOWN);
+            lose_connection(nbd, -ENOTCONN);
         if (!nbd_command_finish(command)) {
             nbd_command_move(command, &command->lane->waiting);
             continue;

@@ -4,3 +4,4 @@ foreach target : ['vhost_messages', 'vhost_ring']
   executable(target, target + '.c', 'vhost_world.c',
     dependencies: export_vhost, link_args: '-fsanitize=fuzzer', build_by_default: false)
 endforeach
+executable('label', 'label.c', dependencies: store, link_args: '-fsanitize=fuzzer', build_by_default: false)

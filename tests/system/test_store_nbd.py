@@ -50,9 +50,9 @@ def refusal(*arguments):
         (6 * MIB, []),
         (6 * MIB + 333, []),
         (6 * MIB, [*strict_blocks(4096, 65536), "--filter=nozero"]),
-        (6 * MIB, ["--oldstyle", "--filter=noextents"]),
+        (6 * MIB, ["--no-sr", "--filter=noextents"]),
     ],
-    ids=["plain", "odd size", "strict blocks, no zero", "old style"],
+    ids=["plain", "odd size", "strict blocks, no zero", "simple replies"],
 )
 def test_the_export_ends_up_with_every_byte(rig, size, extras):
     expected = bytearray(random.Random(0).randbytes(size))
@@ -121,7 +121,7 @@ def test_an_export_that_comes_back_with_another_size_is_not_written(rig):
     server = rig.serve(store.uri, "--delay", "0")
     store.kill()
     stranger = serve_file(rig, other, socket=store.socket)
-    server.connect().pwrite(b"hello", 0)
+    server.connect().pwrite(b"hello".ljust(4 * KIB), 0)
     wait_until(lambda: server.status()["stores"][0]["error"] == "Wrong medium type")
     stranger.kill()
     serve_file(rig, image, socket=store.socket)
@@ -134,7 +134,7 @@ def test_a_server_that_asks_to_shut_down_is_let_go(rig):
     store = serve_file(rig, image)
     server = rig.serve(store.uri, "--delay", "0")
     disk = server.connect()
-    disk.pread(1, 0)
+    assert disk.pread(4 * KIB, 0) == bytes(4 * KIB)
     store.process.terminate()
     wait_until(lambda: disk.pwrite(b"hello", 0) or not store.is_running(), "nbdkit to exit")
     serve_file(rig, image, socket=store.socket)

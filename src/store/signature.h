@@ -1,0 +1,13 @@
+/* File systems, partition tables and whatever else libblkid knows, on a store of any kind and of 4 KiB or more. */
+#pragma once
+
+#include "store/visit.h"
+
+struct signature {
+    char type[32]; /* as blkid names it; empty for none */
+};
+
+int signature_find(struct visit *visit, struct signature *signature, struct failure *failure);
+
+/* Zeroes every place where signature_find looks. It does not flush. */
+int signature_erase(struct visit *visit, struct failure *failure);

@@ -1,0 +1,222 @@
+/*
+ * Labels are written in two rounds, each flushed: first incomplete ones, then complete ones. No data is written before
+ * both have ended. So stores without a complete label hold nothing and may be labelled afresh, and one complete label
+ * proves that every member has had a label: a member without one is then not new, but wrong.
+ */
+#include "store/stripe.h"
+
+#include "base/macros.h"
+#include "base/units.h"
+#include "store/signature.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/random.h>
+
+#define DEFAULT_STRIPE_BYTES (64 * KIB)
+
+struct member {
+    const char *name;
+    uint64_t size_bytes;
+    struct visit visit;
+    enum label_state state;
+    struct label label;
+    struct signature signature;
+};
+
+struct assembly {
+    const struct stripe_request *request;
+    struct member members[LAYOUT_MAX_MEMBERS];
+    unsigned count; /* of those whose visit has begun */
+};
+
+static int read_label(struct member *member, struct failure *failure)
+{
+    _Alignas(LABEL_BLOCK_BYTES) uint8_t block[LABEL_BLOCK_BYTES];
+    if (member->size_bytes < sizeof block)
+        return 0;
+    int error = visit_run(&member->visit, STORE_READ, label_offset(member->size_bytes), sizeof block, block, failure);
+    if (error)
+        return error;
+    member->state = label_decode(block, &member->label);
+    if (member->state == LABEL_NEWER)
+        return fail(failure, EMEDIUMTYPE, "%s has the stripe label of a newer Weir; use that version", member->name);
+    if (member->state == LABEL_DAMAGED)
+        return fail(failure, EMEDIUMTYPE, "the stripe label of %s is damaged; restore the member from a copy",
+                    member->name);
+    return 0;
+}
+
+/* NULL erases it. */
+static int write_label(struct member *member, const struct label *label, struct failure *failure)
+{
+    _Alignas(LABEL_BLOCK_BYTES) uint8_t block[LABEL_BLOCK_BYTES] = {0};
+    if (label)
+        label_encode(label, block);
+    int error = visit_run(&member->visit, STORE_WRITE, label_offset(member->size_bytes), sizeof block, block, failure);
+    return error ? error : visit_run(&member->visit, STORE_FLUSH, 0, 0, NULL, failure);
+}
+
+static int write_round(struct assembly *assembly, struct label label, struct failure *failure)
+{
+    int error = 0;
+    for (label.index = 0; label.index < assembly->count && !error; label.index++)
+        error = write_label(&assembly->members[label.index], &label, failure);
+    return error;
+}
+
+static int begin_visits(struct assembly *assembly, struct failure *failure)
+{
+    const struct stripe_request *request = assembly->request;
+    int error = 0;
+    while (assembly->count < request->count && !error) {
+        const struct source *source = &request->sources[assembly->count];
+        struct member *member = &assembly->members[assembly->count++];
+        *member = (struct member){.name = source->options.text, .size_bytes = source->size_bytes};
+        error = visit_begin(&member->visit, source, request->patience_ns, failure);
+        if (!error)
+            error = read_label(member, failure);
+    }
+    return error;
+}
+
+static void end_visits(struct assembly *assembly)
+{
+    for (unsigned i = 0; i < assembly->count; i++)
+        visit_end(&assembly->members[i].visit);
+}
+
+static const struct member *find_witness(const struct assembly *assembly)
+{
+    for (const struct member *member = assembly->members; member < assembly->members + assembly->count; member++)
+        if (member->state == LABEL_VALID && member->label.complete)
+            return member;
+    return NULL;
+}
+
+static bool is_same_set(const struct label *one, const struct label *other)
+{
+    return memcmp(one->set_id, other->set_id, sizeof one->set_id) == 0 && one->stripe_bytes == other->stripe_bytes &&
+           memcmp(one->member_bytes, other->member_bytes, sizeof one->member_bytes) == 0;
+}
+
+static int check_member(const struct member *member, unsigned index, const struct member *witness,
+                        struct failure *failure)
+{
+    const struct label *set = &witness->label;
+    bool labelled = member->state == LABEL_VALID;
+    if (labelled && !is_same_set(&member->label, set))
+        return fail(failure, EMEDIUMTYPE, "%s belongs to another stripe than %s; give the members of one stripe",
+                    member->name, witness->name);
+    if (labelled && member->label.index != index)
+        return fail(failure, EMEDIUMTYPE,
+                    "%s is member %u of its stripe, but was given as member %u; correct the order", member->name,
+                    member->label.index + 1, index + 1);
+    if (member->size_bytes != set->member_bytes[index])
+        return fail(failure, EMEDIUMTYPE,
+                    "%s has %" PRIu64 " bytes, but member %u of the stripe had %" PRIu64
+                    "; give that member, or if it was resized, restore its size",
+                    member->name, member->size_bytes, index + 1, set->member_bytes[index]);
+    if (!labelled)
+        return fail(failure, EMEDIUMTYPE, "%s has no stripe label, but %s has; give member %u of that stripe instead",
+                    member->name, witness->name, index + 1);
+    return 0;
+}
+
+static int resume(struct assembly *assembly, const struct member *witness, struct failure *failure)
+{
+    const struct stripe_request *request = assembly->request;
+    const struct label *set = &witness->label;
+    if (set->count != assembly->count)
+        return fail(failure, EMEDIUMTYPE, "%s is member %u of a stripe of %u, but %u %s given; give all %u, in order",
+                    witness->name, set->index + 1, set->count, assembly->count,
+                    assembly->count == 1 ? "store was" : "stores were", set->count);
+    bool complete = true;
+    for (unsigned i = 0; i < assembly->count; i++) {
+        int error = check_member(&assembly->members[i], i, witness, failure);
+        if (error)
+            return error;
+        complete &= assembly->members[i].label.complete;
+    }
+    if (request->stripe_bytes && request->stripe_bytes != set->stripe_bytes)
+        return fail(failure, EMEDIUMTYPE, "%s was striped by %" PRIu64 "K, not %" PRIu64 "K; leave --stripe out",
+                    witness->name, set->stripe_bytes / KIB, request->stripe_bytes / KIB);
+    return complete || request->sources[0].options.read_only ? 0 : write_round(assembly, *set, failure);
+}
+
+static int check_new_member(struct member *member, const struct stripe_request *request, uint64_t stripe_bytes,
+                            struct failure *failure)
+{
+    if (request->sources[0].options.read_only)
+        return fail(failure, EROFS, "%s is no member of a stripe yet; leave --read-only out once, to label it",
+                    member->name);
+    if (!label_member_fits(member->size_bytes, stripe_bytes))
+        return fail(failure, EMEDIUMTYPE, "%s has %s, and a member needs from %s to 64 PiB; change it or --stripe",
+                    member->name, units_format_size(member->size_bytes).text,
+                    units_format_size(stripe_bytes + LABEL_BLOCK_BYTES).text);
+    int error = signature_find(&member->visit, &member->signature, failure);
+    if (!error && member->signature.type[0] && !request->force)
+        return fail(failure, EEXIST, "%s holds %s, which striping would destroy; add --force to erase it", member->name,
+                    member->signature.type);
+    return error;
+}
+
+static int create(struct assembly *assembly, struct label *set, struct failure *failure)
+{
+    const struct stripe_request *request = assembly->request;
+    *set = (struct label){.count = assembly->count,
+                          .stripe_bytes = request->stripe_bytes ? request->stripe_bytes : DEFAULT_STRIPE_BYTES};
+    if (getrandom(set->set_id, sizeof set->set_id, 0) < 0)
+        return fail(failure, EIO, "cannot make an id for the stripe: %s", strerror(errno));
+    int error = 0;
+    for (unsigned i = 0; i < assembly->count && !error; i++) {
+        set->member_bytes[i] = assembly->members[i].size_bytes;
+        error = check_new_member(&assembly->members[i], request, set->stripe_bytes, failure);
+    }
+    /* A superblock left on a member would show through, as that of a ruined file system on the new disk. */
+    for (unsigned i = 0; i < assembly->count && !error; i++)
+        if (assembly->members[i].signature.type[0])
+            error = signature_erase(&assembly->members[i].visit, failure);
+    if (!error)
+        error = write_round(assembly, *set, failure);
+    set->complete = true;
+    return error ? error : write_round(assembly, *set, failure);
+}
+
+static int settle(struct assembly *assembly, struct layout *layout, struct failure *failure)
+{
+    const struct member *witness = find_witness(assembly);
+    if (!witness && assembly->count == 1) {
+        layout_init(layout, &assembly->members[0].size_bytes, 1, 0);
+        return 0;
+    }
+    struct label set = witness ? witness->label : (struct label){0};
+    int error = witness ? resume(assembly, witness, failure) : create(assembly, &set, failure);
+    if (error)
+        return error;
+    for (unsigned i = 0; i < set.count; i++)
+        set.member_bytes[i] = label_offset(set.member_bytes[i]);
+    layout_init(layout, set.member_bytes, set.count, set.stripe_bytes);
+    return 0;
+}
+
+int stripe_assemble(const struct stripe_request *request, struct layout *layout, struct failure *failure)
+{
+    struct assembly assembly = {.request = request};
+    int error = begin_visits(&assembly, failure);
+    if (!error)
+        error = settle(&assembly, layout, failure);
+    end_visits(&assembly);
+    return error;
+}
+
+void stripe_dissolve(const struct stripe_request *request)
+{
+    struct assembly assembly = {.request = request};
+    struct failure unheard;
+    if (begin_visits(&assembly, &unheard) == 0)
+        for (unsigned i = 0; i < assembly.count; i++)
+            (void)write_label(&assembly.members[i], NULL, &unheard);
+    end_visits(&assembly);
+}

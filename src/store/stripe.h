@@ -1,0 +1,22 @@
+/* Checks that a disk's stores belong together, and labels new ones. */
+#pragma once
+
+#include "store/label.h"
+#include "store/source.h"
+
+struct stripe_request {
+    const struct source *sources;
+    unsigned count;
+    uint64_t stripe_bytes; /* 0: that of the labels, or the default */
+    bool force;            /* a new member may hold a signature, which is erased */
+    uint64_t patience_ns;  /* for each operation */
+};
+
+/*
+ * Gives the layout of the disk. A single store must be no member of a stripe, and is the disk itself. Stores that are
+ * refused are not changed. It blocks, and leaves no thread behind.
+ */
+int stripe_assemble(const struct stripe_request *request, struct layout *layout, struct failure *failure);
+
+/* Erases the labels, as far as it can. */
+void stripe_dissolve(const struct stripe_request *request);
