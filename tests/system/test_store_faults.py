@@ -1,7 +1,10 @@
 """A store that is full, failing, hung or gone loses nothing, and gets everything once it is back."""
 
 import contextlib
+import os
 import random
+import signal
+import time
 
 import nbd
 import pytest
@@ -86,3 +89,28 @@ def test_a_failing_member_is_named_and_the_other_carries_on(rig):
     bad.set_fault(None)
     disk.flush()
     assert images[1].read_bytes()[: MIB // 2] == b"x" * (MIB // 2)
+
+
+def test_a_late_write_of_a_dead_worker_cannot_overwrite_a_newer_one(rig):
+    image, held, gate = rig.image("disk.img", MIB), rig.folder / "held", rig.folder / "gate"
+    hold_the_first = f"if mkdir {held} 2>/dev/null; then until test -e {gate}; do sleep 0.02; done; late=1; fi"
+    write = f"dd of={image} seek=$4 oflag=seek_bytes conv=notrunc bs=64k status=none"
+    store = rig.nbdkit(
+        "eval",
+        "thread_model=echo parallel",
+        "get_size=echo 1M",
+        "pread=head -c $3 /dev/zero",
+        f'pwrite={hold_the_first}; {write}; test -z "$late" || touch {held}/landed',
+    )
+    server = rig.serve(store.uri, "--delay", "0")
+    server.connect().pwrite(b"o" * 4 * KIB, 0)
+    wait_until(held.exists)
+    os.kill(server.status()["worker_pid"], signal.SIGKILL)
+
+    disk = server.connect()
+    disk.pwrite(b"n" * 4 * KIB, 0)
+    time.sleep(0.3)  # in which a worker without a fence would write
+    gate.touch()
+    disk.flush()
+    wait_until((held / "landed").exists)
+    assert image.read_bytes()[: 4 * KIB] == b"n" * 4 * KIB
