@@ -141,10 +141,11 @@ void device_fail_to_read(struct device *device, int error, uint64_t now_ns)
 
 static void set_aside(struct device *device, const struct transfer *transfer)
 {
-    struct range_part *part = transfer->range == NO_RANGE ? NULL : &device->ranges[transfer->range];
-    uint64_t stamp_ns = part ? part->oldest_ns : transfer->oldest_ns;
-    if (part)
-        part->is_suspect = true;
+    uint64_t stamp_ns = transfer->oldest_ns;
+    if (transfer->range != NO_RANGE) {
+        stamp_ns = device->ranges[transfer->range].oldest_ns;
+        device->ranges[transfer->range].is_suspect = true;
+    }
     if (!transfer->doomed)
         device->narrowing = MIN(device->narrowing + 1, MAX_NARROWING);
     device->suspect_oldest_ns = MIN(device->suspect_oldest_ns, stamp_ns);
