@@ -193,7 +193,12 @@ uint64_t flusher_run(struct device *device, uint64_t now_ns)
 {
     if (now_ns < device->health.retry_ns)
         return device->health.retry_ns;
+    bool was_sweeping = !is_sweep_over(device);
     uint64_t next_ns = send_due(device, now_ns);
+    /* Laundry is taken only between sweeps, and one that ends with nothing in flight brings no other poll. */
+    if (was_sweeping && is_sweep_over(device) && !device->busy_transfers && !device->writeback->epochs &&
+        pageout_next_laundry(&device->writeback->cache->pageout) != NO_FRAME)
+        next_ns = now_ns;
     bool is_idle = next_ns == NEVER_NS && !device->busy_transfers && device->written_oldest_ns == NEVER_NS &&
                    device->flushing_oldest_ns == NEVER_NS;
     /* The barrier has moved, and the tickets must follow it before the suspects go. */
