@@ -1,5 +1,7 @@
 #include "server/background.h"
 
+#include "base/log.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
@@ -81,6 +83,20 @@ void background_close_log(const struct run_path *path)
     struct stat file;
     if (lstat(path->text, &file) == 0 && file.st_size == 0)
         unlink(path->text);
+}
+
+void background_leave_folder(const struct holdings *holdings)
+{
+    if (holdings->folder.path[0] != '/')
+        return;
+    for (unsigned i = 0; i < holdings->disk_count; i++) {
+        const struct disk_settings *disk = holdings->disks[i].backing.settings;
+        for (unsigned store = 0; store < disk->store_count; store++)
+            if (!source_is_path(disk->stores[store]))
+                return;
+    }
+    if (chdir("/") < 0)
+        log_line("cannot leave the current folder, so it stays busy: %s", strerror(errno));
 }
 
 bool background_report(int *report_fd, const struct verdict *verdict, const struct ways *ways)

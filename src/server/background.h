@@ -16,5 +16,8 @@ struct run_path background_open_log(const struct holdings *holdings);
 /* Removes the file if nothing was written to it. */
 void background_close_log(const struct run_path *path);
 
+/* Stops keeping the command's folder busy, unless a remote store may name files in it. Call it once all is open. */
+void background_leave_folder(const struct holdings *holdings);
+
 /* Closes the descriptor. `ways` announce a success. Returns false if the command was interrupted, and has gone. */
 bool background_report(int *report_fd, const struct verdict *verdict, const struct ways *ways);

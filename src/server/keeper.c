@@ -127,8 +127,10 @@ static void attached(struct errand *errand, const struct verdict *verdict)
         ways_announce(config->ways, stdout);
         (void)fflush(stdout);
         clearerr(stdout); /* a reader that has gone is no failure of the server's */
-    } else if (!background_report(&config->report_fd, verdict, config->ways)) {
-        ask_for_stop(keeper);
+    } else {
+        background_leave_folder(config->holdings);
+        if (!background_report(&config->report_fd, verdict, config->ways))
+            ask_for_stop(keeper);
     }
     (void)sd_notify(false, "READY=1");
     detach_if_owed(keeper);
@@ -262,6 +264,7 @@ static _Noreturn void become_worker(struct keeper *keeper)
         .lifeline = &keeper->lifeline,
         .signal_fd = config->signal_fd,
         .successor = keeper->has_served,
+        .in_background = config->report_fd >= 0,
     };
     worker_run(&worker);
     if (lifeline_hear(&keeper->lifeline) == NEWS_GONE) {

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "server/background.h"
 #include "server/commands.h"
 #include "server/stop.h"
 
@@ -151,6 +152,8 @@ void worker_run(const struct worker_config *config)
             ways_open(worker.ways, &(struct way_in_worker){&worker.engine, worker.loop, config->successor}, failure);
     if (!error)
         error = engine_run(&worker.engine, failure);
+    if (config->in_background)
+        background_leave_folder(config->holdings);
     ledger->opened.error = error;
     if (error)
         ledger->end = END_UNOPENED;

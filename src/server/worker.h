@@ -49,6 +49,7 @@ struct worker_config {
     struct lifeline *lifeline;
     int signal_fd;
     bool successor;
+    bool in_background; /* and still in the folder of the command that started it */
 };
 
 /* Serves until it is stopped. The ledger says how it ended. */

@@ -293,3 +293,27 @@ def test_workers_that_keep_failing(rig, ending):
         assert "discarded" in weir("stop", "--force", server.name).stderr
     assert server.wait() == 0 and has_data(image) == (ending == "mended")
     assert os.listdir(rig.run_dir) == []
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("victim", ["worker_pid", "keeper_pid"])
+def test_a_mounted_disk_in_the_background_stops_cleanly_despite_a_kill(rig, victim):
+    if not (os.path.exists("/dev/fuse") and os.path.exists("/dev/loop-control")):
+        pytest.skip("needs FUSE and loop devices")
+    place, image = rig.folder / "place", rig.folder / "new.img"
+    place.mkdir()
+    rig.callback(weir, "stop", "--force", "data", status=None)
+    weir("mount", "--name", "data", "--size", "32M", "--memory", "8M", image.name, place.name, cwd=rig.folder)
+    status = json.loads(weir("status", "data", "--format", "json").stdout)
+    assert {os.readlink(f"/proc/{status[key]}/cwd") for key in ("worker_pid", "keeper_pid")} == {"/"}
+    (place / "file").write_bytes(DATA)
+
+    kill(status[victim])
+    if victim == "worker_pid":
+        weir("stop", "data")
+    wait_until(lambda: not (rig.run_dir / "data.lock").exists(), "the server to end")
+    assert not os.path.ismount(place)
+    assert set(os.listdir(rig.run_dir)) <= {"data.log"}
+    run("e2fsck", "-fn", image)
+    run("debugfs", "-R", f"dump file {rig.folder}/copy", image)
+    assert (rig.folder / "copy").read_bytes() == DATA
