@@ -24,6 +24,7 @@ int client_open(struct client *client, const char *name, struct failure *failure
     if (error)
         return error;
     client->name = name;
+    client->patience_ms = ANSWER_PATIENCE_MS;
     client->watch_fd = name_watch(&client->folder, name);
     if (client->watch_fd == -ENOENT)
         return fail(failure, ENOENT, "no disk named \"%.200s\" is running; \"weir list\" shows those that are", name);
@@ -75,7 +76,8 @@ static size_t read_some(void *buffer, size_t room, void *context)
 /* Closes the connection. */
 static int receive_reply(const struct client *client, int fd, json_t **reply, struct failure *failure)
 {
-    *reply = json_load_callback(read_some, &fd, JSON_DISABLE_EOF_CHECK, NULL);
+    bool answers = becomes_readable(fd, client->patience_ms);
+    *reply = answers ? json_load_callback(read_some, &fd, JSON_DISABLE_EOF_CHECK, NULL) : NULL;
     bool hung_up = becomes_readable(fd, 0);
     close(fd);
     if (!*reply && hung_up)
@@ -155,20 +157,21 @@ int client_await_release(const struct client *client, struct failure *failure)
 }
 
 /* Returns NULL for a disk that has just stopped. */
-static json_t *survey_one(const char *name)
+static json_t *survey_one(const char *name, int patience_ms)
 {
     struct client client;
     struct failure ignored;
     json_t *status;
     if (client_open(&client, name, &ignored) < 0)
         return NULL;
+    client.patience_ms = patience_ms;
     if (client_status(&client, &status, &ignored) < 0)
         status = json_pack("{ss ss}", "name", name, "state", "unreachable");
     client_close(&client);
     return status;
 }
 
-int client_survey(json_t **statuses, struct failure *failure)
+int client_survey_within(int patience_ms, json_t **statuses, struct failure *failure)
 {
     struct run_folder folder;
     struct disk_name *names;
@@ -180,7 +183,12 @@ int client_survey(json_t **statuses, struct failure *failure)
         return count;
     *statuses = json_array();
     for (int i = 0; i < count; i++)
-        json_array_append_new(*statuses, survey_one(names[i].text));
+        json_array_append_new(*statuses, survey_one(names[i].text, patience_ms));
     free(names);
     return *statuses ? 0 : fail_out_of_memory(failure);
+}
+
+int client_survey(json_t **statuses, struct failure *failure)
+{
+    return client_survey_within(ANSWER_PATIENCE_MS, statuses, failure);
 }

@@ -9,6 +9,7 @@ struct client {
     struct run_folder folder;
     const char *name;
     int watch_fd;
+    int patience_ms; /* for an answer that should come at once */
 };
 
 /* Returns -ENOENT if no disk of that name is running. On success, end with client_close. */
@@ -28,3 +29,4 @@ int client_await_release(const struct client *client, struct failure *failure);
 
 /* An array with the status of every running disk. One that does not answer has only `name` and `state`. */
 int client_survey(json_t **statuses, struct failure *failure);
+int client_survey_within(int patience_ms, json_t **statuses, struct failure *failure);

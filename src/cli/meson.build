@@ -1,4 +1,4 @@
-cli_needs = [server, dependency('smartcols')]
+cli_needs = [server, dependency('ncursesw'), dependency('smartcols')]
 cli_sources = files(
   'arguments.c',
   'attach.c',
@@ -10,11 +10,17 @@ cli_sources = files(
   'main.c',
   'mount.c',
   'mount_helper.c',
+  'prometheus.c',
   'report.c',
+  'report_words.c',
   'restart.c',
   'serve.c',
   'status.c',
   'stop.c',
   'sync.c',
   'table.c',
+  'top.c',
+  'top_draw.c',
+  'top_history.c',
+  'top_view.c',
 )

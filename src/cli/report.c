@@ -2,9 +2,21 @@
 
 #include "base/macros.h"
 
+const char *const report_operations[] = {"read", "write", "flush"};
+
 uint64_t report_count(const json_t *object, const char *key)
 {
     return (uint64_t)json_integer_value(json_object_get(object, key));
+}
+
+double report_seconds(const json_t *object, const char *key)
+{
+    return json_number_value(json_object_get(object, key));
+}
+
+bool report_is(const json_t *object, const char *key)
+{
+    return json_is_true(json_object_get(object, key));
 }
 
 const char *report_text(const json_t *object, const char *key)
@@ -20,5 +32,20 @@ struct units_text report_size(const json_t *object, const char *key)
 
 struct units_text report_duration(const json_t *object, const char *key)
 {
-    return units_format_duration((uint64_t)(json_number_value(json_object_get(object, key)) * (double)SECOND_NS));
+    return units_format_duration((uint64_t)(report_seconds(object, key) * (double)SECOND_NS));
+}
+
+bool report_has_answered(const json_t *status)
+{
+    return json_object_get(status, "stores");
+}
+
+bool report_has_stores(const json_t *status)
+{
+    return json_array_size(json_object_get(status, "stores")) > 0;
+}
+
+bool report_is_durable(const json_t *status)
+{
+    return *report_text(status, "durability");
 }

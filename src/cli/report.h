@@ -4,8 +4,18 @@
 #include "base/units.h"
 
 #include <jansson.h>
+#include <stdbool.h>
+
+/* The keys of `latency`. */
+extern const char *const report_operations[3];
 
 uint64_t report_count(const json_t *object, const char *key);
+double report_seconds(const json_t *object, const char *key);
+bool report_is(const json_t *object, const char *key);
 const char *report_text(const json_t *object, const char *key);
 struct units_text report_size(const json_t *object, const char *key);
 struct units_text report_duration(const json_t *object, const char *key);
+
+bool report_has_answered(const json_t *status);
+bool report_has_stores(const json_t *status); /* the file of --spill counts */
+bool report_is_durable(const json_t *status);

@@ -2,33 +2,21 @@
 #include "base/macros.h"
 #include "cli/arguments.h"
 #include "cli/client.h"
+#include "cli/prometheus.h"
 #include "cli/report.h"
+#include "cli/report_words.h"
 #include "cli/table.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 
-static void add_unwritten(struct table *table, const json_t *status)
+static void add_fact(struct table *table, const char *label, struct words words)
 {
-    uint64_t dirty_bytes = report_count(status, "dirty_bytes");
-    uint64_t bytes_per_second = report_count(status, "drain_bytes_per_second");
-    table_row(table, "unwritten");
-    if (dirty_bytes == 0)
-        table_cell(table, "0 B");
-    else
-        table_cell(table, "%s, the oldest for %s; %s in flight", units_format_size(dirty_bytes).text,
-                   report_duration(status, "oldest_dirty_seconds").text, report_size(status, "in_flight_bytes").text);
-    if (report_count(status, "zeroing_bytes") > 0) {
-        table_row(table, "");
-        table_cell(table, "and %s of zeroes and trims", report_size(status, "zeroing_bytes").text);
-    }
-    if (dirty_bytes > 0 && bytes_per_second > 0) {
-        table_row(table, "time to sync");
-        table_cell(table, "about %s, at %s/s",
-                   units_format_duration(divide_up(dirty_bytes * 1000, bytes_per_second) * MILLISECOND_NS).text,
-                   units_format_size(bytes_per_second).text);
-    }
+    if (!*words.text)
+        return;
+    table_row(table, label);
+    table_cell(table, "%s", words.text);
 }
 
 static void add_traffic(struct table *table, const json_t *status)
@@ -38,29 +26,29 @@ static void add_traffic(struct table *table, const json_t *status)
     table_row(table, "clients");
     table_cell(table, "%" PRIu64 " connected; %s read, %s written", report_count(status, "connections"),
                units_format_size(read_bytes).text, report_size(status, "written_bytes").text);
-    if (read_bytes > 0) {
-        table_row(table, "hit ratio");
+    if (read_bytes > 0 && report_has_stores(status)) {
+        table_row(table, "  hit ratio");
         table_cell(table, "%.1f%%", 100.0 * (double)hit_bytes / (double)read_bytes);
+    }
+    for (size_t i = 0; i < COUNT_OF(report_operations); i++) {
+        char label[16];
+        (void)snprintf(label, sizeof label, "  %s", report_operations[i]);
+        add_fact(table, label, words_for_latency(status, report_operations[i]));
     }
 }
 
-static void add_store(struct table *table, const json_t *store)
+static void add_store(struct table *table, const char *label, const json_t *store)
 {
-    table_row(table, "store");
+    if (!json_is_object(store))
+        return;
+    table_row(table, label);
     table_cell(table, "%s (%s)", report_text(store, "name"), report_text(store, "method"));
-    table_row(table, "  health");
-    if (*report_text(store, "error"))
-        table_cell(table, "failing for %s: %s", report_duration(store, "failing_seconds").text,
-                   report_text(store, "error"));
-    else
-        table_cell(table, "%s", report_text(store, "health"));
+    add_fact(table, "  health", words_for_health(store));
+    add_fact(table, "  window", words_for_window(store));
     table_row(table, "  traffic");
     table_cell(table, "%s read, %s written; flushes: %" PRIu64 ", errors: %" PRIu64,
                report_size(store, "read_bytes").text, report_size(store, "written_bytes").text,
                report_count(store, "flushes"), report_count(store, "errors"));
-    table_row(table, "  window");
-    table_cell(table, "%s of %s in flight", report_size(store, "in_flight_bytes").text,
-               report_size(store, "window_bytes").text);
 }
 
 static void add_device(struct table *table, const json_t *status)
@@ -75,36 +63,44 @@ static void add_device(struct table *table, const json_t *status)
     }
 }
 
-static void add_disk(struct table *table, const json_t *status)
+static void add_ways_in(struct table *table, const json_t *status)
 {
-    const json_t *stores = json_object_get(status, "stores");
     const json_t *uris = json_object_get(status, "uris");
-    table_row(table, "disk");
-    if (!stores) {
-        table_cell(table, "%s, %s", report_text(status, "name"), report_text(status, "state"));
-        return;
-    }
-    table_cell(table, "%s, %s (pid %" PRIu64 ")", report_text(status, "name"), report_text(status, "state"),
-               report_count(status, "worker_pid"));
     for (size_t i = 0; i < json_array_size(uris); i++) {
         table_row(table, "uri");
         table_cell(table, "%s", json_string_value(json_array_get(uris, i)));
     }
     add_device(table, status);
+}
+
+static void add_disk(struct table *table, const json_t *status)
+{
+    table_row(table, "disk");
+    if (!report_has_answered(status)) {
+        const char *trouble = report_text(status, "trouble");
+        table_cell(table, "%s, %s%s%s", report_text(status, "name"), report_text(status, "state"), *trouble ? ": " : "",
+                   trouble);
+        return;
+    }
+    table_cell(table, "%s, %s (pid %" PRIu64 ")", report_text(status, "name"), report_text(status, "state"),
+               report_count(status, "worker_pid"));
+    add_fact(table, "unwritten", words_for_unwritten(status));
+    add_fact(table, "  oldest", words_for_age(status));
+    add_fact(table, "memory", words_for_memory(status));
+    add_fact(table, "  preload", words_for_preload(status));
     table_row(table, "size");
     table_cell(table, "%s%s", report_size(status, "size_bytes").text,
-               json_is_true(json_object_get(status, "read_only")) ? ", read-only" : "");
-    table_row(table, "memory");
-    table_cell(table, "%s of %s%s", report_size(status, "resident_bytes").text,
-               report_size(status, "memory_bytes").text,
-               json_is_true(json_object_get(status, "wired")) ? ", wired" : "");
-    table_row(table, "durability");
-    table_cell(table, "%s", json_array_size(stores) ? report_text(status, "durability") : "none: a memory disk");
-    if (json_array_size(stores))
-        add_unwritten(table, status);
+               report_is(status, "read_only") ? ", read-only" : "");
+    if (report_is_durable(status)) {
+        table_row(table, "durability");
+        table_cell(table, "%s", report_text(status, "durability"));
+    }
+    add_ways_in(table, status);
     add_traffic(table, status);
+    const json_t *stores = json_object_get(status, "stores");
     for (size_t i = 0; i < json_array_size(stores); i++)
-        add_store(table, json_array_get(stores, i));
+        add_store(table, report_is(status, "spills") ? "spill" : "store", json_array_get(stores, i));
+    add_store(table, "journal", json_object_get(status, "journal"));
 }
 
 /* A report is one disk's status, or an array of them. */
@@ -133,10 +129,20 @@ static int print_json(const json_t *report, struct failure *failure)
     return 0;
 }
 
+static int print_metrics(const json_t *report, struct failure *failure)
+{
+    json_t *statuses = json_pack(json_is_array(report) ? "O" : "[O]", report);
+    if (!statuses)
+        return fail_out_of_memory(failure);
+    prometheus_print(statuses);
+    json_decref(statuses);
+    return 0;
+}
+
 static const struct format {
     const char *name;
     int (*print)(const json_t *report, struct failure *failure);
-} formats[] = {{"table", print_tables}, {"json", print_json}};
+} formats[] = {{"table", print_tables}, {"json", print_json}, {"prometheus", print_metrics}};
 
 static int take_format(void *chosen, const char *name, const char *value, struct failure *failure)
 {
@@ -146,7 +152,7 @@ static int take_format(void *chosen, const char *name, const char *value, struct
             return 0;
         }
     }
-    return fail(failure, EINVAL, "--%s: \"%.200s\" is not a format; choose table or json", name, value);
+    return fail(failure, EINVAL, "--%s: \"%.200s\" is not a format; choose table, json or prometheus", name, value);
 }
 
 static int fetch_one(const char *name, json_t **status, struct failure *failure)
@@ -162,7 +168,7 @@ static int fetch_one(const char *name, json_t **status, struct failure *failure)
 
 static int run_status(int argc, char **argv, struct failure *failure)
 {
-    static const struct flag flags[] = {{"format", "FORMAT", "table (default) or json"}};
+    static const struct flag flags[] = {{"format", "FORMAT", "table (default), json or prometheus"}};
     struct format format = formats[0];
     struct arguments arguments = {&command_status, flags, COUNT_OF(flags), take_format, .context = &format};
     int error = arguments_parse(&arguments, argc, argv, failure);

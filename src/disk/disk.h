@@ -8,6 +8,7 @@
 
 #include "base/failure.h"
 #include "cache/pageout_policy.h"
+#include "disk/latency.h"
 #include "store/layout.h"
 #include "store/store.h"
 
@@ -111,7 +112,7 @@ struct disk_request {
 
     struct disk_progress { /* the disk's own; disk_submit resets it */
         TAILQ_ENTRY(disk_request) link;
-        uint64_t done_bytes, segment_start, ticket_ns, failing_since_ns, retry_ns, uncached_end;
+        uint64_t began_ns, done_bytes, segment_start, ticket_ns, failing_since_ns, retry_ns, uncached_end;
         uint32_t segment;
         bool missed, advised, has_leave;
     } progress;
@@ -184,12 +185,16 @@ struct disk_stats {
     struct device_stats devices[LAYOUT_MAX_MEMBERS];
 
     bool has_journal;
+    const struct store *journal_store;
     struct device_stats journal;
     uint64_t behind_ns; /* how far back a power cut now would take the disk */
     uint64_t drain_bytes_per_second;
 };
 
 void disk_get_stats(struct disk *disk, struct disk_stats *stats);
+
+/* It takes no lock. */
+struct latency_summary disk_get_latency(struct disk *disk, enum latency_kind kind);
 
 /* For tests: checks every structure against every other. Returns NULL, or the rule that is broken. */
 const char *disk_check(struct disk *disk);

@@ -87,6 +87,7 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
         .written_bytes = disk->written_bytes,
         .drain_bytes_per_second = writeback->drain_bytes_per_second,
         .device_count = writeback->device_count,
+        .journal_store = disk->config.journal,
     };
     if (!disk->config.spill) {
         stats->dirty_bytes = bytes_of(writeback->dirty_frames);
@@ -100,6 +101,11 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
         stats->in_flight_bytes += stats->devices[member].in_flight_bytes;
     }
     disk_unlock(disk);
+}
+
+struct latency_summary disk_get_latency(struct disk *disk, enum latency_kind kind)
+{
+    return latency_summarize(&disk->latency, kind, disk_now_ns(disk));
 }
 
 const char *disk_check(struct disk *disk)

@@ -129,6 +129,8 @@ size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_p
 {
     struct cache *cache = &disk->cache;
     size_t done = 0;
+    struct latency_sample sample = latency_draw(&disk->latency, LATENCY_READ);
+    uint64_t began_ns = sample.weight ? disk_now_ns(disk) : 0;
     disk_lock(disk);
     while (done < length && pins->segment_count < pins->room && pins->frame_count < pins->room) {
         struct piece piece = piece_at(offset + done, length - done);
@@ -146,6 +148,8 @@ size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_p
     }
     disk->hit_bytes += done;
     disk_unlock(disk);
+    if (sample.weight && done == length)
+        latency_record_sample(&disk->latency, sample, began_ns, disk_now_ns(disk));
     return done;
 }
 

@@ -124,8 +124,20 @@ static enum step run_slice(struct disk *disk, struct disk_request *request, uint
     return step == STEP_ENDED && !request->error ? await_durability(disk, request, now_ns) : step;
 }
 
+/* Returns LATENCY_KINDS for a request that is not timed. */
+static enum latency_kind latency_kind_of(const struct disk_request *request)
+{
+    if (request->op == DISK_READ)
+        return LATENCY_READ;
+    if (request->op == DISK_WRITE)
+        return LATENCY_WRITE;
+    return request->op == DISK_FLUSH ? LATENCY_FLUSH : LATENCY_KINDS;
+}
+
 void request_end(struct disk *disk, struct disk_request *request, int error)
 {
+    if (latency_kind_of(request) != LATENCY_KINDS)
+        latency_record_parked(&disk->latency, latency_kind_of(request), request->progress.began_ns, disk_now_ns(disk));
     request->error = error;
     TAILQ_INSERT_TAIL(&disk->ended, request, progress.link);
 }
@@ -155,13 +167,8 @@ static int validate(const struct disk *disk, const struct disk_request *request)
     return request->offset > size || request->length > size - request->offset ? -EINVAL : 0;
 }
 
-bool disk_submit(struct disk *disk, struct disk_request *request)
+static bool run_until_parked(struct disk *disk, struct disk_request *request)
 {
-    request->progress = (struct disk_progress){0};
-    request->extent_count = 0;
-    request->error = validate(disk, request);
-    if (request->error)
-        return true;
     if (request->op == DISK_READ && !pageout_orders_uses(&disk->cache.pageout)) {
         read_unlocked(disk, request);
         if (request_is_through(request))
@@ -170,8 +177,28 @@ bool disk_submit(struct disk *disk, struct disk_request *request)
     enum step step;
     do {
         disk_lock(disk);
-        step = run_slice(disk, request, disk_now_ns(disk));
+        uint64_t now_ns = disk_now_ns(disk);
+        if (!request->progress.began_ns)
+            request->progress.began_ns = now_ns;
+        step = run_slice(disk, request, now_ns);
         disk_unlock(disk);
     } while (step == STEP_AGAIN);
     return step == STEP_ENDED;
+}
+
+bool disk_submit(struct disk *disk, struct disk_request *request)
+{
+    request->progress = (struct disk_progress){0};
+    request->extent_count = 0;
+    request->error = validate(disk, request);
+    if (request->error)
+        return true;
+    enum latency_kind kind = latency_kind_of(request);
+    struct latency_sample sample =
+        kind == LATENCY_KINDS ? (struct latency_sample){0} : latency_draw(&disk->latency, kind);
+    uint64_t began_ns = sample.weight ? disk_now_ns(disk) : 0;
+    bool has_ended = run_until_parked(disk, request);
+    if (has_ended && sample.weight)
+        latency_record_sample(&disk->latency, sample, began_ns, disk_now_ns(disk));
+    return has_ended;
 }

@@ -45,6 +45,7 @@ struct disk {
     struct disk_config config; /* this and the layout never change */
     struct layout layout;
     _Atomic uint64_t unlocked_hit_bytes;
+    struct latency latency; /* needs no lock */
 
     _Alignas(64) pthread_mutex_t lock;
     struct cache cache;

@@ -76,16 +76,51 @@ static json_t *describe_preload(const struct home *home)
                      (json_int_t)loaded_bytes, "goal_bytes", (json_int_t)goal_bytes);
 }
 
+static json_t *describe_latency(struct disk *disk, enum latency_kind kind)
+{
+    struct latency_summary summary = disk_get_latency(disk, kind);
+    bool is_known = summary.recent_count > 0;
+    return json_pack("{sI sf so so so}", "count", (json_int_t)summary.count, "total_seconds", seconds(summary.total_ns),
+                     "p50_seconds", is_known ? json_real(seconds(summary.p50_ns)) : json_null(), "p99_seconds",
+                     is_known ? json_real(seconds(summary.p99_ns)) : json_null(), "p999_seconds",
+                     is_known ? json_real(seconds(summary.p999_ns)) : json_null());
+}
+
+static json_t *describe_latencies(struct disk *disk)
+{
+    return json_pack("{so so so}", "read", describe_latency(disk, LATENCY_READ), "write",
+                     describe_latency(disk, LATENCY_WRITE), "flush", describe_latency(disk, LATENCY_FLUSH));
+}
+
+static bool is_failing(const struct disk_stats *stats)
+{
+    for (unsigned i = 0; i < stats->device_count; i++)
+        if (stats->devices[i].error)
+            return true;
+    return stats->journal.error;
+}
+
+static json_t *describe_time_to_sync(const struct home *home, const struct disk_stats *stats)
+{
+    uint64_t bytes_per_second = drain_bytes_per_second(stats), latency_ns = 0;
+    if (home->backing->settings->store_count == 0)
+        return json_null();
+    if (stats->dirty_bytes == 0 && stats->zeroing_bytes == 0)
+        return json_real(0);
+    if (is_failing(stats) || bytes_per_second == 0)
+        return json_null();
+    for (unsigned i = 0; i < stats->device_count; i++)
+        latency_ns = MAX(latency_ns, stats->devices[i].latency_ns);
+    return json_real((double)stats->dirty_bytes / (double)bytes_per_second + seconds(latency_ns));
+}
+
 static const char *state_name(const struct worker *worker, const struct home *home, const struct disk_stats *stats)
 {
     if (worker->state != WORKER_SERVING)
         return "stopping";
     if (!home->fenced && home->backing->inherited)
         return "waiting";
-    for (unsigned i = 0; i < stats->device_count; i++)
-        if (stats->devices[i].error)
-            return "failing";
-    return "serving";
+    return is_failing(stats) ? "failing" : "serving";
 }
 
 json_t *status_describe(const struct served_disk *served)
@@ -118,6 +153,11 @@ json_t *status_describe(const struct served_disk *served)
         json_pack("{ss ss ss? sb sb so sf}", "name", home->name, "state", state_name(served->worker, home, &stats),
                   "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
                   describe_stores(home, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
+    json_object_set_new(object, "behind_seconds", json_real(seconds(stats.behind_ns)));
+    json_object_set_new(object, "sync_seconds", describe_time_to_sync(home, &stats));
+    json_object_set_new(object, "latency", describe_latencies(home->disk));
+    json_object_set_new(object, "journal",
+                        stats.has_journal ? describe_store(stats.journal_store, &stats.journal) : json_null());
     json_object_set_new(object, "spills", json_boolean(settings->spill_path));
     json_object_set_new(object, "preload", describe_preload(home));
     object = with_counts(object, counts, COUNT_OF(counts));
@@ -140,6 +180,8 @@ struct failure status_explain_unwritten(const struct home *home, int error)
     for (unsigned i = 0; i < home->store_count; i++)
         if (stats.devices[i].error || home->store_count == 1)
             store = home->stores[i]->name;
+    if (stats.journal.error)
+        store = stats.journal_store->name;
 
     char zeroes[64] = "";
     if (stats.zeroing_bytes > 0)

@@ -1,4 +1,4 @@
-/* How a disk is doing. docs/commands.md lists the keys. */
+/* How a disk is doing. docs/monitoring.md lists the keys. */
 #pragma once
 
 #include "server/worker.h"

@@ -12,6 +12,7 @@ unit_tests = {
   'file': store_rig,
   'file_claim': store_rig,
   'file_faults': [store_rig, faulty_calls],
+  'latency': disk,
   'layout': store,
   'log': [base, scratch],
   'memory_limit': [base, scratch],

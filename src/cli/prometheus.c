@@ -1,0 +1,152 @@
+#include "cli/prometheus.h"
+
+#include "base/macros.h"
+#include "cli/report.h"
+
+#include <string.h>
+
+/* A name that ends in _total is a counter's, and any other a gauge's. */
+struct metric {
+    const char *name, *key, *help;
+};
+
+static const struct metric disk_metrics[] = {
+    {"size_bytes", "size_bytes", "The size of the disk."},
+    {"memory_bytes", "memory_bytes", "The most data that the disk may hold in RAM."},
+    {"resident_bytes", "resident_bytes", "Data in RAM."},
+    {"dirty_bytes", "dirty_bytes", "Data that is not yet durable."},
+    {"zeroing_bytes", "zeroing_bytes", "Zeroes and trims that are not yet durable."},
+    {"in_flight_bytes", "in_flight_bytes", "Writes that are now at the stores."},
+    {"oldest_dirty_seconds", "oldest_dirty_seconds", "The age of the oldest change that the stores lack."},
+    {"behind_seconds", "behind_seconds", "How far back a power cut would take the disk."},
+    {"sync_seconds", "sync_seconds", "How long a sync would take; absent while that is unknown."},
+    {"drain_bytes_per_second", "drain_bytes_per_second", "The measured speed of the healthy stores."},
+    {"dirty_low_bytes", "dirty_low_bytes", "The mark that the flusher drains to."},
+    {"dirty_high_bytes", "dirty_high_bytes", "The mark at which the flusher wakes."},
+    {"dirty_throttle_bytes", "dirty_throttle_bytes", "The mark at which writers begin to slow."},
+    {"dirty_limit_bytes", "dirty_limit_bytes", "The mark at which writers wait."},
+    {"connections", "connections", "NBD clients of the server."},
+    {"hit_bytes_total", "hit_bytes", "Data that clients read from RAM."},
+    {"miss_bytes_total", "miss_bytes", "Data that clients waited for a store to read."},
+    {"written_bytes_total", "written_bytes", "Data that clients wrote."},
+};
+
+static const struct metric store_metrics[] = {
+    {"store_failing_seconds", "failing_seconds", "How long the store has been failing; 0 when it is healthy."},
+    {"store_in_flight_bytes", "in_flight_bytes", "Writes that are now at the store."},
+    {"store_window_bytes", "window_bytes", "The most that pacing allows in flight."},
+    {"store_bytes_per_second", "bytes_per_second", "The measured speed of writes."},
+    {"store_latency_seconds", "latency_seconds", "The measured latency of writes."},
+    {"store_read_bytes_total", "read_bytes", "Data read from the store."},
+    {"store_written_bytes_total", "written_bytes", "Data written to the store."},
+    {"store_reads_total", "reads", "Reads sent to the store."},
+    {"store_writes_total", "writes", "Writes sent to the store."},
+    {"store_flushes_total", "flushes", "Flushes sent to the store."},
+    {"store_errors_total", "errors", "Operations that the store failed."},
+};
+
+struct label {
+    const char *name, *value;
+};
+
+static void print_label(struct label label)
+{
+    printf("%s=\"", label.name);
+    for (const char *letter = label.value; *letter; letter++) {
+        if (strchr("\\\"\n", *letter))
+            putchar('\\');
+        putchar(*letter == '\n' ? 'n' : *letter);
+    }
+    putchar('"');
+}
+
+/* The labels end with one that has no name. A value that is missing or null prints nothing. */
+static void print_sample(const char *name, const json_t *status, const struct label *labels, const json_t *value)
+{
+    if (!json_is_number(value) && !json_is_boolean(value))
+        return;
+    printf("weir_%s{", name);
+    print_label((struct label){"disk", report_text(status, "name")});
+    for (; labels && labels->name; labels++) {
+        putchar(',');
+        print_label(*labels);
+    }
+    if (json_is_real(value))
+        printf("} %.9g\n", json_real_value(value));
+    else
+        printf("} %" JSON_INTEGER_FORMAT "\n", json_is_true(value) ? 1 : json_integer_value(value));
+}
+
+static void print_heading(const char *name, const char *type, const char *help)
+{
+    printf("# HELP weir_%s %s\n# TYPE weir_%s %s\n", name, help, name, type);
+}
+
+static void print_metric_heading(const struct metric *metric)
+{
+    print_heading(metric->name, strstr(metric->name, "_total") ? "counter" : "gauge", metric->help);
+}
+
+static void print_states(const json_t *statuses)
+{
+    size_t i;
+    const json_t *status;
+    print_heading("up", "gauge", "Whether the disk's server answered.");
+    json_array_foreach (statuses, i, status)
+        print_sample("up", status, NULL, json_boolean(report_has_answered(status)));
+    print_heading("disk_info", "gauge", "The disk's state and durability, as labels.");
+    json_array_foreach (statuses, i, status) {
+        const struct label labels[] = {
+            {"state", report_text(status, "state")}, {"durability", report_text(status, "durability")}, {0}};
+        print_sample("disk_info", status, labels, json_true());
+    }
+}
+
+static void print_for_store(const struct metric *metric, const json_t *status, const json_t *store, const char *role)
+{
+    const struct label labels[] = {{"store", report_text(store, "name")}, {"role", role}, {0}};
+    print_sample(metric->name, status, labels, json_object_get(store, metric->key));
+}
+
+static void print_for_stores(const struct metric *metric, const json_t *status)
+{
+    const json_t *stores = json_object_get(status, "stores");
+    for (size_t i = 0; i < json_array_size(stores); i++)
+        print_for_store(metric, status, json_array_get(stores, i), report_is(status, "spills") ? "spill" : "data");
+    print_for_store(metric, status, json_object_get(status, "journal"), "journal");
+}
+
+static void print_latency(const json_t *status, const char *operation)
+{
+    static const struct label quantiles[] = {
+        {"p50_seconds", "0.5"}, {"p99_seconds", "0.99"}, {"p999_seconds", "0.999"}};
+    const json_t *latency = json_object_get(json_object_get(status, "latency"), operation);
+    for (size_t i = 0; i < COUNT_OF(quantiles); i++) {
+        const struct label labels[] = {{"operation", operation}, {"quantile", quantiles[i].value}, {0}};
+        print_sample("request_seconds", status, labels, json_object_get(latency, quantiles[i].name));
+    }
+    const struct label labels[] = {{"operation", operation}, {0}};
+    print_sample("request_seconds_sum", status, labels, json_object_get(latency, "total_seconds"));
+    print_sample("request_seconds_count", status, labels, json_object_get(latency, "count"));
+}
+
+void prometheus_print(const json_t *statuses)
+{
+    size_t i;
+    const json_t *status;
+    print_states(statuses);
+    for (const struct metric *metric = disk_metrics; metric < disk_metrics + COUNT_OF(disk_metrics); metric++) {
+        print_metric_heading(metric);
+        json_array_foreach (statuses, i, status)
+            print_sample(metric->name, status, NULL, json_object_get(status, metric->key));
+    }
+    for (const struct metric *metric = store_metrics; metric < store_metrics + COUNT_OF(store_metrics); metric++) {
+        print_metric_heading(metric);
+        json_array_foreach (statuses, i, status)
+            print_for_stores(metric, status);
+    }
+    print_heading("request_seconds", "summary", "How long requests take inside the disk.");
+    json_array_foreach (statuses, i, status)
+        for (size_t operation = 0; operation < COUNT_OF(report_operations); operation++)
+            print_latency(status, report_operations[operation]);
+}

@@ -1,0 +1,6 @@
+/* Disks' statuses in the text format of Prometheus. docs/monitoring.md lists the metrics. */
+#pragma once
+
+#include <jansson.h>
+
+void prometheus_print(const json_t *statuses);

@@ -1,0 +1,106 @@
+#include "cli/report_words.h"
+
+#include "cli/report.h"
+
+#include <stdarg.h>
+#include <string.h>
+
+__attribute__((format(printf, 2, 3))) static void add(struct words *words, const char *format, ...)
+{
+    size_t length = strlen(words->text);
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(words->text + length, sizeof words->text - length, format, arguments);
+    va_end(arguments);
+}
+
+static bool is_failing(const json_t *status)
+{
+    const json_t *stores = json_object_get(status, "stores");
+    bool failing = *report_text(json_object_get(status, "journal"), "error");
+    for (size_t i = 0; i < json_array_size(stores); i++)
+        failing |= *report_text(json_array_get(stores, i), "error") != '\0';
+    return failing;
+}
+
+struct words words_for_unwritten(const json_t *status)
+{
+    if (!report_is_durable(status))
+        return (struct words){"all; it is a memory disk"};
+    bool has_data = report_count(status, "dirty_bytes"), has_zeroes = report_count(status, "zeroing_bytes");
+    if (!has_data && !has_zeroes)
+        return (struct words){"nothing; all is safe"};
+
+    struct words words = {""};
+    if (has_data)
+        add(&words, "%s%s", report_size(status, "dirty_bytes").text, has_zeroes ? " and " : "");
+    if (has_zeroes)
+        add(&words, "%s of zeroes", report_size(status, "zeroing_bytes").text);
+    if (is_failing(status))
+        add(&words, "; not safe until the store is mended");
+    else if (json_is_number(json_object_get(status, "sync_seconds")))
+        add(&words, "; a sync would take about %s, at %s/s", report_duration(status, "sync_seconds").text,
+            report_size(status, "drain_bytes_per_second").text);
+    else
+        add(&words, "; the store's speed is not measured yet");
+    return words;
+}
+
+struct words words_for_memory(const json_t *status)
+{
+    struct words words = {""};
+    add(&words, "%s of %s%s", report_size(status, "resident_bytes").text, report_size(status, "memory_bytes").text,
+        report_is(status, "wired") ? ", wired" : "");
+    return words;
+}
+
+struct words words_for_age(const json_t *status)
+{
+    struct words words = {""};
+    if (report_seconds(status, "oldest_dirty_seconds") <= 0)
+        return words;
+    add(&words, "%s", report_duration(status, "oldest_dirty_seconds").text);
+    if (json_is_object(json_object_get(status, "journal")))
+        add(&words, "; a power cut would undo the last %s", report_duration(status, "behind_seconds").text);
+    return words;
+}
+
+struct words words_for_preload(const json_t *status)
+{
+    struct words words = {""};
+    const json_t *preload = json_object_get(status, "preload");
+    if (json_is_object(preload))
+        add(&words, "%s: %s of %s", report_text(preload, "state"), report_size(preload, "loaded_bytes").text,
+            report_size(preload, "goal_bytes").text);
+    return words;
+}
+
+struct words words_for_latency(const json_t *status, const char *operation)
+{
+    struct words words = {""};
+    const json_t *latency = json_object_get(json_object_get(status, "latency"), operation);
+    if (json_is_number(json_object_get(latency, "p50_seconds")))
+        add(&words, "p50 %s, p99 %s, p99.9 %s", report_duration(latency, "p50_seconds").text,
+            report_duration(latency, "p99_seconds").text, report_duration(latency, "p999_seconds").text);
+    return words;
+}
+
+struct words words_for_health(const json_t *store)
+{
+    struct words words = {""};
+    add(&words, "%s", report_text(store, "health"));
+    if (*report_text(store, "error"))
+        add(&words, " for %s: %s", report_duration(store, "failing_seconds").text, report_text(store, "error"));
+    return words;
+}
+
+struct words words_for_window(const json_t *store)
+{
+    struct words words = {""};
+    add(&words, "%s of %s in flight", report_size(store, "in_flight_bytes").text,
+        report_size(store, "window_bytes").text);
+    if (report_count(store, "bytes_per_second") > 0)
+        add(&words, "; %s/s, %s", report_size(store, "bytes_per_second").text,
+            report_duration(store, "latency_seconds").text);
+    return words;
+}

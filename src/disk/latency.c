@@ -1,0 +1,103 @@
+#include "disk/latency.h"
+
+#include "base/macros.h"
+
+#include <sched.h>
+
+#define PERIOD_NS (30 * SECOND_NS)
+/* A core skips more while its samples come closer together than this, and none once they are far apart. */
+#define SAMPLE_GAP_NS MILLISECOND_NS
+
+enum {
+    STEPS = 1 << LATENCY_STEP_BITS,
+    MOST_SKIPPED = 126, /* one in 127: a prime, so that it keeps step with no client's pattern */
+};
+
+/* Threads that race may lose a count. That is cheaper than preventing it, and these are estimates. */
+#define GET(field) atomic_load_explicit(&(field), memory_order_relaxed)
+#define SET(field, value) atomic_store_explicit(&(field), value, memory_order_relaxed)
+#define ADD(field, value) atomic_fetch_add_explicit(&(field), value, memory_order_relaxed)
+
+static unsigned bucket_of(uint64_t duration_ns)
+{
+    if (duration_ns < STEPS)
+        return (unsigned)duration_ns;
+    unsigned shift = 63 - (unsigned)__builtin_clzll(duration_ns) - LATENCY_STEP_BITS;
+    return MIN(shift * STEPS + (unsigned)(duration_ns >> shift), LATENCY_BUCKETS - 1);
+}
+
+static uint64_t middle_ns(unsigned bucket)
+{
+    if (bucket < STEPS)
+        return bucket;
+    unsigned shift = bucket / STEPS - 1;
+    return ((2 * (uint64_t)(STEPS + bucket % STEPS) + 1) << shift) / 2;
+}
+
+static void record(struct latency_history *history, uint32_t weight, uint64_t began_ns, uint64_t now_ns)
+{
+    uint64_t number = now_ns / PERIOD_NS, duration_ns = now_ns - MIN(now_ns, began_ns);
+    struct latency_period *period = &history->periods[number % 2];
+    if (GET(period->number) < number) {
+        SET(period->number, number);
+        for (unsigned bucket = 0; bucket < LATENCY_BUCKETS; bucket++)
+            SET(period->counts[bucket], 0);
+    }
+    ADD(period->counts[bucket_of(duration_ns)], weight);
+    ADD(history->count, weight);
+    ADD(history->total_ns, weight * duration_ns);
+}
+
+struct latency_sample latency_draw(struct latency *latency, enum latency_kind kind)
+{
+    struct latency_sampler *sampler = &latency->cores[(unsigned)sched_getcpu() % LATENCY_CORES].samplers[kind];
+    uint32_t calls = GET(sampler->skipped) + 1;
+    uint32_t weight = calls > GET(sampler->to_skip) ? calls : 0;
+    SET(sampler->skipped, calls - weight);
+    return (struct latency_sample){sampler, weight, kind};
+}
+
+void latency_record_sample(struct latency *latency, struct latency_sample sample, uint64_t began_ns, uint64_t now_ns)
+{
+    uint64_t gap_ns = now_ns - GET(sample.sampler->sampled_ns);
+    SET(sample.sampler->sampled_ns, now_ns);
+    if (gap_ns < SAMPLE_GAP_NS)
+        SET(sample.sampler->to_skip, MIN(2 * sample.weight, MOST_SKIPPED));
+    else if (gap_ns > sample.weight * SAMPLE_GAP_NS)
+        SET(sample.sampler->to_skip, 0);
+    record(&latency->kinds[sample.kind], sample.weight, began_ns, now_ns);
+}
+
+void latency_record_parked(struct latency *latency, enum latency_kind kind, uint64_t began_ns, uint64_t now_ns)
+{
+    record(&latency->kinds[kind], 1, began_ns, now_ns);
+}
+
+static uint64_t percentile_ns(const uint64_t *counts, uint64_t total, unsigned thousandths)
+{
+    uint64_t rank = divide_up(total * thousandths, 1000);
+    unsigned bucket = 0;
+    for (uint64_t seen = counts[0]; seen < rank;)
+        seen += counts[++bucket];
+    return middle_ns(bucket);
+}
+
+struct latency_summary latency_summarize(const struct latency *latency, enum latency_kind kind, uint64_t now_ns)
+{
+    const struct latency_history *history = &latency->kinds[kind];
+    struct latency_summary summary = {.count = GET(history->count), .total_ns = GET(history->total_ns)};
+    uint64_t counts[LATENCY_BUCKETS] = {0};
+    for (size_t i = 0; i < COUNT_OF(history->periods); i++) {
+        if (GET(history->periods[i].number) + 1 < now_ns / PERIOD_NS)
+            continue;
+        for (unsigned bucket = 0; bucket < LATENCY_BUCKETS; bucket++) {
+            uint64_t count = GET(history->periods[i].counts[bucket]);
+            counts[bucket] += count;
+            summary.recent_count += count;
+        }
+    }
+    summary.p50_ns = percentile_ns(counts, summary.recent_count, 500);
+    summary.p99_ns = percentile_ns(counts, summary.recent_count, 990);
+    summary.p999_ns = percentile_ns(counts, summary.recent_count, 999);
+    return summary;
+}
