@@ -77,10 +77,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
     struct vhost_shared shared = {.control_loop = world.loop, .attention.run = ignore};
     vhost_block_init(&shared.block, world.disk, "a-name-longer-than-a-serial");
     shared.block.write_through = manner & WRITE_THROUGH;
+    shared.memory.slots_used = COUNT_OF(regions);
+    char *contents[COUNT_OF(regions)];
     for (size_t i = 0; i < COUNT_OF(regions); i++) {
-        struct vhost_region *region = &shared.memory.regions[shared.memory.slots_used++];
-        region->is = regions[i];
-        region->mapping.bytes = allocate_from(&input, regions[i].size);
+        shared.memory.regions[i].is = regions[i];
+        shared.memory.regions[i].mapping.bytes = contents[i] = allocate_from(&input, regions[i].size);
     }
 
     struct vhost_queue queue;
@@ -93,7 +94,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
 
     world_close(&world);
     for (size_t i = 0; i < COUNT_OF(regions); i++)
-        free(shared.memory.regions[i].mapping.bytes);
+        free(contents[i]);
     free(ledger);
     return 0;
 }

@@ -382,13 +382,16 @@ def test_memory_that_shrinks_costs_only_the_connection(server, attach, vanishing
         os.ftruncate(front.memory_fd, 0)
         os.eventfd_write(queue.kick, 1)
     else:
-        os.ftruncate(front.memory_fd, vc.REGION_BYTES)
+        front.put(vc.REGION_BYTES, noise(4096, 2))
+        os.ftruncate(front.memory_fd, vc.REGION_BYTES + 4096)
         kind, flags = (vc.OUT, 0) if vanishing == "write" else (vc.IN, vc.WRITABLE)
         head = front.place(vc.header(kind, 4096))
-        queue.offer([(head, 16, 0), (vc.REGION_BYTES, 4096, flags), (front.allocate(1), 1, vc.WRITABLE)])
+        buffers = [(vc.REGION_BYTES + 4096, 4096, flags), (vc.REGION_BYTES, 4096, flags)]
+        queue.offer([(head, 16, 0), *buffers, (front.allocate(1), 1, vc.WRITABLE)])
     with pytest.raises(ConnectionError):
         front.receive()
     assert vanishing == "ring" or queue.used_index == 0
+    assert vanishing != "write" or disk.pread(4096, 8192) == noise(4096, 2), "the page that remained"
     assert "has vanished" in server.log and server.status()["worker_pid"] == worker_pid
     assert attach().queues[0].read(0, 4096) == disk.pread(4096, 0) == noise(8192)[:4096]
 

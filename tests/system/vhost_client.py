@@ -16,6 +16,7 @@ import struct
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from os import eventfd, eventfd_read, eventfd_write  # type: ignore[attr-defined] # Debian's mypy lacks them
 from pathlib import Path
 
 from harness import MIB, PATIENCE_SECONDS, WEIR, run
@@ -90,7 +91,7 @@ class Queue:
     def __init__(self, front: "FrontEnd", index: int) -> None:
         self.front, self.memory, self.index = front, front.memory, index
         self.descriptors, self.available, self.used = (front.allocate(4096, 4096) for _ in range(3))
-        self.kick, self.call, self.error = (front.own(os.eventfd(0, os.EFD_NONBLOCK)) for _ in range(3))
+        self.kick, self.call, self.error = (front.own(eventfd(0, os.O_NONBLOCK)) for _ in range(3))
         self.offered = self.reaped = 0
         self.free = list(range(RING_SIZE))
         self.chains: dict[int, list[int]] = {}  # by head, while the device has them
@@ -116,7 +117,7 @@ class Queue:
         self.front.words[self.available // 2 + 2 + self.offered % RING_SIZE] = head
         self.offered += count
         self.front.words[self.available // 2 + 1] = self.offered % 65536
-        os.eventfd_write(self.kick, 1)
+        eventfd_write(self.kick, 1)
 
     def offer(self, buffers: Sequence[Buffer], indirect: bool = False) -> int:
         """Chains the buffers and returns their head."""
@@ -178,8 +179,8 @@ class Queue:
         self.perform(OUT, offset, data, indirect=indirect)
 
 
-def was_signalled(eventfd: int, seconds: float = PATIENCE_SECONDS) -> bool:
-    return bool(select.select([eventfd], [], [], seconds)[0] and os.eventfd_read(eventfd))
+def was_signalled(fd: int, seconds: float = PATIENCE_SECONDS) -> bool:
+    return bool(select.select([fd], [], [], seconds)[0] and eventfd_read(fd))
 
 
 class FrontEnd(contextlib.ExitStack):
@@ -293,4 +294,5 @@ def random_reads_per_second(path: Path, depth: int, seconds: float) -> float:
         fds = front.memory_fd, queue.kick, queue.call
         places = queue.descriptors, queue.available, queue.used, front.allocate(MIB, 4096)
         command = WEIR.parent / "bench/vhost_reads", *fds, *places, front.size, depth, str(seconds)
-        return float(run(*command, pass_fds=fds, timeout=seconds + PATIENCE_SECONDS).stdout)
+        done = run(*command, pass_fds=fds, timeout=seconds + PATIENCE_SECONDS)
+    return float(done.stdout)

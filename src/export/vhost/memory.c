@@ -20,34 +20,43 @@ int vhost_mapping_open(struct vhost_mapping *mapping, int fd, uint64_t offset, u
     /* On hugetlbfs the block size is the page size, and only whole pages can be mapped or replaced. */
     uint64_t page = MAX((uint64_t)file.st_blksize, (uint64_t)getpagesize());
     uint64_t start = round_down(offset, page);
-    size_t page_bytes = round_up(offset + size, page) - start;
-    char *pages = mmap(NULL, page_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, (off_t)start);
+    size_t mapped_bytes = round_up(offset + size, page) - start;
+    char *pages = mmap(NULL, mapped_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, (off_t)start);
     if (pages == MAP_FAILED)
         return fail(failure, errno, "cannot map its memory: %s", strerror(errno));
-    (void)madvise(pages, page_bytes, MADV_DONTDUMP);
+    (void)madvise(pages, mapped_bytes, MADV_DONTDUMP);
     mapping->bytes = pages + (offset - start);
+    mapping->page_bytes = page;
     mapping->pages = pages;
-    mapping->page_bytes = page_bytes;
+    mapping->mapped_bytes = mapped_bytes;
     return 0;
 }
 
 void vhost_mapping_close(struct vhost_mapping *mapping)
 {
-    size_t page_bytes = atomic_exchange(&mapping->page_bytes, 0);
-    if (page_bytes)
-        munmap(mapping->pages, page_bytes);
+    size_t mapped_bytes = atomic_exchange(&mapping->mapped_bytes, 0);
+    if (mapped_bytes)
+        munmap(mapping->pages, mapped_bytes);
     mapping->bytes = NULL;
+}
+
+static bool replace_with_zeroes(char *start, size_t length)
+{
+    int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    return mmap(start, length, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED;
 }
 
 bool vhost_mapping_absorb_fault(struct vhost_mapping *mapping, const void *address, atomic_bool *lost)
 {
-    size_t page_bytes = mapping->page_bytes;
+    size_t mapped_bytes = mapping->mapped_bytes;
     char *pages = mapping->pages;
-    if ((uintptr_t)address - (uintptr_t)pages >= page_bytes)
+    size_t within = (uintptr_t)address - (uintptr_t)pages;
+    if (within >= mapped_bytes)
         return false;
     *lost = true; /* first, so that whoever reads the zeroes also finds this */
-    int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    return mmap(pages, page_bytes, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED;
+    /* Writes in flight still need the pages that remain. Those go too only if the kernel will split no further. */
+    return replace_with_zeroes(pages + round_down(within, mapping->page_bytes), mapping->page_bytes) ||
+           replace_with_zeroes(pages, mapped_bytes);
 }
 
 int vhost_memory_add(struct vhost_memory *memory, const struct vhost_region_description *description, int fd,

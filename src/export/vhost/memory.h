@@ -11,9 +11,10 @@ enum { VHOST_MAX_REGIONS = 256 };
 
 /* Zeroed when there is none. */
 struct vhost_mapping {
-    char *bytes;              /* what was asked for */
-    _Atomic(char *) pages;    /* the whole pages around that, */
-    atomic_size_t page_bytes; /* which a signal handler may look at */
+    char *bytes;                /* what was asked for */
+    _Atomic(char *) pages;      /* the whole pages around that, */
+    atomic_size_t mapped_bytes; /* which a signal handler may look at */
+    size_t page_bytes;
 };
 
 struct vhost_region {
@@ -30,7 +31,7 @@ struct vhost_memory {
 int vhost_mapping_open(struct vhost_mapping *mapping, int fd, uint64_t offset, uint64_t size, struct failure *failure);
 void vhost_mapping_close(struct vhost_mapping *mapping);
 
-/* If the address is in the mapping, sets `lost` and puts private zeroes in the mapping's place. For signal handlers. */
+/* If the address is in the mapping, sets `lost` and puts private zeroes in its page's place. For signal handlers. */
 bool vhost_mapping_absorb_fault(struct vhost_mapping *mapping, const void *address, atomic_bool *lost);
 
 int vhost_memory_add(struct vhost_memory *memory, const struct vhost_region_description *description, int fd,
