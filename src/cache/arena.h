@@ -77,6 +77,7 @@ struct arena_header {
     _Alignas(64) _Atomic uint64_t last_tick; /* the source of versions and sequences */
     _Atomic uint64_t frames_touched;         /* no frame from here on was ever used */
     _Atomic uint64_t open_epoch;
+    _Atomic uint64_t journal_is_needed;           /* from before a commit is sent until it is durably retired */
     _Atomic uint64_t committed_epoch;             /* the one that the journal holds, plus one; or 0 */
     _Atomic uint64_t epoch_began_ns[EPOCH_SLOTS]; /* each one's first write, by number modulo their count; or 0 */
     struct range_record ranges[RANGE_SLOTS];

@@ -11,6 +11,7 @@ cli_sources = files(
   'mount.c',
   'mount_helper.c',
   'prometheus.c',
+  'recover.c',
   'report.c',
   'report_words.c',
   'restart.c',

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 void disk_lock(struct disk *disk)
 {
@@ -52,6 +53,13 @@ int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_byt
                     units_format_size(size_bytes).text, units_format_size(DISK_MAX_BYTES).text);
     memory_bytes = clamp(memory_bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES);
     return arena_create(name, size_bytes, (uint32_t)divide_up(memory_bytes, FRAME_BYTES), failure);
+}
+
+bool disk_arena_needs_journal(int arena_fd)
+{
+    uint64_t is_needed = true;
+    return pread(arena_fd, &is_needed, sizeof is_needed, offsetof(struct arena_header, journal_is_needed)) < 0 ||
+           is_needed;
 }
 
 static int lay_out(struct disk *disk, struct failure *failure)

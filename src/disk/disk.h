@@ -58,8 +58,13 @@ struct disk_config {
 /* Makes an empty arena for a disk that may hold up to memory_bytes of data. Returns a memfd or a negative errno. */
 int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_bytes, struct failure *failure);
 
-/* Serves whatever the arena holds: nothing if it is new, or else all that an earlier worker acknowledged.
- * `result` is set before the first store to the arena, and is NULL after a failure. */
+/* With no worker on the arena: whether the disk's journal may hold a commit that the stores lack. */
+bool disk_arena_needs_journal(int arena_fd);
+
+/*
+ * Serves whatever the arena holds: nothing if it is new, or else all that an earlier worker acknowledged.
+ * `result` is set before the first store to the arena, and is NULL after a failure.
+ */
 int disk_open(const struct disk_config *config, struct disk **result, struct failure *failure);
 
 /*

@@ -45,6 +45,7 @@ static struct stripe_request stripe_request_of(const struct backing *backing)
         .count = backing->claim_count,
         .stripe_bytes = backing->settings->stripe_bytes,
         .force = backing->settings->force,
+        .must_exist = backing->settings->must_exist,
         .patience_ns = MAX(backing->settings->store_timeout_ns, LEAST_PATIENCE_NS),
     };
 }
@@ -71,6 +72,9 @@ int backing_take(struct backing *backing, const struct disk_settings *settings, 
     int error = claim_stores(backing, failure);
     if (!error && settings->store_count > 0)
         error = assemble_stores(backing, &size_bytes, failure);
+    /* An epoch is a quarter of the memory at most, and holds each page once. */
+    if (!error && settings->store_count > 0)
+        error = backing_recover(backing, MIN(budget_bytes, 4 * size_bytes), failure);
     if (error)
         return error;
 
@@ -107,6 +111,7 @@ static void undo_labels(const struct backing *backing)
 
 void backing_release(struct backing *backing, bool undo)
 {
+    journaling_release(&backing->journaling, backing->arena_fd >= 0 && disk_arena_needs_journal(backing->arena_fd));
     if (undo && backing->stripe_bytes)
         undo_labels(backing);
     if (backing->arena_fd >= 0 && backing->spill_fd >= 0)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/loop.h"
+#include "engine/journaling.h"
 #include "engine/settings.h"
 #include "store/source.h"
 
@@ -13,6 +14,7 @@ struct backing {
     struct source sources[LAYOUT_MAX_MEMBERS];
     uint64_t stripe_bytes; /* 0 with fewer than two stores */
     unsigned claim_count;  /* after a failure, also the index of the store that was refused */
+    struct journaling journaling;
 };
 
 /*
@@ -21,6 +23,9 @@ struct backing {
  */
 int backing_take(struct backing *backing, const struct disk_settings *settings, uint64_t budget_bytes,
                  struct failure *failure);
+
+/* The part of backing_take that finds the journal and replays it. */
+int backing_recover(struct backing *backing, uint64_t memory_bytes, struct failure *failure);
 
 int backing_open_store(const struct backing *backing, unsigned index, struct loop *loop, struct store **store,
                        struct failure *failure);

@@ -2,15 +2,13 @@
 
 #include "base/clock.h"
 #include "engine/spill.h"
+#include "store/job.h"
 
 #include <errno.h>
 #include <semaphore.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#define FENCE_PERIOD_NS (5 * MILLISECOND_NS)
-/* A killed server's I/O usually ends within milliseconds. */
-#define FIRST_FENCE_PATIENCE_NS (3 * SECOND_NS)
 
 /* Lives on the stack of home_start, which waits for it. */
 struct opening {
@@ -38,37 +36,30 @@ static void host_health_changed(struct disk_host *host, const struct store *stor
     herald_note(&home->herald, store, error);
 }
 
-/* Returns a store at which an earlier process may still have I/O, or NULL. */
-static const struct store *try_fence(struct home *home)
+static bool try_fence(struct home *home)
 {
-    const struct store *busy = NULL;
-    for (unsigned i = 0; i < home->store_count && !home->fenced; i++)
-        if (!store_fence(home->stores[i]))
-            busy = home->stores[i];
-    if (!busy && !home->fenced)
-        home->fenced = true;
-    return busy;
+    if (home->fenced)
+        return true;
+    bool fenced = !home->journal || store_fence(home->journal);
+    for (unsigned i = 0; i < home->store_count; i++)
+        fenced &= store_fence(home->stores[i]);
+    return home->fenced = fenced;
 }
 
-/* A first worker has nothing in memory to serve meanwhile, so it waits, and gives up rather than hang. */
+/* A first worker has nothing in memory to serve meanwhile, so it waits. */
 static int await_fence(struct home *home, struct failure *failure)
 {
-    uint64_t deadline_ns = clock_now_ns() + FIRST_FENCE_PATIENCE_NS;
-    for (const struct store *busy; (busy = try_fence(home));) {
-        if (clock_now_ns() > deadline_ns)
-            return fail(failure, EBUSY,
-                        "cannot open %s: an earlier server's I/O is still stuck in it, or another program holds a "
-                        "flock on it; try again when that has ended",
-                        busy->name);
-        nanosleep(&(struct timespec){.tv_nsec = FENCE_PERIOD_NS}, NULL);
-    }
-    return 0;
+    int error = home->journal ? store_await_fence(home->journal, failure) : 0;
+    for (unsigned i = 0; i < home->store_count && !error; i++)
+        error = store_await_fence(home->stores[i], failure);
+    home->fenced = !error;
+    return error;
 }
 
 static void poll_disk(struct loop_task *task)
 {
     struct home *home = CONTAINER_OF(task, struct home, poll_task);
-    uint64_t next_ns = try_fence(home) ? clock_now_ns() + FENCE_PERIOD_NS : disk_poll(home->disk);
+    uint64_t next_ns = try_fence(home) ? disk_poll(home->disk) : clock_now_ns() + STORE_FENCE_PERIOD_NS;
     loop_set_timer(home->loop, &home->poll_timer, next_ns);
 }
 
@@ -107,6 +98,13 @@ static int open_disk(struct home *home, struct failure *failure)
             return error;
         home->stores[home->store_count++] = config.stores[config.store_count++];
     }
+    if (home->backing->journaling.is_held) {
+        int error = source_open(&home->backing->journaling.source, home->loop, &config.journal, failure);
+        if (error)
+            return error;
+        home->journal = config.journal;
+        arc4random_buf(&config.run_id, sizeof config.run_id);
+    }
     struct disk *disk;
     int error = home->backing->inherited ? 0 : await_fence(home, failure);
     if (!error)
@@ -134,6 +132,8 @@ static void *run_home(void *argument)
     herald_stop(&home->herald);
     for (unsigned i = 0; i < home->store_count; i++)
         store_close(home->stores[i]);
+    if (home->journal)
+        store_close(home->journal);
     return NULL;
 }
 

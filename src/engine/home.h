@@ -18,7 +18,8 @@ struct home {
     /* Once it has started, any thread may use the disk and read the stores' descriptions. */
     struct disk *disk;
     struct store *stores[LAYOUT_MAX_MEMBERS];
-    unsigned store_count; /* the file of --spill counts */
+    unsigned store_count;  /* the file of --spill counts */
+    struct store *journal; /* NULL unless the disk writes to one */
     struct preload preload;
     atomic_bool fenced; /* no earlier process has I/O at the stores; until then only memory serves */
 

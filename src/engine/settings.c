@@ -130,7 +130,8 @@ static int parse_timeout(void *field, const char *text, struct failure *failure)
 
 const char *durability_name(enum durability durability)
 {
-    static const char *const names[] = {[DURABILITY_SAFE] = "safe", [DURABILITY_THROUGH] = "through"};
+    static const char *const names[] = {
+        [DURABILITY_SAFE] = "safe", [DURABILITY_THROUGH] = "through", [DURABILITY_DEFERRED] = "deferred"};
     return durability < COUNT_OF(names) ? names[durability] : NULL;
 }
 
@@ -142,7 +143,7 @@ static int parse_durability(void *field, const char *text, struct failure *failu
             return 0;
         }
     }
-    return fail(failure, EINVAL, QUOTED " is not a mode; choose safe or through", text);
+    return fail(failure, EINVAL, QUOTED " is not a mode; choose safe, through or deferred", text);
 }
 
 static int parse_pageout(void *field, const char *text, struct failure *failure)
@@ -216,7 +217,8 @@ const struct setting settings_table[] = {
     {"stripe", "SIZE", OF_DISK(stripe_bytes), parse_stripe, "the interleave of several stores (their own, or 64K)"},
     {"force", NULL, OF_DISK(force), parse_switch, "let a new stripe erase a member's file system"},
     {"max-rate", "SIZE", OF_DISK(max_rate), parse_rate, "cap background writing, a second, for each store"},
-    {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), or through: each write waits"},
+    {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), through or deferred"},
+    {"journal", "STORE", OF_DISK(journal), parse_any_path, "for deferred; default: STORE.weir-journal"},
     {"delay", "TIME", OF_DISK(delay_ns), parse_duration, "the age at which data is written (5s)"},
     {"store-timeout", "TIME", OF_DISK(store_timeout_ns), parse_timeout,
      "how long a store may fail before requests do (30s)"},
@@ -277,6 +279,7 @@ void settings_free(struct settings *settings)
 {
     for (unsigned i = 0; i < settings->disk_count; i++) {
         free(settings->disks[i].name);
+        free(settings->disks[i].journal);
         free(settings->disks[i].spill_path);
         free(settings->disks[i].vhost_user_path);
         for (unsigned store = 0; store < settings->disks[i].store_count; store++)

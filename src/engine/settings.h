@@ -24,6 +24,8 @@ struct disk_settings {
     bool force;
     enum durability durability;
     enum pageout_policy pageout;
+    char *journal;
+    bool forces_recovery, must_exist; /* not options: `weir recover` sets them */
     uint64_t delay_ns, store_timeout_ns;
     bool wired, read_only;
     char *spill_path;

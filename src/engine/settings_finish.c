@@ -17,7 +17,9 @@ static int check_disk(const struct disk_settings *disk, struct failure *failure)
         for (unsigned earlier = 0; earlier < i; earlier++)
             if (strcmp(disk->stores[earlier], disk->stores[i]) == 0)
                 return fail(failure, EINVAL, "%s is given twice; name each member once", disk->stores[i]);
-    if (disk->store_count == 0 && disk->durability != DURABILITY_SAFE)
+    if (disk->store_count == 0 && disk->journal)
+        return fail(failure, EINVAL, "--journal needs a store, as a memory disk has no journal; name one");
+    if (disk->store_count == 0 && disk->durability == DURABILITY_THROUGH)
         return fail(failure, EINVAL, "--durability %s needs a store, as nothing on a memory disk is durable; name one",
                     durability_name(disk->durability));
     return 0;
@@ -69,12 +71,28 @@ static int check_apart(const struct disk_settings *disk, const struct disk_setti
     return 0;
 }
 
+static int check_journal(const struct settings *settings, const struct disk_settings *disk, struct failure *failure)
+{
+    for (const struct disk_settings *other = settings->disks; other < settings->disks + settings->disk_count; other++) {
+        bool is_taken = other != disk && other->journal && is_same_store(disk->journal, other->journal);
+        for (unsigned i = 0; i < other->store_count; i++)
+            is_taken |= is_same_store(disk->journal, other->stores[i]);
+        if (is_taken)
+            return fail(failure, EINVAL,
+                        "--journal: %s is already a store or a journal; give the journal one of its own",
+                        disk->journal);
+    }
+    return 0;
+}
+
 static int check_disk_among_others(const struct settings *settings, unsigned index, struct failure *failure)
 {
     const struct disk_settings *disk = &settings->disks[index];
     int error = check_disk(disk, failure);
     if (!error)
         error = check_memory_options(disk, failure);
+    if (!error && disk->journal)
+        error = check_journal(settings, disk, failure);
     for (unsigned i = 0; i < index && !error; i++)
         error = check_apart(disk, &settings->disks[i], failure);
     return error ? config_blame_disk(settings, disk, error, failure) : 0;

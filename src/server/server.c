@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include "base/log.h"
+#include "base/units.h"
 #include "engine/spill.h"
 #include "server/background.h"
 #include "server/keeper.h"
@@ -46,13 +47,16 @@ static void raise_descriptor_limit(void)
     }
 }
 
-static void warn_of_spills(const struct holdings *holdings)
+static void report_on_backings(const struct holdings *holdings)
 {
     for (unsigned i = 0; i < holdings->disk_count; i++) {
         const struct backing *backing = &holdings->disks[i].backing;
         struct failure warning;
         if (backing->spill_fd >= 0 && spill_is_doubtful(backing->settings, backing->spill_fd, &warning))
             log_line("%s", warning.text);
+        if (backing->journaling.report.replayed)
+            log_line("%s was not stopped cleanly; replayed %s from its journal", backing->settings->stores[0],
+                     units_format_size(backing->journaling.report.data_bytes).text);
     }
 }
 
@@ -83,7 +87,7 @@ static int serve(const struct settings *settings, int *report_fd, struct failure
         struct deposits deposits;
         struct keeper_config config = {&holdings, &ways, &deposits, signal_fd, *report_fd};
         struct run_path log = *report_fd >= 0 ? background_open_log(&holdings) : (struct run_path){""};
-        warn_of_spills(&holdings);
+        report_on_backings(&holdings);
         error = serve_holdings(&config, failure);
         *report_fd = config.report_fd;
         background_close_log(&log);

@@ -1,12 +1,31 @@
 #include "store/job.h"
 
-#include "base/macros.h"
+#include "base/clock.h"
+
+#include <errno.h>
+
+/* A killed server's I/O usually ends within milliseconds. */
+#define FENCE_PATIENCE_NS (3 * SECOND_NS)
 
 struct job_batch {
     struct store_driver *driver;
     size_t left;
     int error;
 };
+
+int store_await_fence(struct store *store, struct failure *failure)
+{
+    uint64_t deadline_ns = clock_now_ns() + FENCE_PATIENCE_NS;
+    while (!store_fence(store)) {
+        if (clock_now_ns() > deadline_ns)
+            return fail(failure, EBUSY,
+                        "cannot open %s: an earlier server's I/O is still stuck in it, or another program holds a "
+                        "flock on it; try again when that has ended",
+                        store->name);
+        nanosleep(&(struct timespec){.tv_nsec = STORE_FENCE_PERIOD_NS}, NULL);
+    }
+    return 0;
+}
 
 static void run_loop(struct store_driver *driver)
 {

@@ -1,10 +1,18 @@
 /* Store operations that are waited for: reading labels and replaying journals, before a disk is served. */
 #pragma once
 
+#include "base/failure.h"
 #include "base/loop.h"
+#include "base/macros.h"
 #include "store/store.h"
 
 #include <stddef.h>
+
+/* How often to ask a store's `fence`. */
+#define STORE_FENCE_PERIOD_NS (5 * MILLISECOND_NS)
+
+/* Waits for the store's fence, and gives up rather than hang. */
+int store_await_fence(struct store *store, struct failure *failure);
 
 /* Whatever delivers the stores' completions: an event loop, or the simulator. */
 struct store_driver {

@@ -191,6 +191,9 @@ static int settle(struct assembly *assembly, struct layout *layout, struct failu
         layout_init(layout, &assembly->members[0].size_bytes, 1, 0);
         return 0;
     }
+    if (!witness && assembly->request->must_exist)
+        return fail(failure, EMEDIUMTYPE, "%s is no member of a stripe; name the stores of one disk",
+                    assembly->members[0].name);
     struct label set = witness ? witness->label : (struct label){0};
     int error = witness ? resume(assembly, witness, failure) : create(assembly, &set, failure);
     if (error)

@@ -172,8 +172,14 @@ static void set_committed(struct epochs *epochs, uint64_t word)
     arena_store(arena_of(epochs), &arena_of(epochs)->header->committed_epoch, word);
 }
 
+static void set_needed(struct epochs *epochs, bool is_needed)
+{
+    arena_store(arena_of(epochs), &arena_of(epochs)->header->journal_is_needed, is_needed);
+}
+
 static void start_oldest(struct epochs *epochs, const struct epoch *epoch)
 {
+    set_needed(epochs, epoch->spans_flush);
     epochs->phase = epoch->spans_flush ? PHASE_COMMITTING : PHASE_IN_PLACE;
     if (epoch->spans_flush)
         journal_begin_commit(&epochs->journal,
@@ -194,6 +200,7 @@ static void advance(struct epochs *epochs)
         return;
     switch (epochs->phase) {
     case PHASE_RESETTING:
+        set_needed(epochs, false);
         epochs->phase = PHASE_WAITING;
         break;
     case PHASE_WAITING:
@@ -212,6 +219,7 @@ static void advance(struct epochs *epochs)
         break;
     case PHASE_RETIRING:
         set_committed(epochs, 0);
+        set_needed(epochs, false);
         end_oldest(epochs);
         break;
     case PHASE_IN_PLACE:

@@ -292,7 +292,7 @@ static int recover(struct recovery *recovery)
         length ? run(recovery, config->journal, STORE_READ, (struct span){0, length}, recovery->segment_bytes) : 0;
     if (error)
         return error;
-    bool blank = is_blank(recovery->segment_bytes, length);
+    bool blank = recovery->report->was_blank = is_blank(recovery->segment_bytes, length);
     bool is_committed = journal_decode_state(recovery->segment_bytes + JOURNAL_STATE_AT, &recovery->commit);
     error = blank ? 0 : check_header(recovery, is_committed);
     if (!error && (config->adopt || !blank) && !is_committed)

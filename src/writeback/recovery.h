@@ -19,7 +19,7 @@ struct recovery_config {
 };
 
 struct recovery_report {
-    bool replayed;
+    bool was_blank, replayed;
     uint64_t data_bytes, zeroed_bytes;
 };
 

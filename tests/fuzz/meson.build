@@ -5,3 +5,4 @@ foreach target : ['vhost_messages', 'vhost_ring']
     dependencies: export_vhost, link_args: '-fsanitize=fuzzer', build_by_default: false)
 endforeach
 executable('label', 'label.c', dependencies: store, link_args: '-fsanitize=fuzzer', build_by_default: false)
+executable('journal', 'journal.c', dependencies: writeback, link_args: '-fsanitize=fuzzer', build_by_default: false)

@@ -1,0 +1,89 @@
+#include "engine/journal_mark.h"
+
+#include "writeback/journal_format.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+#define ATTRIBUTE "user.weir.journal"
+
+static bool starts_with(const char *text, const char *start)
+{
+    return !strncmp(text, start, strlen(start));
+}
+
+const char *journal_identity_of_source(const struct source *source)
+{
+    /* These links stay with their device across a reboot, and the /dev/sdX that they lead to may not. */
+    const char *text = source->options.text;
+    return starts_with(text, "/dev/disk/") || starts_with(text, "/dev/mapper/") ? text : source->identity;
+}
+
+/* A note is a symbolic link, which is made and read in one step each. */
+static struct journal_name note_path(const struct source *store)
+{
+    const char *own = secure_getenv("WEIR_RUN_DIR"), *state = secure_getenv("XDG_STATE_HOME");
+    const char *home = secure_getenv("HOME"), *folder = "/var/lib", *rest = "/weir";
+    if (own && *own)
+        folder = own, rest = "";
+    else if (geteuid() && state && *state)
+        folder = state;
+    else if (geteuid() && home)
+        folder = home, rest = "/.local/state/weir";
+    struct journal_name path;
+    (void)snprintf(path.text, sizeof path.text, "%s%s/%016jx.journal-mark", folder, rest,
+                   (uintmax_t)journal_identity_of(journal_identity_of_source(store)));
+    return path;
+}
+
+bool journal_mark_read(const struct source *store, struct journal_name *journal)
+{
+    ssize_t length = fgetxattr(store->fd, ATTRIBUTE, journal->text, sizeof journal->text - 1);
+    if (length < 0)
+        length = readlink(note_path(store).text, journal->text, sizeof journal->text - 1);
+    journal->text[MAX(length, 0)] = '\0';
+    return length > 0;
+}
+
+static int write_note(struct journal_name path, const char *journal)
+{
+    for (char *slash = path.text; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        (void)mkdir(path.text, 0700);
+    }
+    unlink(path.text);
+    if (symlink(journal, path.text))
+        return -errno;
+    *strrchr(path.text, '/') = '\0';
+    int folder = open(path.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int error = folder < 0 || fsync(folder) ? -errno : 0;
+    if (folder >= 0)
+        close(folder);
+    return error;
+}
+
+int journal_mark_set(const struct source *store, const char *journal, struct failure *failure)
+{
+    if (source_is_path(store->options.text) && !fsetxattr(store->fd, ATTRIBUTE, journal, strlen(journal), 0) &&
+        !fsync(store->fd))
+        return 0;
+    struct journal_name path = note_path(store);
+    int error = write_note(path, journal);
+    if (error)
+        return fail(failure, EIO, "cannot note in %s that %s has a journal: %s; make that folder writable", path.text,
+                    store->options.text, strerror(-error));
+    return 0;
+}
+
+void journal_mark_clear(const struct source *store)
+{
+    if (!fremovexattr(store->fd, ATTRIBUTE))
+        (void)fsync(store->fd);
+    unlink(note_path(store).text);
+}

@@ -1,0 +1,24 @@
+/*
+ * A mark on a store that says "this needs its journal", from the start of deferred service until the journal is known
+ * to be retired. A file carries it as an extended attribute, so that it follows a rename. Any other store has a note
+ * in this user's state folder.
+ */
+#pragma once
+
+#include "store/source.h"
+
+#include <limits.h>
+
+struct journal_name {
+    char text[PATH_MAX];
+};
+
+/* The name by which journals and marks know a store. */
+const char *journal_identity_of_source(const struct source *source);
+
+bool journal_mark_read(const struct source *store, struct journal_name *journal);
+
+/* Durably. */
+int journal_mark_set(const struct source *store, const char *journal, struct failure *failure);
+
+void journal_mark_clear(const struct source *store);

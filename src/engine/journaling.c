@@ -1,0 +1,158 @@
+#include "engine/journaling.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#define DEFAULT_SUFFIX ".weir-journal"
+
+static bool is_file(const struct source *store)
+{
+    struct stat file;
+    return source_is_path(store->options.text) && !fstat(store->fd, &file) && S_ISREG(file.st_mode);
+}
+
+/* Sets `text` to the journal to claim, or to NULL if there is none. */
+static int choose(struct journaling *journaling, const char **text, struct failure *failure)
+{
+    const struct disk_settings *settings = journaling->settings;
+    *text = settings->journal;
+    if (*text)
+        return 0;
+    if (is_file(journaling->stores)) {
+        if (asprintf(&journaling->default_path, "%s" DEFAULT_SUFFIX, journaling->stores->identity) < 0) {
+            journaling->default_path = NULL;
+            return fail_out_of_memory(failure);
+        }
+        journaling->is_default = true;
+        if (journaling_is_wanted(settings) || !access(journaling->default_path, F_OK))
+            *text = journaling->default_path;
+    } else if (journaling_is_wanted(settings)) {
+        return fail(failure, EINVAL,
+                    "--durability deferred needs a journal, and %s is not a file that one could lie "
+                    "beside; add --journal STORE",
+                    settings->stores[0]);
+    }
+    return 0;
+}
+
+/* A mark is never followed, since whoever made an image could then have any path opened or any host called. */
+static int refuse_marked(const struct journaling *journaling, struct failure *failure)
+{
+    struct journal_name name;
+    for (unsigned member = 0; member < journaling->settings->store_count; member++)
+        if (journal_mark_read(&journaling->stores[member], &name))
+            return fail(failure, ENOMEDIUM,
+                        "cannot open %s without its journal, %.400s: it was not stopped cleanly; give that journal "
+                        "with --journal, or if it is lost, run \"weir recover --force\" and check the file system",
+                        journaling->settings->stores[member], name.text);
+    return 0;
+}
+
+int journaling_claim(struct journaling *journaling, const struct disk_settings *settings, const struct source *stores,
+                     uint64_t memory_bytes, struct failure *failure)
+{
+    *journaling = (struct journaling){.settings = settings, .stores = stores};
+    const char *text;
+    int error = choose(journaling, &text, failure);
+    if (error)
+        return error;
+    if (!text) {
+        journaling->is_recovered = settings->forces_recovery;
+        return settings->forces_recovery ? 0 : refuse_marked(journaling, failure);
+    }
+
+    const struct source_options options = {
+        .text = text,
+        .read_only = settings->read_only,
+        .create_bytes = journaling_is_wanted(settings) ? journal_ample_bytes(memory_bytes) : 0,
+    };
+    error = source_claim(&journaling->source, &options, failure);
+    journaling->is_held = !error;
+    /* It holds the disk's data, so it is no more readable than a private disk would be. */
+    if (!error && journaling->source.created)
+        (void)fchmod(journaling->source.fd, 0600);
+    return error;
+}
+
+/* One name for all the stores: the first one's, and a hash of the others'. */
+static struct journal_name identity_of(const struct journaling *journaling)
+{
+    struct journal_name name;
+    uint64_t hash = 0;
+    for (unsigned member = 1; member < journaling->settings->store_count; member++) {
+        const char *other = journal_identity_of_source(&journaling->stores[member]);
+        hash = XXH3_64bits_withSeed(other, strlen(other), hash);
+    }
+    const char *first = journal_identity_of_source(journaling->stores);
+    if (journaling->settings->store_count > 1)
+        (void)snprintf(name.text, sizeof name.text, "%s (stripe %016jx)", first, (uintmax_t)hash);
+    else
+        (void)snprintf(name.text, sizeof name.text, "%s", first);
+    return name;
+}
+
+/* Looks without writing, to refuse what only the marks and a store's newness can show to be wrong. */
+static int check_pairing(const struct journaling *journaling, struct recovery_config config, struct failure *failure)
+{
+    struct recovery_report report;
+    config.read_only = true;
+    config.adopt = false;
+    int error = journal_recover(&config, &report, failure);
+    if (error == -EROFS && journaling->stores->created)
+        return fail(failure, EMEDIUMTYPE,
+                    "cannot create %s: the journal %s holds writes for an earlier disk of that "
+                    "name; put that disk back, or remove the journal",
+                    config.stores[0]->name, config.journal->name);
+    if (error)
+        return error == -EROFS ? 0 : error;
+    /* An empty journal, even one that the disk once used, must not stand in for the one that it needs now. */
+    return report.was_blank || !config.may_have_moved ? refuse_marked(journaling, failure) : 0;
+}
+
+static int mark_stores(const struct journaling *journaling, struct failure *failure)
+{
+    int error = 0;
+    for (unsigned member = 0; member < journaling->settings->store_count && !error; member++)
+        error = journal_mark_set(&journaling->stores[member], journal_identity_of_source(&journaling->source), failure);
+    return error;
+}
+
+int journaling_recover(struct journaling *journaling, struct recovery_config *config, struct failure *failure)
+{
+    const struct disk_settings *settings = journaling->settings;
+    struct journal_name identity = identity_of(journaling), marked;
+    bool is_marked = journal_mark_read(journaling->stores, &marked);
+    bool mark_names_it = is_marked && !strcmp(marked.text, journal_identity_of_source(&journaling->source));
+    size_t suffix_at = strlen(marked.text) - MIN(strlen(marked.text), strlen(DEFAULT_SUFFIX));
+    bool moved_together = journaling->is_default && (!is_marked || !strcmp(marked.text + suffix_at, DEFAULT_SUFFIX));
+
+    config->identity = identity.text;
+    config->may_have_moved = mark_names_it || moved_together;
+    config->force = settings->forces_recovery;
+    config->read_only = settings->read_only;
+    config->adopt = journaling_is_wanted(settings);
+    int error = config->force ? 0 : check_pairing(journaling, *config, failure);
+    if (!error)
+        error = journal_recover(config, &journaling->report, failure);
+    config->identity = NULL;
+    journaling->is_recovered = !error;
+    return error || !config->adopt ? error : mark_stores(journaling, failure);
+}
+
+void journaling_release(struct journaling *journaling, bool may_hold_commit)
+{
+    bool is_over = journaling->is_recovered && !may_hold_commit && !journaling->settings->read_only;
+    for (unsigned member = 0; is_over && member < journaling->settings->store_count; member++)
+        journal_mark_clear(&journaling->stores[member]);
+    if (journaling->is_held && is_over && journaling->is_default)
+        unlink(journaling->default_path);
+    if (journaling->is_held)
+        source_release(&journaling->source, !journaling->is_recovered);
+    free(journaling->default_path);
+    *journaling = (struct journaling){.report = journaling->report};
+}

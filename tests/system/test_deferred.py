@@ -1,0 +1,203 @@
+"""Deferred durability and recovery, on the real binary. The simulator covers the orderings."""
+
+import gzip
+import os
+import random
+import shutil
+import struct
+
+import pytest
+
+from harness import KIB, MIB, ROOT, wait_until, weir
+
+DISK_BYTES = 4 * MIB
+BEFORE = random.Random(1).randbytes(DISK_BYTES)
+DEFERRED = "--durability", "deferred"
+
+
+def commit_twice(disk):
+    """An epoch that spans a flush, with whole pages, part of one, and a zero. Returns what the disk then holds."""
+    after = bytearray(BEFORE)
+    for offset, data in (0, b"a" * 8192), (MIB + 512, b"b" * 1024), (3 * MIB, random.Random(2).randbytes(200 * KIB)):
+        disk.pwrite(data, offset)
+        disk.flush()
+        after[offset : offset + len(data)] = data
+    disk.zero(64 * KIB, 2 * MIB)
+    after[2 * MIB : 2 * MIB + 64 * KIB] = bytes(64 * KIB)
+    return bytes(after)
+
+
+def is_committed(journal):
+    with journal.open("rb") as file:
+        return os.pread(file.fileno(), 8, 4096) == b"WEIRCMIT"
+
+
+class Crash:
+    """A file whose server died with an epoch committed. A limit on file size keeps the last of it from its place."""
+
+    def __init__(self, rig, journal=None):
+        self.image = rig.image("disk.img", BEFORE)
+        self.journal = journal or rig.folder / "disk.img.weir-journal"
+        self.options = ("--journal", journal) if journal else ()
+        limit = ("prlimit", f"--fsize={3 * MIB}")
+        server = rig.serve(self.image, *DEFERRED, *self.options, "--memory", "4M", "--delay", "1h", wrapper=limit)
+        self.after = commit_twice(server.connect())
+        rig.spawn(server.command[len(limit)], "sync", server.name)
+        wait_until(lambda: server.status()["stores"][0]["health"] == "failing", "the epoch to stick")
+        server.kill()
+        assert is_committed(self.journal) and self.image.read_bytes() not in (BEFORE, self.after)
+
+    def refused(self, *command):
+        files = [path for path in self.image.parent.iterdir() if path.is_file()]
+        contents = [path.read_bytes() for path in files]
+        message = weir(*command, status=1).stderr
+        assert [path.read_bytes() for path in files] == contents
+        assert message.count("\n") == 1
+        return message
+
+
+def patch(path, offset, data):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), data, offset)
+
+
+def test_a_flush_does_not_wait_for_a_hung_store(rig):
+    store = rig.model_disk(rig.image("disk.img", BEFORE))
+    server = rig.serve(store.uri, *DEFERRED, "--journal", rig.folder / "journal", "--memory", "8M", "--delay", "10ms")
+    store.set_fault("hung")
+    after = commit_twice(server.connect())
+    wait_until(lambda: server.status()["behind_seconds"] > 0.1, "status to fall behind")
+    store.set_fault(None)
+    weir("sync", server.name)
+    assert (rig.folder / "disk.img").read_bytes() == after and not is_committed(rig.folder / "journal")
+    assert (server.status()["behind_seconds"], server.status()["dirty_bytes"]) == (0, 0)
+
+
+def test_a_clean_stop_leaves_a_plain_image_and_nothing_else(rig):
+    image = rig.image("disk.img", BEFORE)
+    server = rig.serve(image, *DEFERRED, "--delay", "1h")
+    after = commit_twice(server.connect())
+    assert (rig.folder / "disk.img.weir-journal").stat().st_mode & 0o777 == 0o600
+    assert image.read_bytes() == BEFORE
+    server.stop()
+    assert image.read_bytes() == after
+    assert not (rig.folder / "disk.img.weir-journal").exists()
+    assert os.listxattr(image) == [] and os.listdir(rig.run_dir) == []
+
+
+def test_a_memory_disk_needs_no_journal(rig):
+    disk = rig.serve("--size", "1M", *DEFERRED).connect()
+    disk.pwrite(b"hello", 0)
+    disk.flush()
+    assert disk.pread(5, 0) == b"hello"
+
+
+def test_wrong_usage(rig):
+    image = rig.image("disk.img", MIB)
+    assert "add --journal" in weir("serve", rig.model_disk(image).uri, *DEFERRED, status=2).stderr
+    assert "already a store" in weir("serve", image, *DEFERRED, "--journal", image, status=2).stderr
+    assert "needs a store" in weir("serve", "--size", "1M", "--journal", image, status=2).stderr
+    assert "nothing to recover" in weir("recover", status=2).stderr
+
+
+@pytest.mark.parametrize("content, cause", [(BEFORE, "holds other data"), (bytes(64 * KIB), "needs at least 256 KiB")])
+def test_an_unfit_journal_is_left_alone(rig, content, cause):
+    journal = rig.image("precious", content)
+    assert cause in weir("serve", rig.image("disk.img", MIB), *DEFERRED, "--journal", journal, status=1).stderr
+    assert journal.read_bytes() == content
+
+
+@pytest.mark.parametrize("mode", ["safe", "through", "deferred"])
+def test_every_mode_recovers_at_start(rig, mode):
+    crash = Crash(rig)
+    server = rig.serve(crash.image, "--durability", mode)
+    assert server.connect().pread(DISK_BYTES, 0) == crash.image.read_bytes() == crash.after
+    assert "replayed" in server.log
+    assert crash.journal.exists() == (mode == "deferred")
+
+
+def test_recover_can_be_repeated(rig):
+    crash = Crash(rig, rig.folder / "elsewhere")
+    assert weir("recover", crash.image, *crash.options).stdout == "Replayed 212 KiB of data and 64 KiB of zeroes.\n"
+    assert weir("recover", crash.image, *crash.options).stdout == "There was nothing to replay.\n"
+    assert crash.image.read_bytes() == crash.after
+    assert rig.serve(crash.image).connect().pread(4, 0) == b"aaaa"
+
+
+@pytest.mark.parametrize("carry", [shutil.move, shutil.copyfile])
+def test_an_image_recovers_wherever_its_journal_goes_with_it(rig, carry):
+    crash = Crash(rig)
+    carry(crash.image, rig.folder / "new.img")
+    carry(crash.journal, rig.folder / "new.img.weir-journal")
+    weir("recover", rig.folder / "new.img")
+    assert (rig.folder / "new.img").read_bytes() == crash.after
+
+
+def test_a_store_is_not_opened_without_its_journal(rig):
+    crash = Crash(rig, rig.folder / "elsewhere")
+    for options in (), DEFERRED, ("--read-only",), (*DEFERRED, "--journal", rig.folder / "another"):
+        assert f"without its journal, {crash.journal}" in crash.refused("serve", crash.image, *options)
+    assert sorted(path.name for path in rig.folder.iterdir() if path.is_file()) == ["disk.img", "elsewhere"]
+    weir("recover", "--force", crash.image)
+    assert rig.serve(crash.image).connect().pread(4, 0) == b"aaaa"
+
+
+def test_a_remote_store_is_not_opened_without_its_journal(rig):
+    store, journal = rig.model_disk(rig.image("disk.img", MIB)), rig.folder / "journal"
+    rig.serve(store.uri, *DEFERRED, "--journal", journal).kill()
+    assert "without its journal" in weir("serve", store.uri, status=1).stderr
+    weir("recover", store.uri, "--journal", journal)
+    rig.serve(store.uri)
+
+
+def test_the_journal_of_another_disk_is_refused(rig):
+    crash = Crash(rig)
+    twin = rig.image("twin.img", BEFORE)
+    assert f"another disk, {crash.image}" in crash.refused("serve", twin, "--journal", crash.journal)
+
+
+def test_a_new_image_does_not_inherit_a_journal(rig):
+    crash = Crash(rig)
+    crash.image.unlink()
+    assert "an earlier disk of that name" in crash.refused("serve", crash.image, "--size", "4M")
+    assert not crash.image.exists()
+
+
+def test_a_store_that_has_moved_on_is_refused_until_forced(rig):
+    crash = Crash(rig)
+    patch(crash.image, 1024, b"mounted elsewhere")
+    assert "has been written to since" in crash.refused("serve", crash.image)
+    weir("recover", "--force", crash.image)
+    assert crash.image.read_bytes() == crash.after
+
+
+@pytest.mark.parametrize(
+    "offset, data, cause",
+    [(8, struct.pack("<I", 2), "format version 2"), (20, b"x", "damaged at byte 0"), (40 * 4096, b"x", "damaged at")],
+)
+def test_a_journal_that_cannot_be_trusted_is_refused(rig, offset, data, cause):
+    crash = Crash(rig)
+    patch(crash.journal, offset, data)
+    assert cause in crash.refused("serve", crash.image)
+    assert cause in crash.refused("recover", "--force", crash.image)
+
+
+def test_a_read_only_server_does_not_replay(rig):
+    crash = Crash(rig)
+    assert "weir recover" in crash.refused("serve", crash.image, "--read-only")
+
+
+@pytest.mark.parametrize("torn", [False, True])
+def test_a_journal_of_version_1(rig, torn):
+    """The fixture is an epoch that wrote "a" to two pages and "b" to two sectors, and zeroed 64 KiB, over 0xff."""
+    journal = rig.image("disk.img.weir-journal", gzip.decompress((ROOT / "tests/fixtures/journal-v1.gz").read_bytes()))
+    expected = bytearray(b"\xff" * MIB)
+    image = rig.image("disk.img", bytes(expected))
+    if torn:
+        patch(journal, 4096 + 100, b"x")
+    else:
+        expected[:8192] = b"a" * 8192
+        expected[900 * KIB + 512 : 900 * KIB + 1536] = b"b" * 1024
+        expected[512 * KIB : 576 * KIB] = bytes(64 * KIB)
+    weir("recover", image)
+    assert image.read_bytes() == expected
