@@ -3,12 +3,13 @@
 import gzip
 import os
 import random
+import resource
 import shutil
 import struct
 
 import pytest
 
-from harness import KIB, MIB, ROOT, wait_until, weir
+from harness import KIB, MIB, ROOT, WEIR, wait_until, weir
 
 DISK_BYTES = 4 * MIB
 BEFORE = random.Random(1).randbytes(DISK_BYTES)
@@ -39,10 +40,10 @@ class Crash:
         self.image = rig.image("disk.img", BEFORE)
         self.journal = journal or rig.folder / "disk.img.weir-journal"
         self.options = ("--journal", journal) if journal else ()
-        limit = ("prlimit", f"--fsize={3 * MIB}")
-        server = rig.serve(self.image, *DEFERRED, *self.options, "--memory", "4M", "--delay", "1h", wrapper=limit)
+        server = rig.serve(self.image, *DEFERRED, *self.options, "--memory", "4M", "--delay", "1h")
+        resource.prlimit(server.status()["worker_pid"], resource.RLIMIT_FSIZE, (3 * MIB, 3 * MIB))
         self.after = commit_twice(server.connect())
-        rig.spawn(server.command[len(limit)], "sync", server.name)
+        rig.spawn(WEIR, "sync", server.name)
         wait_until(lambda: server.status()["stores"][0]["health"] == "failing", "the epoch to stick")
         server.kill()
         assert is_committed(self.journal) and self.image.read_bytes() not in (BEFORE, self.after)
@@ -100,7 +101,9 @@ def test_wrong_usage(rig):
     assert "nothing to recover" in weir("recover", status=2).stderr
 
 
-@pytest.mark.parametrize("content, cause", [(BEFORE, "holds other data"), (bytes(64 * KIB), "needs at least 256 KiB")])
+@pytest.mark.parametrize(
+    "content, cause", [(BEFORE, "holds other data"), (bytes(64 * KIB), "needs at least 256 KiB")], ids=["data", "small"]
+)
 def test_an_unfit_journal_is_left_alone(rig, content, cause):
     journal = rig.image("precious", content)
     assert cause in weir("serve", rig.image("disk.img", MIB), *DEFERRED, "--journal", journal, status=1).stderr
@@ -174,6 +177,7 @@ def test_a_store_that_has_moved_on_is_refused_until_forced(rig):
 @pytest.mark.parametrize(
     "offset, data, cause",
     [(8, struct.pack("<I", 2), "format version 2"), (20, b"x", "damaged at byte 0"), (40 * 4096, b"x", "damaged at")],
+    ids=["newer", "header", "record"],
 )
 def test_a_journal_that_cannot_be_trusted_is_refused(rig, offset, data, cause):
     crash = Crash(rig)

@@ -29,7 +29,7 @@ for count in range(10**9):
     with database:
         number = database.execute("insert into rows (body) values (randomblob(300))").lastrowid
     if count % 50 == 0:
-        with open(f"{sys.argv[1]}/file{count % 350}", "wb") as file:
+        with open(f"{sys.argv[1]}/file{count % 2000}", "wb") as file:
             file.write(os.urandom(200_000))
     print(number, flush=True)
 """
@@ -117,9 +117,9 @@ def check_file_system(rig, image):
 @pytest.mark.root
 @pytest.mark.timeout(60 + 30 * CUTS)
 def test_ext4_and_sqlite_come_through_whole(rig):
-    stores, chance, place = Stores(rig, 256 * MIB, 8 * MIB + 256 * KIB), random.Random(2), rig.folder / "mount"
+    stores, chance, place = Stores(rig, 64 * MIB, 8 * MIB + 256 * KIB), random.Random(2), rig.folder / "mount"
     place.mkdir()
-    run("mkfs.ext4", "-q", "-b", "4096", stores.images[0])
+    run("mkfs.ext4", "-q", "-b", "4096", "-E", "lazy_itable_init=0,lazy_journal_init=0", stores.images[0])
     rig.callback(weir, "stop", "--force", "cut", status=None)
     for cut in range(CUTS):
         weir(
@@ -130,8 +130,6 @@ def test_ext4_and_sqlite_come_through_whole(rig):
             *DEFERRED,
             "--memory",
             "8M",
-            "--store-timeout",
-            "100ms",
             place,
         )
         committer = rig.spawn(sys.executable, "-c", COMMITTER, place, ["delete", "wal"][cut % 2])
