@@ -74,7 +74,8 @@ int backing_take(struct backing *backing, const struct disk_settings *settings, 
         error = assemble_stores(backing, &size_bytes, failure);
     /* An epoch is a quarter of the memory at most, and holds each page once. */
     if (!error && settings->store_count > 0)
-        error = backing_recover(backing, MIN(budget_bytes, 4 * size_bytes), failure);
+        error = backing_recover(backing, MIN(budget_bytes, 4 * size_bytes), stripe_request_of(backing).patience_ns,
+                                failure);
     if (error)
         return error;
 

@@ -25,7 +25,7 @@ int backing_take(struct backing *backing, const struct disk_settings *settings, 
                  struct failure *failure);
 
 /* The part of backing_take that finds the journal and replays it. */
-int backing_recover(struct backing *backing, uint64_t memory_bytes, struct failure *failure);
+int backing_recover(struct backing *backing, uint64_t memory_bytes, uint64_t patience_ns, struct failure *failure);
 
 int backing_open_store(const struct backing *backing, unsigned index, struct loop *loop, struct store **store,
                        struct failure *failure);

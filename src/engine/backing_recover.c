@@ -1,6 +1,8 @@
 /* Replaying a journal in the process that holds the stores, before any worker opens them. It leaves no thread. */
 #include "engine/backing.h"
 
+#include "store/stripe.h"
+
 #include <errno.h>
 #include <string.h>
 
@@ -26,11 +28,17 @@ static int open_and_recover(struct backing *backing, struct loop *loop, struct s
     return journaling_recover(&backing->journaling, &config, failure);
 }
 
-int backing_recover(struct backing *backing, uint64_t memory_bytes, struct failure *failure)
+int backing_recover(struct backing *backing, uint64_t memory_bytes, uint64_t patience_ns, struct failure *failure)
 {
     struct journaling *journaling = &backing->journaling;
     int error = journaling_claim(journaling, backing->settings, backing->sources, memory_bytes, failure);
     if (error || !journaling->is_held)
+        return error;
+
+    /* A stripe's member may well start with zeroes, and only its label shows that it is no blank journal. */
+    const struct stripe_request alone = {.sources = &journaling->source, .count = 1, .patience_ns = patience_ns};
+    error = stripe_assemble(&alone, &(struct layout){0}, failure);
+    if (error)
         return error;
 
     struct loop *loop;

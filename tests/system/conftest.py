@@ -30,6 +30,16 @@ def pytest_runtest_setup(item):
         pytest.skip("makes no sense under a sanitizer")
 
 
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item, call):
+    """libnbd swallows the exception of a time limit that expires inside one of its calls, and the test would pass."""
+    report = (yield).get_result()
+    marker = item.get_closest_marker("timeout")
+    limit = float(marker.args[0] if marker else item.config.getini("timeout"))
+    if report.passed and call.duration > limit - 0.5:
+        report.outcome, report.longrepr = "failed", f"it reached its time limit of {limit:g} s"
+
+
 @pytest.fixture(autouse=True)
 def rig():
     """Every test has one, so that none can reach the user's own disks. A sanitizer's report fails the test."""

@@ -110,6 +110,19 @@ def test_an_unfit_journal_is_left_alone(rig, content, cause):
     assert journal.read_bytes() == content
 
 
+def test_a_member_of_a_stripe_is_no_journal(rig):
+    members = rig.image("one", MIB), rig.image("two", MIB)
+    rig.serve(*members).stop()
+    assert "stripe" in weir("serve", rig.image("disk.img", MIB), *DEFERRED, "--journal", members[0], status=1).stderr
+    assert members[0].read_bytes()[:8192] == bytes(8192)
+
+
+def test_recover_makes_no_stripe(rig):
+    members = rig.image("one", MIB), rig.image("two", MIB)
+    assert "no member of a stripe" in weir("recover", *members, status=1).stderr
+    assert members[0].read_bytes() == members[1].read_bytes() == bytes(MIB)
+
+
 @pytest.mark.parametrize("mode", ["safe", "through", "deferred"])
 def test_every_mode_recovers_at_start(rig, mode):
     crash = Crash(rig)
