@@ -266,12 +266,14 @@ static _Noreturn void become_worker(struct keeper *keeper)
         .successor = keeper->has_served,
         .in_background = config->report_fd >= 0,
     };
-    worker_run(&worker);
+    bool halted = worker_run(&worker);
     if (lifeline_hear(&keeper->lifeline) == NEWS_GONE) {
         ways_release(config->ways);
         holdings_release(config->holdings, false);
     }
-    exit(EXIT_SUCCESS); /* NOLINT(concurrency-mt-unsafe): its other threads have ended, or are stuck in the kernel */
+    if (!halted)
+        _exit(EXIT_SUCCESS); /* an exit handler might wait for the stuck thread */
+    exit(EXIT_SUCCESS);      /* NOLINT(concurrency-mt-unsafe): its other threads have ended */
 }
 
 static void start_worker(struct loop_timer *timer)

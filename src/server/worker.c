@@ -94,7 +94,7 @@ static int open_control(struct worker *worker, struct failure *failure)
     return error ? fail(failure, -error, "cannot open the control socket: %s", strerror(-error)) : 0;
 }
 
-static void close_worker(struct worker *worker)
+static bool close_worker(struct worker *worker)
 {
     for (unsigned disk = 0; disk < worker->disk_count; disk++)
         control_close(&worker->disks[disk].control);
@@ -102,13 +102,14 @@ static void close_worker(struct worker *worker)
     if (!engine_halt(&worker->engine,
                      worker->state == WORKER_FORCED ? FORCED_PATIENCE_SECONDS : HALT_PATIENCE_SECONDS)) {
         log_line("a store is stuck in the kernel; it stays locked until its I/O ends");
-        return;
+        return false;
     }
     ways_close(worker->ways);
     engine_destroy(&worker->engine);
     if (worker->loop)
         loop_destroy(worker->loop);
     free(worker->disks);
+    return true;
 }
 
 /* There is no orderly way out of a worker but a stop, so a restart tests the very path that a crash takes. */
@@ -132,7 +133,7 @@ static void serve(struct worker *worker)
     errand_abandon(&worker->errand);
 }
 
-void worker_run(const struct worker_config *config)
+bool worker_run(const struct worker_config *config)
 {
     struct worker worker = {
         .holdings = config->holdings,
@@ -159,5 +160,5 @@ void worker_run(const struct worker_config *config)
         ledger->end = END_UNOPENED;
     else
         serve(&worker);
-    close_worker(&worker);
+    return close_worker(&worker);
 }

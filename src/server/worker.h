@@ -52,8 +52,8 @@ struct worker_config {
     bool in_background; /* and still in the folder of the command that started it */
 };
 
-/* Serves until it is stopped. The ledger says how it ended. */
-void worker_run(const struct worker_config *config);
+/* Serves until it is stopped. The ledger says how it ended. Returns false if a thread is stuck in a store. */
+bool worker_run(const struct worker_config *config);
 
 /* Ends the process, for a successor to carry on. */
 _Noreturn void worker_make_way(struct worker *worker);

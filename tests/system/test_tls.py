@@ -136,7 +136,7 @@ def test_clients_without_the_key_are_refused(rig):
 def test_plaintext_clients_learn_nothing(rig):
     server = rig.serve("--size", "1M", "--tls-psk", key_file(rig))
     plain = server.uri.replace("nbds", "nbd", 1)
-    assert run("nbdinfo", plain, status=1).stdout == ""
+    assert run("nbdinfo", "--size", plain, status=1).stdout == ""
     assert "TLS" in run("qemu-img", "info", plain, status=1).stderr
     with wire.Client(server.socket) as client:
         for message in wire.go(), wire.option(wire.LIST), wire.option(wire.STRUCTURED), wire.option(99, b"junk"):
