@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "device/mounting.h"
+#include "engine/direct_message.h"
 #include "engine/holdings.h"
 #include "server/route.h"
 
@@ -70,7 +71,7 @@ static bool find_by_path(const struct run_folder *folder, const char *path, stru
 /* Holding the name shows that they are not a newer server's. */
 static void remove_run_files(const struct run_folder *folder, const char *name)
 {
-    static const char *const suffixes[] = {CONTROL_SUFFIX, ".nbd"};
+    static const char *const suffixes[] = {CONTROL_SUFFIX, DIRECT_SUFFIX, ".nbd"};
     struct name_claim claim;
     struct failure ignored;
     if (name_claim(folder, name, &claim, &ignored) < 0)

@@ -95,23 +95,6 @@ def test_wired_names_the_limit_that_stops_it(rig):
     assert not image.exists() and os.listdir(rig.run_dir) == []
 
 
-@pytest.fixture
-def small_cgroup(rig):
-    """A wrapper that runs a command in a new cgroup of 128 MiB, below the test's own."""
-    memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    version_1 = [path for _, controllers, path in memberships if controllers == "memory"]
-    parent = f"/sys/fs/cgroup/memory{version_1[0]}" if version_1 else f"/sys/fs/cgroup{memberships[-1][2]}"
-    group = Path(parent, rig.folder.name)
-    try:
-        group.mkdir()
-        rig.callback(group.rmdir)
-        with (group / ("memory.limit_in_bytes" if version_1 else "memory.max")).open("r+") as limit:
-            limit.write(str(128 * MIB))
-    except OSError as error:
-        pytest.skip(f"cannot make a memory cgroup: {error}")
-    return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"]
-
-
 @pytest.mark.root
 @pytest.mark.unsanitized
 def test_a_memory_disk_is_never_killed_for_memory(rig, small_cgroup):

@@ -1,0 +1,93 @@
+"""Block devices and mounts for the system tests and benchmarks, always cleared away.
+
+disk = mount(rig, "--size", "64M")
+(disk.directory / "file").write_text("hello")
+disk.stop()
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness import PATIENCE_SECONDS, WEIR, Rig, Word, run, weir
+
+
+def what_is_missing() -> str | None:
+    """Why this machine cannot make a block device, or None if it can."""
+    if os.geteuid() != 0:
+        return "needs root"
+    for node in "/dev/fuse", "/dev/loop-control":
+        try:
+            os.close(os.open(node, os.O_RDWR))
+        except OSError as error:
+            return f"cannot open {node}: {error.strerror}"
+    capabilities = int(Path("/proc/self/status").read_text().split("CapEff:")[1].split()[0], 16)
+    return None if capabilities >> 21 & 1 else "needs CAP_SYS_ADMIN"
+
+
+def unique_name(rig: Rig, stem: str = "disk") -> str:
+    """A name that no other test has, since loop devices are the whole machine's. Its disk is cleared away."""
+    name = Path(tempfile.mkdtemp(prefix=f"{rig.folder.name}-{stem}", dir=rig.folder)).name
+    rig.callback(weir, "stop", "--force", name, status=None)
+    return name
+
+
+def loop_devices(name: str) -> list[str]:
+    """The loop devices that belong to the disk of that name, by the kernel's account."""
+    found = []
+    for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with contextlib.suppress(OSError):
+            if f"weir-{name}-" in backing.read_text():
+                found.append(f"/dev/{backing.parts[3]}")
+    return found
+
+
+def mount_entry(directory: Path) -> Any:
+    """The source, fstype and options of what is mounted there, or None."""
+    found = run("findmnt", "--json", "--mountpoint", directory, status=None).stdout
+    return json.loads(found)["filesystems"][-1] if found else None
+
+
+@dataclass(frozen=True)
+class Attached:
+    name: str
+    device: str
+    directory: Path
+
+    def status(self) -> Any:
+        return json.loads(weir("status", self.name, "--format", "json").stdout)
+
+    def stop(self) -> None:
+        weir("stop", self.name)
+
+    def kill(self) -> None:
+        """Kills the keeper and the worker, with no chance for either to act, and returns when both have gone."""
+        status = self.status()
+        members = [os.pidfd_open(status[key]) for key in ("keeper_pid", "worker_pid")]
+        for how in signal.SIGSTOP, signal.SIGKILL:
+            for member in members:
+                with contextlib.suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(member, how)
+        for member in members:
+            select.select([member], [], [], PATIENCE_SECONDS)
+            os.close(member)
+
+
+def attach(rig: Rig, *arguments: Word, **options: Any) -> Attached:
+    name = unique_name(rig)
+    return Attached(name, weir("attach", "--name", name, *arguments, **options).stdout.strip(), rig.folder / name)
+
+
+def mount(rig: Rig, *arguments: Word, wrapper: Sequence[Word] = ()) -> Attached:
+    """Mounts on a new folder, whose name would trip a shell or a careless reader of the mount table."""
+    name = unique_name(rig)
+    directory = rig.folder / name / "a $(mount) point\\"
+    directory.mkdir()
+    return Attached(name, run(*wrapper, WEIR, "mount", "--name", name, *arguments, directory).stdout.strip(), directory)
