@@ -3,6 +3,7 @@
 
 #include "base/units.h"
 #include "cli/attached.h"
+#include "device/rights.h"
 #include "server/server.h"
 
 #include <errno.h>
@@ -104,5 +105,8 @@ int attach_request_start(struct attach_request *request, struct failure *failure
         error = check_budget(&settings->disks[0], failure);
     if (!error && request->device.directory)
         error = check_mounting(&request->device, &settings->disks[0], failure);
-    return error ? error : server_start_in_background(settings, failure);
+    if (error)
+        return error;
+    rights_plan_without_shield(settings, &request->device);
+    return server_start_in_background(settings, failure);
 }

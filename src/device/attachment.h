@@ -4,17 +4,16 @@
  */
 #pragma once
 
+#include "device/tuning.h"
 #include "engine/device_settings.h"
 #include "engine/run_folder.h"
-
-#include <stdint.h>
 
 struct attachment {
     struct disk_name name;
     char tag[DISK_NAME_MAX + 32]; /* unique, and borne by the device, whose number may since have gone to another */
     char route[16];
-    char device[32];            /* empty until one is chosen */
-    uint64_t usual_request_kib; /* the device's limit before it was lowered; 0 if it was not */
+    char device[32]; /* empty until one is chosen */
+    struct tuning_state usual_tuning;
 
     char directory[PATH_MAX]; /* empty unless it is mounted */
     char filesystem[32];

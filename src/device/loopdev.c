@@ -5,55 +5,18 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <linux/loop.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #define CONTROL_PATH "/dev/loop-control"
-#define REQUEST_LIMIT "queue/max_sectors_kb"
 
 enum { SECTOR_BYTES = 512, ATTACH_TRIES = 64 };
 
 /* udev and blkid open every device for a moment. */
 #define DETACH_PATIENCE_NS SECOND_NS
-
-static int open_attribute(const struct attachment *attachment, const char *name, int flags)
-{
-    char path[128];
-    (void)snprintf(path, sizeof path, "/sys/block/%s/%s", basename(attachment->device), name);
-    return open(path, flags | O_CLOEXEC);
-}
-
-struct attribute {
-    char text[256]; /* empty if it cannot be read */
-};
-
-static struct attribute read_attribute(const struct attachment *attachment, const char *name)
-{
-    struct attribute value = {0};
-    int fd = open_attribute(attachment, name, O_RDONLY);
-    if (fd >= 0) {
-        (void)!read(fd, value.text, sizeof value.text - 1);
-        close(fd);
-    }
-    return value;
-}
-
-/* Returns the limit as it was, or 0 if it stays so. It outlasts the attachment, so it has to be put back. */
-static uint64_t swap_request_limit(const struct attachment *attachment, uint64_t limit_kib)
-{
-    uint64_t old_kib = strtoull(read_attribute(attachment, REQUEST_LIMIT).text, NULL, 10);
-    int fd = limit_kib ? open_attribute(attachment, REQUEST_LIMIT, O_WRONLY) : -1;
-    if (fd < 0)
-        return 0;
-    bool changed = dprintf(fd, "%" PRIu64, limit_kib) > 0;
-    close(fd);
-    return changed ? old_kib : 0;
-}
 
 static int open_control(struct failure *failure)
 {
@@ -111,17 +74,18 @@ int loopdev_attach(struct attachment *attachment, const struct loopdev_config *c
     if (error)
         return fail(failure, EIO, "cannot set up the loop device %s: %s; it needs Linux 5.8 and its node in /dev",
                     attachment->device, strerror(-error));
-    if (config->direct && read_attribute(attachment, "loop/dio").text[0] != '1')
+    if (config->direct && tuning_read(attachment->device, "loop/dio").text[0] != '1')
         return fail(failure, EIO, "the kernel declined direct I/O on %s; \"weir serve\" works without it",
                     attachment->device);
-    attachment->usual_request_kib = swap_request_limit(attachment, config->request_bytes / KIB);
+    attachment->usual_tuning = tuning_save(attachment->device);
+    tuning_apply(attachment->device, &config->limits);
     return 0;
 }
 
 /* Asks sysfs, because the ioctl would ask the file's server, which may be dead. */
 bool loopdev_exists(const struct attachment *attachment)
 {
-    return attachment->device[0] && strstr(read_attribute(attachment, "loop/backing_file").text, attachment->tag);
+    return attachment->device[0] && strstr(tuning_read(attachment->device, "loop/backing_file").text, attachment->tag);
 }
 
 /* While it is open it cannot become another's. Returns -ENXIO if it already has. */
@@ -137,19 +101,20 @@ static int open_own_device(const struct attachment *attachment)
 }
 
 /* The kernel only notes the wish, and grants it at the last close. */
-static int ask_to_detach(const struct attachment *attachment, uint64_t *own_request_kib)
+static int ask_to_detach(const struct attachment *attachment, struct tuning_state *own_tuning)
 {
     int fd = open_own_device(attachment);
     if (fd < 0)
         return fd;
-    *own_request_kib = swap_request_limit(attachment, attachment->usual_request_kib);
+    *own_tuning = tuning_save(attachment->device);
+    tuning_restore(attachment->device, &attachment->usual_tuning);
     int error = ioctl(fd, LOOP_CLR_FD) < 0 ? -errno : 0;
     close(fd);
     return error;
 }
 
 /* Returns -ENXIO if it is too late. */
-static int call_off_detach(const struct attachment *attachment, uint64_t own_request_kib)
+static int call_off_detach(const struct attachment *attachment, const struct tuning_state *own_tuning)
 {
     int fd = open_own_device(attachment);
     if (fd < 0)
@@ -158,22 +123,22 @@ static int call_off_detach(const struct attachment *attachment, uint64_t own_req
     memcpy(status.lo_file_name, attachment->tag, LO_NAME_SIZE - 1);
     int error = ioctl(fd, LOOP_SET_STATUS64, &status) < 0 ? -errno : 0;
     if (!error)
-        swap_request_limit(attachment, own_request_kib);
+        tuning_restore(attachment->device, own_tuning);
     close(fd);
     return error;
 }
 
 int loopdev_detach(const struct attachment *attachment, bool force, struct failure *failure)
 {
-    uint64_t own_request_kib = 0;
-    int error = ask_to_detach(attachment, &own_request_kib);
+    struct tuning_state own_tuning;
+    int error = ask_to_detach(attachment, &own_tuning);
     if (!error) {
         uint64_t deadline_ns = clock_now_ns() + DETACH_PATIENCE_NS;
         while (loopdev_exists(attachment) && clock_now_ns() < deadline_ns)
             usleep(2000);
         if (force || !loopdev_exists(attachment))
             return 0;
-        error = call_off_detach(attachment, own_request_kib);
+        error = call_off_detach(attachment, &own_tuning);
     }
     if (error == -ENXIO)
         return 0;

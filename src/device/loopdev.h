@@ -9,8 +9,8 @@ int loopdev_check(struct failure *failure);
 struct loopdev_config {
     int file_fd; /* it stays the caller's */
     bool read_only;
-    bool direct;            /* whole requests, many at a time; it fails if the kernel declines */
-    uint32_t request_bytes; /* the largest request, where /sys can be written; 0 leaves the kernel's */
+    bool direct; /* whole requests, many at a time; it fails if the kernel declines */
+    struct tuning_limits limits;
 };
 
 /* Sets attachment->device. After a failure, too, call loopdev_detach if loopdev_exists. */

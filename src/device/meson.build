@@ -7,6 +7,7 @@ device_library = static_library('device',
     'mounting.c',
     'program.c',
     'rights.c',
+    'tuning.c',
   ),
   c_args: strict_warnings, dependencies: device_needs)
 device = declare_dependency(link_with: device_library, dependencies: device_needs)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 #define KEEP_OWNER ((uid_t)-1)
@@ -11,9 +12,10 @@
 enum { MOUNT_OPTIONS_MAX = 2048 };
 
 struct device_settings {
-    const char *route; /* NULL: the first that works */
-    bool alone;        /* the route excludes every other way in */
-    bool quiet;        /* do not print the device */
+    const char *route;          /* NULL: the first that works */
+    bool alone;                 /* the route excludes every other way in */
+    bool quiet;                 /* do not print the device */
+    uint64_t dirty_limit_bytes; /* for the page cache above the device; 0 is no limit */
 
     const char *directory;  /* a real path; NULL to attach and not mount */
     const char *filesystem; /* NULL: whatever is there, or ext4 */

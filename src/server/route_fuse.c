@@ -8,6 +8,11 @@
 #include <string.h>
 #include <unistd.h>
 
+static bool may_park(const struct disk_settings *disk)
+{
+    return disk->store_count > 0 || disk->spill_path;
+}
+
 static int take_fuse(struct way_in *way, struct failure *failure)
 {
     int error = loopdev_check(failure);
@@ -20,7 +25,9 @@ static int take_fuse(struct way_in *way, struct failure *failure)
 static int open_fuse(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
 {
     const struct engine *engine = worker->engine;
-    const struct fuse_server_config config = {way->held, engine->homes[0].disk, engine->loops, engine->loop_count};
+    const struct disk_settings *disk = &way->holdings->settings->disks[0];
+    const struct fuse_server_config config = {way->held, engine->homes[0].disk, engine->loops, engine->loop_count,
+                                              disk->wired && may_park(disk)};
     struct fuse_server *server = NULL;
     int error = fuse_server_create(&config, &server, failure);
     way->serving = server;
@@ -31,12 +38,12 @@ static int attach_fuse(struct way_in *way, struct failure *failure)
 {
     struct attachment *attachment = way->shared;
     const struct disk_settings *disk = &way->holdings->settings->disks[0];
-    bool parks = disk->store_count > 0 || disk->spill_path;
     const struct loopdev_config config = {
         .file_fd = fuse_channel_open_file(way->held, attachment->tag, disk->read_only),
         .read_only = disk->read_only,
         .direct = true,
-        .request_bytes = parks ? FUSE_PARKABLE_REQUEST_BYTES : 0,
+        .limits = {.request_bytes = may_park(disk) ? FUSE_PARKABLE_REQUEST_BYTES : 0,
+                   .dirty_bytes = way->holdings->settings->device->dirty_limit_bytes},
     };
     if (config.file_fd < 0)
         return fail(failure, EIO, "cannot open the disk through FUSE: %s", strerror(-config.file_fd));

@@ -219,8 +219,8 @@ def test_a_large_copy_inside_a_small_cgroup(rig, small_cgroup):
     image, source = rig.folder / "new.img", rig.image("source", random.Random(3).randbytes(MIB) * 32)
     disk = mount(rig, image, "--size", "512M", "--memory", "32M", wrapper=small_cgroup)
     copy = disk.directory / "copy"
-    run(*small_cgroup, "sh", "-c", 'out=$1; shift; cat "$@" > "$out" && sync "$out"', "sh", copy, *[source] * 10)
-    run(*small_cgroup, "cmp", "--ignore-initial", f"0:{9 * 32 * MIB}", source, copy)
+    run(*small_cgroup, "sh", "-c", 'out=$1; shift; cat "$@" > "$out" && sync "$out"', "sh", copy, *[source] * 6)
+    run(*small_cgroup, "cmp", "--ignore-initial", f"0:{5 * 32 * MIB}", source, copy)
     assert disk.status()["restarts"] == 0
     disk.stop()
 

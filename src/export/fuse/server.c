@@ -162,6 +162,8 @@ int fuse_server_create(const struct fuse_server_config *config, struct fuse_serv
     made->channel = config->channel;
     made->disk = config->disk;
     int error = staging_init(&made->staging, STAGING_BYTES);
+    if (!error && config->wired)
+        staging_release(&made->staging, staging_claim(&made->staging, STAGING_BYTES));
     if (!error)
         error = open_lanes(made, config);
     if (!error)

@@ -16,6 +16,7 @@ struct fuse_server_config {
     struct disk *disk;
     struct loop *const *loops; /* not yet running */
     unsigned loop_count;
+    bool wired; /* take the room for parked requests now */
 };
 
 /* Takes up where any earlier server of the channel left off. That one must be gone. */

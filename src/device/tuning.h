@@ -1,0 +1,26 @@
+/* A block device's attributes in sysfs. Where /sys cannot be written, as in many containers, they stay as they are. */
+#pragma once
+
+#include <stdint.h>
+
+struct attribute {
+    char text[128]; /* empty if it cannot be read */
+};
+
+struct attribute tuning_read(const char *device, const char *name);
+
+/* 0 leaves one alone. */
+struct tuning_limits {
+    uint64_t request_bytes;
+    uint64_t dirty_bytes; /* in the page cache above the device; it takes Linux 6.2 */
+};
+
+void tuning_apply(const char *device, const struct tuning_limits *limits);
+
+/* All that tuning_apply changes. A loop device would keep it for its next user. */
+struct tuning_state {
+    struct attribute values[3];
+};
+
+struct tuning_state tuning_save(const char *device);
+void tuning_restore(const char *device, const struct tuning_state *state);
