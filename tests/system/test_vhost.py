@@ -400,3 +400,29 @@ def test_memory_that_shrinks_costs_only_the_connection(server, attach, vanishing
 def test_a_driver_that_relies_on_the_event_index_is_never_left_waiting(rig, path, depth):
     rig.serve(rig.image("disk.img", b"".join(vc.numbered_pages(4 * MIB))), "--memory", "3M", "--vhost-user", path)
     assert vc.random_reads_per_second(path, depth, 0.3) > 0
+
+
+def test_a_guest_outlasts_a_stop_and_a_new_server(rig, path, attach):
+    arguments = rig.image("disk.img", MIB), "--vhost-user", path
+    server = rig.serve(*arguments)
+    front = attach()
+    queue = front.queues[0]
+    queue.write(0, noise(4096))
+    front.set_write_back(False)
+    server.stop()
+    request = queue.submit(vc.OUT, 4096, noise(4096, 2))
+    server = rig.serve(*arguments)
+    front.reconnect()
+    assert queue.wait(request) == vc.OK and queue.read(0, 8192) == noise(4096) + noise(4096, 2)
+    assert server.status()["vhost_user"]["write_through"]
+
+
+def test_each_disk_of_a_config_has_its_own_socket(rig, path, attach):
+    text = f"[disk plain]\nsize = 1M\n[disk first]\nsize = 2M\nvhost-user = {path}\n"
+    text += f"[disk second]\nsize = 3M\nvhost-user = {path}2\n"
+    server = rig.serve("--config", rig.image("weir.ini", text.encode()))
+    first, second = attach(), rig.enter_context(FrontEnd(Path(f"{path}2")))
+    second.queues[0].write(0, noise(512))
+    assert (first.size, second.size) == (2 * MIB, 3 * MIB)
+    assert first.queues[0].read(0, 512) == bytes(512) and server.connect("second").pread(512, 0) == noise(512)
+    assert "vhost_user" not in server.status("plain")
