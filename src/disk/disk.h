@@ -58,7 +58,7 @@ struct disk_config {
 /* Makes an empty arena for a disk that may hold up to memory_bytes of data. Returns a memfd or a negative errno. */
 int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_bytes, struct failure *failure);
 
-/* With no worker on the arena: whether the disk's journal may hold a commit that the stores lack. */
+/* Whether the disk's journal may hold, or is about to be sent, a commit that the stores lack. */
 bool disk_arena_needs_journal(int arena_fd);
 
 /*

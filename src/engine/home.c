@@ -56,9 +56,18 @@ static int await_fence(struct home *home, struct failure *failure)
     return error;
 }
 
+/* An epoch's commit is sent only polls after it has claimed the journal, so this is in time. */
+static void mark_when_needed(struct home *home)
+{
+    struct failure unheard;
+    if (home->journal && !home->marked && disk_arena_needs_journal(home->backing->arena_fd))
+        home->marked = !journaling_mark_stores(&home->backing->journaling, &unheard);
+}
+
 static void poll_disk(struct loop_task *task)
 {
     struct home *home = CONTAINER_OF(task, struct home, poll_task);
+    mark_when_needed(home);
     uint64_t next_ns = try_fence(home) ? disk_poll(home->disk) : clock_now_ns() + STORE_FENCE_PERIOD_NS;
     loop_set_timer(home->loop, &home->poll_timer, next_ns);
 }

@@ -20,6 +20,7 @@ struct home {
     struct store *stores[LAYOUT_MAX_MEMBERS];
     unsigned store_count;  /* the file of --spill counts */
     struct store *journal; /* NULL unless the disk writes to one */
+    bool marked;           /* the stores say that they need it */
     struct preload preload;
     atomic_bool fenced; /* no earlier process has I/O at the stores; until then only memory serves */
 

@@ -1,7 +1,7 @@
 /*
- * A mark on a store that says "this needs its journal", from the start of deferred service until the journal is known
- * to be retired. A file carries it as an extended attribute, so that it follows a rename. Any other store has a note
- * in this user's state folder.
+ * A mark on a store that says "this needs its journal", from before its first commit until the disk has stopped with
+ * the journal retired. A file carries it as an extended attribute, so that it follows a rename. Any other store has a
+ * note in this user's state folder.
  */
 #pragma once
 

@@ -114,12 +114,18 @@ static int check_pairing(const struct journaling *journaling, struct recovery_co
     return report.was_blank || !config.may_have_moved ? refuse_marked(journaling, failure) : 0;
 }
 
-static int mark_stores(const struct journaling *journaling, struct failure *failure)
+int journaling_mark_stores(const struct journaling *journaling, struct failure *failure)
 {
     int error = 0;
     for (unsigned member = 0; member < journaling->settings->store_count && !error; member++)
         error = journal_mark_set(&journaling->stores[member], journal_identity_of_source(&journaling->source), failure);
     return error;
+}
+
+static void clear_marks(const struct journaling *journaling)
+{
+    for (unsigned member = 0; member < journaling->settings->store_count; member++)
+        journal_mark_clear(&journaling->stores[member]);
 }
 
 int journaling_recover(struct journaling *journaling, struct recovery_config *config, struct failure *failure)
@@ -141,14 +147,19 @@ int journaling_recover(struct journaling *journaling, struct recovery_config *co
         error = journal_recover(config, &journaling->report, failure);
     config->identity = NULL;
     journaling->is_recovered = !error;
-    return error || !config->adopt ? error : mark_stores(journaling, failure);
+    if (error || !config->adopt)
+        return error;
+    /* Nothing needs the journal yet, but this is the time to hear that the stores cannot be marked. */
+    error = journaling_mark_stores(journaling, failure);
+    clear_marks(journaling);
+    return error;
 }
 
 void journaling_release(struct journaling *journaling, bool may_hold_commit)
 {
     bool is_over = journaling->is_recovered && !may_hold_commit && !journaling->settings->read_only;
-    for (unsigned member = 0; is_over && member < journaling->settings->store_count; member++)
-        journal_mark_clear(&journaling->stores[member]);
+    if (is_over)
+        clear_marks(journaling);
     if (journaling->is_held && is_over && journaling->is_default)
         unlink(journaling->default_path);
     if (journaling->is_held)

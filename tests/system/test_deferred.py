@@ -159,11 +159,20 @@ def test_a_store_is_not_opened_without_its_journal(rig):
 
 
 def test_a_remote_store_is_not_opened_without_its_journal(rig):
-    store, journal = rig.model_disk(rig.image("disk.img", MIB)), rig.folder / "journal"
-    rig.serve(store.uri, *DEFERRED, "--journal", journal).kill()
+    store, journal = rig.model_disk(rig.image("disk.img", BEFORE)), rig.folder / "journal"
+    server = rig.serve(store.uri, *DEFERRED, "--journal", journal)
+    commit_twice(server.connect())
+    weir("sync", server.name)
+    server.kill()
     assert "without its journal" in weir("serve", store.uri, status=1).stderr
     weir("recover", store.uri, "--journal", journal)
     rig.serve(store.uri)
+
+
+def test_a_store_that_never_committed_needs_no_journal(rig):
+    image = rig.image("disk.img", BEFORE)
+    rig.serve(image, *DEFERRED, "--journal", rig.folder / "journal").kill()
+    assert rig.serve(image).connect().pread(DISK_BYTES, 0) == BEFORE
 
 
 def test_the_journal_of_another_disk_is_refused(rig):
