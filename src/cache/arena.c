@@ -21,7 +21,9 @@ static struct geometry geometry_of(uint32_t capacity_frames)
 {
     struct geometry parts = {.max_buckets = MAX(INDEX_MIN_BUCKETS, 2 * capacity_frames)};
     parts.buckets_at = round_up(sizeof(struct arena_header), PART_ALIGNMENT_BYTES);
-    parts.descriptors_at = round_up(parts.buckets_at + parts.max_buckets * sizeof(uint32_t), PART_ALIGNMENT_BYTES);
+    bool fill_huge_page = capacity_frames * sizeof(struct descriptor) >= HUGE_PAGE_BYTES;
+    parts.descriptors_at = round_up(parts.buckets_at + parts.max_buckets * sizeof(uint32_t),
+                                    fill_huge_page ? HUGE_PAGE_BYTES : PART_ALIGNMENT_BYTES);
     parts.frames_at = round_up(parts.descriptors_at + capacity_frames * sizeof(struct descriptor), HUGE_PAGE_BYTES);
     parts.total_bytes = parts.frames_at + (uint64_t)capacity_frames * FRAME_BYTES;
     return parts;

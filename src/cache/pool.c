@@ -18,6 +18,7 @@ enum {
     HUGE_FROM_FRAMES = 8 * HUGE_FRAMES,
     /* The kernel may search long for a huge page before it gives up, so after that it is not asked for a while. */
     HUGE_PAGES_AFTER_REFUSAL = 32,
+    HUGE_DESCRIPTORS = HUGE_PAGE_BYTES / sizeof(struct descriptor),
     RELEASE_FRAMES = 1024,
     RELEASE_RUNS = 64,
     /* Less gives stray pages back sooner, and sweeps more often for tables that have merely grown. */
@@ -33,9 +34,8 @@ static size_t uses_bytes(const struct pool *pool)
 }
 
 /* Works although shmem's huge pages are off, and fills in the holes, provided that one page is there. */
-static void make_huge(struct pool *pool, uint32_t first)
+static void make_huge(struct pool *pool, void *start)
 {
-    char *start = arena_frame(pool->arena, first);
     if (pool->huge_pages_to_skip)
         pool->huge_pages_to_skip--;
     else if (madvise(start, FRAME_BYTES, MADV_POPULATE_WRITE) || madvise(start, HUGE_PAGE_BYTES, MADV_COLLAPSE))
@@ -50,7 +50,9 @@ static bool wire_frames(struct pool *pool)
     if (mlock2(arena->frames, bytes, MLOCK_ONFAULT))
         return false;
     for (uint32_t first = 0; first + HUGE_FRAMES <= arena->capacity_frames; first += HUGE_FRAMES)
-        make_huge(pool, first);
+        make_huge(pool, arena_frame(arena, first));
+    for (uint32_t first = 0; first + HUGE_DESCRIPTORS <= arena->capacity_frames; first += HUGE_DESCRIPTORS)
+        make_huge(pool, &arena->descriptors[first]);
     return !mlock(arena->frames, bytes);
 }
 
@@ -125,7 +127,11 @@ static void populate(struct pool *pool, uint32_t most)
     if (pool->wired)
         return;
     if (count == HUGE_FRAMES)
-        make_huge(pool, first);
+        make_huge(pool, arena_frame(pool->arena, first));
+    /* A random read waits longer for its descriptor than for its bytes, unless both are in huge pages. */
+    if (count && (first + count) % HUGE_DESCRIPTORS == 0 &&
+        (!pool->holes.count || bitset_lowest(&pool->holes) >= first + count))
+        make_huge(pool, &pool->arena->descriptors[first + count - HUGE_DESCRIPTORS]);
     /* Where this fails, the frames fault in one by one. */
     madvise(arena_frame(pool->arena, first), (size_t)count * FRAME_BYTES, MADV_POPULATE_WRITE);
 }

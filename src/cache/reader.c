@@ -1,5 +1,6 @@
 #include "cache/reader.h"
 
+#include "cache/cold_copy.h"
 #include "cache/index.h"
 
 #include <string.h>
@@ -21,10 +22,13 @@ void AnnotateIgnoreReadsEnd(const char *file, int line);
 #endif
 
 /* The one race that is meant: the version check throws away whatever a writer disturbed. */
-static void versioned_copy(void *to, const void *from, size_t length)
+static void versioned_copy(void *to, const void *from, size_t length, bool is_cold)
 {
     AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
-    memcpy(to, from, length);
+    if (is_cold)
+        cold_copy(to, from, length);
+    else
+        memcpy(to, from, length);
     AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
 }
 
@@ -35,7 +39,7 @@ static bool is_unchanged(const _Atomic uint64_t *version, uint64_t seen)
     return atomic_load_explicit(version, memory_order_relaxed) == seen;
 }
 
-/* Inlined into both entry points, so that the one without windows has no test for them left. */
+/* Inlined into each entry point, so that none has a test left for what only another uses. */
 #define FOR_EACH_MAPPING static inline __attribute__((always_inline))
 
 enum { DESCRIPTORS_PER_PAGE = FRAME_BYTES / sizeof(struct descriptor) };
@@ -43,6 +47,7 @@ enum { DESCRIPTORS_PER_PAGE = FRAME_BYTES / sizeof(struct descriptor) };
 struct source {
     const struct arena *arena;
     struct reader_windows *windows; /* NULL where the whole arena is mapped */
+    struct reader_guesses *guesses; /* optional */
 };
 
 /* What a descriptor said. The version is loaded first, so it vouches for the rest. */
@@ -127,6 +132,32 @@ FOR_EACH_MAPPING uint32_t find_frame(struct source source, uint64_t offset, stru
 }
 
 /*
+ * An entry is a stretch's number, whether two lookups in a row have agreed, and how far frames are from their pages. A
+ * wrong guess costs a wait for memory, so none is made until they have.
+ */
+enum { STRETCH_PAGES = 4096 };
+#define GUESS_IS_TRUSTED (UINT64_C(1) << 32)
+
+FOR_EACH_MAPPING uint32_t guess_frame(struct source source, uint64_t offset, size_t length, struct sighting *seen)
+{
+    uint64_t page = offset / FRAME_BYTES, stretch = page / STRETCH_PAGES;
+    _Atomic uint64_t *entry = &source.guesses->stretches[stretch % COUNT_OF(source.guesses->stretches)];
+    uint64_t guess = atomic_load_explicit(entry, memory_order_relaxed), name = (stretch + 1) << 33;
+    uint32_t frame = (uint32_t)(page + guess);
+    if (guess >> 32 == (name | GUESS_IS_TRUSTED) >> 32 && frame < source.arena->capacity_frames) {
+        __builtin_prefetch(&source.arena->descriptors[frame]);
+        cold_copy_expect(arena_frame(source.arena, frame) + offset % FRAME_BYTES, length);
+        *seen = look_at(source, frame);
+        if (holds(*seen, page))
+            return frame;
+    }
+    frame = find_frame(source, offset, seen);
+    uint64_t learnt = frame == NO_FRAME ? 0 : name | (uint32_t)(frame - page);
+    atomic_store_explicit(entry, learnt && learnt == guess ? learnt | GUESS_IS_TRUSTED : learnt, memory_order_relaxed);
+    return frame;
+}
+
+/*
  * Pages that came in together lie in adjacent frames, and a live descriptor is as true as the index, so the next frame
  * is tried without a lookup. Never in the next page of descriptors: that may be a hole, which a look would allocate.
  */
@@ -156,6 +187,13 @@ static void expect_page(const struct arena *arena, uint64_t page)
     __builtin_prefetch(arena_frame(arena, frame));
 }
 
+/* The same for the run that a reader going in order will want next. */
+static void expect_run(const struct arena *arena, struct frame_run run)
+{
+    for (uint32_t frame = run.first; frame < MIN(run.first + run.count, arena->capacity_frames); frame += 2)
+        __builtin_prefetch(&arena->descriptors[frame]);
+}
+
 FOR_EACH_MAPPING uint32_t count_unchanged(struct source source, struct frame_run run, const uint64_t *versions)
 {
     for (uint32_t at = 0; at < run.count; at++) {
@@ -173,7 +211,7 @@ FOR_EACH_MAPPING size_t copy_run(struct source source, uint64_t offset, size_t l
     uint64_t page = offset / FRAME_BYTES, versions[READER_RUN_FRAMES];
     uint32_t within = offset % FRAME_BYTES, first_bytes = (uint32_t)MIN(length, FRAME_BYTES - within);
     struct sighting seen;
-    struct frame_run found = {find_frame(source, offset, &seen), 1};
+    struct frame_run found = {source.guesses ? guess_frame(source, offset, length, &seen) : find_frame(source, offset, &seen), 1};
     *run = (struct frame_run){0};
     if (found.first == NO_FRAME) {
         if (!is_surely_zero(source, page))
@@ -195,7 +233,9 @@ FOR_EACH_MAPPING size_t copy_run(struct source source, uint64_t offset, size_t l
         return 0;
     if (!source.windows && bytes < length)
         expect_page(arena, page + found.count);
-    versioned_copy(buffer, from, bytes);
+    if (source.guesses && found.count > 1)
+        expect_run(arena, (struct frame_run){found.first + found.count, found.count});
+    versioned_copy(buffer, from, bytes, source.windows || source.guesses);
 
     *run = (struct frame_run){found.first, count_unchanged(source, found, versions)};
     return run->count ? MIN(bytes, run->count * FRAME_BYTES - within) : 0;
@@ -203,11 +243,17 @@ FOR_EACH_MAPPING size_t copy_run(struct source source, uint64_t offset, size_t l
 
 size_t reader_copy(const struct arena *arena, uint64_t offset, size_t length, void *buffer, struct frame_run *run)
 {
-    return copy_run((struct source){arena, NULL}, offset, length, buffer, run);
+    return copy_run((struct source){arena, NULL, NULL}, offset, length, buffer, run);
+}
+
+__attribute__((nonnull)) size_t reader_copy_guessing(const struct arena *arena, struct reader_guesses *guesses, uint64_t offset, size_t length,
+                            void *buffer, struct frame_run *run)
+{
+    return copy_run((struct source){arena, NULL, guesses}, offset, length, buffer, run);
 }
 
 size_t reader_copy_through(const struct arena *arena, struct reader_windows *windows, uint64_t offset, size_t length,
                            void *buffer, struct frame_run *run)
 {
-    return copy_run((struct source){arena, windows}, offset, length, buffer, run);
+    return copy_run((struct source){arena, windows, NULL}, offset, length, buffer, run);
 }

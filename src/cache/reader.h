@@ -18,6 +18,19 @@ struct frame_run {
 size_t reader_copy(const struct arena *arena, uint64_t offset, size_t length, void *buffer, struct frame_run *run);
 
 /*
+ * One thread's memory of where stretches of the disk lie. What was read or written in order is in frames in that order,
+ * so a page's frame can often be worked out, and the copy need not wait for a bucket to come from memory. A guess is
+ * checked against the descriptor like any lookup. It starts zeroed.
+ */
+struct reader_guesses {
+    _Atomic uint64_t stretches[512];
+};
+
+/* As reader_copy, for a reader that does little else and whose data is mostly not in the processor's caches. */
+size_t reader_copy_guessing(const struct arena *arena, struct reader_guesses *guesses, uint64_t offset, size_t length,
+                            void *buffer, struct frame_run *run);
+
+/*
  * For a reader that has mapped only the arena's header. Both functions take an offset in the arena's file, and return
  * its address, which lasts until the next call of either; or NULL if it cannot be mapped.
  */

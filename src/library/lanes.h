@@ -7,7 +7,7 @@
 #include "cache/references.h"
 
 enum {
-    LANE_BITS = 8,
+    LANE_BITS = 7,
     /* Between two folds a thread notes this many frames, so that a slow reader's every use counts... */
     LANE_FULL_FRAMES = 512,
     /* ...and after that one run in this many, so that a fast one pays little. */
@@ -20,6 +20,7 @@ struct lane {
     _Alignas(64) _Atomic uintptr_t owner;
     _Atomic uint64_t bytes, reported_bytes, last_page, dice;
     _Atomic uint32_t round, noted_frames;
+    struct reader_guesses guesses;
 };
 
 struct lanes {

@@ -1,0 +1,50 @@
+"""An installed copy, as a program's build sees it."""
+
+import os
+import re
+
+import pytest
+
+from harness import ROOT, WEIR, run
+
+pytestmark = pytest.mark.unsanitized
+
+
+@pytest.fixture
+def prefix(rig):
+    run("meson", "install", "-C", WEIR.parent, "--no-rebuild", "--destdir", rig.folder / "staged")
+    return next(rig.folder.rglob("weir.h")).parents[1]
+
+
+def test_the_example_builds_and_runs_shared_and_static(rig, prefix):
+    package = next(prefix.rglob("weir.pc"))
+    server, hello = rig.serve("--size", "1M"), rig.folder / "hello"
+
+    def flags(*options):
+        return run("pkg-config", f"--define-variable=prefix={prefix}", *options, package).stdout.split()
+
+    shared = [*flags("--libs"), f"-Wl,-rpath,{package.parents[1]}"]
+    needs = re.search(r"Requires.private: (.*)", package.read_text())[1]
+    static = [package.parents[1] / "libweir.a", *run("pkg-config", "--libs", needs).stdout.split()]
+    for libraries in shared, static:
+        strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+        run("cc", *strict, *flags("--cflags"), ROOT / "examples/hello.c", "-o", hello, *libraries)
+        assert ("libweir.so" in run("objdump", "-p", hello).stdout) == (libraries is shared)
+        assert run(hello).stdout == "Hello from Weir, on a disk of 67108864 bytes\n"
+        assert run(hello, server.name).stdout == "Hello from Weir, on a disk of 1048576 bytes\n"
+        assert "No such disk" in run(hello, "absent", status=1).stderr
+    assert os.access(prefix / "bin/weir", os.X_OK)
+
+
+def test_the_libraries_export_the_header_and_never_print_or_exit(prefix):
+    declared = set(re.findall(r"^\w[\w *]*\b(weir_\w+)\(", (prefix / "include/weir.h").read_text(), re.MULTILINE))
+    shared, static = next(prefix.rglob("libweir.so")), next(prefix.rglob("libweir.a"))
+
+    def symbols(*arguments):
+        return set(run("nm", "--just-symbols", "--extern-only", *arguments).stdout.split())
+
+    versioned = {name for name in symbols("--dynamic", "--defined-only", shared) if not name.startswith("WEIR_")}
+    assert {name.partition("@@WEIR_")[0] for name in versioned} == declared and not versioned & declared
+    assert symbols("--defined-only", static) == declared
+    forbidden = {"exit", "_exit", "abort", "signal", "sigaction", "stdout", "stderr", "printf", "puts", "perror", "err"}
+    assert not symbols("--undefined-only", static) & forbidden
