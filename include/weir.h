@@ -4,7 +4,8 @@
  *     cc program.c $(pkg-config --cflags --libs weir)
  *
  * A failure is a negative errno value; errno itself means nothing after a call. The library never prints, exits or
- * installs a signal handler, and causes no SIGPIPE. Signals do not interrupt a call, and no call is a cancellation point.
+ * installs a signal handler, and causes no SIGPIPE. Signals do not interrupt a call, and no call is a cancellation
+ * point.
  *
  * A handle is safe to share between threads, until weir_close. It belongs to the process that made it: in the child of
  * a fork every call on it returns -EBADF.
@@ -70,8 +71,8 @@ int weir_close(struct weir_disk *disk);
 ssize_t weir_pread(struct weir_disk *disk, void *buffer, size_t length, uint64_t offset);
 
 /*
- * Returns `length`. A range that passes the end of the disk is refused whole, with -ENOSPC; that is also the answer of a
- * memory disk that has used up its --memory. A write that fails otherwise may have changed any part of its range.
+ * Returns `length`. A range that passes the end of the disk is refused whole, with -ENOSPC; that is also the answer of
+ * a memory disk that has used up its --memory. A write that fails otherwise may have changed any part of its range.
  */
 ssize_t weir_pwrite(struct weir_disk *disk, const void *buffer, size_t length, uint64_t offset);
 

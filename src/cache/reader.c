@@ -211,7 +211,8 @@ FOR_EACH_MAPPING size_t copy_run(struct source source, uint64_t offset, size_t l
     uint64_t page = offset / FRAME_BYTES, versions[READER_RUN_FRAMES];
     uint32_t within = offset % FRAME_BYTES, first_bytes = (uint32_t)MIN(length, FRAME_BYTES - within);
     struct sighting seen;
-    struct frame_run found = {source.guesses ? guess_frame(source, offset, length, &seen) : find_frame(source, offset, &seen), 1};
+    struct frame_run found = {
+        source.guesses ? guess_frame(source, offset, length, &seen) : find_frame(source, offset, &seen), 1};
     *run = (struct frame_run){0};
     if (found.first == NO_FRAME) {
         if (!is_surely_zero(source, page))
@@ -227,8 +228,8 @@ FOR_EACH_MAPPING size_t copy_run(struct source source, uint64_t offset, size_t l
 
     size_t bytes = MIN(length, found.count * FRAME_BYTES - within);
     uint64_t at = (uint64_t)found.first * FRAME_BYTES + within;
-    const void *from =
-        source.windows ? source.windows->reach_frames(source.windows, arena->frames_at + at, bytes) : arena->frames + at;
+    const void *from = source.windows ? source.windows->reach_frames(source.windows, arena->frames_at + at, bytes)
+                                      : arena->frames + at;
     if (source.windows && !from)
         return 0;
     if (!source.windows && bytes < length)
@@ -246,8 +247,9 @@ size_t reader_copy(const struct arena *arena, uint64_t offset, size_t length, vo
     return copy_run((struct source){arena, NULL, NULL}, offset, length, buffer, run);
 }
 
-__attribute__((nonnull)) size_t reader_copy_guessing(const struct arena *arena, struct reader_guesses *guesses, uint64_t offset, size_t length,
-                            void *buffer, struct frame_run *run)
+__attribute__((nonnull)) size_t reader_copy_guessing(const struct arena *arena, struct reader_guesses *guesses,
+                                                     uint64_t offset, size_t length, void *buffer,
+                                                     struct frame_run *run)
 {
     return copy_run((struct source){arena, NULL, guesses}, offset, length, buffer, run);
 }

@@ -2,8 +2,8 @@
  * What libweir and a server say to each other, on the Unix socket NAME.direct in the run folder.
  *
  * The server greets each connection and passes it two descriptors: its *mailbox*, a sealed memfd that is the
- * connection's alone, and the disk's arena, read-only. The client then sends one request at a time and awaits its reply.
- * Data lies in the mailbox, so every message has a fixed size. Numbers are in the machine's byte order.
+ * connection's alone, and the disk's arena, read-only. The client then sends one request at a time and awaits its
+ * reply. Data lies in the mailbox, so every message has a fixed size. Numbers are in the machine's byte order.
  *
  * None of this depends on the arena's format, so a client that cannot read the arena can still use the socket.
  */

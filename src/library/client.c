@@ -78,7 +78,8 @@ static size_t copy_cached(struct client *client, struct lane *lane, char *buffer
         struct frame_run run;
         size_t bytes =
             client->mapping == WEIR_MAP_DIRECT
-                ? reader_copy_guessing(&client->arena, &lane->guesses, offset + done, length - done, buffer + done, &run)
+                ? reader_copy_guessing(&client->arena, &lane->guesses, offset + done, length - done, buffer + done,
+                                       &run)
                 : windows_copy(&client->windows, &client->arena, offset + done, length - done, buffer + done, &run);
         if (!bytes)
             break;

@@ -106,7 +106,8 @@ static int take_option(struct settings *settings, const char *const **next, stru
         return fail(failure, EINVAL, "\"%.200s\" is not an option; see \"weir serve --help\"", word);
     if (needs_server(setting))
         return fail(failure, EINVAL,
-                    "--%s is not for an embedded disk; run \"weir serve\" with it, and use weir_connect", setting->name);
+                    "--%s is not for an embedded disk; run \"weir serve\" with it, and use weir_connect",
+                    setting->name);
     if (!*end && setting->value_name && !**next)
         return fail(failure, EINVAL, "--%s needs a value: %s", setting->name, setting->value_name);
     const char *value = *end ? end + 1 : setting->value_name ? *(*next)++ : "true";
