@@ -119,6 +119,14 @@ void arena_unmap(struct arena *arena)
     arena->header = NULL;
 }
 
+void arena_discard(int fd)
+{
+    struct stat file;
+    off_t start = (off_t)geometry_of(0).buckets_at;
+    if (fstat(fd, &file) == 0)
+        (void)fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, start, file.st_size - start);
+}
+
 void arena_punch(const struct arena *arena, const void *start, uint64_t bytes)
 {
     /* A failure only leaves the memory in use. */

@@ -104,6 +104,9 @@ int arena_map(struct arena *arena, int fd, bool writable, struct failure *failur
 int arena_map_header(struct arena *arena, int fd, bool writable, struct failure *failure);
 void arena_unmap(struct arena *arena);
 
+/* Frees all but the header, whoever still has it mapped. Nobody may trust its bytes any more. */
+void arena_discard(int fd);
+
 /* Gives whole pages of the mapping back to the system. They read as zeroes afterwards. */
 void arena_punch(const struct arena *arena, const void *start, uint64_t bytes);
 

@@ -72,6 +72,7 @@ void budget_leave(struct account *account)
     pthread_mutex_lock(&budget->lock);
     grant(account, budget->floor_frames);
     LIST_REMOVE(account, link);
+    account->budget = NULL;
     pthread_mutex_unlock(&budget->lock);
 }
 

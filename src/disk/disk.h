@@ -74,6 +74,12 @@ int disk_open(const struct disk_config *config, struct disk **result, struct fai
 void disk_close(struct disk *disk);
 
 /*
+ * On the home thread, which must not poll it again. Parked and later requests fail with -ESHUTDOWN, and its memory is
+ * credited to the budget. Once the stores are closed and calls that had begun have returned, its frames are unused.
+ */
+void disk_retire(struct disk *disk);
+
+/*
  * Does the background work, on the home thread, and returns when it next wants to run, or NEVER_NS. Call it once after
  * disk_open, then at that time and after each `wake`. The disk submits to its stores nowhere else, and the first call
  * tells it that no I/O of an earlier worker is still in flight.

@@ -132,7 +132,7 @@ size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_p
     struct latency_sample sample = latency_draw(&disk->latency, LATENCY_READ);
     uint64_t began_ns = sample.weight ? disk_now_ns(disk) : 0;
     disk_lock(disk);
-    while (done < length && pins->segment_count < pins->room && pins->frame_count < pins->room) {
+    while (done < length && !disk->is_retired && pins->segment_count < pins->room && pins->frame_count < pins->room) {
         struct piece piece = piece_at(offset + done, length - done);
         uint32_t frame = cache_find(cache, piece.page);
         const char *bytes = find_bytes(disk, piece, frame);

@@ -101,6 +101,8 @@ static enum step await_durability(struct disk *disk, struct disk_request *reques
 
 static enum step run_slice(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
+    if (disk->is_retired)
+        return request_fail(request, -ESHUTDOWN);
     if (changes_data(request) && disk->holds_writes)
         return request_park(disk, request, WAIT_RELEASE);
     enum step step = STEP_ENDED;
@@ -159,6 +161,8 @@ void request_resume(struct disk *disk, struct disk_request *request, uint64_t no
 
 static int validate(const struct disk *disk, const struct disk_request *request)
 {
+    if (disk->is_retired)
+        return -ESHUTDOWN;
     if (request->op == DISK_FLUSH || request->op == DISK_SYNC)
         return 0;
     if (changes_data(request) && disk->config.read_only)

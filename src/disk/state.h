@@ -44,6 +44,7 @@ struct extent_query {
 struct disk {
     struct disk_config config; /* this and the layout never change */
     struct layout layout;
+    atomic_bool is_retired; /* set under the lock, and read without */
     _Atomic uint64_t unlocked_hit_bytes;
     struct latency latency; /* needs no lock */
 

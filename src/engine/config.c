@@ -12,7 +12,7 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-enum { MAX_DISKS = 256, KEY_MAX = 64 };
+enum { KEY_MAX = 64 };
 
 struct reading {
     struct config_listener listener;
@@ -74,8 +74,8 @@ static int begin_disk(struct reading *reading, const char *name, struct failure 
         if (strcmp(settings->disks[i].name, name) == 0)
             return fail(failure, EINVAL, "[disk %s] is already on line %u; give this one another name", name,
                         settings->disks[i].config_line);
-    if (settings->disk_count == MAX_DISKS)
-        return fail(failure, EINVAL, "a server has at most %d disks; start another for the rest", MAX_DISKS);
+    if (settings->disk_count == SETTINGS_MAX_DISKS)
+        return fail(failure, EINVAL, "a server has at most %d disks; start another for the rest", SETTINGS_MAX_DISKS);
     int error = settings_add_disk(settings, failure);
     if (error)
         return error;

@@ -10,6 +10,7 @@
 #include <string.h>
 
 #define SPACES " \t\f\v"
+#define NO_BREAK_SPACE "\xc2\xa0" /* which text copied from a web page often has */
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 /* Bounds the time that a wrong file, or an endless one, can take. */
@@ -27,11 +28,20 @@ static bool is_quote(char letter)
     return letter == '"' || letter == '\'';
 }
 
+static char *skip_spaces(char *text)
+{
+    for (text += strspn(text, SPACES); strncmp(text, NO_BREAK_SPACE, 2) == 0; text += strspn(text, SPACES))
+        text += 2;
+    return text;
+}
+
 static char *trim(char *text)
 {
-    text += strspn(text, SPACES);
-    for (size_t length = strlen(text); length > 0 && strchr(SPACES, text[length - 1]);)
-        text[--length] = '\0';
+    text = skip_spaces(text);
+    char *end = text;
+    for (char *at = text; *at; at = skip_spaces(end))
+        end = at + 1;
+    *end = '\0';
     return text;
 }
 
@@ -48,14 +58,14 @@ char *config_unwrap(char *text)
 /* A comment begins at a # or ; that starts the line or follows a space, unless that is inside a quoted value. */
 static int cut_comment(char *line, struct failure *failure)
 {
-    const char *separator = line + strcspn(line, "=:");
-    const char *value = *separator ? separator + 1 + strspn(separator + 1, SPACES) : NULL;
+    char *separator = line + strcspn(line, "=:");
+    const char *value = *separator ? skip_spaces(separator + 1) : NULL;
     for (char *at = line; *at; at++) {
         if (at == value && is_quote(*at)) {
             at = strchr(at + 1, *at);
             if (!at)
                 return fail(failure, EINVAL, "the quote is not closed; end the value with %c", *value);
-            char next = at[1 + strspn(at + 1, SPACES)];
+            char next = *skip_spaces(at + 1);
             if (next && next != '#' && next != ';')
                 return fail(failure, EINVAL, "text follows the closing quote; put quotes round the whole value");
             at[1] = '\0';
@@ -106,6 +116,7 @@ static int prepare_line(const struct parser *parser, char *result, size_t room)
     if (error)
         return error;
     char *text = line + (strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK));
+    text = skip_spaces(text);
     error = cut_comment(text, parser->failure);
     text = trim(text);
     (void)snprintf(result, room, "%s\n", *text == '[' ? "" : text);
@@ -125,9 +136,11 @@ static int take_pair(void *context, const char *section, const char *key, const 
 {
     (void)section;
     struct parser *parser = context;
-    char copy[CONFIG_LINE_MAX + 1];
+    char name[CONFIG_LINE_MAX + 1], copy[CONFIG_LINE_MAX + 1];
+    (void)snprintf(name, sizeof name, "%s", key);
     (void)snprintf(copy, sizeof copy, "%s", value ? value : "");
-    parser->error = parser->listener->key(parser->listener, key, value ? config_unwrap(copy) : NULL, parser->failure);
+    parser->error =
+        parser->listener->key(parser->listener, trim(name), value ? config_unwrap(copy) : NULL, parser->failure);
     return !parser->error;
 }
 

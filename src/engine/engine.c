@@ -46,6 +46,11 @@ int engine_add_disk(struct engine *engine, const char *name, const struct backin
     return home_start(home, failure);
 }
 
+void engine_skip_disk(struct engine *engine, const char *name)
+{
+    engine->homes[engine->home_count++] = (struct home){.name = name};
+}
+
 static void *run_loop(void *loop)
 {
     pthread_setname_np(pthread_self(), "weir-io");

@@ -27,6 +27,9 @@ int engine_create(struct engine *engine, const struct settings *settings, struct
 int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
                     health_callback *health_changed, struct failure *failure);
 
+/* Keeps the place of a disk that is not to be opened. Its home has a name and no disk. */
+void engine_skip_disk(struct engine *engine, const char *name);
+
 int engine_run(struct engine *engine, struct failure *failure);
 
 /*

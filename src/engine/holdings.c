@@ -66,6 +66,14 @@ int holdings_take(struct holdings *holdings, const struct settings *settings, st
     return error;
 }
 
+void holdings_release_disk(struct holdings *holdings, unsigned index)
+{
+    struct disk_holdings *disk = &holdings->disks[index];
+    listener_close(&disk->control);
+    backing_release(&disk->backing, false);
+    name_release(&holdings->folder, &disk->claim);
+}
+
 void holdings_release(struct holdings *holdings, bool undo)
 {
     for (unsigned i = 0; i < holdings->disk_count; i++) {

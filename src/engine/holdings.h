@@ -25,5 +25,8 @@ struct holdings {
 /* The settings are finished, and outlive the holdings. A failure leaves nothing behind; -EINVAL is wrong usage. */
 int holdings_take(struct holdings *holdings, const struct settings *settings, struct failure *failure);
 
+/* Lets go of one disk. Its place stays, with its name and no descriptor. */
+void holdings_release_disk(struct holdings *holdings, unsigned index);
+
 /* `undo` also removes the files that were created as stores, for a start that failed. */
 void holdings_release(struct holdings *holdings, bool undo);

@@ -67,6 +67,8 @@ static void mark_when_needed(struct home *home)
 static void poll_disk(struct loop_task *task)
 {
     struct home *home = CONTAINER_OF(task, struct home, poll_task);
+    if (home->is_retired)
+        return;
     mark_when_needed(home);
     uint64_t next_ns = try_fence(home) ? disk_poll(home->disk) : clock_now_ns() + STORE_FENCE_PERIOD_NS;
     loop_set_timer(home->loop, &home->poll_timer, next_ns);
@@ -168,10 +170,26 @@ int home_start(struct home *home, struct failure *failure)
     return opening.error;
 }
 
+static void retire_disk(struct loop_task *task)
+{
+    struct home *home = CONTAINER_OF(task, struct home, retire_task);
+    home->is_retired = true;
+    disk_retire(home->disk);
+    loop_stop(home->loop);
+}
+
+void home_retire(struct home *home)
+{
+    home->is_retiring = true;
+    home->retire_task.run = retire_disk;
+    loop_post(home->loop, &home->retire_task);
+}
+
 bool home_halt(struct home *home, const struct timespec *deadline)
 {
     if (home->running) {
-        loop_stop(home->loop);
+        if (!home->is_retiring)
+            loop_stop(home->loop);
         home->running = pthread_timedjoin_np(home->thread, NULL, deadline) != 0;
     }
     return !home->running;

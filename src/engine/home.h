@@ -27,14 +27,18 @@ struct home {
     struct disk_host host;
     struct herald herald;
     struct loop *loop;
-    struct loop_task poll_task;
+    struct loop_task poll_task, retire_task;
     struct loop_timer poll_timer;
     pthread_t thread;
-    bool running;
+    bool running, is_retiring;
+    bool is_retired; /* the home thread's own */
 };
 
 /* Whatever it returns, end with home_halt and home_close. */
 int home_start(struct home *home, struct failure *failure);
+
+/* Asks the thread to retire the disk (disk_retire) and end. home_halt then only waits for that. */
+void home_retire(struct home *home);
 
 /* Returns false if a store has not closed by the deadline, on CLOCK_REALTIME; the home must then stay allocated. */
 bool home_halt(struct home *home, const struct timespec *deadline);

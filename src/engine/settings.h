@@ -63,7 +63,7 @@ struct setting {
     const char *help;
 };
 
-enum { SETTINGS_MAX = 64 };
+enum { SETTINGS_MAX = 64, SETTINGS_MAX_DISKS = 256 };
 
 /* Ends with an entry that has no name. */
 extern const struct setting settings_table[];

@@ -1,5 +1,6 @@
 #include "server/commands.h"
 
+#include "server/departure.h"
 #include "server/status.h"
 #include "server/stop.h"
 
@@ -41,11 +42,18 @@ static void handle_sync(struct control_client *client, json_t *request)
 
 static void handle_stop(struct control_client *client, json_t *request)
 {
-    struct worker *worker = disk_of(client)->worker;
-    if (json_is_true(json_object_get(request, "force")))
-        control_reply(client, json_pack("{sI}", "discarded_bytes", (json_int_t)stop_by_force(worker)));
-    else if (control_park(client, CONTROL_AWAITING_STOP))
-        stop_when_durable(worker);
+    struct served_disk *served = disk_of(client);
+    struct worker *worker = served->worker;
+    bool is_last = departure_is_last(served);
+    if (json_is_true(json_object_get(request, "force"))) {
+        uint64_t lost_bytes = is_last ? stop_by_force(worker) : departure_by_force(served);
+        control_reply(client, json_pack("{sI}", "discarded_bytes", (json_int_t)lost_bytes));
+    } else if (control_park(client, CONTROL_AWAITING_STOP)) {
+        if (is_last || worker->state != WORKER_SERVING)
+            stop_when_durable(worker);
+        else
+            departure_when_durable(served);
+    }
 }
 
 static void handle_restart(struct control_client *client, json_t *request)
@@ -69,6 +77,11 @@ void commands_handle(struct control_client *client, json_t *request)
         {"status", handle_status}, {"sync", handle_sync}, {"stop", handle_stop}, {"restart", handle_restart}};
 
     const char *name = json_string_value(json_object_get(request, "command"));
+    const struct served_disk *served = disk_of(client);
+    if (!worker_serves(served->worker, (unsigned)(served - served->worker->disks))) {
+        control_refuse(client, "the disk has stopped");
+        return;
+    }
     for (size_t i = 0; name && i < COUNT_OF(commands); i++) {
         if (strcmp(name, commands[i].name) == 0) {
             commands[i].handle(client, request);

@@ -204,6 +204,15 @@ void control_inherit(struct control *control, struct deposits *deposits)
     }
 }
 
+void control_disinherit(int listening_fd, struct deposits *deposits)
+{
+    char prefix[DEPOSIT_KEY_BYTES];
+    char key[DEPOSIT_KEY_BYTES];
+    (void)snprintf(prefix, sizeof prefix, KEY_PREFIX, listening_fd);
+    for (int fd; (fd = deposits_claim_next(deposits, prefix, key)) >= 0;)
+        close(fd);
+}
+
 static void accept_again(struct loop_timer *timer)
 {
     struct control *control = CONTAINER_OF(timer, struct control, accept_again);

@@ -54,6 +54,9 @@ void control_close(struct control *control);
 /* Takes on the clients that were waiting for an earlier worker, as if each had asked again. */
 void control_inherit(struct control *control, struct deposits *deposits);
 
+/* In the keeper: hangs up on them instead. */
+void control_disinherit(int listening_fd, struct deposits *deposits);
+
 /* Takes the reference to the reply. With NULL, which is how Jansson runs out of memory, it hangs up. */
 void control_reply(struct control_client *client, json_t *reply);
 json_t *control_error(const char *text);

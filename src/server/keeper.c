@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "cache/arena.h"
 #include "server/background.h"
 #include "server/errand.h"
 #include "server/stand_in.h"
@@ -55,7 +56,7 @@ struct keeper {
 
 static const char *name_of(const struct keeper *keeper)
 {
-    return keeper->config->holdings->disks[0].claim.name.text;
+    return keeper->config->holdings->disks[ledger_first_staying(keeper->lifeline.ledger)].claim.name.text;
 }
 
 static void finish(struct keeper *keeper)
@@ -151,6 +152,25 @@ static void worker_is_ready(struct keeper *keeper)
     errand_start(&keeper->errand, ways_attach, attached);
 }
 
+/* Lets go of the disks that have left. Those that are still closing are a live worker's, if there is one. */
+static void release_departed(struct keeper *keeper)
+{
+    const struct keeper_config *config = keeper->config;
+    stand_in_close(&keeper->stand_in);
+    deposits_receive(config->deposits);
+    for (unsigned i = 0; i < config->holdings->disk_count; i++) {
+        const struct disk_holdings *disk = &config->holdings->disks[i];
+        enum fate fate = keeper->lifeline.ledger->fates[i];
+        if (disk->claim.fd < 0 || fate == FATE_STAYING || (fate == FATE_CLOSING && keeper->worker_pid))
+            continue;
+        control_disinherit(disk->control.fd, config->deposits);
+        ways_release_disk(config->ways, i);
+        if (fate == FATE_QUIET)
+            arena_discard(disk->backing.arena_fd);
+        holdings_release_disk(config->holdings, i);
+    }
+}
+
 static void stop_listening(struct keeper *keeper)
 {
     if (keeper->lifeline.fd >= 0)
@@ -167,6 +187,8 @@ static void hear_news(struct keeper *keeper)
         }
         if (news == NEWS_READY)
             worker_is_ready(keeper);
+        if (news == NEWS_LEFT)
+            release_departed(keeper);
         keeper->owes_detach |= news == NEWS_DETACH;
         detach_if_owed(keeper);
     }
@@ -281,7 +303,7 @@ static void start_worker(struct loop_timer *timer)
     struct keeper *keeper = CONTAINER_OF(timer, struct keeper, start_timer);
     if (keeper->finished)
         return;
-    stand_in_close(&keeper->stand_in);
+    release_departed(keeper);
     loop_set_timer(keeper->loop, &keeper->stand_in_timer, keeper->stand_in_ns);
     deposits_receive(keeper->config->deposits);
     keeper->ready_ns = 0;
@@ -318,13 +340,6 @@ static void open_stand_in(struct loop_timer *timer)
     stand_in_open(&keeper->stand_in, refuses ? keeper->trouble.text : NULL);
 }
 
-static void force_stop(struct stand_in *stand_in)
-{
-    struct keeper *keeper = CONTAINER_OF(stand_in, struct keeper, stand_in);
-    log_line("\"%s\" was stopped by force, discarding whatever was not yet written", name_of(keeper));
-    give_up(keeper);
-}
-
 static void cut_pause_short(struct stand_in *stand_in)
 {
     struct keeper *keeper = CONTAINER_OF(stand_in, struct keeper, stand_in);
@@ -332,6 +347,27 @@ static void cut_pause_short(struct stand_in *stand_in)
         return;
     keeper->stand_in_ns = clock_now_ns() + STAND_IN_DELAY_NS;
     loop_set_timer(keeper->loop, &keeper->start_timer, clock_now_ns());
+}
+
+static void force_stop(struct stand_in *stand_in, unsigned disk_index)
+{
+    struct keeper *keeper = CONTAINER_OF(stand_in, struct keeper, stand_in);
+    const struct holdings *holdings = keeper->config->holdings;
+    struct ledger *ledger = keeper->lifeline.ledger;
+    if (ledger->fates[disk_index] != FATE_STAYING)
+        return;
+    log_line("\"%s\" was stopped by force, discarding whatever was not yet written",
+             holdings->disks[disk_index].claim.name.text);
+    if (ledger_count_staying(ledger, holdings->disk_count) == 1) {
+        give_up(keeper);
+        return;
+    }
+    /* It may be this disk that keeps a worker from opening the others. */
+    if (keeper->worker_pid)
+        kill(keeper->worker_pid, SIGKILL);
+    ledger->fates[disk_index] = FATE_CLOSING;
+    keeper->failure_count = 0;
+    cut_pause_short(stand_in);
 }
 
 static void reap(struct keeper *keeper)

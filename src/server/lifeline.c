@@ -5,6 +5,22 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+unsigned ledger_count_staying(const struct ledger *ledger, unsigned disk_count)
+{
+    unsigned count = 0;
+    for (unsigned i = 0; i < disk_count; i++)
+        count += ledger->fates[i] == FATE_STAYING;
+    return count;
+}
+
+unsigned ledger_first_staying(const struct ledger *ledger)
+{
+    unsigned index = 0;
+    while (ledger->fates[index] != FATE_STAYING)
+        index++;
+    return index;
+}
+
 int lifeline_create(struct lifeline *lifeline, struct failure *failure)
 {
     *lifeline = (struct lifeline){.fd = -1};

@@ -1,7 +1,7 @@
 /* What joins a keeper and its worker: shared memory for what must outlast the worker, and a socket for news. */
 #pragma once
 
-#include "base/failure.h"
+#include "engine/settings.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -14,6 +14,7 @@ enum news {
     NEWS_READY,    /* to the keeper: the worker serves */
     NEWS_DETACH,   /* to the keeper: run ways_detach */
     NEWS_DETACHED, /* to the worker: `detached` has the verdict */
+    NEWS_LEFT,     /* to the keeper: a disk has a new fate */
     NEWS_STOP,     /* to the worker: a signal has asked for a stop */
 };
 
@@ -22,6 +23,14 @@ enum worker_end {
     END_UNOPENED,  /* `opened` says why */
     END_RESTART,
     END_STOP,
+};
+
+/* Of one disk among several: see departure.h. */
+enum fate {
+    FATE_STAYING,
+    FATE_CLOSING,
+    FATE_QUIET, /* nothing in the worker uses its frames */
+    FATE_STUCK, /* the kernel may still write them to a store */
 };
 
 struct verdict {
@@ -34,6 +43,7 @@ struct ledger {
     unsigned restart_count;
     atomic_bool stopping; /* a stop has been asked for and not refused, so a successor carries it on */
     _Atomic enum worker_end end;
+    _Atomic enum fate fates[SETTINGS_MAX_DISKS];
     struct verdict opened, detached;
     /*
      * A robust mutex that the worker's first thread holds. A process cannot be waited for while one of its threads is
@@ -41,6 +51,11 @@ struct ledger {
      */
     pthread_mutex_t pulse;
 };
+
+unsigned ledger_count_staying(const struct ledger *ledger, unsigned disk_count);
+
+/* Of the disks that stay. There always is one, because the last ends with the server. */
+unsigned ledger_first_staying(const struct ledger *ledger);
 
 struct lifeline {
     struct ledger *ledger;

@@ -11,6 +11,7 @@ struct desk {
     struct control control;
     struct stand_in *stand_in;
     const char *name;
+    unsigned disk_index;
 };
 
 static json_t *describe(const struct desk *desk)
@@ -43,7 +44,7 @@ static void handle(struct control_client *client, json_t *request)
         control_reply(client, describe(desk));
     } else if (strcmp(command, "stop") == 0 && json_is_true(json_object_get(request, "force"))) {
         control_reply(client, json_pack("{sn}", "discarded_bytes"));
-        stand_in->force_stop(stand_in);
+        stand_in->force_stop(stand_in, desk->disk_index);
     } else if (strcmp(command, "restart") == 0) {
         if (control_park(client, CONTROL_AWAITING_RESTART))
             stand_in->restart(stand_in);
@@ -59,10 +60,13 @@ void stand_in_open(struct stand_in *stand_in, const char *trouble)
     const struct holdings *holdings = stand_in->holdings;
     stand_in->trouble = trouble;
     stand_in->desks = calloc(holdings->disk_count, sizeof *stand_in->desks);
-    while (stand_in->desks && stand_in->desk_count < holdings->disk_count) {
-        const struct disk_holdings *disk = &holdings->disks[stand_in->desk_count];
+    for (unsigned i = 0; stand_in->desks && i < holdings->disk_count; i++) {
+        if (stand_in->ledger->fates[i] != FATE_STAYING)
+            continue;
+        const struct disk_holdings *disk = &holdings->disks[i];
         struct desk *desk = &stand_in->desks[stand_in->desk_count];
         desk->stand_in = stand_in;
+        desk->disk_index = i;
         desk->name = disk->claim.name.text;
         desk->control.loop = stand_in->loop;
         desk->control.handle = handle;

@@ -11,7 +11,7 @@ struct stand_in {
     const struct holdings *holdings;
     const struct ledger *ledger;
     struct deposits *deposits;
-    void (*force_stop)(struct stand_in *stand_in);
+    void (*force_stop)(struct stand_in *stand_in, unsigned disk_index);
     void (*restart)(struct stand_in *stand_in); /* these two must not close it on the spot */
 
     const char *trouble;

@@ -114,9 +114,10 @@ static json_t *describe_time_to_sync(const struct home *home, const struct disk_
     return json_real((double)stats->dirty_bytes / (double)bytes_per_second + seconds(latency_ns));
 }
 
-static const char *state_name(const struct worker *worker, const struct home *home, const struct disk_stats *stats)
+static const char *state_name(const struct served_disk *served, const struct disk_stats *stats)
 {
-    if (worker->state != WORKER_SERVING)
+    const struct home *home = served->home;
+    if (served->worker->state != WORKER_SERVING || served->is_draining)
         return "stopping";
     if (!home->fenced && home->backing->inherited)
         return "waiting";
@@ -150,8 +151,8 @@ json_t *status_describe(const struct served_disk *served)
     };
     const char *durability = settings->store_count ? durability_name(settings->durability) : NULL;
     json_t *object =
-        json_pack("{ss ss ss? sb sb so sf}", "name", home->name, "state", state_name(served->worker, home, &stats),
-                  "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
+        json_pack("{ss ss ss? sb sb so sf}", "name", home->name, "state", state_name(served, &stats), "durability",
+                  durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
                   describe_stores(home, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
     json_object_set_new(object, "behind_seconds", json_real(seconds(stats.behind_ns)));
     json_object_set_new(object, "sync_seconds", describe_time_to_sync(home, &stats));

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/units.h"
+#include "server/departure.h"
 #include "server/status.h"
 
 #include <errno.h>
@@ -11,10 +12,16 @@
 /* A signal to the process group arrives twice, once through the keeper. No finger is this quick. */
 #define SAME_SIGNAL_NS (50 * MILLISECOND_NS)
 
+static const char *name_of(const struct worker *worker)
+{
+    return worker->disks[ledger_first_staying(worker->lifeline->ledger)].home->name;
+}
+
 static void hold_writes(struct worker *worker, bool hold)
 {
     for (unsigned i = 0; i < worker->disk_count; i++)
-        disk_hold_writes(worker->disks[i].home->disk, hold);
+        if (worker_serves(worker, i))
+            disk_hold_writes(worker->disks[i].home->disk, hold);
 }
 
 /* Takes the reference to the reply. */
@@ -29,6 +36,8 @@ static struct backlog total_backlog(const struct worker *worker)
 {
     struct backlog total = {0};
     for (unsigned i = 0; i < worker->disk_count; i++) {
+        if (!worker_serves(worker, i))
+            continue;
         struct backlog backlog = status_backlog(worker->disks[i].home);
         total.data_bytes += backlog.data_bytes;
         total.zeroing_bytes += backlog.zeroing_bytes;
@@ -88,20 +97,53 @@ static void end_drain(struct worker *worker)
     loop_stop(worker->loop);
 }
 
+struct failure stop_explain_refusal(const struct home *home, int error)
+{
+    struct failure reason;
+    fail(&reason, -error,
+         "cannot stop \"%s\": %s; the disk keeps its data and keeps running, so mend the store and try again, or "
+         "discard the data with \"weir stop --force %s\"",
+         home->name, status_explain_unwritten(home, error).text, home->name);
+    return reason;
+}
+
 static void disk_drained(struct sync_waiter *waiter, int error)
 {
     struct served_disk *served = CONTAINER_OF(waiter, struct served_disk, stop_sync);
     struct worker *worker = served->worker;
-    const char *name = served->home->name;
+    served->is_draining = false;
     if (worker->state != WORKER_DRAINING)
         return;
-    if (error)
-        worker->drain_error = fail(&worker->drain_failure, -error,
-                                   "cannot stop \"%s\": %s; the disk keeps its data and keeps running, so mend the "
-                                   "store and try again, or discard the data with \"weir stop --force %s\"",
-                                   name, status_explain_unwritten(served->home, error).text, name);
+    if (error) {
+        worker->drain_error = error;
+        worker->drain_failure = stop_explain_refusal(served->home, error);
+    }
     if (--worker->draining_count == 0)
         end_drain(worker);
+}
+
+static void cancel_drains(struct worker *worker)
+{
+    for (unsigned i = 0; i < worker->disk_count; i++)
+        departure_cancel_drain(&worker->disks[i]);
+}
+
+void stop_drain_afresh(struct worker *worker)
+{
+    if (worker->state != WORKER_DRAINING)
+        return;
+    cancel_drains(worker);
+    worker->draining_count = 0;
+    worker->drain_error = 0;
+    hold_writes(worker, true);
+    for (unsigned i = 0; i < worker->disk_count; i++) {
+        if (!worker_serves(worker, i))
+            continue;
+        worker->draining_count++;
+        worker->disks[i].is_draining = true;
+        worker->disks[i].stop_sync.done = disk_drained;
+        syncer_wait(&worker->disks[i].syncer, &worker->disks[i].stop_sync);
+    }
 }
 
 void stop_after_detach(struct worker *worker, const struct verdict *verdict)
@@ -113,13 +155,7 @@ void stop_after_detach(struct worker *worker, const struct verdict *verdict)
         return;
     }
     worker->state = WORKER_DRAINING;
-    worker->draining_count = worker->disk_count;
-    worker->drain_error = 0;
-    hold_writes(worker, true);
-    for (unsigned i = 0; i < worker->disk_count; i++) {
-        worker->disks[i].stop_sync.done = disk_drained;
-        syncer_wait(&worker->disks[i].syncer, &worker->disks[i].stop_sync);
-    }
+    stop_drain_afresh(worker);
 }
 
 static void errand_done(struct errand *errand, const struct verdict *verdict)
@@ -143,6 +179,7 @@ void stop_when_durable(struct worker *worker)
         answer_waiters(worker, CONTROL_AWAITING_STOP, json_object());
     if (worker->state != WORKER_SERVING)
         return;
+    cancel_drains(worker);
     worker->state = WORKER_DETACHING;
     worker->lifeline->ledger->stopping = true;
     worker->extension_timer.expired = extend_timeout;
@@ -152,7 +189,7 @@ void stop_when_durable(struct worker *worker)
 
 void stop_without_keeper(struct worker *worker)
 {
-    log_line("\"%s\" has lost its keeper, and stops", worker->disks[0].home->name);
+    log_line("\"%s\" has lost its keeper, and stops", name_of(worker));
     if (worker->state == WORKER_DETACHING)
         detach(worker);
     else
@@ -166,11 +203,21 @@ void stop_on_signal(struct worker *worker)
     if (worker->state == WORKER_DRAINING && !repeated) {
         progress_erase(&worker->progress);
         log_line("still writing %s; to discard it, run \"weir stop --force %s\"",
-                 units_format_size(total_backlog(worker).data_bytes).text, worker->disks[0].home->name);
+                 units_format_size(total_backlog(worker).data_bytes).text, name_of(worker));
     }
     worker->progress_timer.expired = draw_progress;
     loop_set_timer(worker->loop, &worker->progress_timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
     stop_when_durable(worker);
+}
+
+json_t *stop_report_force(const char *name, uint64_t lost_bytes)
+{
+    struct failure outcome;
+    fail(&outcome, ECANCELED, "\"%s\" was stopped by force, discarding %s of unwritten changes", name,
+         units_format_size(lost_bytes).text);
+    if (lost_bytes > 0)
+        log_line("%s", outcome.text);
+    return control_error(outcome.text);
 }
 
 uint64_t stop_by_force(struct worker *worker)
@@ -182,13 +229,9 @@ uint64_t stop_by_force(struct worker *worker)
 
     struct backlog backlog = total_backlog(worker);
     uint64_t lost_bytes = backlog.data_bytes + backlog.zeroing_bytes;
-    struct failure outcome;
-    fail(&outcome, ECANCELED, "\"%s\" was stopped by force, discarding %s of unwritten changes",
-         worker->disks[0].home->name, units_format_size(lost_bytes).text);
-    if (lost_bytes > 0)
-        log_line("%s", outcome.text);
-    answer_waiters(worker, CONTROL_AWAITING_SYNC, control_error(outcome.text));
-    answer_waiters(worker, CONTROL_AWAITING_STOP, control_error(outcome.text));
+    json_t *reply = stop_report_force(name_of(worker), lost_bytes);
+    answer_waiters(worker, CONTROL_AWAITING_SYNC, json_incref(reply));
+    answer_waiters(worker, CONTROL_AWAITING_STOP, reply);
     loop_stop(worker->loop);
     return lost_bytes;
 }

@@ -25,3 +25,11 @@ void stop_without_keeper(struct worker *worker);
 
 /* Waits for nothing. Returns how many bytes of changes it gives up. */
 uint64_t stop_by_force(struct worker *worker);
+
+/* The rest is for departure.c. If the worker is DRAINING, this begins that again, with the disks that it has now. */
+void stop_drain_afresh(struct worker *worker);
+
+struct failure stop_explain_refusal(const struct home *home, int error);
+
+/* Logs any loss, and returns the reply for those who were waiting. */
+json_t *stop_report_force(const char *name, uint64_t lost_bytes);

@@ -37,6 +37,8 @@ static int open_direct(struct way_in *way, const struct way_in_worker *worker, s
     int error = 0;
     for (unsigned i = 0; i < way->holdings->disk_count && !error; i++) {
         const struct home *home = &worker->engine->homes[i];
+        if (!home->disk)
+            continue;
         const struct direct_server_config config = {
             .disk = home->disk,
             .arena_fd = way->holdings->disks[i].backing.arena_fd,
@@ -60,26 +62,32 @@ static void describe_direct(const struct way_in *way, unsigned disk_index, json_
 static void close_direct(struct way_in *way)
 {
     struct direct_disk *disks = way->held;
-    for (unsigned i = 0; i < way->holdings->disk_count && disks[i].server; i++) {
-        direct_server_destroy(disks[i].server);
+    for (unsigned i = 0; i < way->holdings->disk_count; i++) {
+        if (disks[i].server)
+            direct_server_destroy(disks[i].server);
         disks[i].server = NULL;
     }
 }
 
-static void release_direct(struct way_in *way)
+static void release_direct_disk(struct way_in *way, unsigned disk_index)
 {
     struct direct_disk *disks = way->held;
-    for (unsigned i = 0; disks && i < way->holdings->disk_count; i++) {
-        lease_release(&disks[i].lease);
-        listener_close(&disks[i].listener);
-    }
-    free(disks);
+    lease_release(&disks[disk_index].lease);
+    listener_close(&disks[disk_index].listener);
+}
+
+static void release_direct(struct way_in *way)
+{
+    for (unsigned i = 0; way->held && i < way->holdings->disk_count; i++)
+        release_direct_disk(way, i);
+    free(way->held);
 }
 
 const struct way_in_ops way_direct = {
     .take = take_direct,
     .open = open_direct,
     .describe = describe_direct,
+    .release_disk = release_direct_disk,
     .close = close_direct,
     .release = release_direct,
 };

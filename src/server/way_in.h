@@ -75,6 +75,14 @@ struct way_in_ops {
      */
     int (*detach)(struct way_in *way, struct failure *failure);
 
+    /*
+     * For one disk of several that stops (departure.h). First in the worker's first thread, where it must not wait:
+     * requests to the disk fail from now on anyway. Then in the keeper, before the disk's memory is freed. In a later
+     * worker, the disk's home has no `disk`.
+     */
+    void (*drop_disk)(struct way_in *way, unsigned disk_index);
+    void (*release_disk)(struct way_in *way, unsigned disk_index);
+
     /* Worker, while the engine still runs: ends any threads of the way's own. Requests may be parked for good. */
     void (*halt)(struct way_in *way);
 

@@ -41,7 +41,8 @@ static int take_nbd(struct way_in *way, struct failure *failure)
     held->activated = handed_over > 0;
 
     if (settings->socket_path || !(settings->listen_text || held->activated)) {
-        struct run_path usual = run_folder_path(&holdings->folder, holdings->disks[0].claim.name.text, ".nbd");
+        struct run_path usual = run_folder_path(&holdings->folder, holdings->disks[0].claim.name.text,
+                                                holdings->disk_count > 1 ? ".shared.nbd" : ".nbd");
         error = listener_open_unix(&held->listeners[held->count], &holdings->folder,
                                    settings->socket_path ? settings->socket_path : usual.text, failure);
         if (error)
@@ -121,6 +122,11 @@ static void describe_nbd(const struct way_in *way, unsigned disk_index, json_t *
     json_object_set_new(status, "tls_last_refusal", json_pack("s?", cause));
 }
 
+static void drop_nbd_disk(struct way_in *way, unsigned disk_index)
+{
+    nbd_server_withdraw(way->serving, disk_index);
+}
+
 static void close_nbd(struct way_in *way)
 {
     if (way->serving)
@@ -143,6 +149,7 @@ const struct way_in_ops way_nbd = {
     .open = open_nbd,
     .announce = announce_nbd,
     .describe = describe_nbd,
+    .drop_disk = drop_nbd_disk,
     .close = close_nbd,
     .release = release_nbd,
 };

@@ -128,6 +128,12 @@ static void close_vhost(struct way_in *way)
     free(serving);
 }
 
+static void release_vhost_disk(struct way_in *way, unsigned disk_index)
+{
+    struct listener *listeners = way->held;
+    listener_close(&listeners[disk_index]);
+}
+
 static void release_vhost(struct way_in *way)
 {
     struct listener *listeners = way->held;
@@ -141,6 +147,7 @@ const struct way_in_ops way_vhost = {
     .take = take_vhost,
     .open = open_vhost,
     .describe = describe_vhost,
+    .release_disk = release_vhost_disk,
     .close = close_vhost,
     .release = release_vhost,
 };

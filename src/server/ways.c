@@ -120,6 +120,20 @@ void ways_worker_died(struct ways *ways)
             ways->all[i].ops->worker_died(&ways->all[i]);
 }
 
+void ways_drop_disk(struct ways *ways, unsigned disk_index)
+{
+    for (unsigned i = ways->count; i-- > 0;)
+        if (ways->all[i].ops->drop_disk)
+            ways->all[i].ops->drop_disk(&ways->all[i], disk_index);
+}
+
+void ways_release_disk(struct ways *ways, unsigned disk_index)
+{
+    for (unsigned i = ways->count; i-- > 0;)
+        if (ways->all[i].ops->release_disk)
+            ways->all[i].ops->release_disk(&ways->all[i], disk_index);
+}
+
 void ways_halt(struct ways *ways)
 {
     for (unsigned i = ways->open_count; i-- > 0;)

@@ -23,6 +23,8 @@ void ways_announce(const struct ways *ways, FILE *out);
 void ways_describe(const struct ways *ways, unsigned disk_index, json_t *status);
 void ways_quiesce(struct ways *ways, uint64_t deadline_ns);
 void ways_worker_died(struct ways *ways);
+void ways_drop_disk(struct ways *ways, unsigned disk_index);
+void ways_release_disk(struct ways *ways, unsigned disk_index);
 void ways_halt(struct ways *ways);
 void ways_close(struct ways *ways);
 void ways_release(struct ways *ways);

@@ -35,7 +35,10 @@ static int open_engine(struct worker *worker, struct failure *failure)
     int error = engine_create(&worker->engine, holdings->settings, failure);
     for (unsigned i = 0; i < holdings->disk_count && !error; i++) {
         const struct disk_holdings *held = &holdings->disks[i];
-        error = engine_add_disk(&worker->engine, held->claim.name.text, &held->backing, log_health, failure);
+        if (!worker_serves(worker, i))
+            engine_skip_disk(&worker->engine, held->claim.name.text);
+        else
+            error = engine_add_disk(&worker->engine, held->claim.name.text, &held->backing, log_health, failure);
     }
     return error;
 }
@@ -50,11 +53,12 @@ static int serve_next_disk(struct worker *worker)
     served->control.deposits = worker->deposits;
     served->control.handle = commands_handle;
     syncer_init(&served->syncer, worker->loop, served->home->disk);
-    int error = control_open(&served->control, worker->holdings->disks[index].control.fd);
-    if (error)
-        return error;
     worker->disk_count++;
-    return 0;
+    if (!served->home->disk)
+        return 0;
+    int error = control_open(&served->control, worker->holdings->disks[index].control.fd);
+    served->has_control = !error;
+    return error;
 }
 
 static void signal_arrived(struct loop_watch *watch, uint32_t events)
@@ -97,7 +101,8 @@ static int open_control(struct worker *worker, struct failure *failure)
 static bool close_worker(struct worker *worker)
 {
     for (unsigned disk = 0; disk < worker->disk_count; disk++)
-        control_close(&worker->disks[disk].control);
+        if (worker->disks[disk].has_control)
+            control_close(&worker->disks[disk].control);
     ways_halt(worker->ways);
     if (!engine_halt(&worker->engine,
                      worker->state == WORKER_FORCED ? FORCED_PATIENCE_SECONDS : HALT_PATIENCE_SECONDS)) {
@@ -127,7 +132,8 @@ static void serve(struct worker *worker)
     if (worker->lifeline->ledger->stopping)
         stop_on_signal(worker);
     for (unsigned i = 0; i < worker->disk_count; i++)
-        control_inherit(&worker->disks[i].control, worker->deposits);
+        if (worker->disks[i].has_control)
+            control_inherit(&worker->disks[i].control, worker->deposits);
     deposits_close_unclaimed(worker->deposits);
     loop_run(worker->loop);
     errand_abandon(&worker->errand);

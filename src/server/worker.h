@@ -17,12 +17,18 @@ struct served_disk {
     struct control control;
     struct syncer syncer;
     struct sync_waiter stop_sync;
+    bool has_control, is_draining;
+
+    struct loop_timer closing_timer; /* this and the rest are for departure.c */
+    uint64_t closing_deadline_ns;
+    struct loop_task round;
+    unsigned visited_count;
 };
 
 enum worker_state { WORKER_SERVING, WORKER_DETACHING, WORKER_DRAINING, WORKER_DRAINED, WORKER_FORCED };
 
 struct worker {
-    const struct holdings *holdings;
+    struct holdings *holdings;
     struct engine engine;
     struct ways *ways;
     struct deposits *deposits;
@@ -42,8 +48,14 @@ struct worker {
     struct errand errand; /* with no keeper to run it */
 };
 
+/* False for a disk that has been stopped while others run on. */
+static inline bool worker_serves(const struct worker *worker, unsigned disk_index)
+{
+    return worker->lifeline->ledger->fates[disk_index] == FATE_STAYING;
+}
+
 struct worker_config {
-    const struct holdings *holdings;
+    struct holdings *holdings;
     struct ways *ways;
     struct deposits *deposits;
     struct lifeline *lifeline;

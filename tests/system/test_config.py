@@ -17,9 +17,10 @@ SPELLINGS = {
     "windows": "\ufeff" + PLAIN.replace("\n", "\r\n"),
     "old mac, no last newline": PLAIN.replace("\n", "\r").rstrip(),
     "indented": "".join(f" \t{line}  \n" for line in PLAIN.splitlines()),
+    "from a web page": PLAIN.replace(" = ", "\xa0=\xa0").replace("\n", "\xa0\n\xa0"),
     "case": "[WEIR]\nMemory=8m\n[Disk Data]\nSTORE=my disk.img\nRead_Only=YES\n[ DISK  ram ]\nSize: 2 MiB\n",
-    "quotes": "[weir]\nmemory='8M'\n[disk \"Data\"]\nstore = \"my disk.img\" # it's\nread-only\n[disk ram]\nsize=2M\n",
-    "comments": f"# {'x' * 5000} = 'a\n; b\n" + PLAIN.replace("\n", " ; c = \"d\n").replace("8M", "8M # [e]"),
+    "quotes": '[weir]\nmemory=\'8M\'\n[disk "Data"]\nstore = "my disk.img" # it\'s\nread-only\n[disk ram]\nsize=2M\n',
+    "comments": f"# {'x' * 5000} = 'a\n; b\n" + PLAIN.replace("\n", ' ; c = "d\n').replace("8M", "8M # [e]"),
     "server last": PLAIN.partition("\n\n")[2] + "[weir]\nmemory = 8M\n",
 }
 

@@ -23,6 +23,7 @@ TAILQ_HEAD(nbd_commands, nbd_command);
 struct nbd_target {
     const char *name;
     struct disk *disk;
+    atomic_bool is_withdrawn;
     atomic_size_t held_bytes;
     atomic_uint abandoned_count;
 };
@@ -33,7 +34,8 @@ struct nbd_worker {
     atomic_uint connection_count;
     struct nbd_target *targets;
     unsigned target_count;
-    struct nbd_tls *tls; /* NULL, or required of every client */
+    struct loop_task dismissal; /* ends the connections to withdrawn exports */
+    struct nbd_tls *tls;        /* NULL, or required of every client */
 
     pthread_mutex_t lock; /* guards the list, which the accepting thread adds to */
     LIST_HEAD(, nbd_connection) connections;

@@ -95,7 +95,7 @@ static struct nbd_target *find_target(const struct nbd_worker *worker, struct te
     if (name.length == 0 && worker->target_count == 1)
         return &worker->targets[0];
     for (unsigned i = 0; i < worker->target_count; i++)
-        if (text_is(name, worker->targets[i].name))
+        if (text_is(name, worker->targets[i].name) && !worker->targets[i].is_withdrawn)
             return &worker->targets[i];
     return NULL;
 }
@@ -166,7 +166,8 @@ static void handle_list(struct option *option)
     const struct nbd_worker *worker = option->connection->worker;
     for (unsigned i = 0; i < worker->target_count; i++) {
         const char *name = worker->targets[i].name;
-        wire_put32(reply(option, NBD_REP_SERVER, 4, name), (uint32_t)strlen(name));
+        if (!worker->targets[i].is_withdrawn)
+            wire_put32(reply(option, NBD_REP_SERVER, 4, name), (uint32_t)strlen(name));
     }
     acknowledge(option);
 }

@@ -108,6 +108,27 @@ int nbd_server_listen(struct nbd_server *server, int listening_fd, struct failur
     return 0;
 }
 
+static void dismiss_clients(struct loop_task *task)
+{
+    struct nbd_worker *worker = CONTAINER_OF(task, struct nbd_worker, dismissal);
+    struct nbd_connection *connection;
+    pthread_mutex_lock(&worker->lock);
+    LIST_FOREACH (connection, &worker->connections, link) {
+        if (connection->target && connection->target->is_withdrawn) {
+            connection->broken = true;
+            nbd_connection_schedule(connection);
+        }
+    }
+    pthread_mutex_unlock(&worker->lock);
+}
+
+void nbd_server_withdraw(struct nbd_server *server, unsigned export_index)
+{
+    server->targets[export_index].is_withdrawn = true;
+    for (unsigned i = 0; i < server->worker_count; i++)
+        loop_post(server->workers[i].loop, &server->workers[i].dismissal);
+}
+
 int nbd_server_create(const struct nbd_server_config *config, struct nbd_server **server, struct failure *failure)
 {
     for (unsigned i = 0; i < config->export_count; i++)
@@ -127,6 +148,7 @@ int nbd_server_create(const struct nbd_server_config *config, struct nbd_server 
     for (unsigned i = 0; i < config->export_count; i++) {
         made->targets[i].name = config->exports[i].name;
         made->targets[i].disk = config->exports[i].disk;
+        made->targets[i].is_withdrawn = !config->exports[i].disk;
     }
     made->worker_count = config->loop_count;
     for (unsigned i = 0; i < config->loop_count; i++) {
@@ -135,6 +157,7 @@ int nbd_server_create(const struct nbd_server_config *config, struct nbd_server 
         worker->tls = config->tls;
         worker->targets = made->targets;
         worker->target_count = config->export_count;
+        worker->dismissal.run = dismiss_clients;
         pthread_mutex_init(&worker->lock, NULL);
         nbd_batch_init(&worker->batch);
     }

@@ -9,8 +9,8 @@ struct nbd_server;
 struct nbd_tls;
 
 struct nbd_export {
-    const char *name; /* a server with one export also answers to the empty name */
-    struct disk *disk;
+    const char *name;  /* a server with one export also answers to the empty name */
+    struct disk *disk; /* NULL if it is withdrawn from the start */
 };
 
 /* Both arrays are copied. The names, disks and loops stay the caller's, and outlive the server. */
@@ -32,6 +32,9 @@ int nbd_server_listen(struct nbd_server *server, int listening_fd, struct failur
 
 /* Serves one connected, non-blocking socket, and closes it in the end. On the same thread as nbd_server_listen. */
 void nbd_server_adopt(struct nbd_server *server, int fd);
+
+/* Stops offering an export, and hangs up on its clients. From any thread. */
+void nbd_server_withdraw(struct nbd_server *server, unsigned export_index);
 
 /* How many clients are connected. From any thread. */
 unsigned nbd_server_connection_count(const struct nbd_server *server);
