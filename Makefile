@@ -42,7 +42,9 @@ test-vm:
 	@scripts/test-vm
 
 bench:
-	$(call build,bench)
+	@scripts/install-packages build bench
+	@scripts/configure build
+	@ninja -C build
 	@PYTHONPATH=tests/system /usr/bin/python3 -m bench $(ONLY) $(ROUNDS:%=--rounds=%) $(RUNTIME:%=--runtime=%)
 
 lint:

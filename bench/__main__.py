@@ -38,7 +38,7 @@ def run_group(name: str, arguments: argparse.Namespace, conditions: str) -> str:
     figures: list[Figure] = []
     try:
         with Rig() as rig:
-            for figure in group.measure(Bench(rig, arguments.rounds, arguments.runtime)):
+            for figure in group.measure(Bench(rig, arguments.rounds, arguments.runtime, arguments.output)):
                 figures.append(figure)
                 print(report.progress_line(figure), flush=True)
     except Unavailable as reason:

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from harness import Rig
 
@@ -54,6 +55,7 @@ class Bench:
     rig: Rig
     rounds: int
     runtime_seconds: float  # of one timed run
+    output: Path  # the folder of the results
 
     def compare(
         self, label: str, weir: Callable[[], float], peer: Callable[[], float], unit: str, target: Target | None = None

@@ -5,6 +5,10 @@
 /* Windows, in bandwidth-latency products. The narrow one bounds a read's wait; the wide one rides out jitter. */
 #define GAIN_WITH_READERS 1.4
 #define GAIN_ALONE 3.0
+/* Where latency varies, the window grows by these steps, to at most this much more, until the device stops idling. */
+#define SLACK_STEP_UP 0.15
+#define SLACK_STEP_DOWN 0.02
+#define MAX_SLACK 2.0
 #define READERS_LINGER_NS (2 * SECOND_NS)
 
 /* Waking a thread takes time, more on a busy machine, so even the quickest device needs this much work in hand. */
@@ -37,6 +41,7 @@ uint64_t pacer_window_bytes(const struct pacer *pacer, uint64_t now_ns)
     double work_ns = now_ns < pacer->readers_until_ns
                          ? MAX(GAIN_WITH_READERS * (double)pacer->latency_ns, (double)LEAST_WORK_WITH_READERS_NS)
                          : MAX(GAIN_ALONE * (double)pacer->latency_ns, (double)LEAST_WORK_ALONE_NS);
+    work_ns *= 1 + pacer->slack;
     return MIN((uint64_t)((double)pacer->bytes_per_second * work_ns / SECOND_NS), MAX_WINDOW_BYTES);
 }
 
@@ -61,6 +66,28 @@ void pacer_sent(struct pacer *pacer, uint64_t bytes, uint64_t now_ns)
     pacer->in_flight_bytes += bytes;
 }
 
+/* Whether the write took so little longer than a probe that it has hardly waited behind another. */
+static bool met_no_queue(const struct pacer *pacer, uint64_t bytes, uint64_t latency_ns)
+{
+    if (!pacer->bytes_per_second || bytes < MIN_WRITE_BYTES)
+        return false;
+    uint64_t transfer_ns = (bytes - MIN_WRITE_BYTES) * SECOND_NS / pacer->bytes_per_second;
+    return latency_ns < pacer->latency_ns + pacer->latency_ns / 8 + transfer_ns + pacer->jitter_ns / 2;
+}
+
+/*
+ * If a full window still lets the device idle, the measured bandwidth falls, and the window with it. Slack breaks that
+ * spiral. One such write proves nothing, as the first after a probe always meets no queue.
+ */
+static void adjust_slack(struct pacer *pacer)
+{
+    if (pacer->sample_was_full && pacer->sample_unqueued_writes > 1)
+        pacer->slack = MIN(pacer->slack + SLACK_STEP_UP, MAX_SLACK);
+    else
+        pacer->slack = MAX(pacer->slack - SLACK_STEP_DOWN, 0);
+    pacer->sample_unqueued_writes = 0;
+}
+
 /*
  * A large rise is believed at once, and a small one, which may be only completions that came in a bunch, by halves. A
  * fall is believed slowly, and only if the device had all the work that it may have.
@@ -69,6 +96,7 @@ static void end_sample(struct pacer *pacer)
 {
     uint64_t rate = (uint64_t)((double)pacer->sample_bytes * SECOND_NS / (double)pacer->sample_busy_ns) + 1;
     uint64_t known = pacer->bytes_per_second;
+    adjust_slack(pacer);
     if (rate > known)
         pacer->bytes_per_second = rate > known + known / 4 ? rate : (rate + known) / 2;
     else if (pacer->sample_was_full)
@@ -119,6 +147,10 @@ void pacer_completed(struct pacer *pacer, uint64_t bytes, bool succeeded, uint64
     }
     if (latency_ns < pacer->latency_ns)
         believe_latency(pacer, latency_ns, now_ns);
+    uint64_t change_ns = MAX(latency_ns, pacer->last_latency_ns) - MIN(latency_ns, pacer->last_latency_ns);
+    pacer->jitter_ns = (15 * pacer->jitter_ns + MIN(change_ns, 2 * pacer->latency_ns)) / 16;
+    pacer->last_latency_ns = latency_ns;
+    pacer->sample_unqueued_writes += met_no_queue(pacer, bytes, latency_ns);
     pacer->sample_bytes += bytes;
     pacer->sample_busy_ns += busy_ns;
     if (pacer->sample_busy_ns >= MAX(SAMPLE_FLOOR_NS, LATENCIES_PER_SAMPLE * pacer->latency_ns))

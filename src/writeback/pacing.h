@@ -19,6 +19,8 @@ struct pacer {
     uint64_t bytes_per_second, latency_ns; /* 0 until measured */
     uint64_t in_flight_bytes;
     uint32_t in_flight_writes;
+    uint64_t last_latency_ns, jitter_ns; /* the mean change in latency from one write to the next */
+    double slack; /* the share by which the window is widened, because latency varies */
 
     uint64_t latency_expires_ns, readers_until_ns;
     uint64_t doubted_latency_ns;    /* what the last probe found, if the next has still to confirm it */
@@ -29,6 +31,7 @@ struct pacer {
 
     /* The bandwidth sample being taken. It counts only time with writes in flight. */
     uint64_t sample_bytes, sample_busy_ns, busy_from_ns;
+    uint32_t sample_unqueued_writes;
     bool sample_was_full;
 };
 

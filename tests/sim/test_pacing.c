@@ -97,7 +97,7 @@ static void every_device_is_kept_busy_and_reads_get_through(void **state)
         double read_slowdown, share_with_reads;
     } cases[] = {{USB_STICK, 12, 0.88},
                  {DISTANT_DISK, 2, 0.95},
-                 {CLOUD_DISK, 2, 0.95},
+                 {CLOUD_DISK, 2, 0.95}, {UNSTEADY_DISK, 2, 0.9},
                  {SEEKING_DISK, 4, 0.25},
                  {NVME_DISK, 4, 0.95}};
     for (size_t at = 0; at < COUNT_OF(cases); at++) {

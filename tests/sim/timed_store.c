@@ -42,7 +42,8 @@ static void submit(struct store *store, struct store_io *io)
     while (operation->event.armed)
         REQUIRE(timed->world, ++operation < timed->operations + STORE_MAX_IN_FLIGHT, "too many operations in flight");
     *operation = (struct timed_operation){.event.run = complete, .store = timed, .io = io};
-    world_schedule(timed->world, &operation->event, transferred_ns + model->latency_ns);
+    uint64_t latency_ns = model->latency_ns + random_between(timed->world, 0, model->jitter_ns);
+    world_schedule(timed->world, &operation->event, transferred_ns + latency_ns);
 }
 
 static void abandon(struct store *store)

@@ -10,11 +10,13 @@ struct device_model {
     uint64_t latency_ns; /* overlaps between operations; a flush costs only this */
     uint64_t command_ns; /* each transfer holds the device this much longer */
     uint64_t seek_ns;    /* and this much more, unless it starts where the last one ended */
+    uint64_t jitter_ns;  /* up to this much is added to each latency */
 };
 
 #define USB_STICK ((struct device_model){"USB stick", 10000000, 500 * MICROSECOND_NS, .command_ns = 300000})
 #define SEEKING_DISK ((struct device_model){"seeking disk", 150000000, 200 * MICROSECOND_NS, .seek_ns = 8000000})
 #define CLOUD_DISK ((struct device_model){"cloud disk", 100000000, .latency_ns = 2 * MILLISECOND_NS})
+#define UNSTEADY_DISK ((struct device_model){"unsteady disk", 100000000, MILLISECOND_NS, .jitter_ns = 4000000})
 #define DISTANT_DISK ((struct device_model){"distant disk", 50000000, .latency_ns = 30 * MILLISECOND_NS})
 #define NVME_DISK ((struct device_model){"NVMe", 2000000000, 80 * MICROSECOND_NS, .command_ns = 1000})
 
