@@ -30,4 +30,6 @@ def measure(bench: Bench) -> Iterator[Figure]:
                     ours = [geometric_mean(seed[DEFAULT].values()) for seed in seeds]
                     theirs = [geometric_mean(seed[policy].values()) for seed in seeds]
                     ratios = [one / other for one, other in zip(ours, theirs)]
-                    yield Figure(f"{disk.capitalize()}, {column}: over {policy}", ratios, "x", None, ours, theirs, "pages")
+                    yield Figure(
+                        f"{disk.capitalize()}, {column}: over {policy}", ratios, "x", None, ours, theirs, "pages"
+                    )

@@ -20,7 +20,7 @@ struct pacer {
     uint64_t in_flight_bytes;
     uint32_t in_flight_writes;
     uint64_t last_latency_ns, jitter_ns; /* the mean change in latency from one write to the next */
-    double slack; /* the share by which the window is widened, because latency varies */
+    double slack;                        /* the share by which the window is widened, because latency varies */
 
     uint64_t latency_expires_ns, readers_until_ns;
     uint64_t doubted_latency_ns;    /* what the last probe found, if the next has still to confirm it */

@@ -95,11 +95,8 @@ static void every_device_is_kept_busy_and_reads_get_through(void **state)
     const struct {
         struct device_model model;
         double read_slowdown, share_with_reads;
-    } cases[] = {{USB_STICK, 12, 0.88},
-                 {DISTANT_DISK, 2, 0.95},
-                 {CLOUD_DISK, 2, 0.95}, {UNSTEADY_DISK, 2, 0.9},
-                 {SEEKING_DISK, 4, 0.25},
-                 {NVME_DISK, 4, 0.95}};
+    } cases[] = {{USB_STICK, 12, 0.88},   {DISTANT_DISK, 2, 0.95}, {CLOUD_DISK, 2, 0.95},
+                 {UNSTEADY_DISK, 2, 0.9}, {SEEKING_DISK, 4, 0.25}, {NVME_DISK, 4, 0.95}};
     for (size_t at = 0; at < COUNT_OF(cases); at++) {
         const char *name = cases[at].model.name;
         struct flood_result result = flood_measure(cases[at].model, 1);
@@ -156,7 +153,7 @@ static void max_rate_caps_background_writing_but_not_a_flush(void **state)
     for (int moments = 0; moments < 8; moments++)
         EXPECT_WITHIN("flooded", flood_share_over(disk, MOMENT_NS), 0.95 * cap, 1.05 * cap);
     load_stop(&writer);
-    double dirty_bytes = testbed_stats(disk).dirty_bytes;
+    double dirty_bytes = (double)testbed_stats(disk).dirty_bytes;
     EXPECT_WITHIN("flush", dirty_bytes / testbed_perform(disk, DISK_FLUSH, 0, 0) * SECOND_NS, 80e6, 105e6);
     testbed_destroy(disk->bed);
 }

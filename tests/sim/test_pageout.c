@@ -56,8 +56,8 @@ static void the_default_misses_no_more_than_one_pass(void **state)
 {
     (void)state;
     for (enum trace trace = 0; trace < TRACES; trace++) {
-        double ours = trace_replay(trace, (struct disk_config){0}, 1).reads;
-        double theirs = trace_replay(trace, (struct disk_config){.pageout = PAGEOUT_ONE_PASS}, 1).reads;
+        double ours = (double)trace_replay(trace, (struct disk_config){0}, 1).reads;
+        double theirs = (double)trace_replay(trace, (struct disk_config){.pageout = PAGEOUT_ONE_PASS}, 1).reads;
         EXPECT_WITHIN(trace_name(trace), ours / theirs, 0, trace == LOOP ? 0.6 : 1.01);
     }
 }
@@ -96,7 +96,8 @@ static void a_spill_keeps_its_hot_pages_through_a_flood(void **state)
         heat(disk);
         uint64_t began_ns = disk->bed->world.now_ns;
         pass_over(disk, DISK_WRITE, GIB, 8 * MEMORY_BYTES, 64 * KIB);
-        double rate = (double)disk->stores[0].counts.written_bytes * SECOND_NS / (disk->bed->world.now_ns - began_ns);
+        double rate =
+            (double)disk->stores[0].counts.written_bytes * SECOND_NS / (double)(disk->bed->world.now_ns - began_ns);
         EXPECT_WITHIN(pageout_policy_name(policy), rate, 80e6, 102e6);
         EXPECT_WITHIN(pageout_policy_name(policy), hot_share_lost(disk), 0, 0.01);
         testbed_destroy(disk->bed);
