@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <term.h>
 #include <unistd.h>
 
 #define LEAST_INTERVAL_NS (50 * MILLISECOND_NS)
@@ -100,20 +101,29 @@ static int watch(struct top *top, struct failure *failure)
     return 0;
 }
 
+static bool can_move_cursor(void)
+{
+    int ignored;
+    if (setupterm(NULL, STDOUT_FILENO, &ignored) != OK)
+        return false;
+    bool can = tigetstr("cup");
+    del_curterm(cur_term);
+    return can;
+}
+
 static int watch_on_terminal(struct top *top, struct failure *failure)
 {
     if (!isatty(STDIN_FILENO) || !isatty(STDOUT_FILENO))
         return fail(failure, ENOTTY, "top needs a terminal; in a script or a pipe, use \"weir status\"");
-    SCREEN *screen = newterm(NULL, stdout, stdin);
-    bool is_usable = screen && tigetstr("cup");
-    int error = is_usable ? watch(top, failure)
-                          : fail(failure, ENOTSUP,
-                                 "cannot draw on a terminal of the type \"%.200s\"; set TERM, or use \"weir status\"",
-                                 getenv("TERM") ? getenv("TERM") : "");
-    if (screen) {
-        endwin();
-        delscreen(screen);
-    }
+    SCREEN *screen = can_move_cursor() ? newterm(NULL, stdout, stdin) : NULL;
+    const char *type = getenv("TERM");
+    if (!screen)
+        return fail(failure, ENOTSUP,
+                    "cannot draw on a terminal of the type \"%.200s\"; set TERM, or use \"weir status\"",
+                    type ? type : "");
+    int error = watch(top, failure);
+    endwin();
+    delscreen(screen);
     return error;
 }
 
