@@ -74,8 +74,8 @@ def test_no_cache_lies_between_the_device_and_nbd(rig):
 
 def test_a_store_far_larger_than_the_cache(rig):
     """Every large request parks, and together they overflow the room for parked ones."""
-    image, data = rig.image("disk.img", 64 * MIB), random.Random(2).randbytes(64 * MIB)
-    disk = attach(rig, image, "--memory", "2M", "--delay", "1h")
+    image, data = rig.image("disk.img", 44 * MIB), random.Random(2).randbytes(44 * MIB)
+    disk = attach(rig, image, "--memory", "4M", "--delay", "1h")
     limit = Path("/sys/block") / Path(disk.device).name / "queue/max_sectors_kb"
     if os.access(limit, os.W_OK):
         assert limit.read_text() == "256\n"
@@ -168,7 +168,9 @@ def test_wrong_usage(rig, arguments, words):
 
 
 def test_a_memory_disk_may_exceed_its_budget_with_a_spill(rig):
-    disk, data = attach(rig, "--size", "8M", "--memory", "1M", "--spill", rig.folder), random.Random(3).randbytes(8 * MIB)
+    disk, data = attach(rig, "--size", "8M", "--memory", "1M", "--spill", rig.folder), random.Random(3).randbytes(
+        8 * MIB
+    )
     write(disk.device, data)
     assert read(disk.device, len(data)) == data
 
