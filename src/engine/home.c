@@ -43,7 +43,8 @@ static bool try_fence(struct home *home)
     bool fenced = !home->journal || store_fence(home->journal);
     for (unsigned i = 0; i < home->store_count; i++)
         fenced &= store_fence(home->stores[i]);
-    return home->fenced = fenced;
+    home->fenced = fenced;
+    return fenced;
 }
 
 /* A first worker has nothing in memory to serve meanwhile, so it waits. */
