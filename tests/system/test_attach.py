@@ -168,9 +168,8 @@ def test_wrong_usage(rig, arguments, words):
 
 
 def test_a_memory_disk_may_exceed_its_budget_with_a_spill(rig):
-    disk, data = attach(rig, "--size", "8M", "--memory", "1M", "--spill", rig.folder), random.Random(3).randbytes(
-        8 * MIB
-    )
+    disk = attach(rig, "--size", "8M", "--memory", "1M", "--spill", rig.folder)
+    data = random.Random(3).randbytes(8 * MIB)
     write(disk.device, data)
     assert read(disk.device, len(data)) == data
 

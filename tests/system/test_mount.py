@@ -149,11 +149,8 @@ def test_a_busy_mount_is_refused_and_keeps_working(rig):
         assert f"{disk.directory} is busy" in weir("stop", disk.directory, status=1).stderr
         file.write("kept")
     elsewhere.mkdir()
-    for source, place, words in (disk.directory, elsewhere, f"mounted on {elsewhere}"), (
-        elsewhere,
-        disk.directory,
-        "over",
-    ):
+    cases = [(disk.directory, elsewhere, f"mounted on {elsewhere}"), (elsewhere, disk.directory, "mounted over")]
+    for source, place, words in cases:
         run("mount", "--bind", source, place)
         try:
             assert words in weir("stop", disk.name, status=1).stderr
