@@ -54,7 +54,7 @@ static int open_probe(const char *device, int flags, blkid_probe *probe)
 {
     int fd = open(device, flags | O_CLOEXEC);
     if (fd < 0)
-        return -errno;
+        return errno > 0 ? -errno : -EIO;
     *probe = blkid_new_probe();
     if (!*probe || blkid_probe_set_device(*probe, fd, 0, 0) < 0) {
         blkid_free_probe(*probe);
@@ -180,7 +180,7 @@ static bool takes_discard(const char *type)
 int filesystem_prepare(struct attachment *attachment, const struct device_settings *settings,
                        const struct filesystem_disk *disk, struct failure *failure)
 {
-    struct contents contents = {BLANK};
+    struct contents contents = {.kind = BLANK};
     int error = disk->is_new ? 0 : examine(attachment->device, &contents);
     if (error)
         return fail(failure, EIO, "cannot read %s to see what it holds: %s", disk->description, strerror(-error));

@@ -1,5 +1,4 @@
 /* Preloaded into a server, this makes the kernel look older than Linux 6.9: its FUSE_INIT offers no resending. */
-#define _GNU_SOURCE
 #include <linux/fuse.h>
 #include <sys/syscall.h>
 #include <unistd.h>
