@@ -1,17 +1,26 @@
 #include "cli/arguments.h"
 
+#include "base/spelling.h"
+
 #include <errno.h>
 #include <getopt.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
 /* getopt_long returns FIRST_FLAG + i for flag i, which no short option can be. */
-enum { FIRST_FLAG = 256, HELP_COLUMN = 26 };
+enum { FIRST_FLAG = 256, HELP_COLUMN = 26, HELP_WIDTH = 80 - HELP_COLUMN };
 
 static void print_flag(const struct flag *flag)
 {
     int width = printf("  --%s %s", flag->name, flag->value_name ? flag->value_name : "");
-    printf("%*s%s\n", HELP_COLUMN - width, "", flag->help);
+    const char *rest = flag->help, *space;
+    while (strlen(rest) > HELP_WIDTH && (space = memrchr(rest, ' ', HELP_WIDTH + 1))) {
+        printf("%*s%.*s\n", HELP_COLUMN - width, "", (int)(space - rest), rest);
+        rest = space + 1;
+        width = 0;
+    }
+    printf("%*s%s\n", HELP_COLUMN - width, "", rest);
 }
 
 static void print_help(const struct arguments *arguments)
@@ -24,7 +33,20 @@ static void print_help(const struct arguments *arguments)
     print_flag(&(struct flag){"help", NULL, "show this"});
 }
 
-static int refuse_option(const struct arguments *arguments, const char *word, struct failure *failure)
+/* The word may have any dashes before it, and a value after it. */
+static const char *nearest_flag(const struct arguments *arguments, const char *word)
+{
+    char name[64];
+    word += strspn(word, "-");
+    (void)snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
+    struct spelling spelling = {.typed = name};
+    for (size_t i = 0; i < arguments->flag_count; i++)
+        spelling_offer(&spelling, arguments->flags[i].name);
+    spelling_offer(&spelling, "help");
+    return spelling.best;
+}
+
+static int refuse_option(const struct arguments *arguments, char **argv, struct failure *failure)
 {
     const char *command = arguments->command->name;
     if (optopt >= FIRST_FLAG) {
@@ -34,8 +56,15 @@ static int refuse_option(const struct arguments *arguments, const char *word, st
         return fail(failure, EINVAL, "--%s takes no value", flag->name);
     }
     const char letter[] = {'-', (char)optopt, '\0'};
-    return fail(failure, EINVAL, "\"%.200s\" is not an option of %s; see \"weir %s --help\"",
-                optopt && optopt != 'h' ? letter : word, command, command);
+    bool is_letter = optopt && optopt != 'h';
+    /* getopt takes "-size" for four letters, and has not moved past it. */
+    bool is_unfinished = is_letter && argv[optind] && strncmp(argv[optind], letter, 2) == 0;
+    const char *word = argv[is_unfinished ? optind : optind - 1];
+    const char *meant = !is_letter || is_unfinished ? nearest_flag(arguments, word) : NULL;
+    if (meant)
+        return fail(failure, EINVAL, "\"%.200s\" is not an option of %s; did you mean \"--%s\"?", word, command, meant);
+    return fail(failure, EINVAL, "\"%.200s\" is not an option of %s; see \"weir %s --help\"", is_letter ? letter : word,
+                command, command);
 }
 
 int arguments_parse(struct arguments *arguments, int argc, char **argv, struct failure *failure)
@@ -67,7 +96,7 @@ int arguments_parse(struct arguments *arguments, int argc, char **argv, struct f
             return HELP_SHOWN;
         }
         if (found < FIRST_FLAG)
-            return refuse_option(arguments, argv[optind - 1], failure);
+            return refuse_option(arguments, argv, failure);
         const struct flag *flag = &arguments->flags[found - FIRST_FLAG];
         int error = arguments->take_flag(arguments->context, flag->name, flag->value_name ? optarg : "true", failure);
         if (error)

@@ -154,7 +154,8 @@ static int read_command_line(struct attach_request *request, const struct comman
     for (size_t i = 0; i < (mounts ? COUNT_OF(options) : ATTACH_OPTION_COUNT); i++)
         flags[arguments.flag_count++] = options[i].flag;
     for (const struct setting *setting = settings_table; setting->name; setting++)
-        flags[arguments.flag_count++] = (struct flag){setting->name, setting->value_name, setting->help};
+        if (!mounts || !find_option(setting->name))
+            flags[arguments.flag_count++] = (struct flag){setting->name, setting->value_name, setting->help};
 
     int error = arguments_parse(&arguments, argc, argv, failure);
     if (!error && mounts && arguments.operand_count == 0)

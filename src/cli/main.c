@@ -1,11 +1,13 @@
 #include "base/log.h"
 #include "base/macros.h"
+#include "base/spelling.h"
 #include "cli/command.h"
 #include "cli/mount_helper.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <locale.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,17 +22,57 @@ static const struct command *const commands[] = {
 
 static void print_help(FILE *out)
 {
-    (void)fprintf(out, "Examples:\n%s\nUsage: weir COMMAND [options]\n\n", command_serve.examples);
+    (void)fprintf(out, "Examples:\n%s\nUsage: weir COMMAND [options]\n\n", command_mount.examples);
     (void)fputs("Memory disks, and a write-back cache for slow disks.\n\nCommands:\n", out);
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         (void)fprintf(out, "  %-10s%s\n", commands[i]->name, commands[i]->summary);
-    (void)fputs("\nSee also \"weir COMMAND --help\" and \"weir --version\".\n", out);
+    (void)fputs("\nSee also \"weir COMMAND --help\", \"weir --version\" and \"man weir\".\n", out);
+}
+
+/* Other programs' words. By spelling alone, "umount" would be taken for "mount" and "start" for "restart". */
+static const struct {
+    const char *word, *meant;
+} synonyms[] = {
+    {"umount", "stop"}, {"unmount", "stop"}, {"detach", "stop"}, {"start", "serve"}, {"ls", "list"}, {"flush", "sync"},
+};
+
+static int refuse_command(const char *word, struct failure *failure)
+{
+    struct spelling spelling = {.typed = word};
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        spelling_offer(&spelling, commands[i]->name);
+    spelling_offer(&spelling, "--help");
+    spelling_offer(&spelling, "--version");
+    const char *meant = spelling.best;
+    for (size_t i = 0; i < COUNT_OF(synonyms); i++)
+        if (strcmp(word, synonyms[i].word) == 0)
+            meant = synonyms[i].meant;
+    if (meant)
+        return fail(failure, EINVAL, "\"%.200s\" is not a command; did you mean \"%s\"?", word, meant);
+    return fail(failure, EINVAL, "\"%.200s\" is not a command; see \"weir --help\"", word);
+}
+
+static int run_command(int argc, char **argv, struct failure *failure)
+{
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (strcmp(argv[0], commands[i]->name) == 0)
+            return commands[i]->run(argc, argv, failure);
+    return refuse_command(argv[0], failure);
+}
+
+static bool asks_for_help(const char *word)
+{
+    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0;
 }
 
 static int dispatch(int argc, char **argv, struct failure *failure)
 {
     const char *word = argv[0];
-    if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0) {
+    if (asks_for_help(word) && argc > 1 && !asks_for_help(argv[1])) {
+        char option[] = "--help";
+        return run_command(2, (char *[]){argv[1], option, NULL}, failure);
+    }
+    if (asks_for_help(word)) {
         print_help(stdout);
         return HELP_SHOWN;
     }
@@ -38,10 +80,7 @@ static int dispatch(int argc, char **argv, struct failure *failure)
         puts("weir " WEIR_VERSION);
         return 0;
     }
-    for (size_t i = 0; i < COUNT_OF(commands); i++)
-        if (strcmp(word, commands[i]->name) == 0)
-            return commands[i]->run(argc, argv, failure);
-    return fail(failure, EINVAL, "\"%.200s\" is not a command; see \"weir --help\"", word);
+    return run_command(argc, argv, failure);
 }
 
 /* Otherwise a store could be opened as descriptor 1 or 2, and have messages written into it. */

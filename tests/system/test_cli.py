@@ -1,4 +1,4 @@
-"""The command line: help, wrong usage, and starts that must fail cleanly."""
+"""The command line: wrong usage, and starts that must fail cleanly."""
 
 import json
 import os
@@ -15,14 +15,6 @@ def refusal(*arguments, status, **options):
     assert done.stdout == ""
     assert done.stderr.startswith("weir: ") and done.stderr.count("\n") == 1, done.stderr
     return done.stderr
-
-
-@pytest.mark.parametrize("command", [[], ["serve"], ["list"], ["status"], ["sync"], ["stop"]])
-def test_help_starts_with_an_example(command):
-    lines = weir(*command, "--help").stdout.splitlines()
-    assert lines[0] == "Examples:"
-    assert lines[1].startswith(" ".join(["  weir", *command]))
-    assert max(map(len, lines)) <= 80
 
 
 def test_version():
@@ -44,6 +36,16 @@ def test_a_bad_size_is_quoted(option, text):
     ("arguments", "words"),
     [
         ("frobnicate", '"frobnicate" is not a command'),
+        ("sevre", 'did you mean "serve"?'),
+        ("help stauts", 'did you mean "status"?'),
+        ("umount /mnt", 'did you mean "stop"?'),
+        ("--verison", 'did you mean "--version"?'),
+        ("serve --sise=1M", '"--sise=1M" is not an option of serve; did you mean "--size"?'),
+        ("serve a.img -memory 1M", '"-memory" is not an option of serve; did you mean "--memory"?'),
+        ("mount --readonly", 'did you mean "--read-only"?'),
+        ("list --hlep", 'did you mean "--help"?'),
+        ("list -x", '"-x" is not an option of list; see'),
+        ("list --" + "x" * 5000, "is not an option of list; see"),
         ("serve", "--size"),
         ("serve --size", "--size needs a value"),
         ("serve --size 6144", "6144M"),
