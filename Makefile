@@ -20,6 +20,14 @@ LIBDIR = lib
 install: all
 	@scripts/install build "$(PREFIX)" "$(LIBDIR)" "$(DESTDIR)"
 
+.PHONY: uninstall deb test-package test-compilers bench-report
+uninstall:
+	@ninja -C build uninstall
+
+deb:
+	@scripts/install-packages build deb
+	@scripts/deb
+
 demo:
 	$(call build,demo)
 	@scripts/demo
@@ -41,11 +49,23 @@ test-vm:
 	$(call build,test vm)
 	@scripts/test-vm
 
+test-package:
+	@scripts/install-packages build test deb
+	@PYTHONPATH=tests/system /usr/bin/python3 -m pytest --quiet --junitxml=build-package/results/package.xml tests/package
+
+test-compilers:
+	@scripts/install-packages build compilers
+	@scripts/test-compilers
+
 bench:
 	@scripts/install-packages build bench
 	@scripts/configure build
 	@ninja -C build
 	@PYTHONPATH=tests/system /usr/bin/python3 -m bench $(ONLY) $(ROUNDS:%=--rounds=%) $(RUNTIME:%=--runtime=%)
+
+bench-report:
+	@scripts/install-packages bench
+	@PYTHONPATH=tests/system /usr/bin/python3 -m bench --report-only
 
 lint:
 	@scripts/install-packages build test lint

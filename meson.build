@@ -18,13 +18,10 @@ subdir('src')
 weir = executable('weir', cli_sources,
   c_args: strict_warnings + ['-DWEIR_VERSION="@0@"'.format(meson.project_version())],
   dependencies: cli_needs, install: true)
-foreach helper : ['mount.weir', 'umount.weir']
-  install_symlink(helper, install_dir: get_option('mount_helper_dir'),
-    pointing_to: get_option('prefix') / get_option('bindir') / 'weir')
-endforeach
 subdir('bench')
 subdir('tests/model')
-subdir('packaging/systemd')
+subdir('man')
+subdir('packaging')
 if dependency('cmocka', required: get_option('tests')).found()
   subdir('tests')
 endif

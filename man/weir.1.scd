@@ -1,0 +1,234 @@
+weir(1)
+
+# NAME
+
+weir - memory disks and a paced write-back cache
+
+# SYNOPSIS
+
+*weir* _COMMAND_ [_ARGUMENT_...] [_options_]++
+*weir* _COMMAND_ *--help*++
+*weir --version*
+
+# DESCRIPTION
+
+Weir makes disks in RAM, and caches slow disks in RAM, from user space.
+
+A _STORE_ is where a cached disk's bytes rest: a file, a block device, an NBD
+URI, or *rbd:*_POOL_/_IMAGE_ with the Ceph module. Several make a stripe. With
+none, *--size* makes a memory disk, whose contents end with its server.
+
+A _SIZE_ is bytes, or takes K, M, G or T, always powers of 1024. A _TIME_ takes
+ms, s, m or h.
+
+# EXAMPLES
+
+A file system in RAM, and a slow disk behind a cache:
+
+```
+weir mount --size 8G /mnt/scratch
+weir mount /dev/sdb --memory 2G /mnt/data
+```
+
+See how much is unwritten, then write it all and unmount:
+
+```
+weir status
+weir stop /mnt/data
+```
+
+Without root, for QEMU or any NBD client:
+
+```
+weir serve vm.img --memory 2G --vhost-user vm.sock
+```
+
+# COMMANDS
+
+## weir serve [STORE...] [options]
+
+Runs a disk in the foreground, and prints its NBD URI once it listens. SIGTERM
+and SIGINT mean *weir stop*. It takes the *DISK OPTIONS*.
+
+## weir attach [STORE...] [options]
+
+Runs a disk in the background, and prints its block device. It needs root. It
+takes the *DISK OPTIONS*, and:
+
+*--via* _ROUTE_
+	How the device is made: *ublk*, *fuse* (under a loop device), or *kernel*,
+	which is for plain memory disks and has no server in the data path. The
+	default, *auto*, is ublk where the kernel has it, and otherwise fuse.
+
+## weir mount [STORE...] [options] DIR
+
+Attaches a disk and mounts it with discard. It formats only a memory disk or a
+file that it has just created, unless it is given *--mkfs*. If a step fails, the
+earlier ones are undone. It takes the options of *weir attach*, and:
+
+*--fs* _TYPE_
+	What to make: *ext4* (default) or *xfs*.
+
+*--mkfs*
+	Make a file system on a store that exists.
+
+*--force*
+	Let *--mkfs* erase a file system or a partition table.
+
+*--owner* _USER_[:_GROUP_]
+	The owner of the top folder.
+
+*--mode* _MODE_
+	The mode of the top folder, in octal.
+
+*--options* _LIST_, *-o* _LIST_
+	As for *mount*(8).
+
+## weir list
+
+Prints a line for each of your running disks.
+
+## weir status [NAME] [options]
+
+Shows how much is unwritten and how long until it is safe, with memory, hit
+ratio, latency and the health of each store.
+
+*--format* _FORMAT_
+	One of *table* (default), *json* and *prometheus*.
+
+## weir top [NAME] [options]
+
+Shows the same live, with graphs. The arrow keys choose a disk, and *q* quits.
+
+*--interval* _TIME_
+	The time between samples. Default 1s.
+
+## weir sync NAME
+
+Returns when all that was written before it is durable, in any mode.
+
+## weir stop NAME|DIR|DEVICE [options]
+
+Unmounts, detaches, writes everything out and ends the disk. A mount that is in
+use is refused. If the store fails, the disk keeps its data and keeps running.
+It also clears up after a server that was killed.
+
+*--force*
+	Stop at once, and *discard* what is not yet written.
+
+## weir restart NAME
+
+Puts a new worker process under a live disk. Nothing is lost. Mounts carry on,
+and NBD clients must reconnect.
+
+## weir recover STORE... [options]
+
+Replays the journal of a deferred disk, and leaves a plain raw image. After a
+crash, run it before any other program opens the store. Starting the disk does
+the same.
+
+*--journal* _STORE_
+	The journal, if it is not _STORE_.weir-journal.
+
+*--force*
+	Go on although the journal is lost, names another disk, or is older than
+	the store.
+
+# DISK OPTIONS
+
+*--store* _STORE_
+	The same as a _STORE_ argument.
+
+*--name* _NAME_
+	The name of the disk and of its NBD export. Default: the first free of
+	weir0, weir1, ...
+
+*--size* _SIZE_
+	The size of a memory disk, or of a file to create.
+
+*--memory* _SIZE_
+	The most data to hold in RAM. It may be a percentage of RAM, or of the
+	cgroup's limit. Default: a plain memory disk's size, up to half of RAM;
+	otherwise a quarter of RAM.
+
+*--wired*
+	Allocate and lock the memory now. Otherwise it is taken on use, and the
+	kernel may swap it.
+
+*--spill* _DIR_
+	Let a memory disk outgrow *--memory*, into an unnamed file in _DIR_.
+
+*--preload*
+	Read the store in at start, as far as it fits.
+
+*--pageout* _POLICY_
+	Which pages to give up: *s3-fifo* (default), *one-pass* or *second-lap*.
+
+*--stripe* _SIZE_
+	The interleave of several stores. Default: that of their labels, or 64K.
+
+*--force*
+	Let a new stripe erase a member that holds a file system.
+
+*--max-rate* _SIZE_
+	Cap background writing, per second and per store.
+
+*--durability* _MODE_
+	With *safe*, the default, a flush returns when the store has everything.
+	With *through*, each write waits for the store. With *deferred*, a flush
+	returns at once, and a power cut takes the disk back to a consistent state
+	of up to about twice *--delay* before.
+
+*--journal* _STORE_
+	The journal of a deferred disk. Default, beside a file:
+	_STORE_.weir-journal.
+
+*--delay* _TIME_
+	The age at which data is written without a flush. Default 5s.
+
+*--store-timeout* _TIME_
+	How long a store may keep failing before waiting requests get its error.
+	Default 30s.
+
+*--read-only*
+	Refuse writes, and open the store for reading only.
+
+*--socket* _PATH_
+	The NBD socket, for its owner alone. Default: _NAME_.nbd in the run folder.
+
+*--listen* _HOST_:_PORT_
+	Serve NBD on TCP. Beyond loopback it needs TLS or *--insecure*.
+
+*--vhost-user* _PATH_
+	Also serve a virtual machine, on this socket.
+
+*--tls-certificates* _DIR_
+	Require TLS and a client certificate. _DIR_ holds ca-cert.pem,
+	server-cert.pem and server-key.pem.
+
+*--tls-psk* _FILE_
+	Require TLS and one of these pre-shared keys, a _USER_:_HEX_ on each line.
+
+*--insecure*
+	Let *--listen* reach beyond loopback with no authentication or encryption.
+
+*--config* _FILE_
+	For *weir serve*: the disks that this file describes. See *weir.conf*(5).
+
+# ENVIRONMENT
+
+*WEIR_RUN_DIR*
+	The run folder, which holds sockets and locks. Default: /run/weir for root,
+	else $XDG_RUNTIME_DIR/weir, else /tmp/weir-_UID_. Commands see only the
+	disks in their own run folder.
+
+# EXIT STATUS
+
+0 when done, 1 when it failed, and 2 for wrong usage.
+
+# SEE ALSO
+
+*weir.conf*(5), *mount.weir*(8), *libweir*(3)
+
+The full manual is in share/doc/weir under the prefix of the installation. Start
+with recipes.md, durability.md and caveats.md.
