@@ -1,7 +1,5 @@
-"""Turns figures into Markdown for people and JSON for programs."""
+"""Turns figures into Markdown."""
 
-import dataclasses
-import json
 import os
 import platform
 import re
@@ -10,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.figures import Figure
+from bench.results import Result
 from harness import GIB
 
 
@@ -22,21 +21,21 @@ def describe_machine() -> str:
     )
 
 
-def _quantity(value: float, unit: str) -> str:
+def quantity(value: float, unit: str) -> str:
     number = f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
     return number + unit if unit in ("", "x", "%") else f"{number} {unit}"
 
 
 def _cells(figure: Figure) -> dict[str, str]:
     cells = {"Figure": figure.label, "Weir": "", "Peer": "", "Result": "", "Spread": "", "Target": ""}
-    cells["Result"] = f"**{_quantity(figure.median, figure.unit)}**"
+    cells["Result"] = f"**{quantity(figure.median, figure.unit)}**"
     if figure.weir:
-        cells["Weir"] = _quantity(statistics.median(figure.weir), figure.side_unit)
-        cells["Peer"] = _quantity(statistics.median(figure.peer), figure.side_unit)
+        cells["Weir"] = quantity(statistics.median(figure.weir), figure.side_unit)
+        cells["Peer"] = quantity(statistics.median(figure.peer), figure.side_unit)
     if len(figure.values) > 1:
-        cells["Spread"] = f"{_quantity(min(figure.values), '')} to {_quantity(max(figure.values), '')}"
+        cells["Spread"] = f"{quantity(min(figure.values), '')} to {quantity(max(figure.values), '')}"
     if figure.target:
-        bound = f"{'≥' if figure.target.is_floor else '≤'} {_quantity(figure.target.bound, figure.unit)}"
+        bound = f"{'≥' if figure.target.is_floor else '≤'} {quantity(figure.target.bound, figure.unit)}"
         cells["Target"] = f"{bound}, {'**missed**' if figure.is_missed else 'met'}"
     return cells
 
@@ -45,13 +44,23 @@ def progress_line(figure: Figure) -> str:
     return "  " + " | ".join(filter(None, _cells(figure).values())).replace("**", "")
 
 
-def markdown(title: str, figures: Sequence[Figure]) -> str:
+def _table(figures: Sequence[Figure]) -> str:
     rows = [_cells(figure) for figure in figures]
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     lines = [columns, ["---"] + ["---:"] * (len(columns) - 1), *([row[column] for column in columns] for row in rows)]
-    return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def as_json(title: str, conditions: str, figures: Sequence[Figure]) -> str:
-    rows = [dataclasses.asdict(figure) | {"median": figure.median, "missed": figure.is_missed} for figure in figures]
-    return json.dumps({"title": title, "conditions": conditions, "figures": rows}, indent=2) + "\n"
+def markdown(results: Sequence[Result]) -> str:
+    """The commonest conditions head the report, and a group that ran under others says so."""
+    usual = statistics.mode(result.conditions for result in results)
+    parts = [usual + "\n"]
+    for result in results:
+        parts.append(f"### {result.title}\n")
+        if not result.figures:
+            parts.append(f"Skipped: {result.skipped}\n")
+            continue
+        if result.conditions != usual:
+            parts.append(result.conditions + "\n")
+        parts += [_table(result.figures), f"![Medians and spread of {result.group}]({result.plot_name})\n"]
+    return "\n".join(parts)
