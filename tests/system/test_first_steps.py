@@ -7,26 +7,55 @@ import sys
 
 import pytest
 
-from harness import MIB, ROOT, WEIR, run, wait_until
+import devices
+from harness import MIB, ROOT, WEIR, run, wait_until, weir
 
 README_BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-README_SERVERS = [line for block in README_BLOCKS for line in block.splitlines() if line.startswith("build/weir serve")]
+MAKING, MOUNTING, UNMOUNTING, SERVING, USING = README_BLOCKS
 
 
-@pytest.mark.parametrize("which", [0, 1], ids=["memory disk", "cache"])
-def test_the_readme_commands_work(rig, which):
-    def shell(text):
-        return "sh", "-ec", text.replace("/tmp/", f"{rig.folder}/")
+def shell(rig, text):
+    """The README's text, with its paths moved into the rig's folder."""
+    text = re.sub(r"/(tmp|mnt|dev)/", rf"{rig.folder}/\1-", text).replace("sudo ", "")
+    return "env", f"--chdir={rig.folder}", f"PATH={WEIR.parent}:{os.environ['PATH']}", "sh", "-ec", text
 
-    (rig.folder / "build").symlink_to(WEIR.parent)
-    server = rig.spawn(*shell("exec " + README_SERVERS[which]), cwd=rig.folder)
+
+def test_the_readme_names_real_make_targets():
+    # The tests of the demo and of the packages run what these stand for.
+    targets = re.findall(r"make (\w+)", MAKING)
+    assert (
+        {"demo", "test", "install"} <= set(targets) <= set(re.findall(r"(?m)^(\w+):", (ROOT / "Makefile").read_text()))
+    )
+
+
+def test_the_readme_mounts_work(rig):
+    if missing := devices.what_is_missing():
+        pytest.skip(missing)
+    slow_disk = rig.image("dev-sdX", 32 * MIB)
+    run("mkfs.ext4", "-q", slow_disk)
+    directories = [rig.folder / f"mnt-{name}" for name in ("scratch", "data", "db")]
+    for directory in directories:
+        rig.callback(weir, "stop", "--force", directory, status=None)
+
+    run(*shell(rig, MOUNTING))
+    for directory in directories:
+        assert devices.mount_entry(directory)["fstype"] == "ext4"
+        (directory / "file").write_text("hello")
+    run(*shell(rig, UNMOUNTING))
+
+    assert not any(map(devices.mount_entry, directories)) and not weir("list").stdout
+    for image in slow_disk, rig.folder / "db.img":
+        assert run("debugfs", "-R", "cat /file", image).stdout == "hello"
+
+
+def test_the_readme_server_works(rig):
+    server = rig.spawn(*shell(rig, "exec " + SERVING))
     wait_until(lambda: server.output or not server.is_running(), "the server to listen")
-    run(*shell(next(block for block in README_BLOCKS if block.startswith("qemu-io"))), cwd=rig.folder)
+    run(*shell(rig, USING))
 
     assert server.wait() == 0
-    if "disk.img" in README_SERVERS[which]:
-        with open(rig.folder / "disk.img", "rb") as image:
-            assert image.read(65 * MIB).count(0xCD) == 64 * MIB  # qemu-io's pattern
+    with open(rig.folder / "disk.img", "rb") as image:
+        assert image.read(65 * MIB).count(0xCD) == 64 * MIB  # qemu-io's pattern
 
 
 @pytest.mark.unsanitized
@@ -41,11 +70,15 @@ def test_the_demo_succeeds_and_leaves_nothing(rig):
     assert not demo.pids()
 
 
+def bench(rig, *arguments, status=0):
+    environment = os.environ | {"WEIR": str(WEIR), "PYTHONPATH": str(ROOT / "tests/system")}
+    command = sys.executable, "-m", "bench", *arguments, f"--output={rig.folder}"
+    return run(*command, cwd=ROOT, env=environment, status=status)
+
+
 @pytest.mark.unsanitized
 def test_a_benchmark_reports_the_ratio_of_what_it_measured(rig):
-    options = "--rounds=1", "--runtime=0.2", f"--output={rig.folder}"
-    environment = os.environ | {"WEIR": str(WEIR), "PYTHONPATH": str(ROOT / "tests/system")}
-    run(sys.executable, "-m", "bench", "nbd_speed", *options, cwd=ROOT, env=environment)
+    bench(rig, "nbd_speed", "--rounds=1", "--runtime=0.2")
 
     figures = json.loads((rig.folder / "nbd_speed.json").read_text())["figures"]
     comparisons = [figure for figure in figures if figure["weir"]]
@@ -54,3 +87,25 @@ def test_a_benchmark_reports_the_ratio_of_what_it_measured(rig):
         assert figure["median"] == pytest.approx(figure["weir"][0] / figure["peer"][0])
         assert figure["missed"] == (figure["median"] < figure["target"]["bound"])
         assert figure["label"] in (rig.folder / "report.md").read_text()
+
+
+@pytest.mark.unsanitized
+def test_one_report_is_made_of_separate_runs(rig):
+    assert "no results" in bench(rig, "--report-only", status=1).stderr
+
+    def save(group, conditions, *figures, **rest):
+        result = {"title": f"Title of {group}", "conditions": conditions, "figures": figures, **rest}
+        (rig.folder / f"{group}.json").write_text(json.dumps(result))
+
+    floor = {"bound": 2, "is_floor": True}
+    save("nbd_speed", "Here.", {"label": "Reads, $^$", "values": [1, 1.5, 4], "unit": "x", "target": floor})
+    save("pageout", "Elsewhere.", {"label": "Nothing", "values": [0], "unit": "x", "target": None})
+    save("vhost_speed", "Here.", skipped="no QEMU")
+    bench(rig, "--report-only")
+
+    report = (rig.folder / "report.md").read_text()
+    assert report.startswith("Here.") and report.count("Here.") == 1
+    assert "| Reads, $^$ | **1.50x** | 1.00 to 4.00 | ≥ 2.00x, **missed** |" in report
+    assert "Title of pageout\n\nElsewhere." in report and "Skipped: no QEMU" in report
+    plots = re.findall(r"!\[.*]\((.*)\)", report)
+    assert len(plots) == 2 and all((rig.folder / name).read_bytes().startswith(b"\x89PNG") for name in plots)
