@@ -117,6 +117,13 @@ static void describe_vhost(const struct way_in *way, unsigned disk_index, json_t
                                   vhost_server_is_write_through(server)));
 }
 
+static void drop_vhost_disk(struct way_in *way, unsigned disk_index)
+{
+    struct vhost_serving *serving = way->serving;
+    if (serving->servers[disk_index])
+        vhost_server_withdraw(serving->servers[disk_index]);
+}
+
 static void close_vhost(struct way_in *way)
 {
     struct vhost_serving *serving = way->serving;
@@ -147,6 +154,7 @@ const struct way_in_ops way_vhost = {
     .take = take_vhost,
     .open = open_vhost,
     .describe = describe_vhost,
+    .drop_disk = drop_vhost_disk,
     .release_disk = release_vhost_disk,
     .close = close_vhost,
     .release = release_vhost,

@@ -426,3 +426,39 @@ def test_each_disk_of_a_config_has_its_own_socket(rig, path, attach):
     assert (first.size, second.size) == (2 * MIB, 3 * MIB)
     assert first.queues[0].read(0, 512) == bytes(512) and server.connect("second").pread(512, 0) == noise(512)
     assert "vhost_user" not in server.status("plain")
+
+
+def test_a_guest_outlasts_the_stop_of_its_disk_among_several(rig, path, attach):
+    image = rig.image("disk.img", MIB)
+    text = f"[disk vm]\nstore = disk.img\nvhost-user = {path}\n[disk other]\nsize = 1M\nvhost-user = {path}2\n"
+    server = rig.serve("--config", rig.image("weir.ini", text.encode()))
+    front, other = attach(), rig.enter_context(FrontEnd(Path(f"{path}2")))
+    queue = front.queues[0]
+    queue.write(0, noise(4096))
+    weir("stop", "vm")
+    request = queue.submit(vc.OUT, 4096, noise(4096, 2))
+    with pytest.raises(ConnectionError):
+        front.receive()
+    rig.serve(image, "--vhost-user", path)
+    front.reconnect()
+    assert queue.wait(request) == vc.OK and queue.read(0, 8192) == noise(4096) + noise(4096, 2)
+    assert other.queues[0].read(0, 512) == bytes(512) and server.status("other")["restarts"] == 0
+
+
+def test_a_request_in_flight_when_its_disk_is_forced_out_is_left_for_the_next_server(rig, path, attach):
+    store = rig.nbdkit("memory", "1M")
+    text = f"[disk vm]\nstore = {store.uri}\nvhost-user = {path}\n[disk other]\nsize = 1M\n"
+    server = rig.serve("--config", rig.image("weir.ini", text.encode()))
+    maps = Path(f"/proc/{server.status('other')['worker_pid']}/maps")
+    store.process.send_signal(signal.SIGSTOP)
+    rig.callback(store.process.send_signal, signal.SIGCONT)
+    front = attach()
+    queue = front.queues[0]
+    request = queue.submit(vc.IN, 0, length=4096)
+    queue.perform(vc.GET_ID, length=20)
+    weir("stop", "--force", "vm")
+    wait_until(lambda: "memfd:guest" not in maps.read_text(), "the guest's memory to be let go")
+    assert front.memory[request.status] == vc.UNANSWERED
+    rig.serve(rig.image("disk.img", noise(MIB)), "--vhost-user", path)
+    front.reconnect()
+    assert queue.wait(request) == vc.OK and front.get(request.data, 4096) == noise(MIB)[:4096]

@@ -48,15 +48,16 @@ static void ask_for_attention(struct vhost_queue *queue)
     loop_post(queue->shared->control_loop, &queue->shared->attention);
 }
 
-static bool is_memory_lost(const struct vhost_queue *queue)
+/* Nothing more is taken or answered. What is unanswered stays in the ledger, for whoever serves the guest next. */
+static bool is_cut_off(const struct vhost_queue *queue)
 {
-    return queue->shared->memory.lost;
+    return queue->shared->memory.lost || queue->shared->withdrawn;
 }
 
 /* With no place for a status, any answer could pass for success. So the ring takes no more until it is set up anew. */
 static void break_ring(struct vhost_queue *queue, const char *problem)
 {
-    if (queue->broken || is_memory_lost(queue))
+    if (queue->broken || is_cut_off(queue))
         return;
     queue->broken = true;
     queue->unreported = problem;
@@ -66,7 +67,7 @@ static void break_ring(struct vhost_queue *queue, const char *problem)
 
 static void finish(struct vhost_queue *queue, struct vhost_slot *slot)
 {
-    if (!is_memory_lost(queue)) {
+    if (!is_cut_off(queue)) {
         uint16_t head = (uint16_t)(slot - queue->slots);
         vhost_ring_put(&queue->ring, head, vhost_block_answer(&slot->request));
         if (queue->ledger)
@@ -135,14 +136,14 @@ static struct vhost_slot *decode(struct vhost_queue *queue, uint16_t head)
 
 static void submit(struct vhost_queue *queue, struct vhost_slot *slot)
 {
-    if (!slot->for_disk || is_memory_lost(queue) || disk_submit(queue->shared->block.disk, &slot->request.disk))
+    if (!slot->for_disk || is_cut_off(queue) || disk_submit(queue->shared->block.disk, &slot->request.disk))
         finish(queue, slot);
 }
 
 /* Returns whether there were any requests. */
 static bool serve_batch(struct vhost_queue *queue)
 {
-    if (queue->broken || is_memory_lost(queue))
+    if (queue->broken || is_cut_off(queue))
         return false;
     uint16_t waiting = vhost_ring_waiting(&queue->ring);
     if (waiting > queue->ring.size) {
@@ -157,7 +158,7 @@ static bool serve_batch(struct vhost_queue *queue)
         struct vhost_slot *slot = decode(queue, head);
         if (!slot)
             break;
-        if (queue->ledger && !is_memory_lost(queue))
+        if (queue->ledger && !is_cut_off(queue))
             vhost_ledger_take(queue->ledger, head, queue->next_order++);
         if (slot->for_disk && slot->request.disk.op == DISK_READ)
             read_offsets[read_count++] = slot->request.disk.offset;
@@ -239,9 +240,9 @@ static void serve(struct vhost_queue *queue)
         batches++;
     if (batches == TURN_BATCHES)
         loop_post(queue->loop, &queue->turn);
-    else if (!queue->broken && !is_memory_lost(queue))
+    else if (!queue->broken && !is_cut_off(queue))
         await_work(queue);
-    if (is_memory_lost(queue))
+    if (is_cut_off(queue))
         ask_for_attention(queue);
 }
 

@@ -21,6 +21,7 @@ struct vhost_slot;
 struct vhost_shared {
     struct vhost_block block;
     struct vhost_memory memory;
+    atomic_bool withdrawn; /* the disk has stopped, and the server has not */
     struct loop *control_loop;
     struct loop_task attention; /* posted there when a queue comes to rest or breaks, or finds the memory lost */
 };

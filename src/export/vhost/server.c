@@ -129,6 +129,8 @@ static void attend(struct loop_task *task)
     report_broken_queues(server);
     if (server->socket.fd >= 0 && server->device.shared.memory.lost) {
         disconnect(server, "memory that it shared has vanished; its file was cut short, or is out of pages");
+    } else if (server->socket.fd >= 0 && server->device.shared.withdrawn) {
+        disconnect(server, NULL);
     } else if (server->phase == WAITING) {
         handle_message(server);
     } else if (server->phase == LEAVING && vhost_device_drain(&server->device)) {
@@ -166,9 +168,12 @@ static void front_end_waiting(struct loop_watch *watch, uint32_t events)
 {
     (void)events;
     struct vhost_server *server = CONTAINER_OF(watch, struct vhost_server, listener);
-    int fd = is_leaving(server) ? -1 : accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    bool must_wait = is_leaving(server) && !server->device.shared.withdrawn;
+    int fd = must_wait ? -1 : accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd < 0) {
         pause_accepting(server); /* it stays queued, so trying again at once would spin */
+    } else if (server->device.shared.withdrawn) {
+        close(fd);
     } else if (server->phase == VACANT) {
         vhost_server_adopt(server, fd);
     } else {
@@ -204,6 +209,12 @@ int vhost_server_create(const struct vhost_server_config *config, struct vhost_s
         vhost_queue_init(&made->device.queues[i], shared, config->loops[i % config->loop_count]);
     *server = made;
     return 0;
+}
+
+void vhost_server_withdraw(struct vhost_server *server)
+{
+    server->device.shared.withdrawn = true;
+    loop_post(server->loop, &server->device.shared.attention);
 }
 
 bool vhost_server_is_connected(const struct vhost_server *server)

@@ -29,6 +29,12 @@ int vhost_server_listen(struct vhost_server *server, int listening_fd, struct fa
 /* Serves a connected, non-blocking socket, and closes it in the end. On that same thread, when none is connected. */
 void vhost_server_adopt(struct vhost_server *server, int fd);
 
+/*
+ * From any thread, before the disk is retired. Answers nothing more, and hangs up on this front end and any later one,
+ * so that the guest waits for another server instead of seeing I/O errors.
+ */
+void vhost_server_withdraw(struct vhost_server *server);
+
 /* From any thread. A front end counts until its last request has ended. */
 bool vhost_server_is_connected(const struct vhost_server *server);
 bool vhost_server_is_write_through(const struct vhost_server *server);
