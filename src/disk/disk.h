@@ -103,6 +103,7 @@ enum disk_op {
 enum {
     DISK_FUA = 1,     /* write, zero, trim: a flush follows before it is acknowledged */
     DISK_NO_HOLE = 2, /* zero: the store stays allocated */
+    DISK_BULK = 4,    /* read, write: the home thread does most of it, since the caller's serves others too */
 };
 
 /*

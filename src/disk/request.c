@@ -173,7 +173,8 @@ static int validate(const struct disk *disk, const struct disk_request *request)
 
 static bool run_until_parked(struct disk *disk, struct disk_request *request)
 {
-    if (request->op == DISK_READ && !pageout_orders_uses(&disk->cache.pageout)) {
+    bool is_bulk = request->flags & DISK_BULK;
+    if (request->op == DISK_READ && !is_bulk && !pageout_orders_uses(&disk->cache.pageout)) {
         read_unlocked(disk, request);
         if (request_is_through(request))
             return true;
@@ -185,6 +186,8 @@ static bool run_until_parked(struct disk *disk, struct disk_request *request)
         if (!request->progress.began_ns)
             request->progress.began_ns = now_ns;
         step = run_slice(disk, request, now_ns);
+        if (step == STEP_AGAIN && is_bulk)
+            step = request_park(disk, request, WAIT_TURN);
         disk_unlock(disk);
     } while (step == STEP_AGAIN);
     return step == STEP_ENDED;

@@ -364,6 +364,23 @@ def test_bad_messages_end_only_the_connection(server, path):
     assert "memfd:guest" not in (links / "maps").read_text()
 
 
+@pytest.mark.parametrize("kind", [vc.IN, vc.OUT], ids=["read", "write"])
+def test_a_huge_request_does_not_keep_the_thread_that_took_it(server, attach, kind):
+    disk, front, data = server.connect(), attach(), noise(MIB)
+    queue = front.queues[0]
+    if kind == vc.IN:
+        disk.pwrite(data, 15 * MIB)
+    buffer = (front.place(data), MIB, 0) if kind == vc.OUT else (front.allocate(MIB), MIB, vc.WRITABLE)
+    status = front.place(bytes([vc.UNANSWERED]))
+    front.tell(Message.SET_VRING_ENABLE, struct.pack("=II", 0, 0))
+    huge = queue.offer([(front.place(vc.header(kind)), 16, 0), *[buffer] * 16, (status, 1, vc.WRITABLE)])
+    small = queue.submit(vc.GET_ID, length=20)
+    front.tell(Message.SET_VRING_ENABLE, struct.pack("=II", 0, 1))
+    queue.await_head(huge)
+    assert list(queue.lengths) == [small.head, huge] and front.memory[status] == vc.OK
+    assert front.get(buffer[0], MIB) == disk.pread(MIB, 15 * MIB) == data
+
+
 def test_a_second_front_end_is_refused(server, attach):
     first = attach()
     with pytest.raises(ConnectionError):

@@ -13,6 +13,8 @@ enum {
     OFFERED_SEGMENTS = 126,     /* with a header and a status, they fill QEMU's default ring of 128 */
     MAX_ZERO_SECTORS = 1 << 22, /* 2 GiB */
     UNSUPPORTED = -ENOSYS,      /* unlike EOPNOTSUPP, no store fails with it */
+    /* Buffers may overlap, so even a small guest can ask for 4 GiB at once. Linux stays below this unless tuned. */
+    BULK_BYTES = 2 << 20,
 };
 
 void vhost_block_init(struct vhost_block *block, struct disk *disk, const char *name)
@@ -100,6 +102,8 @@ static int decode_transfer(const struct vhost_block *block, const struct body *b
         return -ENOMEM;
     request->disk.segments = memcpy(segments, body->next, list_bytes);
     request->data_bytes = (uint32_t)body->writable_bytes;
+    if (length > BULK_BYTES)
+        request->disk.flags |= DISK_BULK;
     return set_range(block, &request->disk, sector, length >> SECTOR_SHIFT);
 }
 
