@@ -78,6 +78,7 @@ void disk_close(struct disk *disk);
  * credited to the budget. Once the stores are closed and calls that had begun have returned, its frames are unused.
  */
 void disk_retire(struct disk *disk);
+bool disk_is_retired(const struct disk *disk);
 
 /*
  * Does the background work, on the home thread, and returns when it next wants to run, or NEVER_NS. Call it once after

@@ -48,7 +48,8 @@ void disk_fold_references(struct disk *disk, struct reference_map *map)
 void disk_sweep_holes(struct disk *disk)
 {
     disk_lock(disk);
-    if (pool_suspect_strays(&disk->cache.pool)) {
+    /* A retired disk's descriptor has been closed, and its number may be another file's. */
+    if (!disk->is_retired && pool_suspect_strays(&disk->cache.pool)) {
         disk->cache.index.buckets_touched = disk->cache.arena.max_buckets;
         disk_release_soon(disk, disk_now_ns(disk));
     }

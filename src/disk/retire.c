@@ -25,3 +25,8 @@ void disk_retire(struct disk *disk)
     for (struct disk_request *request; (request = request_pop(&ended));)
         request->done(request);
 }
+
+bool disk_is_retired(const struct disk *disk)
+{
+    return disk->is_retired;
+}

@@ -161,3 +161,20 @@ def test_holes_that_a_client_touches_are_punched_again(rig):
         ctypes.string_at(start + size - 16 * MIB, 16 * MIB)
         wait_until(lambda: arena_bytes(server) < 2 * MIB + 256 * KIB, "the sweep")
         assert disk.pread(4 * MIB, 0) == b"x" * MIB + bytes(2 * MIB) + b"x" * MIB
+
+
+@pytest.mark.parametrize("mapping", [*MAPPED, libweir.NONE])
+def test_every_call_fails_once_its_disk_among_several_has_stopped(rig, mapping):
+    image = rig.image("a.img", MIB)
+    rig.serve("--config", rig.image("weir.ini", b"[disk a]\nstore = a.img\n[disk b]\nsize = 1M\n"))
+    with libweir.connect("a", mapping) as stopped, libweir.connect("b", mapping) as other:
+        for disk in (stopped, other):
+            disk.pwrite(b"old", 0)
+            assert disk.pread(3, 0) == b"old"
+        weir("stop", "a")
+        rig.serve(image, name="a")
+        for call in (lambda: stopped.pread(3, 0), lambda: stopped.pwrite(b"new", 0), stopped.stats):
+            with fails_with(errno.ESHUTDOWN):
+                call()
+        with libweir.connect("a", mapping) as successor:
+            assert successor.pread(3, 0) == other.pread(3, 0) == b"old"

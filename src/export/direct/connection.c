@@ -147,7 +147,7 @@ static void serve(struct direct_connection *connection)
         return;
     case DIRECT_STATS:
         connection->mailbox->stats = direct_stats_of(connection->disk);
-        answer(connection, 0);
+        answer(connection, disk_is_retired(connection->disk) ? -ESHUTDOWN : 0);
         return;
     case DIRECT_WATCH:
         connection->reads_arena = true;
