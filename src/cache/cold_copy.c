@@ -1,7 +1,6 @@
 /*
  * One core's copy from memory is limited by how many lines it has on their way at once, and memcpy leaves that to the
- * hardware's prefetcher, which starts slowly and follows one stream. This asks for lines ahead, and takes a long copy
- * as two streams.
+ * hardware's prefetcher, which starts slowly and follows one stream. This asks for lines ahead, in two streams.
  */
 #include "cache/cold_copy.h"
 
@@ -10,10 +9,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-enum {
-    /* A second stream must get going too, which a single page does not repay. */
-    TWO_STREAMS_FROM_BYTES = 16384,
-};
+enum { LONG_AHEAD_BYTES = 640 };
 
 #define WITH_AVX __attribute__((target("avx")))
 
@@ -24,26 +20,29 @@ WITH_AVX static inline void copy_line(char *to, const char *from)
     _mm256_storeu_si256((void *)(to + 32), high);
 }
 
-WITH_AVX static void copy_one_stream(char *to, const char *from, size_t length)
+/* From both ends to the middle, so that the hardware's prefetcher never runs on into bytes that nobody wants. */
+WITH_AVX static void copy_inwards(char *to, const char *from, size_t length)
 {
-    size_t at = 0;
-    for (; at + AHEAD_BYTES < length; at += LINE_BYTES) {
-        _mm_prefetch(from + at + AHEAD_BYTES, _MM_HINT_T0);
-        copy_line(to + at, from + at);
+    size_t low = 0, high = length - COLD_LINE_BYTES;
+    for (; low + (size_t)2 * COLD_AHEAD_BYTES < high; low += COLD_LINE_BYTES, high -= COLD_LINE_BYTES) {
+        __builtin_prefetch(from + low + COLD_AHEAD_BYTES);
+        copy_line(to + low, from + low);
+        __builtin_prefetch(from + high - COLD_AHEAD_BYTES);
+        copy_line(to + high, from + high);
     }
-    for (; at + LINE_BYTES <= length; at += LINE_BYTES)
-        copy_line(to + at, from + at);
-    if (at < length)
-        copy_line(to + length - LINE_BYTES, from + length - LINE_BYTES);
+    for (; low < high + COLD_LINE_BYTES; low += COLD_LINE_BYTES, high -= COLD_LINE_BYTES) {
+        copy_line(to + low, from + low);
+        copy_line(to + high, from + high);
+    }
 }
 
 /* A prefetch never faults, so it may run past the end. */
-WITH_AVX static void copy_two_streams(char *to, const char *from, size_t length)
+WITH_AVX static void copy_in_halves(char *to, const char *from, size_t length)
 {
-    size_t half = length / 2 / LINE_BYTES * LINE_BYTES;
-    for (size_t at = 0; at < half; at += LINE_BYTES) {
-        _mm_prefetch(from + at + AHEAD_BYTES, _MM_HINT_T0);
-        _mm_prefetch(from + half + at + AHEAD_BYTES, _MM_HINT_T0);
+    size_t half = length / 2 / COLD_LINE_BYTES * COLD_LINE_BYTES;
+    for (size_t at = 0; at < half; at += COLD_LINE_BYTES) {
+        __builtin_prefetch(from + at + LONG_AHEAD_BYTES);
+        __builtin_prefetch(from + half + at + LONG_AHEAD_BYTES);
         copy_line(to + at, from + at);
         copy_line(to + half + at, from + half + at);
     }
@@ -53,12 +52,12 @@ WITH_AVX static void copy_two_streams(char *to, const char *from, size_t length)
 
 void cold_copy(void *to, const void *from, size_t length)
 {
-    if (length < AHEAD_BYTES || !__builtin_cpu_supports("avx"))
+    if (length < (size_t)2 * COLD_AHEAD_BYTES || !__builtin_cpu_supports("avx"))
         memcpy(to, from, length);
-    else if (length < TWO_STREAMS_FROM_BYTES)
-        copy_one_stream(to, from, length);
+    else if (length < COLD_LONG_BYTES)
+        copy_inwards(to, from, length);
     else
-        copy_two_streams(to, from, length);
+        copy_in_halves(to, from, length);
 }
 #else
 void cold_copy(void *to, const void *from, size_t length)

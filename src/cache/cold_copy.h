@@ -4,20 +4,25 @@
 #include <stddef.h>
 
 enum {
-    LINE_BYTES = 64,
-    /* Further ahead only queues behind the lines that are needed first. */
-    AHEAD_BYTES = 640,
+    COLD_LINE_BYTES = 64,
+    /* At each end of a short copy. Further ahead only queues behind the lines that are needed first. */
+    COLD_AHEAD_BYTES = 256,
+    /* From here on a copy is long, and the hardware's prefetcher has time to get going. */
+    COLD_LONG_BYTES = 16384,
 };
 
-/* Asks for the start of a copy that is about to be made. It never faults. */
+/* Asks for the first lines that cold_copy will want, so that they come during other work. It never faults. */
 static inline void cold_copy_expect(const char *from, size_t length)
 {
-    __builtin_prefetch(from);
-    if (length < AHEAD_BYTES)
+    if (length < (size_t)2 * COLD_AHEAD_BYTES || length >= COLD_LONG_BYTES) {
+        __builtin_prefetch(from);
         return;
+    }
 #pragma GCC unroll 16
-    for (size_t at = LINE_BYTES; at < AHEAD_BYTES; at += LINE_BYTES)
+    for (size_t at = 0; at < COLD_AHEAD_BYTES; at += COLD_LINE_BYTES) {
         __builtin_prefetch(from + at);
+        __builtin_prefetch(from + length - COLD_LINE_BYTES - at);
+    }
 }
 
 /* As memcpy. */

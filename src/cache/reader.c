@@ -115,14 +115,14 @@ static bool is_readable(struct sighting seen, uint8_t sectors)
     return seen.version && !(seen.version & 1) && !(seen.tag.flags & TAG_AHEAD) && !(sectors & ~seen.tag.valid);
 }
 
-FOR_EACH_MAPPING uint32_t find_frame(struct source source, uint64_t offset, struct sighting *seen)
+FOR_EACH_MAPPING uint32_t find_frame(struct source source, uint64_t offset, size_t length, struct sighting *seen)
 {
     uint64_t page = offset / FRAME_BYTES;
     uint32_t frame = chain_of(source, page);
     for (int probes = 0; frame < source.arena->capacity_frames && probes < INDEX_MAX_PROBES; probes++) {
         /* The first frame is nearly always the one, so its bytes can be on their way while the descriptor is. */
         if (!source.windows)
-            __builtin_prefetch(arena_frame(source.arena, frame) + offset % FRAME_BYTES);
+            cold_copy_expect(arena_frame(source.arena, frame) + offset % FRAME_BYTES, source.guesses ? length : 1);
         *seen = look_at(source, frame);
         if (holds(*seen, page))
             return frame;
@@ -138,22 +138,46 @@ FOR_EACH_MAPPING uint32_t find_frame(struct source source, uint64_t offset, stru
 enum { STRETCH_PAGES = 4096 };
 #define GUESS_IS_TRUSTED (UINT64_C(1) << 32)
 
+static _Atomic uint64_t *guess_for(struct reader_guesses *guesses, uint64_t page)
+{
+    return &guesses->stretches[page / STRETCH_PAGES % COUNT_OF(guesses->stretches)];
+}
+
+static uint64_t stretch_name(uint64_t page)
+{
+    return (page / STRETCH_PAGES + 1) << 33;
+}
+
+/* Returns NO_FRAME unless the guess was right. */
 FOR_EACH_MAPPING uint32_t guess_frame(struct source source, uint64_t offset, size_t length, struct sighting *seen)
 {
-    uint64_t page = offset / FRAME_BYTES, stretch = page / STRETCH_PAGES;
-    _Atomic uint64_t *entry = &source.guesses->stretches[stretch % COUNT_OF(source.guesses->stretches)];
-    uint64_t guess = atomic_load_explicit(entry, memory_order_relaxed), name = (stretch + 1) << 33;
+    uint64_t page = offset / FRAME_BYTES;
+    uint64_t guess = atomic_load_explicit(guess_for(source.guesses, page), memory_order_relaxed);
     uint32_t frame = (uint32_t)(page + guess);
-    if (guess >> 32 == (name | GUESS_IS_TRUSTED) >> 32 && frame < source.arena->capacity_frames) {
-        __builtin_prefetch(&source.arena->descriptors[frame]);
-        cold_copy_expect(arena_frame(source.arena, frame) + offset % FRAME_BYTES, length);
-        *seen = look_at(source, frame);
-        if (holds(*seen, page))
-            return frame;
-    }
-    frame = find_frame(source, offset, seen);
-    uint64_t learnt = frame == NO_FRAME ? 0 : name | (uint32_t)(frame - page);
-    atomic_store_explicit(entry, learnt && learnt == guess ? learnt | GUESS_IS_TRUSTED : learnt, memory_order_relaxed);
+    if (guess >> 32 != (stretch_name(page) | GUESS_IS_TRUSTED) >> 32 || frame >= source.arena->capacity_frames)
+        return NO_FRAME;
+    __builtin_prefetch(&source.arena->descriptors[frame]);
+    cold_copy_expect(arena_frame(source.arena, frame) + offset % FRAME_BYTES, length);
+    *seen = look_at(source, frame);
+    return holds(*seen, page) ? frame : NO_FRAME;
+}
+
+static void learn(struct reader_guesses *guesses, uint64_t page, uint32_t frame)
+{
+    _Atomic uint64_t *entry = guess_for(guesses, page);
+    uint64_t guess = frame == NO_FRAME ? 0 : stretch_name(page) | (uint32_t)(frame - page);
+    bool agrees = guess && guess == (atomic_load_explicit(entry, memory_order_relaxed) & ~GUESS_IS_TRUSTED);
+    atomic_store_explicit(entry, agrees ? guess | GUESS_IS_TRUSTED : guess, memory_order_relaxed);
+}
+
+FOR_EACH_MAPPING uint32_t locate(struct source source, uint64_t offset, size_t length, struct sighting *seen)
+{
+    uint32_t frame = source.guesses ? guess_frame(source, offset, length, seen) : NO_FRAME;
+    if (frame != NO_FRAME)
+        return frame;
+    frame = find_frame(source, offset, length, seen);
+    if (source.guesses)
+        learn(source.guesses, offset / FRAME_BYTES, frame);
     return frame;
 }
 
@@ -211,8 +235,7 @@ FOR_EACH_MAPPING size_t copy_run(struct source source, uint64_t offset, size_t l
     uint64_t page = offset / FRAME_BYTES, versions[READER_RUN_FRAMES];
     uint32_t within = offset % FRAME_BYTES, first_bytes = (uint32_t)MIN(length, FRAME_BYTES - within);
     struct sighting seen;
-    struct frame_run found = {
-        source.guesses ? guess_frame(source, offset, length, &seen) : find_frame(source, offset, &seen), 1};
+    struct frame_run found = {locate(source, offset, length, &seen), 1};
     *run = (struct frame_run){0};
     if (found.first == NO_FRAME) {
         if (!is_surely_zero(source, page))
@@ -251,7 +274,11 @@ __attribute__((nonnull)) size_t reader_copy_guessing(const struct arena *arena, 
                                                      uint64_t offset, size_t length, void *buffer,
                                                      struct frame_run *run)
 {
-    return copy_run((struct source){arena, NULL, guesses}, offset, length, buffer, run);
+    const struct source source = {arena, NULL, guesses};
+    /* Compiled apart, one whole page takes so few instructions that its wait for memory overlaps the last read's. */
+    if (length == FRAME_BYTES && offset % FRAME_BYTES == 0)
+        return copy_run(source, round_down(offset, FRAME_BYTES), FRAME_BYTES, buffer, run);
+    return copy_run(source, offset, length, buffer, run);
 }
 
 size_t reader_copy_through(const struct arena *arena, struct reader_windows *windows, uint64_t offset, size_t length,

@@ -8,6 +8,7 @@ faulty_calls = declare_dependency(link_args: '-Wl,--wrap=fdatasync,--wrap=preadv
 # test_NAME.c, and the highest folder that it uses.
 unit_tests = {
   'loop': base,
+  'cold_copy': cache,
   'disk_threads': [disk, declare_dependency(link_args: '-Wl,--wrap=memcpy')],
   'file': store_rig,
   'file_claim': store_rig,

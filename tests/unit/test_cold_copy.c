@@ -1,0 +1,34 @@
+#include "cache/cold_copy.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+enum { MARGIN_BYTES = 128, MOST_BYTES = COLD_LONG_BYTES + 300, ROOM_BYTES = MOST_BYTES + 2 * MARGIN_BYTES };
+
+static void copies_exactly_its_range_at_every_length(void **state)
+{
+    (void)state;
+    char from[ROOM_BYTES], to[ROOM_BYTES], expected[ROOM_BYTES];
+    unsigned seed = 1;
+    for (size_t at = 0; at < ROOM_BYTES; at++)
+        from[at] = (char)(rand_r(&seed) | 1);
+    for (size_t length = 0; length <= MOST_BYTES; length++) {
+        size_t source = (size_t)rand_r(&seed) % MARGIN_BYTES, target = (size_t)rand_r(&seed) % MARGIN_BYTES;
+        memset(to, 0, sizeof to);
+        memset(expected, 0, sizeof expected);
+        memcpy(expected + target, from + source, length);
+        cold_copy(to + target, from + source, length);
+        assert_int_equal(memcmp(to, expected, sizeof to), 0);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(copies_exactly_its_range_at_every_length)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
