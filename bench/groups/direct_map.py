@@ -23,7 +23,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
     server = bench.rig.serve(image, "--memory", f"{DISK_MIB + 64}M")
 
     def read(way: str, order: str, threads: int = 1, seconds: float = bench.runtime_seconds / 4) -> dict[str, float]:
-        source = server.name if way in MAPPINGS else twin
+        source = server.name if way in MAPPINGS else str(twin)
         output = run(WEIR.parent / "bench/library_reads", way, source, order, threads, str(seconds)).stdout
         return {key: float(value) for key, value in json.loads(output).items()}
 
