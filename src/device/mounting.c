@@ -1,8 +1,11 @@
 #include "device/mounting.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <libmount.h>
+#include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 /* No helper runs: umount.weir would only come back here. */
 static struct libmnt_context *new_context(const struct attachment *attachment)
@@ -74,9 +77,25 @@ static int unmount(const struct attachment *attachment, bool lazily)
     return error;
 }
 
-static bool is_covered(struct libmnt_table *table, struct libmnt_fs *mount)
+/*
+ * Unmounting goes by path, which a mount on any folder above can also lead astray. A file system that has shut down
+ * cannot be asked with stat, but it can be opened as a path.
+ */
+static bool is_covered(struct libmnt_fs *mount)
 {
-    return mnt_table_over_fs(table, mount, NULL) == 0;
+    int fd = open(mnt_fs_get_target(mount), O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0)
+        return true;
+    char path[48], facts[256] = "", own[32];
+    (void)snprintf(path, sizeof path, "/proc/self/fdinfo/%d", fd);
+    (void)snprintf(own, sizeof own, "\nmnt_id:\t%d\n", mnt_fs_get_id(mount));
+    int facts_fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (facts_fd >= 0) {
+        (void)!read(facts_fd, facts, sizeof facts - 1);
+        close(facts_fd);
+    }
+    close(fd);
+    return !strstr(facts, own);
 }
 
 int mounting_unmount(const struct attachment *attachment, bool force, struct failure *failure)
@@ -88,12 +107,12 @@ int mounting_unmount(const struct attachment *attachment, bool force, struct fai
     if (!table)
         return fail(failure, EIO, "the table of mounts cannot be read: %s", strerror(errno));
     struct libmnt_fs *mount = find_mount(table, attachment, path);
-    bool covered = mount && is_covered(table, mount);
+    bool covered = mount && is_covered(mount);
     mnt_unref_table(table);
     if (!mount)
         return 0;
     if (covered)
-        return fail(failure, EBUSY, "something else is mounted over %s; unmount that first", path);
+        return fail(failure, EBUSY, "something else is mounted over %s or a folder above it; unmount that first", path);
 
     int error = unmount(attachment, force);
     if (error == -EBUSY)
@@ -120,7 +139,7 @@ bool mounting_is_at(const struct attachment *attachment, const char *real_path)
 {
     struct libmnt_table *table = read_mounts();
     struct libmnt_fs *mount = table ? find_mount(table, attachment, real_path) : NULL;
-    bool found = mount && !is_covered(table, mount);
+    bool found = mount && !is_covered(mount);
     mnt_unref_table(table);
     return found;
 }

@@ -1,5 +1,6 @@
 """`weir mount`, `weir stop` of a mount, and the helpers for fstab."""
 
+import contextlib
 import hashlib
 import os
 import random
@@ -251,3 +252,18 @@ def test_the_fstab_helpers(rig):
         assert_nothing_left(rig, disk)
     mount_weir(image, f"ro,name={name}")
     assert disk.status()["read_only"]
+
+
+@pytest.mark.parametrize("options", [(), ("--force",)])
+def test_another_mount_at_the_same_path_is_left_alone(rig, options):
+    disk = mount(rig, "--size=16M")
+    with contextlib.ExitStack() as stack:
+        for place in disk.directory.parent, disk.directory:
+            place.mkdir(exist_ok=True)
+            run("mount", "-t", "tmpfs", "none", place)
+            stack.callback(run, "umount", place, status=None)
+        (disk.directory / "file").write_text("kept")
+        weir("stop", disk.name, *options, status=0 if options else 1)
+        assert (disk.directory / "file").read_text() == "kept"
+    weir("stop", disk.name)
+    assert_nothing_left(rig, disk)
