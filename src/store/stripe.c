@@ -192,7 +192,7 @@ static int settle(struct assembly *assembly, struct layout *layout, struct failu
         return 0;
     }
     if (!witness && assembly->request->must_exist)
-        return fail(failure, EMEDIUMTYPE, "%s is no member of a stripe; name the stores of one disk",
+        return fail(failure, ENOMEDIUM, "%s is no member of a stripe; name the stores of one disk",
                     assembly->members[0].name);
     struct label set = witness ? witness->label : (struct label){0};
     int error = witness ? resume(assembly, witness, failure) : create(assembly, &set, failure);

@@ -9,7 +9,7 @@ struct stripe_request {
     unsigned count;
     uint64_t stripe_bytes; /* 0: that of the labels, or the default */
     bool force;            /* a new member may hold a signature, which is erased */
-    bool must_exist;       /* stores without labels are refused */
+    bool must_exist;       /* stores without labels are refused, with -ENOMEDIUM */
     uint64_t patience_ns;  /* for each operation */
 };
 
