@@ -161,7 +161,7 @@ void journaling_release(struct journaling *journaling, bool may_hold_commit)
     if (is_over)
         clear_marks(journaling);
     if (journaling->is_held && is_over && journaling->is_default)
-        unlink(journaling->default_path);
+        source_remove(&journaling->source);
     if (journaling->is_held)
         source_release(&journaling->source, !journaling->is_recovered);
     free(journaling->default_path);

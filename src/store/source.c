@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static struct file_options file_options_of(const struct source *source)
@@ -86,12 +87,20 @@ int source_open(const struct source *source, struct loop *loop, struct store **s
     return source->kind->open(source, loop, store, failure);
 }
 
+void source_remove(const struct source *source)
+{
+    struct stat claimed, named;
+    if (fstat(source->fd, &claimed) == 0 && stat(source->options.text, &named) == 0 && claimed.st_dev == named.st_dev &&
+        claimed.st_ino == named.st_ino)
+        unlink(source->options.text);
+}
+
 void source_release(struct source *source, bool undo)
 {
     if (!source->kind)
         return;
     if (undo && source->created)
-        unlink(source->options.text);
+        source_remove(source);
     if (source->kind->release)
         source->kind->release(source);
     if (source->fd >= 0)

@@ -46,5 +46,8 @@ int source_claim(struct source *source, const struct source_options *options, st
  */
 int source_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure);
 
+/* Removes a claimed file's name, unless that has since passed to another file. */
+void source_remove(const struct source *source);
+
 /* `undo` also removes a file that source_claim created. */
 void source_release(struct source *source, bool undo);
