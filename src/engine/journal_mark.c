@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,7 +27,7 @@ const char *journal_identity_of_source(const struct source *source)
 }
 
 /* A note is a symbolic link, which is made and read in one step each. */
-static struct journal_name note_path(const struct source *store)
+static struct journal_name note_path(const char *store_name)
 {
     const char *own = secure_getenv("WEIR_RUN_DIR"), *state = secure_getenv("XDG_STATE_HOME");
     const char *home = secure_getenv("HOME"), *folder = "/var/lib", *rest = "/weir";
@@ -38,15 +39,36 @@ static struct journal_name note_path(const struct source *store)
         folder = home, rest = "/.local/state/weir";
     struct journal_name path;
     (void)snprintf(path.text, sizeof path.text, "%s%s/%016jx.journal-mark", folder, rest,
-                   (uintmax_t)journal_identity_of(journal_identity_of_source(store)));
+                   (uintmax_t)journal_identity_of(store_name));
     return path;
+}
+
+/* A block device has many names, and a note may have been left under any. Returns its length, or -1. */
+static ssize_t find_note(const struct source *store, struct journal_name *path, struct journal_name *journal)
+{
+    glob_t links = {0};
+    struct stat device, linked;
+    if (!fstat(store->fd, &device) && S_ISBLK(device.st_mode))
+        (void)glob("/dev/{disk/*,mapper}/*", GLOB_BRACE, NULL, &links); /* NOLINT(concurrency-mt-unsafe): no tilde */
+    const char *const own[] = {journal_identity_of_source(store), store->identity};
+    ssize_t length = -1;
+    for (size_t at = 0; at < COUNT_OF(own) + links.gl_pathc && length < 0; at++) {
+        const char *name = at < COUNT_OF(own) ? own[at] : links.gl_pathv[at - COUNT_OF(own)];
+        if (at >= COUNT_OF(own) &&
+            (stat(name, &linked) || !S_ISBLK(linked.st_mode) || linked.st_rdev != device.st_rdev))
+            continue;
+        *path = note_path(name);
+        length = readlink(path->text, journal->text, sizeof journal->text - 1);
+    }
+    globfree(&links);
+    return length;
 }
 
 bool journal_mark_read(const struct source *store, struct journal_name *journal)
 {
     ssize_t length = fgetxattr(store->fd, ATTRIBUTE, journal->text, sizeof journal->text - 1);
     if (length < 0)
-        length = readlink(note_path(store).text, journal->text, sizeof journal->text - 1);
+        length = find_note(store, &(struct journal_name){""}, journal);
     journal->text[MAX(length, 0)] = '\0';
     return length > 0;
 }
@@ -57,8 +79,12 @@ static int write_note(struct journal_name path, const char *journal)
         *slash = '\0';
         (void)mkdir(path.text, 0700);
     }
-    unlink(path.text);
-    if (symlink(journal, path.text))
+    /* A new worker finds the note of the last, and a commit may depend on it this very moment. */
+    char noted[PATH_MAX] = "";
+    bool stands = readlink(path.text, noted, sizeof noted - 1) > 0 && !strcmp(noted, journal);
+    if (!stands)
+        unlink(path.text);
+    if (!stands && symlink(journal, path.text))
         return -errno;
     *strrchr(path.text, '/') = '\0';
     int folder = open(path.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -73,7 +99,7 @@ int journal_mark_set(const struct source *store, const char *journal, struct fai
     if (source_is_path(store->options.text) && !fsetxattr(store->fd, ATTRIBUTE, journal, strlen(journal), 0) &&
         !fsync(store->fd))
         return 0;
-    struct journal_name path = note_path(store);
+    struct journal_name path = note_path(journal_identity_of_source(store));
     int error = write_note(path, journal);
     if (error)
         return fail(failure, EIO, "cannot note in %s that %s has a journal: %s; make that folder writable", path.text,
@@ -85,5 +111,7 @@ void journal_mark_clear(const struct source *store)
 {
     if (!fremovexattr(store->fd, ATTRIBUTE))
         (void)fsync(store->fd);
-    unlink(note_path(store).text);
+    struct journal_name path, journal;
+    while (find_note(store, &path, &journal) >= 0 && !unlink(path.text))
+        continue;
 }
