@@ -14,8 +14,11 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
-/* No signal that arrives in ordinary use may end the process while it holds unwritten data. Returns a signalfd. */
-static int take_signals(void)
+/*
+ * No signal that arrives in ordinary use may end the process while it holds unwritten data. Returns a signalfd for
+ * those in `watched`, which the caller blocks.
+ */
+static int take_signals(sigset_t *watched)
 {
     static const int ignored[] = {SIGPIPE, SIGXFSZ, SIGUSR1, SIGUSR2, SIGALRM};
     for (size_t at = 0; at < sizeof ignored / sizeof *ignored; at++)
@@ -23,18 +26,16 @@ static int take_signals(void)
 
     (void)signal(SIGCHLD, SIG_DFL); /* if it is ignored, a child leaves no status */
 
-    sigset_t watched;
-    sigemptyset(&watched);
-    sigaddset(&watched, SIGCHLD);
-    sigaddset(&watched, SIGTERM);
-    sigaddset(&watched, SIGINT);
-    sigaddset(&watched, SIGQUIT);
-    sigaddset(&watched, SIGXCPU);
+    sigemptyset(watched);
+    sigaddset(watched, SIGCHLD);
+    sigaddset(watched, SIGTERM);
+    sigaddset(watched, SIGINT);
+    sigaddset(watched, SIGQUIT);
+    sigaddset(watched, SIGXCPU);
     struct sigaction hangup;
     if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* not under nohup */
-        sigaddset(&watched, SIGHUP);
-    pthread_sigmask(SIG_BLOCK, &watched, NULL);
-    return signalfd(-1, &watched, SFD_NONBLOCK | SFD_CLOEXEC);
+        sigaddset(watched, SIGHUP);
+    return signalfd(-1, watched, SFD_NONBLOCK | SFD_CLOEXEC);
 }
 
 /* At the usual soft limit, NBD clients could take the descriptors that `weir stop` needs. */
@@ -76,12 +77,15 @@ static int serve_holdings(struct keeper_config *config, struct failure *failure)
 static int serve(const struct settings *settings, int *report_fd, struct failure *failure)
 {
     raise_descriptor_limit();
-    int signal_fd = take_signals();
+    sigset_t watched;
+    int signal_fd = take_signals(&watched);
     if (signal_fd < 0)
         return fail(failure, errno, "cannot watch for signals: %s", strerror(errno));
 
     struct holdings holdings;
     int error = holdings_take(&holdings, settings, failure);
+    /* Only now: a store may hold a recovery up for ever, and until here a death loses nothing. */
+    pthread_sigmask(SIG_BLOCK, &watched, NULL);
     if (!error) {
         struct ways ways = {0};
         struct deposits deposits;
