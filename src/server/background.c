@@ -91,6 +91,8 @@ void background_leave_folder(const struct holdings *holdings)
         return;
     for (unsigned i = 0; i < holdings->disk_count; i++) {
         const struct disk_settings *disk = holdings->disks[i].backing.settings;
+        if (disk->journal && !source_is_path(disk->journal))
+            return;
         for (unsigned store = 0; store < disk->store_count; store++)
             if (!source_is_path(disk->stores[store]))
                 return;
