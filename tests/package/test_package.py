@@ -1,7 +1,7 @@
 """Weir as a user gets it: from a clone of the last commit, by `make install` and by `make deb`.
 
-Each builds again, unoptimised, so `make test-package` runs these apart from the other tests. The clone is deleted before
-anything is tried, and nothing is installed on this machine.
+Each builds again, unoptimised, so `make test-package` runs these apart from the other tests. The clone is deleted
+before anything is tried, and nothing is installed on this machine.
 """
 
 import os
