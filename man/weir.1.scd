@@ -213,7 +213,8 @@ the same.
 	Let *--listen* reach beyond loopback with no authentication or encryption.
 
 *--config* _FILE_
-	For *weir serve*: the disks that this file describes. See *weir.conf*(5).
+	Serve the disks that this file describes; see *weir.conf*(5). For *weir
+	attach* and *weir mount* it must describe only one.
 
 # ENVIRONMENT
 

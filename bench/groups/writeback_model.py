@@ -23,8 +23,8 @@ def stream(server: Server) -> list[Figure]:
     rate, waits = clients.write_stream(server.connect(), STREAM_BYTES, 32 * KIB)
     return [
         Figure("32 KiB stream, share of the bandwidth", [rate / MODEL_BYTES_PER_SECOND], "", at_least(0.95)),
-        Figure("its writes, p99.9", [clients.percentile(waits, 0.999) * 1e3], "ms", at_most(20)),
-        Figure("its longest write", [max(waits) * 1e3], "ms", at_most(100)),
+        Figure("the stream's writes, p99.9", [clients.percentile(waits, 0.999) * 1e3], "ms", at_most(20)),
+        Figure("the stream's longest write", [max(waits) * 1e3], "ms", at_most(100)),
     ]
 
 
@@ -47,7 +47,7 @@ def reads(rig: Rig, cache: Cache, seconds: float) -> list[Figure]:
         rate = (flood.written_bytes - before_bytes) / (time.monotonic() - start)
     return [
         Figure("first sequential read, over the raw store's", [first / raw], "x", at_least(1.24)),
-        Figure("its share of the bandwidth", [first / MODEL_BYTES_PER_SECOND], "", at_least(0.85)),
+        Figure("first read, share of the bandwidth", [first / MODEL_BYTES_PER_SECOND], "", at_least(0.85)),
         Figure("p99 of uncached reads, flooded over idle", [busy / idle], "x", at_most(3)),
         Figure("the flood's share of the bandwidth", [rate / MODEL_BYTES_PER_SECOND], "", at_least(0.9)),
     ]

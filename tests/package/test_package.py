@@ -40,6 +40,9 @@ def installed(tmp_path_factory):
     source, prefix = clone(folder), folder / "prefix"
     run("meson", "setup", "build", "-Dbuildtype=plain", "-Dtests=disabled", f"--prefix={prefix}", cwd=source)
     run("make", "install", f"PREFIX={prefix}", cwd=source, timeout=BUILD_SECONDS)
+    run("make", "uninstall", cwd=source)
+    assert all(path.is_dir() for path in prefix.rglob("*"))
+    run("make", "install", f"PREFIX={prefix}", cwd=source)
     shutil.rmtree(source)
     return prefix
 
