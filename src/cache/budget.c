@@ -15,6 +15,7 @@ struct budget {
     uint64_t total_frames;
     int64_t free_frames; /* beyond every floor */
     uint32_t floor_frames, even_frames;
+    unsigned disk_count;
     LIST_HEAD(, account) accounts;
 };
 
@@ -25,6 +26,7 @@ struct budget *budget_create(uint64_t bytes, unsigned disk_count)
         return NULL;
     pthread_mutex_init(&budget->lock, NULL);
     budget->total_frames = divide_up(bytes, FRAME_BYTES);
+    budget->disk_count = disk_count;
     budget->even_frames = (uint32_t)(budget->total_frames / disk_count);
     budget->floor_frames = MIN(budget->even_frames, MAX(MIN_FLOOR_FRAMES, budget->even_frames / 8));
     budget->free_frames = (int64_t)(budget->total_frames - (uint64_t)budget->floor_frames * disk_count);
@@ -36,6 +38,18 @@ void budget_destroy(struct budget *budget)
     if (budget)
         pthread_mutex_destroy(&budget->lock);
     free(budget);
+}
+
+void budget_forget_disk(struct budget *budget)
+{
+    pthread_mutex_lock(&budget->lock);
+    budget->free_frames += budget->floor_frames;
+    if (--budget->disk_count)
+        budget->even_frames = (uint32_t)(budget->total_frames / budget->disk_count);
+    struct account *account;
+    LIST_FOREACH (account, &budget->accounts, link)
+        account->wake(account->context);
+    pthread_mutex_unlock(&budget->lock);
 }
 
 static void grant(struct account *account, uint32_t frames)

@@ -19,6 +19,9 @@ struct budget;
 struct budget *budget_create(uint64_t bytes, unsigned disk_count);
 void budget_destroy(struct budget *budget);
 
+/* A disk that has no account will never join again. Its floor is freed, and even shares grow. */
+void budget_forget_disk(struct budget *budget);
+
 /* One disk's part. Its owner sets the first three fields, may read `granted`, and calls from one thread at a time. */
 struct account {
     uint32_t most_frames;

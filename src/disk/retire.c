@@ -20,6 +20,7 @@ void disk_retire(struct disk *disk)
     }
     TAILQ_CONCAT(&ended, &disk->ended, progress.link);
     budget_leave(&disk->cache.account);
+    budget_forget_disk(disk->config.budget);
     disk_unlock(disk);
 
     for (struct disk_request *request; (request = request_pop(&ended));)

@@ -32,23 +32,34 @@ int engine_create(struct engine *engine, const struct settings *settings, struct
     return 0;
 }
 
-int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
-                    health_callback *health_changed, struct failure *failure)
+/* Returns NULL when out of memory. */
+static struct budget *find_pool(struct engine *engine, const struct memory_share *share)
 {
-    const struct memory_share *share = &backing->settings->share;
     struct budget **pool = &engine->pools[share->pool];
     if (!*pool)
         *pool = budget_create(share->pool_bytes, share->pool_disk_count);
-    if (!*pool)
+    return *pool;
+}
+
+int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
+                    health_callback *health_changed, struct failure *failure)
+{
+    struct budget *pool = find_pool(engine, &backing->settings->share);
+    if (!pool)
         return fail_out_of_memory(failure);
     struct home *home = &engine->homes[engine->home_count++];
-    *home = (struct home){.name = name, .backing = backing, .budget = *pool, .health_changed = health_changed};
+    *home = (struct home){.name = name, .backing = backing, .budget = pool, .health_changed = health_changed};
     return home_start(home, failure);
 }
 
-void engine_skip_disk(struct engine *engine, const char *name)
+int engine_skip_disk(struct engine *engine, const char *name, const struct memory_share *share, struct failure *failure)
 {
+    struct budget *pool = find_pool(engine, share);
+    if (!pool)
+        return fail_out_of_memory(failure);
+    budget_forget_disk(pool);
     engine->homes[engine->home_count++] = (struct home){.name = name};
+    return 0;
 }
 
 static void *run_loop(void *loop)

@@ -28,7 +28,8 @@ int engine_add_disk(struct engine *engine, const char *name, const struct backin
                     health_callback *health_changed, struct failure *failure);
 
 /* Keeps the place of a disk that is not to be opened. Its home has a name and no disk. */
-void engine_skip_disk(struct engine *engine, const char *name);
+int engine_skip_disk(struct engine *engine, const char *name, const struct memory_share *share,
+                     struct failure *failure);
 
 int engine_run(struct engine *engine, struct failure *failure);
 

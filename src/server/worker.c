@@ -36,7 +36,8 @@ static int open_engine(struct worker *worker, struct failure *failure)
     for (unsigned i = 0; i < holdings->disk_count && !error; i++) {
         const struct disk_holdings *held = &holdings->disks[i];
         if (!worker_serves(worker, i))
-            engine_skip_disk(&worker->engine, held->claim.name.text);
+            error =
+                engine_skip_disk(&worker->engine, held->claim.name.text, &holdings->settings->disks[i].share, failure);
         else
             error = engine_add_disk(&worker->engine, held->claim.name.text, &held->backing, log_health, failure);
     }

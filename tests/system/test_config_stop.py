@@ -72,6 +72,19 @@ def test_its_memory_is_freed(rig):
     assert shared_bytes() <= before - len(DATA)
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_all_of_its_share_goes_to_the_others(rig, restarts):
+    text = b"[weir]\nmemory = 4M\n[disk a]\nsize = 4M\n[disk b]\nsize = 4M\n"
+    server = rig.serve("--config", rig.image("weir.conf", text))
+    server.connect("a").pwrite(DATA[:MIB], 0)
+    weir("stop", "a")
+    if restarts:
+        weir("restart", "b")
+    disk = server.connect("b")
+    disk.pwrite(DATA, 0)
+    assert disk.pread(len(DATA), 0) == DATA
+
+
 def test_it_stays_gone_in_later_workers(rig):
     server, _ = serve(rig)
     weir("stop", "a")
