@@ -158,7 +158,7 @@ static int call_through(struct channels *channels, struct channel *channel, cons
         if (atomic_load(&channels->has_stopped))
             return -ESHUTDOWN;
         int error = channel->mailbox ? 0 : reconnect(channels, channel);
-        if (error ? error != -ECONNRESET : exchange(channel, call, &error))
+        if (channel->mailbox ? exchange(channel, call, &error) : error != -ECONNRESET)
             return error;
     }
     return -EIO;
