@@ -2,7 +2,7 @@
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all install demo test test-vm test-long bench lint format clean
+.PHONY: all install demo test test-vm test-ceph test-long bench lint format clean
 
 # $(call build,LISTS): installs the packages of these lists too, in one step, and builds.
 define build
@@ -57,15 +57,20 @@ test-compilers:
 	@scripts/install-packages build compilers
 	@scripts/test-compilers
 
+test-ceph:
+	$(call build,test ceph)
+	@scripts/build-rbd-module
+	@scripts/test-ceph
+
 bench:
-	@scripts/install-packages build bench
+	@scripts/install-packages build bench ceph
 	@scripts/configure build
-	@ninja -C build
-	@PYTHONPATH=tests/system /usr/bin/python3 -m bench $(ONLY) $(ROUNDS:%=--rounds=%) $(RUNTIME:%=--runtime=%)
+	@scripts/build-rbd-module
+	@PYTHONPATH=tests/system:tests/ceph /usr/bin/python3 -m bench $(ONLY) $(ROUNDS:%=--rounds=%) $(RUNTIME:%=--runtime=%)
 
 bench-report:
 	@scripts/install-packages bench
-	@PYTHONPATH=tests/system /usr/bin/python3 -m bench --report-only
+	@PYTHONPATH=tests/system:tests/ceph /usr/bin/python3 -m bench --report-only
 
 lint:
 	@scripts/install-packages build test lint

@@ -18,6 +18,13 @@ subdir('src')
 weir = executable('weir', cli_sources,
   c_args: strict_warnings + ['-DWEIR_VERSION="@0@"'.format(meson.project_version())],
   dependencies: cli_needs, install: true)
+# Defined here so that it lies beside the binary. has_header would go on saying no after librbd-dev is installed.
+if run_command(cc.cmd_array(), '-E', '-include', 'rbd/librbd.h', '-xc', '/dev/null', check: false).returncode() == 0
+  shared_library('weir-rbd', rbd_module_sources,
+    name_prefix: '', gnu_symbol_visibility: 'hidden', c_args: strict_warnings, override_options: ['b_lundef=false'],
+    dependencies: [base, cc.find_library('rbd'), cc.find_library('rados')], install: true,
+    install_dir: rbd_module_folder)
+endif
 subdir('bench')
 subdir('tests/model')
 subdir('man')

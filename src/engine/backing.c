@@ -17,6 +17,7 @@ static int claim_stores(struct backing *backing, struct failure *failure)
     for (; backing->claim_count < settings->store_count; backing->claim_count++) {
         struct source_options options = {
             .text = settings->stores[backing->claim_count],
+            .disk_name = settings->name,
             .read_only = settings->read_only,
             .create_bytes = settings->read_only ? 0 : settings->size_bytes,
         };

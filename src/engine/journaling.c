@@ -68,6 +68,7 @@ int journaling_claim(struct journaling *journaling, const struct disk_settings *
 
     const struct source_options options = {
         .text = text,
+        .disk_name = settings->name,
         .read_only = settings->read_only,
         .create_bytes = journaling_is_wanted(settings) ? journal_ample_bytes(memory_bytes) : 0,
     };

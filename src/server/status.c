@@ -51,7 +51,7 @@ static json_t *describe_store(const struct store *store, const struct device_sta
         {"errors", device->errors},
     };
     const char *health = device->error ? "failing" : "ok";
-    json_t *error = device->error ? json_text(strerror(-device->error)) : json_null();
+    json_t *error = device->error ? json_text(store_error_text(device->error)) : json_null();
     json_t *object = json_pack("{so ss ss so sf sf}", "name", json_text(store->name), "method", store->method, "health",
                                health, "error", error, "failing_seconds", seconds(device->failing_ns),
                                "latency_seconds", seconds(device->latency_ns));
@@ -124,12 +124,23 @@ static const char *state_name(const struct served_disk *served, const struct dis
     return is_failing(stats) ? "failing" : "serving";
 }
 
+/* The engine learns of a ruin only when it next uses the store. */
+static void note_ruin(const struct store *store, struct device_stats *device)
+{
+    if (store_ruin(store))
+        device->error = store_ruin(store);
+}
+
 json_t *status_describe(const struct served_disk *served)
 {
     const struct home *home = served->home;
     const struct disk_settings *settings = home->backing->settings;
     struct disk_stats stats;
     disk_get_stats(home->disk, &stats);
+    for (unsigned i = 0; i < home->store_count; i++)
+        note_ruin(home->stores[i], &stats.devices[i]);
+    if (stats.has_journal)
+        note_ruin(stats.journal_store, &stats.journal);
     const struct count counts[] = {
         {"worker_pid", (uint64_t)getpid()},
         {"keeper_pid", (uint64_t)served->worker->lifeline->ledger->keeper_pid},
@@ -189,6 +200,6 @@ struct failure status_explain_unwritten(const struct home *home, int error)
         (void)snprintf(zeroes, sizeof zeroes, " and %s of zeroes", units_format_size(stats.zeroing_bytes).text);
     struct failure clause;
     fail(&clause, -error, "%s of data%s could not be written to %.512s: %s", units_format_size(stats.dirty_bytes).text,
-         zeroes, store, strerror(-error));
+         zeroes, store, store_error_text(error));
     return clause;
 }

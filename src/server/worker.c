@@ -22,7 +22,10 @@ enum { HALT_PATIENCE_SECONDS = 10, FORCED_PATIENCE_SECONDS = 1 };
 
 static void log_health(const char *disk_name, const struct store *store, int error)
 {
-    if (error)
+    if (error && store_ruin(store))
+        log_line("%s has failed for good: %s; the disk \"%s\" keeps its data in memory until it is stopped by force",
+                 store->name, store_error_text(store_ruin(store)), disk_name);
+    else if (error)
         log_line("%s is failing: %s; the disk \"%s\" keeps its data in memory and tries again", store->name,
                  strerror(-error), disk_name);
     else

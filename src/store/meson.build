@@ -1,5 +1,9 @@
 store_needs = [base, dependency('liburing'), dependency('mount'), dependency('libnbd'), dependency('libxxhash'),
   dependency('blkid')]
+rbd_module_folder = get_option('prefix') / get_option('libdir') / 'weir'
+configure_file(output: 'rbd_paths.h', configuration: {'RBD_MODULE_FOLDER': '"@0@"'.format(rbd_module_folder)})
+rbd_module_sources = files('rbd_module/client.c', 'rbd_module/image.c', 'rbd_module/lock.c')
+
 store_library = static_library('store',
   files(
     'file.c',
@@ -19,6 +23,9 @@ store_library = static_library('store',
     'nbd_dialer.c',
     'nbd_fence.c',
     'nbd_link.c',
+    'rbd.c',
+    'rbd_claim.c',
+    'rbd_warden.c',
     'signature.c',
     'source.c',
     'stripe.c',

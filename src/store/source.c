@@ -3,6 +3,7 @@
 #include "base/macros.h"
 #include "store/file.h"
 #include "store/nbd.h"
+#include "store/rbd.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -60,7 +61,7 @@ static const struct source_kind file_kind = {.claim = claim_file, .open = open_f
 
 static const struct source_kind *kind_of(const char *text)
 {
-    static const struct source_kind *const remote_kinds[] = {&nbd_store_kind};
+    static const struct source_kind *const remote_kinds[] = {&nbd_store_kind, &rbd_store_kind};
     for (size_t i = 0; i < COUNT_OF(remote_kinds); i++)
         if (remote_kinds[i]->recognises(text))
             return remote_kinds[i];

@@ -11,7 +11,8 @@
 #include "store/store.h"
 
 struct source_options {
-    const char *text; /* outlives the source */
+    const char *text;      /* outlives the source */
+    const char *disk_name; /* optional, and outlives it too: what to tell others who want the store */
     bool read_only;
     uint64_t create_bytes; /* if not 0, a file that is missing is created */
 };

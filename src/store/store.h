@@ -13,8 +13,10 @@
  */
 #pragma once
 
+#include <errno.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/queue.h>
 #include <sys/uio.h>
 
@@ -71,6 +73,8 @@ struct store_ops {
      * again and again until it says so, and nothing is submitted before.
      */
     bool (*fence)(struct store *store);
+    /* Optional, for any thread: 0, or the error that every operation gets from now on. -ENOLCK is a lost lock. */
+    int (*ruin)(const struct store *store);
 };
 
 struct store {
@@ -91,6 +95,17 @@ static inline void store_submit(struct store *store, struct store_io *io)
 static inline bool store_fence(struct store *store)
 {
     return !store->ops->fence || store->ops->fence(store);
+}
+
+static inline int store_ruin(const struct store *store)
+{
+    return store->ops->ruin ? store->ops->ruin(store) : 0;
+}
+
+/* A store's error in words for a person. */
+static inline const char *store_error_text(int error)
+{
+    return error == -ENOLCK ? "Its lock was lost, so nothing more is written to it" : strerror(-error);
 }
 
 static inline void store_close(struct store *store)

@@ -1,0 +1,8 @@
+/* An image of a Ceph cluster as a store, named rbd:POOL/IMAGE. rbd_wire.h shows the parts. */
+#pragma once
+
+#include "store/source.h"
+
+extern const struct source_kind rbd_store_kind;
+
+int rbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure);

@@ -1,0 +1,218 @@
+/* The module's entry: holds the image, and performs the requests of one session after another. */
+#include "store/rbd_module/lock.h"
+#include "store/store.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { LOCK_CHECK_MS = 1000 };
+
+struct operation {
+    struct client *client;
+    uint32_t slot;
+    _Atomic uint64_t read_bytes; /* what librbd's answer must reach */
+};
+
+struct client {
+    struct image image;
+    int door_fd;
+    pthread_mutex_t mutex;
+    pthread_cond_t idle;
+    int session_fd;     /* changes only while nothing is in flight */
+    unsigned in_flight; /* under the mutex */
+    struct operation operations[RBD_SLOT_COUNT];
+};
+
+/* The session's buffer has room for a reply to every slot, so this does not hold up librbd's threads. */
+static void answer(struct operation *operation, int error)
+{
+    struct client *client = operation->client;
+    struct rbd_remote *remote = client->image.remote;
+    /* Blocklisted, or without the lock. A blocklisting expires, and librbd would then carry on. */
+    if (!remote->read_only && (error == -ESHUTDOWN || error == -EROFS))
+        remote->ruin = -ENOLCK;
+    struct rbd_reply reply = {operation->slot, remote->ruin ? remote->ruin : error};
+    pthread_mutex_lock(&client->mutex);
+    (void)send(client->session_fd, &reply, sizeof reply, MSG_NOSIGNAL);
+    if (--client->in_flight == 0)
+        pthread_cond_signal(&client->idle);
+    pthread_mutex_unlock(&client->mutex);
+}
+
+static void completed(rbd_completion_t completion, void *argument)
+{
+    struct operation *operation = argument;
+    ssize_t result = rbd_aio_get_return_value(completion);
+    rbd_aio_release(completion);
+    if (result >= 0 && (uint64_t)result < operation->read_bytes)
+        result = -EIO;
+    answer(operation, (int)MIN(result, 0));
+}
+
+static int start(const struct image *image, const struct rbd_request *request, rbd_completion_t completion)
+{
+    char *data = image->remote->slots + request->slot * RBD_SLOT_BYTES;
+    switch (request->op) {
+    case STORE_READ:
+        return rbd_aio_read(image->handle, request->offset, request->length, data, completion);
+    case STORE_WRITE:
+        return rbd_aio_write(image->handle, request->offset, request->length, data, completion);
+    case STORE_ZERO: /* a discard would skip what does not fill its granule */
+        return rbd_aio_write_zeroes(image->handle, request->offset, request->length, completion,
+                                    request->keep_allocated ? RBD_WRITE_ZEROES_FLAG_THICK_PROVISION : 0, 0);
+    case STORE_TRIM:
+        return rbd_aio_discard(image->handle, request->offset, request->length, completion);
+    case STORE_FLUSH:
+        return rbd_aio_flush(image->handle, completion);
+    default:
+        return -EOPNOTSUPP;
+    }
+}
+
+static void perform(struct client *client, const struct rbd_request *request)
+{
+    struct operation *operation = &client->operations[request->slot];
+    operation->read_bytes = request->op == STORE_READ ? request->length : 0;
+    pthread_mutex_lock(&client->mutex);
+    client->in_flight++;
+    pthread_mutex_unlock(&client->mutex);
+
+    rbd_completion_t completion;
+    int error = client->image.remote->ruin;
+    if (!error)
+        error = rbd_aio_create_completion(operation, completed, &completion);
+    if (!error) {
+        error = start(&client->image, request, completion);
+        if (error)
+            rbd_aio_release(completion);
+    }
+    if (error)
+        answer(operation, error);
+}
+
+/* The fence between two openers. Requests that were not yet read are dropped. */
+static void change_session(struct client *client, int next_fd)
+{
+    if (client->session_fd >= 0)
+        (void)shutdown(client->session_fd, SHUT_RDWR);
+    pthread_mutex_lock(&client->mutex);
+    while (client->in_flight)
+        pthread_cond_wait(&client->idle, &client->mutex);
+    if (client->session_fd >= 0)
+        close(client->session_fd);
+    client->session_fd = next_fd;
+    pthread_mutex_unlock(&client->mutex);
+    if (next_fd >= 0)
+        (void)send(next_fd, &(struct rbd_reply){0}, sizeof(struct rbd_reply), MSG_NOSIGNAL);
+}
+
+/* Returns false once the door is shut. */
+static bool answer_door(struct client *client)
+{
+    int fd = -1;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fd)];
+    struct msghdr message = {
+        .msg_iov = &(struct iovec){&(char){0}, 1},
+        .msg_iovlen = 1,
+        .msg_control = control,
+        .msg_controllen = sizeof control,
+    };
+    bool is_open = recvmsg(client->door_fd, &message, MSG_CMSG_CLOEXEC) > 0;
+    const struct cmsghdr *header = is_open ? CMSG_FIRSTHDR(&message) : NULL;
+    if (header)
+        memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    change_session(client, fd);
+    return is_open;
+}
+
+static void serve(struct client *client)
+{
+    for (uint32_t slot = 0; slot < RBD_SLOT_COUNT; slot++)
+        client->operations[slot] = (struct operation){.client = client, .slot = slot};
+    for (;;) {
+        struct pollfd watched[] = {{client->door_fd, POLLIN, 0}, {client->session_fd, POLLIN, 0}};
+        struct rbd_request request;
+        if (poll(watched, COUNT_OF(watched), -1) <= 0)
+            continue;
+        if (watched[0].revents) {
+            if (!answer_door(client))
+                return;
+        } else if (recv(client->session_fd, &request, sizeof request, 0) == sizeof request) {
+            perform(client, &request);
+        } else {
+            change_session(client, -1);
+        }
+    }
+}
+
+/* librbd tells nobody of a lock that was broken without a blocklisting, and cuts a write short at the image's end. */
+static void *guard(void *argument)
+{
+    struct client *client = argument;
+    struct rbd_remote *remote = client->image.remote;
+    struct pollfd door = {.fd = client->door_fd, .events = POLLRDHUP};
+    while (!remote->read_only && !remote->ruin && poll(&door, 1, LOCK_CHECK_MS) <= 0) {
+        uint64_t size_bytes;
+        if (lock_is_lost(&client->image))
+            remote->ruin = -ENOLCK;
+        else if (rbd_get_size(client->image.handle, &size_bytes) == 0 && size_bytes < remote->shape.size_bytes)
+            remote->ruin = -EMEDIUMTYPE;
+    }
+    return NULL;
+}
+
+static int claim(struct client *client)
+{
+    struct rbd_remote *remote = client->image.remote;
+    struct rbd_report report = {0};
+    report.error = image_open(&client->image, &remote->shape, &report.failure);
+    if (!report.error) {
+        report.error = lock_take(&client->image, &report.failure);
+        if (report.error)
+            image_close(&client->image);
+    }
+    remote->claimed = !report.error;
+    (void)send(client->door_fd, &report, sizeof report, MSG_NOSIGNAL);
+    return report.error;
+}
+
+/* After any failure but a ruin, the warden tries again. */
+static int take_over(struct client *client)
+{
+    struct rbd_remote *remote = client->image.remote;
+    struct rbd_shape shape;
+    struct failure unheard;
+    int error = image_open(&client->image, &shape, &unheard);
+    if (error)
+        return error;
+    bool is_same = shape.size_bytes >= remote->shape.size_bytes && !strcmp(shape.identity, remote->shape.identity);
+    error = is_same ? lock_inherit(&client->image) : -EMEDIUMTYPE;
+    if (error == -ENOLCK || error == -EMEDIUMTYPE)
+        remote->ruin = error;
+    if (error)
+        image_close(&client->image);
+    return error;
+}
+
+void RBD_MODULE_ENTRY(struct rbd_remote *remote, int door_fd)
+{
+    struct client client = {
+        .image.remote = remote,
+        .door_fd = door_fd,
+        .mutex = PTHREAD_MUTEX_INITIALIZER,
+        .idle = PTHREAD_COND_INITIALIZER,
+        .session_fd = -1,
+    };
+    pthread_t guard_thread;
+    if ((remote->claimed ? take_over(&client) : claim(&client)) || pthread_create(&guard_thread, NULL, guard, &client))
+        return;
+    serve(&client);
+    pthread_join(guard_thread, NULL);
+    lock_release(&client.image);
+    image_close(&client.image);
+}

@@ -1,0 +1,82 @@
+/*
+ * What the processes behind an RBD store share. Private to that store and its module.
+ *
+ *   claimer ----forks----> warden ----forks----> client: loads the module, holds the image's lock
+ *      |                                          ^   ^
+ *      +---------------- door --------------------+   |
+ *   each opener ------ session, slots ----------------+
+ *
+ * librados survives no fork and abandons no operation, and a claimer must do both. So it runs in the client alone,
+ * which lasts from claim to release: the lock is never let go between two openers.
+ *
+ * 1. The door is the source's descriptor. The first client sends a struct rbd_report through it. When it is shut, the
+ *    client lets go of the image, and both processes end.
+ * 2. An opener sends one end of a new socket, its session, through the door. The client hangs up on the previous
+ *    session, waits until all its operations have ended, and sends a greeting. Only then are the slots the opener's.
+ * 3. The warden replaces a client that dies. The new one blocklists the old before it greets anybody.
+ */
+#pragma once
+
+#include "base/failure.h"
+#include "base/macros.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+/* Changes with anything in this file, so that a module of another version is not found. */
+#define RBD_MODULE_ENTRY weir_rbd_client_1
+
+#define RBD_SLOT_BYTES (256 * KIB)
+
+enum {
+    RBD_LANE_SLOTS = 64, /* the bits of a word */
+    RBD_SLOT_COUNT = 2 * RBD_LANE_SLOTS,
+    RBD_PART_BYTES = 256,
+    RBD_ADDRESS_BYTES = 128,
+    RBD_PATIENCE_SECONDS = 10,
+};
+
+struct rbd_name {
+    char pool[RBD_PART_BYTES], space[RBD_PART_BYTES], image[RBD_PART_BYTES], snapshot[RBD_PART_BYTES];
+};
+
+struct rbd_shape {
+    uint64_t size_bytes;
+    char identity[5 * RBD_PART_BYTES];
+};
+
+struct rbd_report {
+    int error;
+    struct failure failure;
+};
+
+/* A source's `state`, in memory that all the processes share. */
+struct rbd_remote {
+    const char *text, *disk_name; /* the second may be NULL */
+    struct rbd_name name;
+    bool read_only;
+    int server_pid, warden_fd;
+
+    atomic_bool claimed;
+    struct rbd_shape shape;          /* constant once it is claimed */
+    char address[RBD_ADDRESS_BYTES]; /* of the client that last took the lock */
+    atomic_int ruin;                 /* once it is set, the answer to every operation */
+
+    char slots[RBD_SLOT_COUNT * RBD_SLOT_BYTES];
+};
+
+/* Its data starts in the slot, and runs on into the following ones. */
+struct rbd_request {
+    uint64_t offset, length;
+    uint32_t slot;
+    uint16_t op, keep_allocated;
+};
+
+/* The first of a session is the greeting, and means nothing else. */
+struct rbd_reply {
+    uint32_t slot;
+    int32_t error;
+};
+
+/* The module's one symbol: the whole life of a client. The process must end when it returns. */
+__attribute__((visibility("default"))) void RBD_MODULE_ENTRY(struct rbd_remote *remote, int door_fd);
