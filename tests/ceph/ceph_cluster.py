@@ -121,6 +121,9 @@ class Cluster:
         """Each has an `id`, a `locker` and an `address`."""
         return list(json.loads(self.tool("rbd", "lock", "ls", image, "--format=json")))
 
+    def is_watched(self, image: str) -> bool:
+        return bool(json.loads(self.tool("rbd", "status", image, "--format=json"))["watchers"])
+
     def blocklist(self) -> set[str]:
         return {line.split()[0] for line in self.tool("ceph", "osd", "blocklist", "ls").splitlines() if "/" in line}
 

@@ -113,6 +113,7 @@ def test_the_lock_keeps_others_out(rig, ceph):
     assert ceph.locks(image) == locks
     server.stop()
     assert same(ceph.export(image), model)
+    assert same(rig.serve(f"rbd:{image}", "--read-only").connect().pread(SIZE, 0), model)
 
 
 def test_another_writer_keeps_its_lock_until_the_user_blocklists_it(rig, ceph):
@@ -124,7 +125,7 @@ def test_another_writer_keeps_its_lock_until_the_user_blocklists_it(rig, ceph):
     assert writer.is_running() and ceph.locks(image) == [lock]
     writer.kill()
     ceph.tool(*message.split('"')[-2].split())
-    wait_until(lambda: "Watchers: none" in ceph.tool("rbd", "status", image), "the watch to end")
+    wait_until(lambda: not ceph.is_watched(image), "the watch to end")
     rig.serve(f"rbd:{image}").stop()
 
 
@@ -147,6 +148,25 @@ def test_a_broken_lock_stops_all_writing_for_good(rig, ceph, blocklists):
     weir("restart", server.name)
     assert LOST in weir("stop", server.name, status=1).stderr
     weir("stop", server.name, "--force")
+    assert same(ceph.export(image), model)
+
+
+def test_a_watch_that_lapses_is_no_lost_lock(rig, ceph):
+    """As after a long break in the network, when nobody else wanted the image."""
+    ceph.tool("ceph", "tell", "osd.0", "config", "set", "osd_client_watch_timeout", 6)
+    image = ceph.create(SIZE)
+    server = rig.serve(f"rbd:{image}")
+    (client,) = clients_of(server)
+    os.kill(client, signal.SIGSTOP)
+    wait_until(lambda: not ceph.is_watched(image), "the watch to lapse")
+    ceph.tool("ceph", "tell", "osd.0", "config", "unset", "osd_client_watch_timeout")
+    os.kill(client, signal.SIGCONT)
+    disk = server.connect()
+    model = scribble(disk, bytearray(SIZE), 14, 10)
+    disk.flush()
+    wait_until(lambda: ceph.is_watched(image), "the watch to return")
+    scribble(disk, model, 15, 10)
+    server.stop()
     assert same(ceph.export(image), model)
 
 
@@ -270,7 +290,7 @@ def test_what_cannot_be_opened_is_explained(ceph):
     assert "rbd feature enable" in refusal("rbd:" + ceph.create(SIZE, "--image-feature=layering"))
     assert "as client.nobody" in refusal(f"rbd:{image}", env={**os.environ, "CEPH_ARGS": "--name=client.nobody"})
     assert "No such file" in refusal(f"rbd:{image}", env={**os.environ, "CEPH_CONF": f"{ceph.conf}.missing"})
-    assert "leave --size out" in refusal(f"rbd:{image}", "--size", "1M")
+    assert "leave --size out" in weir("serve", f"rbd:{image}", "--size", "1M", status=2).stderr
     assert ceph.locks(image) == []
 
 

@@ -15,6 +15,19 @@
 
 enum { NOTE_BYTES = 512, PLACE_BYTES = 80, MOST_WATCHERS = 256, DECIMAL = 10 };
 
+/* An image that is open for reading answers only this call, with what it saw when it was opened. */
+static int recall_holder(struct image *image, char address[RBD_ADDRESS_BYTES])
+{
+    char texts[4][NOTE_BYTES];
+    size_t lengths[] = {NOTE_BYTES, NOTE_BYTES, NOTE_BYTES, NOTE_BYTES};
+    int exclusive;
+    ssize_t count = rbd_list_lockers(image->handle, &exclusive, texts[0], &lengths[0], texts[1], &lengths[1], texts[2],
+                                     &lengths[2], texts[3], &lengths[3]);
+    if (count > 0)
+        (void)snprintf(address, RBD_ADDRESS_BYTES, "%.*s", RBD_ADDRESS_BYTES - 1, texts[3]);
+    return (int)MIN(count, 0);
+}
+
 /* Leaves the address empty if nobody holds the lock. */
 static int find_holder(struct image *image, char address[RBD_ADDRESS_BYTES])
 {
@@ -22,6 +35,8 @@ static int find_holder(struct image *image, char address[RBD_ADDRESS_BYTES])
     char *owner;
     size_t count = 1;
     address[0] = '\0';
+    if (image->remote->read_only)
+        return recall_holder(image, address);
     int error = rbd_lock_get_owners(image->handle, &mode, &owner, &count);
     if (error || count == 0)
         return error == -ENOENT ? 0 : error;
