@@ -3,6 +3,7 @@
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all install demo test test-vm test-ceph test-long bench lint format clean
+.PHONY: uninstall deb test-package test-compilers bench-report
 
 # $(call build,LISTS): installs the packages of these lists too, in one step, and builds.
 define build
@@ -20,7 +21,6 @@ LIBDIR = lib
 install: all
 	@scripts/install build "$(PREFIX)" "$(LIBDIR)" "$(DESTDIR)"
 
-.PHONY: uninstall deb test-package test-compilers bench-report
 uninstall:
 	@ninja -C build uninstall
 

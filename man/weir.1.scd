@@ -223,6 +223,9 @@ the same.
 	else $XDG_RUNTIME_DIR/weir, else /tmp/weir-_UID_. Commands see only the
 	disks in their own run folder.
 
+*CEPH_CONF*, *CEPH_ARGS*
+	Ceph's configuration file and options, for *rbd:* stores.
+
 # EXIT STATUS
 
 0 when done, 1 when it failed, and 2 for wrong usage.

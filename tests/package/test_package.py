@@ -119,6 +119,12 @@ def test_the_manual_completion_and_units_are_in_place(prefix):
     assert f"ExecStart={'/usr' if prefix.name == 'usr' else prefix}/bin/weir serve" in units["weir@.service"]
 
 
-def test_the_program_needs_only_its_run_time_libraries(packages):
-    needs = run("dpkg-deb", "--field", packages["weir"], "Depends").stdout
-    assert "liburing" in needs and "-dev" not in needs and "librbd" not in needs
+def test_the_ceph_module_is_apart_and_where_the_program_looks(rig, packages):
+    needs = {name: run("dpkg-deb", "--field", file, "Depends").stdout for name, file in packages.items()}
+    assert [name for name in needs if "librbd" in needs[name]] == ["weir-ceph"]
+
+    root = rig.folder / "root"
+    weir = unpack(root, packages["weir"]) / "bin/weir"
+    assert not list(root.rglob("*.so"))
+    (module,) = unpack(root, packages["weir-ceph"]).rglob("*.so")
+    assert f"/{module.relative_to(root)}\0".encode() in weir.read_bytes()
