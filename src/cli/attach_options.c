@@ -103,7 +103,7 @@ static const struct device_option {
     struct flag flag;
     int (*parse)(struct device_settings *device, const char *text, struct failure *failure);
 } options[] = {
-    {{"via", "ROUTE", "auto (default), fuse, or kernel for a plain memory disk"}, parse_route},
+    {{"via", "ROUTE", "auto (default), ublk, fuse, or kernel (memory disks only)"}, parse_route},
     {{"fs", "TYPE", "ext4 (default) or xfs"}, parse_filesystem},
     {{"mkfs", NULL, "make a file system on a store that exists"}, allow_mkfs},
     {{"force", NULL, "let --mkfs erase a file system or partition table"}, allow_erasing},

@@ -88,6 +88,7 @@ static void remove_run_files(const struct run_folder *folder, const char *name)
 static int clear_up(const struct run_folder *folder, const struct attachment *attachment, bool force,
                     struct failure *failure)
 {
+    route_cut_off(attachment);
     struct failure cause;
     if (route_take_down(attachment, force, &cause) < 0)
         return fail(failure, EBUSY, "cannot clear up after \"%s\": %s", attachment->name.text, cause.text);

@@ -8,6 +8,7 @@ device_library = static_library('device',
     'program.c',
     'rights.c',
     'tuning.c',
+    'users.c',
   ),
   c_args: strict_warnings, dependencies: device_needs)
 device = declare_dependency(link_with: device_library, dependencies: device_needs)

@@ -53,6 +53,10 @@ void tuning_apply(const char *device, const struct tuning_limits *limits)
 {
     if (limits->request_bytes)
         write_number(device, REQUEST_LIMIT, limits->request_bytes / KIB);
+    if (limits->queue_depth) {
+        write_attribute(device, "queue/scheduler", &(struct attribute){"none"});
+        write_number(device, "queue/nr_requests", limits->queue_depth);
+    }
     if (limits->dirty_bytes) {
         write_number(device, "bdi/max_bytes", limits->dirty_bytes);
         write_number(device, STRICT_LIMIT, 1);

@@ -12,12 +12,13 @@ struct attribute tuning_read(const char *device, const char *name);
 /* 0 leaves one alone. */
 struct tuning_limits {
     uint64_t request_bytes;
+    unsigned queue_depth; /* of the driver's own queues, with no scheduler before them; it cannot be restored */
     uint64_t dirty_bytes; /* in the page cache above the device; it takes Linux 6.2 */
 };
 
 void tuning_apply(const char *device, const struct tuning_limits *limits);
 
-/* All that tuning_apply changes. A loop device would keep it for its next user. */
+/* What tuning_apply changes. A loop device would keep it for its next user. */
 struct tuning_state {
     struct attribute values[3];
 };

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static unsigned usable_cores(void)
+unsigned engine_count_cores(void)
 {
     cpu_set_t cores;
     if (sched_getaffinity(0, sizeof cores, &cores) < 0)
@@ -24,7 +24,7 @@ int engine_create(struct engine *engine, const struct settings *settings, struct
     if (!engine->pools || !engine->homes)
         return fail_out_of_memory(failure);
     engine->pool_room = settings->disk_count;
-    for (unsigned cores = usable_cores(); engine->loop_count < cores; engine->loop_count++) {
+    for (unsigned cores = engine_count_cores(); engine->loop_count < cores; engine->loop_count++) {
         int error = loop_create(&engine->loops[engine->loop_count]);
         if (error)
             return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));

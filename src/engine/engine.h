@@ -21,6 +21,9 @@ struct engine {
     unsigned loop_count, thread_count;
 };
 
+/* How many loops an engine has. */
+unsigned engine_count_cores(void);
+
 int engine_create(struct engine *engine, const struct settings *settings, struct failure *failure);
 
 /* The name and the backing outlive the engine. */

@@ -1,4 +1,4 @@
-server_needs = [engine, device, export_direct, export_fuse, export_nbd, export_vhost,
+server_needs = [engine, device, export_direct, export_fuse, export_nbd, export_ublk, export_vhost,
    dependency('jansson'), dependency('libsystemd')]
 server_library = static_library('server',
   files(
@@ -15,6 +15,7 @@ server_library = static_library('server',
     'route.c',
     'route_fuse.c',
     'route_kernel.c',
+    'route_ublk.c',
     'server.c',
     'stand_in.c',
     'status.c',

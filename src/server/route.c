@@ -7,6 +7,7 @@
 #include <string.h>
 
 static const struct route *const routes[] = {
+    &route_ublk,
     &route_fuse,
     &route_kernel,
 };
@@ -28,6 +29,13 @@ bool route_device_exists(const struct attachment *attachment)
 {
     const struct route *route = route_find(attachment->route);
     return route && route->exists(attachment);
+}
+
+void route_cut_off(const struct attachment *attachment)
+{
+    const struct route *route = route_find(attachment->route);
+    if (route && route->cut_off)
+        route->cut_off(attachment);
 }
 
 int route_take_down(const struct attachment *attachment, bool force, struct failure *failure)

@@ -18,13 +18,14 @@ struct route {
     /* Optional, first in every errand: closes the descriptors that would keep it waiting for a server that is gone. */
     void (*enter_errand)(struct way_in *way);
 
-    /* These two need only the record, and also run in `weir stop` after the server was killed. */
+    /* These need only the record, and also run in `weir stop` after the server was killed. */
+    void (*cut_off)(const struct attachment *attachment); /* optional; see route_cut_off */
     bool (*exists)(const struct attachment *attachment);
     /* A device that is in use is refused with -EBUSY and goes on working, unless `force`. */
     int (*remove)(const struct attachment *attachment, bool force, struct failure *failure);
 };
 
-extern const struct route route_fuse, route_kernel;
+extern const struct route route_ublk, route_fuse, route_kernel;
 
 /* In the order that `auto` tries them; NULL past the last. */
 const struct route *route_at(size_t index);
@@ -33,6 +34,9 @@ const struct route *route_at(size_t index);
 const struct route *route_find(const char *name);
 
 bool route_device_exists(const struct attachment *attachment);
+
+/* For a device whose server is gone for good: fails the requests that wait for one, as an unmount's would. */
+void route_cut_off(const struct attachment *attachment);
 
 /* Unmounts and removes the device. What is in use is refused and all stays as it was, unless `force`. */
 int route_take_down(const struct attachment *attachment, bool force, struct failure *failure);

@@ -1,0 +1,71 @@
+# shellcheck shell=bash
+# What every script of scenes/ starts with. ../payload is 4 MiB of random bytes, and mnt an empty folder.
+unset BASH_ENV
+PS4='+ $SECONDS '
+export WEIR_RUN_DIR=$PWD/run
+dmesg --clear
+
+weir() { "$WEIR" "$@"; }
+
+# key NAME KEY: the first value of that name in the disk's status.
+key() { weir status "$1" --format json | grep -oP "\"$2\": *\"?\K[^\",}]*" | sed -n 1p; }
+
+# refused PATTERN COMMAND...
+refused() {
+    local said
+    if said=$("${@:2}" 2>&1); then return 1; fi
+    [[ $said =~ $1 ]]
+}
+
+eventually() {
+    local deadline=$((SECONDS + 120))
+    until "$@"; do
+        ((SECONDS < deadline)) || return
+        sleep 0.1
+    done
+}
+
+has_ended() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
+
+kill_worker() {
+    local pid
+    pid=$(key "$1" worker_pid)
+    kill -KILL "$pid"
+    eventually has_ended "$pid"
+}
+
+# Both are frozen first, so that neither can react to the other's death.
+kill_server() {
+    local pid pids=("$(key "$1" keeper_pid)" "$(key "$1" worker_pid)")
+    kill -STOP "${pids[@]}"
+    kill -KILL "${pids[@]}"
+    for pid in "${pids[@]}"; do eventually has_ended "$pid"; done
+}
+
+await_progress() {
+    rm -f progress
+    eventually test -e progress
+}
+
+# survives_kills NAME COUNT: with the disk mounted on mnt.
+survives_kills() {
+    local load round
+    python3 -S "$HERE/load.py" mnt/blocks &
+    load=$!
+    for ((round = 0; round < $2; round++)); do
+        await_progress
+        if ((round % 3 == 2)); then weir restart "$1"; else kill_worker "$1"; fi
+    done
+    await_progress
+    touch enough
+    wait $load
+    test "$(key "$1" restarts)" = "$2"
+    cp ../payload mnt/last
+    weir stop "$1"
+    if dmesg | grep -E 'I/O error|EXT4-fs error'; then return 1; fi
+}
+
+nothing_is_left() {
+    test -z "$(ls -A /sys/class/ublk-char)$(compgen -G '/dev/ublk[bc]*')$(losetup)$(ls -A run)"
+    if mountpoint -q mnt || dmesg | grep -E 'WARNING:|BUG:|Oops'; then return 1; fi
+}
