@@ -12,5 +12,5 @@ struct command {
     int (*run)(int argc, char **argv, struct failure *failure);
 };
 
-extern const struct command command_attach, command_mount, command_recover, command_top;
+extern const struct command command_attach, command_bench, command_mount, command_recover, command_top;
 extern const struct command command_list, command_restart, command_serve, command_status, command_stop, command_sync;

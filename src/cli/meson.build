@@ -1,10 +1,19 @@
-cli_needs = [server, dependency('ncursesw'), dependency('smartcols')]
+cli_needs = [server, library, dependency('ncursesw'), dependency('smartcols')]
 cli_sources = files(
   'arguments.c',
   'attach.c',
   'attach_options.c',
   'attach_request.c',
   'attached.c',
+  'bench.c',
+  'bench/counters.c',
+  'bench/medium.c',
+  'bench/phases.c',
+  'bench/plan.c',
+  'bench/results_json.c',
+  'bench/results_table.c',
+  'bench/temporary.c',
+  'bench/trial.c',
   'client.c',
   'list.c',
   'main.c',

@@ -1,0 +1,171 @@
+#include "cli/bench/trial.h"
+
+#include "base/log.h"
+#include "cli/bench/temporary.h"
+#include "cli/client.h"
+#include "cli/report.h"
+#include "server/progress.h"
+#include "store/source.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define ERASE_LINE "\r\033[K"
+
+/* What else is known of the thing that a subject reaches. */
+struct owner {
+    pid_t server_pid;
+    char device[32]; /* by which the kernel can reach the same data */
+};
+
+static bool is_same_device(const char *path, const char *other_path)
+{
+    struct stat one, other;
+    return stat(path, &one) == 0 && stat(other_path, &other) == 0 && S_ISBLK(one.st_mode) &&
+           one.st_rdev == other.st_rdev;
+}
+
+/* A target given as a URI or a device may be one of the user's running disks. */
+static int find_owner(const struct subject *subject, const struct medium *medium, struct owner *owner,
+                      struct failure *failure)
+{
+    json_t *statuses;
+    int error = client_survey(&statuses, failure);
+    if (error)
+        return error;
+    owner->server_pid = medium->peer_pid;
+    for (size_t i = 0; i < json_array_size(statuses); i++) {
+        const json_t *status = json_array_get(statuses, i);
+        if (medium->peer_pid ? report_count(status, "keeper_pid") == (uint64_t)medium->peer_pid
+                             : is_same_device(subject->place, report_text(status, "device"))) {
+            owner->server_pid = (pid_t)report_count(status, "worker_pid");
+            (void)snprintf(owner->device, sizeof owner->device, "%s", report_text(status, "device"));
+        }
+    }
+    json_decref(statuses);
+    return 0;
+}
+
+static int measure_medium(const struct plan *plan, const struct subject *subject, const struct medium *medium,
+                          struct trial *trial)
+{
+    struct failure *failure = &trial->reason;
+    if (medium->size_bytes < DD_BLOCK_BYTES)
+        return fail(failure, ERANGE, "%.500s is smaller than one block of 64 KiB; name a larger one", subject->place);
+    struct owner owner = {.server_pid = subject->server_pid};
+    memcpy(owner.device, plan->device, sizeof owner.device);
+    int error = plan->target && !owner.server_pid ? find_owner(subject, medium, &owner, failure) : 0;
+    if (error)
+        return error;
+
+    /* Claimed as a store would be, it is refused if it is mounted or in use, and cannot become so meanwhile. */
+    const struct source_options options = {.text = subject->access == ACCESS_PATH ? subject->place : owner.device};
+    bool claims = plan->target && plan->writes && options.text[0];
+    struct source claim;
+    error = claims ? source_claim(&claim, &options, failure) : 0;
+    if (error)
+        return error;
+    trial->method = medium->method;
+    trial->state = TRIAL_FAILED;
+    error = phases_run(plan, medium, owner.server_pid, &trial->measurements, failure);
+    if (!error)
+        trial->state = TRIAL_MEASURED;
+    if (claims)
+        source_release(&claim, false);
+    return error;
+}
+
+static int measure(const struct plan *plan, const struct subject *subject, struct trial *trial)
+{
+    struct medium medium;
+    (void)signal(SIGPIPE, SIG_IGN);
+    (void)signal(SIGXFSZ, SIG_IGN);
+    int error = medium_open(&medium, plan, subject, &trial->reason);
+    if (!error)
+        error = measure_medium(plan, subject, &medium, trial);
+    medium_close(&medium);
+    return error;
+}
+
+static void draw_progress(const struct plan *plan, size_t subject_index, const struct trial *trial)
+{
+    unsigned phase = trial->measurements.current_phase;
+    size_t percent = 100 * (subject_index * PHASE_COUNT + phase) / (plan->subject_count * PHASE_COUNT);
+    (void)fprintf(stderr, ERASE_LINE "%2zu%% %s: %s", percent, plan->subjects[subject_index].name,
+                  trial->method ? phases[phase].title : "starting");
+}
+
+/* Returns the signal that interrupted it, or 0. */
+static int await_child(pid_t child, const sigset_t *signals, const struct plan *plan, size_t subject_index,
+                       struct trial *trial)
+{
+    const struct timespec interval = {.tv_nsec = PROGRESS_INTERVAL_NS};
+    int interruption = 0, status = 0;
+    bool drawn = false;
+    while (waitpid(child, &status, WNOHANG) == 0) {
+        if (progress_is_wanted()) {
+            draw_progress(plan, subject_index, trial);
+            drawn = true;
+        }
+        int number = sigtimedwait(signals, NULL, isatty(STDERR_FILENO) ? &interval : NULL);
+        if (number > 0 && number != SIGCHLD) {
+            interruption = number;
+            kill(child, SIGKILL);
+        }
+    }
+    if (drawn)
+        (void)fputs(ERASE_LINE, stderr);
+    if (WIFSIGNALED(status)) {
+        trial->state = TRIAL_FAILED;
+        fail(&trial->reason, EIO, "the measuring process died: %s", strsignal(WTERMSIG(status)));
+    }
+    return interruption;
+}
+
+static pid_t start_child(const struct plan *plan, const struct subject *subject, struct trial *trial)
+{
+    pid_t parent = getpid(), child = fork();
+    if (child == 0)
+        _exit(prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != parent || measure(plan, subject, trial) < 0);
+    if (child < 0)
+        fail(&trial->reason, errno, "cannot start a process: %s", strerror(errno));
+    return child;
+}
+
+static void hold_signals(sigset_t *held, sigset_t *before)
+{
+    static const int endings[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT};
+    (void)signal(SIGCHLD, SIG_DFL); /* if it is ignored, a child leaves no status */
+    sigemptyset(held);
+    sigaddset(held, SIGCHLD);
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        struct sigaction action;
+        if (sigaction(endings[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
+            sigaddset(held, endings[i]);
+    }
+    pthread_sigmask(SIG_BLOCK, held, before);
+}
+
+int trial_run(const struct plan *plan, size_t subject_index, struct trial *trial, struct failure *failure)
+{
+    sigset_t held, before;
+    hold_signals(&held, &before);
+    struct subject subject = plan->subjects[subject_index];
+    struct temporary temporary = {0};
+    bool needs_server =
+        !plan->target && (subject.access == ACCESS_CLIENT || subject.access == ACCESS_NBD || subject.route);
+    int error = needs_server ? temporary_start(&temporary, plan->size_bytes, &subject, &trial->reason) : 0;
+    pid_t child = error ? -1 : start_child(plan, &subject, trial);
+    int interruption = child > 0 ? await_child(child, &held, plan, subject_index, trial) : 0;
+    error = temporary_stop(&temporary, failure);
+    if (interruption && error)
+        log_line("%s", failure->text);
+    if (interruption)
+        (void)raise(interruption);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
+}
