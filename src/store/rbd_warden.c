@@ -41,8 +41,8 @@ static int run_module(struct rbd_remote *remote, struct failure *failure)
     const char *path = find_beside_program(beside) ? beside : RBD_MODULE_FOLDER "/" MODULE;
     if (access(path, F_OK) < 0)
         return fail(failure, ENOPKG,
-                    "cannot open %s: Weir's module for Ceph, %s, is missing; install librbd-dev, then build and "
-                    "install Weir afresh",
+                    "cannot open %s: Weir's module for Ceph, %s, is missing; install weir-ceph, or install "
+                    "librbd-dev and build Weir afresh",
                     remote->text, path);
     void *module = dlopen(path, RTLD_NOW);
     if (!module)

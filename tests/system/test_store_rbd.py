@@ -44,4 +44,4 @@ def test_a_missing_or_damaged_module_says_what_to_install(rig, monkeypatch):
     assert "install librbd1" in run(alone, "serve", "rbd:pool/disk", status=1).stderr
     if "missing.conf" in missing:
         pytest.skip("a module is installed on this machine")
-    assert "weir-rbd.so, is missing; install librbd-dev" in missing
+    assert "weir-rbd.so, is missing; install weir-ceph, or install librbd-dev" in missing
