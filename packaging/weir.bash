@@ -18,7 +18,7 @@ _weir_value() {
     --format) choices=(table json prometheus) ;;
     --fs) choices=(ext4 xfs) ;;
     --pageout) choices=(s3-fifo one-pass second-lap) ;;
-    --via) choices=(auto fuse kernel) ;;
+    --via) choices=(auto ublk fuse kernel) ;;
     esac
     case $2 in
     DIR) _filedir -d ;;
