@@ -65,7 +65,8 @@ survives_kills() {
     if dmesg | grep -E 'I/O error|EXT4-fs error'; then return 1; fi
 }
 
+# A log that has something to say is kept.
 nothing_is_left() {
-    test -z "$(ls -A /sys/class/ublk-char)$(compgen -G '/dev/ublk[bc]*')$(losetup)$(ls -A run)"
+    test -z "$(ls -A /sys/class/ublk-char)$(compgen -G '/dev/ublk[bc]*')$(losetup)$(ls -A -I '*.log' run)"
     if mountpoint -q mnt || dmesg | grep -E 'WARNING:|BUG:|Oops'; then return 1; fi
 }
