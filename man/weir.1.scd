@@ -134,6 +134,28 @@ the same.
 	Go on although the journal is lost, names another disk, or is older than
 	the store.
 
+## weir bench [TARGET] [options]
+
+Measures disks in the style of bonnie and dd, with CPU, context switches, page
+faults and TLB shootdowns. With no _TARGET_ it compares the ways to reach a
+temporary memory disk. A _TARGET_ is a running disk's name, an NBD URI, a file
+or a block device, and is only read unless you give *--write*.
+
+*--size* _SIZE_
+	How much of each disk to use. Default 256M.
+
+*--time* _TIME_
+	The time for each phase.
+
+*--only* _LIST_
+	The subjects to measure, such as direct,pread.
+
+*--write*
+	Also run the phases that *overwrite* the _TARGET_.
+
+*--format* _FORMAT_
+	Either *table* (default) or *json*.
+
 # DISK OPTIONS
 
 *--store* _STORE_

@@ -15,7 +15,10 @@ _weir_value() {
     local choices=()
     case $1 in
     --durability) choices=(safe through deferred) ;;
-    --format) choices=(table json prometheus) ;;
+    --format)
+        choices=(table json)
+        [[ ${words[1]} != status ]] || choices+=(prometheus)
+        ;;
     --fs) choices=(ext4 xfs) ;;
     --pageout) choices=(s3-fifo one-pass second-lap) ;;
     --via) choices=(auto ublk fuse kernel) ;;
