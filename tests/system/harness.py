@@ -236,7 +236,7 @@ class Rig(contextlib.ExitStack):
     @contextlib.contextmanager
     def _environment(self) -> Iterator[None]:
         # Sanitizers report to files, so that a worker or a daemon whose output nobody reads is heard too.
-        settings = {"WEIR_RUN_DIR": str(self.run_dir)}
+        settings = {"WEIR_RUN_DIR": str(self.run_dir), "WEIR": str(WEIR)}
         for name in "ASAN_OPTIONS", "UBSAN_OPTIONS", "TSAN_OPTIONS":
             settings[name] = f"{os.environ.get(name, '')}:log_path={self._logs}/sanitizer"
         with mock.patch.dict(os.environ, settings):

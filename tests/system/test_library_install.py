@@ -47,4 +47,9 @@ def test_the_libraries_export_the_header_and_never_print_or_exit(prefix):
     assert {name.partition("@@WEIR_")[0] for name in versioned} == declared and not versioned & declared
     assert symbols("--defined-only", static) == declared
     forbidden = {"exit", "_exit", "abort", "signal", "sigaction", "stdout", "stderr", "printf", "puts", "perror", "err"}
-    assert not symbols("--undefined-only", static) & forbidden
+    # A Ceph image's own processes end themselves, and nothing else may.
+    in_children = {"_exit", "signal"}
+    assert symbols("--undefined-only", static) & forbidden <= in_children
+    layers = "base", "store", "cache", "writeback", "disk", "engine", "library"
+    objects = [path for layer in layers for path in (WEIR.parent / "src" / layer).glob("*.a.p/*.o")]
+    assert {path.name for path in objects if symbols("--undefined-only", path) & in_children} == {"rbd_warden.c.o"}
