@@ -50,14 +50,16 @@ struct contents {
     char description[80];
 };
 
+/* Returns a descriptor, or a negative errno and no probe. */
 static int open_probe(const char *device, int flags, blkid_probe *probe)
 {
     int fd = open(device, flags | O_CLOEXEC);
     if (fd < 0)
-        return errno > 0 ? -errno : -EIO;
+        return -errno;
     *probe = blkid_new_probe();
     if (!*probe || blkid_probe_set_device(*probe, fd, 0, 0) < 0) {
         blkid_free_probe(*probe);
+        *probe = NULL;
         close(fd);
         return -EIO;
     }
@@ -90,7 +92,7 @@ static int examine(const char *device, struct contents *contents)
     enum { FOUND = 0, NOTHING = 1, AMBIVALENT = -2 };
     blkid_probe probe = NULL;
     int fd = open_probe(device, O_RDONLY, &probe);
-    if (fd < 0)
+    if (!probe)
         return fd;
     int result = blkid_do_safeprobe(probe);
     if (result == FOUND)
@@ -107,7 +109,7 @@ static int wipe(const char *device)
 {
     blkid_probe probe = NULL;
     int fd = open_probe(device, O_RDWR, &probe);
-    if (fd < 0)
+    if (!probe)
         return fd;
     int error = 0;
     while (!error && blkid_do_probe(probe) == 0)
