@@ -122,7 +122,8 @@ static void put_entry(char **at, const struct journal_segment *segment, uint32_t
     } else if (segment->kind == SEGMENT_RANGES) {
         put(at, segment->ranges[index].first_page, 8);
         put(at, segment->ranges[index].end_page, 8);
-        put(at, segment->ranges[index].kind, 8);
+        put(at, segment->ranges[index].kind, 4);
+        put(at, segment->ranges[index].spared_members, 4);
     } else {
         put(at, segment->witnesses[index].page, 8);
         for (int sector = 0; sector < SECTORS_PER_PAGE; sector++) {
@@ -142,8 +143,9 @@ static bool get_entry(const char **at, struct journal_segment *segment, uint32_t
         return page < disk_pages && sectors <= ALL_SECTORS;
     }
     if (segment->kind == SEGMENT_RANGES) {
-        uint64_t end_page = get(at, 8), kind = get(at, 8);
-        segment->ranges[index] = (struct journal_range){page, end_page, (enum range_kind)(kind % RANGE_KINDS)};
+        uint64_t end_page = get(at, 8), kind = get(at, 4), spared = get(at, 4);
+        segment->ranges[index] =
+            (struct journal_range){page, end_page, (enum range_kind)(kind % RANGE_KINDS), (uint32_t)spared};
         return page < end_page && end_page <= disk_pages && kind < RANGE_KINDS;
     }
     segment->witnesses[index].page = page;

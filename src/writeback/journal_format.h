@@ -57,6 +57,7 @@ enum segment_kind { SEGMENT_WITNESSES = 1, SEGMENT_RANGES, SEGMENT_PAGES };
 struct journal_range {
     uint64_t first_page, end_page;
     enum range_kind kind;
+    uint32_t spared_members; /* a bit for each store that has it already, and perhaps later writes over it */
 };
 
 struct journal_page {

@@ -77,7 +77,9 @@ static void gather_ranges(struct journal *journal, struct journal_segment *segme
         const struct range_record *record = ranges_record(ranges, ranges->slots[at]);
         if (record->epoch != journal->epoch.number || record->sequence < journal->next_range_sequence)
             continue;
-        segment->ranges[segment->count++] = (struct journal_range){record->first_page, record->end_page, record->kind};
+        /* A dead worker may have finished this epoch on some members; their pages are no longer here to follow it. */
+        segment->ranges[segment->count++] =
+            (struct journal_range){record->first_page, record->end_page, record->kind, (uint32_t)~record->members};
         journal->next_range_sequence = record->sequence + 1;
     }
 }

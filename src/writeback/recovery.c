@@ -140,6 +140,8 @@ static int replay_ranges(struct recovery *recovery)
         if (range->kind == RANGE_TRIM)
             continue;
         for (unsigned member = 0; member < layout->member_count && !error; member++) {
+            if (range->spared_members >> member & 1)
+                continue;
             struct span bytes = {layout_bytes_before(layout, member, range->first_page * FRAME_BYTES),
                                  layout_bytes_before(layout, member, range->end_page * FRAME_BYTES)};
             error = zero_member(recovery, recovery->config->stores[member], bytes, range->kind == RANGE_ZERO_ALLOCATED);

@@ -264,6 +264,27 @@ static void nothing_goes_in_place_until_the_journal_is_retired(void **state)
     stop(rig);
 }
 
+static void a_replayed_zero_spares_a_member_that_had_finished(void **state)
+{
+    struct rig *rig = *state;
+    struct disk_settings *disk = &rig->settings.disks[0];
+    disk->stores[0].size_bytes = 16 * PAGE;
+    disk->stores[1] = disk->stores[0];
+    disk->store_count = 2;
+    disk->stripe_bytes = PAGE;
+    start_deferred(rig);
+    perform(rig, DISK_ZERO, 0, 8 * PAGE);
+    perform(rig, DISK_WRITE, 0, 8 * PAGE);
+    break_store(rig, 1 << STORE_ZERO, DELAY_NS + 3 * MOMENT_NS);
+    machine_run_for(&rig->machine, DELAY_NS + MOMENT_NS);
+    assert_int_equal(stats_of(rig->host).dirty_bytes, 4 * PAGE);
+    machine_kill_worker(&rig->machine);
+    machine_run_for(&rig->machine, MOMENT_NS);
+    assert_true(deferred_is_committed(rig->host));
+    machine_cut_power(&rig->machine);
+    stop(rig);
+}
+
 static void a_worker_may_die_at_any_store_of_an_epoch(void **state)
 {
     struct rig *rig = *state;
@@ -368,6 +389,7 @@ int main(void)
         CASE(a_closed_epoch_keeps_its_own_bytes),
         CASE(each_step_is_durable_before_the_next),
         CASE(nothing_goes_in_place_until_the_journal_is_retired),
+        CASE(a_replayed_zero_spares_a_member_that_had_finished),
         CASE(a_worker_may_die_at_any_store_of_an_epoch),
         CASE(a_flood_of_commits_stays_within_twice_the_delay),
         CASE(the_rate_cap_does_not_stall_a_sync_between_epochs),
