@@ -71,7 +71,10 @@ static void world_open(struct world *world, bool read_only)
     struct disk_config disk = {
         .host = &world->host, .budget = world->budget, .arena_fd = world->arena_fd, .read_only = read_only};
     require(disk_open(&disk, &world->disk, &failure) == 0, failure.text);
-    struct nbd_server_config server = {&(struct nbd_export){"disk", world->disk}, 1, &world->loop, 1};
+    struct nbd_server_config server = {.exports = &(struct nbd_export){"disk", world->disk},
+                                       .export_count = 1,
+                                       .loops = &world->loop,
+                                       .loop_count = 1};
     require(nbd_server_create(&server, &world->server, &failure) == 0, failure.text);
 
     int ends[2];
