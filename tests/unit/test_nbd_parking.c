@@ -92,7 +92,7 @@ static int set_up(void **state)
     }
     assert_int_equal(loop_create(&world->loop), 0);
     const struct nbd_export exports[] = {{"0", world->disks[SLOW]}, {"1", world->disks[RAM]}};
-    return nbd_server_create(&(struct nbd_server_config){exports, DISK_COUNT, &world->loop, 1}, &world->server,
+    return nbd_server_create(&(struct nbd_server_config){exports, DISK_COUNT, &world->loop, 1, NULL}, &world->server,
                              &failure);
 }
 
