@@ -22,7 +22,7 @@ weir = executable('weir', cli_sources,
 if run_command(cc.cmd_array(), '-E', '-include', 'rbd/librbd.h', '-xc', '/dev/null', check: false).returncode() == 0
   shared_library('weir-rbd', rbd_module_sources,
     name_prefix: '', gnu_symbol_visibility: 'hidden', c_args: strict_warnings, override_options: ['b_lundef=false'],
-    dependencies: [base, cc.find_library('rbd'), cc.find_library('rados')], install: true,
+    dependencies: base, link_args: ['-lrbd', '-lrados'], install: true,
     install_dir: rbd_module_folder)
 endif
 subdir('bench')
