@@ -4,11 +4,6 @@
 #include <errno.h>
 #include <string.h>
 
-static bool is_all_zero(const void *bytes, uint32_t length)
-{
-    return !*(const char *)bytes && !memcmp(bytes, (const char *)bytes + 1, length - 1);
-}
-
 /* The sectors that the piece covers only in part, whose other bytes must be there first. */
 static uint8_t split_sectors(struct piece piece)
 {

@@ -281,11 +281,6 @@ static int check_room(const struct recovery *recovery)
     return 0;
 }
 
-static bool is_blank(const char *bytes, uint64_t length)
-{
-    return !length || (!*bytes && !memcmp(bytes, bytes + 1, length - 1));
-}
-
 static int recover(struct recovery *recovery)
 {
     const struct recovery_config *config = recovery->config;
@@ -294,7 +289,7 @@ static int recover(struct recovery *recovery)
         length ? run(recovery, config->journal, STORE_READ, (struct span){0, length}, recovery->segment_bytes) : 0;
     if (error)
         return error;
-    bool blank = recovery->report->was_blank = is_blank(recovery->segment_bytes, length);
+    bool blank = recovery->report->was_blank = is_all_zero(recovery->segment_bytes, length);
     bool is_committed = journal_decode_state(recovery->segment_bytes + JOURNAL_STATE_AT, &recovery->commit);
     error = blank ? 0 : check_header(recovery, is_committed);
     if (!error && (config->adopt || !blank) && !is_committed)
