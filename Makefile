@@ -2,7 +2,7 @@
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all install demo test test-vm test-ceph test-long bench lint format clean
+.PHONY: all install demo test test-vm test-ceph test-long test-mutants bench lint format clean
 .PHONY: uninstall deb test-package test-compilers bench-report
 
 # $(call build,LISTS): installs the packages of these lists too, in one step, and builds.
@@ -44,6 +44,10 @@ test-long:
 	@scripts/configure build
 	@ninja -C build tests/sim/simulator
 	@build/tests/sim/simulator --deferred --jobs $$(nproc) 1 $(SEEDS)
+
+test-mutants:
+	@scripts/install-packages build test
+	@scripts/test-mutants
 
 test-vm:
 	$(call build,test vm)

@@ -183,6 +183,10 @@ or a block device, and is only read unless you give *--write*.
 *--spill* _DIR_
 	Let a memory disk outgrow *--memory*, into an unnamed file in _DIR_.
 
+*--discard*
+	Let trims and zeroes make holes in an image file that was preallocated.
+	Without it, such a file keeps all its space.
+
 *--preload*
 	Read the store in at start, as far as it fits.
 

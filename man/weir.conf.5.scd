@@ -37,7 +37,7 @@ replaces the same key.
 
 One disk. NBD clients pick it by _NAME_.
 
-*store*, *size*, *wired*, *spill*, *preload*, *pageout*, *stripe*, *force*,
+*store*, *size*, *wired*, *spill*, *preload*, *pageout*, *stripe*, *force*, *discard*,
 *max-rate*, *durability*, *journal*, *delay*, *store-timeout*, *read-only*,
 *vhost-user*
 

@@ -21,6 +21,7 @@ static int claim_stores(struct backing *backing, struct failure *failure)
             .text = settings->stores[backing->claim_count],
             .disk_name = settings->name,
             .read_only = settings->read_only,
+            .discard = settings->discard,
             .create_bytes = settings->read_only ? 0 : settings->size_bytes,
         };
         int error = source_claim(&backing->sources[backing->claim_count], &options, failure);

@@ -216,6 +216,7 @@ const struct setting settings_table[] = {
     {"pageout", "POLICY", OF_DISK(pageout), parse_pageout, "s3-fifo (default), one-pass or second-lap"},
     {"stripe", "SIZE", OF_DISK(stripe_bytes), parse_stripe, "the interleave of several stores (their own, or 64K)"},
     {"force", NULL, OF_DISK(force), parse_switch, "let a new stripe erase a member's file system"},
+    {"discard", NULL, OF_DISK(discard), parse_switch, "let trims make holes in a preallocated image"},
     {"max-rate", "SIZE", OF_DISK(max_rate), parse_rate, "cap background writing, a second, for each store"},
     {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), through or deferred"},
     {"journal", "STORE", OF_DISK(journal), parse_any_path, "for deferred; default: STORE.weir-journal"},

@@ -28,6 +28,7 @@ struct disk_settings {
     bool forces_recovery, must_exist; /* not options: `weir recover` sets them */
     uint64_t delay_ns, store_timeout_ns;
     bool wired, read_only;
+    bool discard;
     char *spill_path;
     char *vhost_user_path;
     bool preload;

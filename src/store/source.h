@@ -14,6 +14,7 @@ struct source_options {
     const char *text;      /* outlives the source */
     const char *disk_name; /* optional, and outlives it too: what to tell others who want the store */
     bool read_only;
+    bool discard;          /* trims and zeroes may make holes in a file that was preallocated */
     uint64_t create_bytes; /* if not 0, a file that is missing is created */
 };
 
@@ -23,8 +24,9 @@ struct source {
     int fd; /* keeps other servers out until its last copy closes; no I/O goes through it */
     bool created;
     uint64_t size_bytes;
-    char *identity; /* the canonical path or URI: the same from any folder, and in any run */
-    void *state;    /* the kind's own */
+    uint32_t sector_bytes; /* the logical sector of a drive or an export; 0 for a store that has none, such as a file */
+    char *identity;        /* the canonical path or URI: the same from any folder, and in any run */
+    void *state;           /* the kind's own */
 };
 
 struct source_kind {
