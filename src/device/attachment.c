@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -11,6 +12,11 @@
 #include <unistd.h>
 
 #define RECORD_SUFFIX ".device"
+
+/* A server may outlive an upgrade, and so may the record of one that was killed. */
+enum { OLDEST_RECORD_BYTES = 6801 };
+_Static_assert(offsetof(struct attachment, options) + sizeof((struct attachment){0}.options) == OLDEST_RECORD_BYTES,
+               "the fields of the first release stay where they are");
 
 static int open_folder(const struct run_folder *folder)
 {
@@ -103,7 +109,8 @@ static bool load(int folder_fd, const char *file_name, struct attachment *record
     if (fd < 0)
         return false;
     struct flock lock = {.l_type = F_RDLCK};
-    bool loaded = read(fd, record, sizeof *record) == sizeof *record && fcntl(fd, F_OFD_GETLK, &lock) == 0;
+    *record = (struct attachment){0};
+    bool loaded = read(fd, record, sizeof *record) >= OLDEST_RECORD_BYTES && fcntl(fd, F_OFD_GETLK, &lock) == 0;
     close(fd);
     *abandoned = lock.l_type == F_UNLCK;
     return loaded && is_sound(record, file_name);

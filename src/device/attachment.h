@@ -18,6 +18,9 @@ struct attachment {
     char directory[PATH_MAX]; /* empty unless it is mounted */
     char filesystem[32];
     char options[MOUNT_OPTIONS_MAX + 64];
+
+    /* The first release's records end here. Add fields only below, and let 0 mean "not known". */
+    uint32_t fuse_connection; /* its number in fusectl */
 };
 
 struct attachment_file {

@@ -35,7 +35,10 @@ const struct route *route_find(const char *name);
 
 bool route_device_exists(const struct attachment *attachment);
 
-/* For a device whose server is gone for good: fails the requests that wait for one, as an unmount's would. */
+/*
+ * For a device whose server is gone or stuck for good: fails the requests that wait for it, and all later ones. This
+ * frees whoever waits for them, be it an unmount or a worker in memory reclaim.
+ */
 void route_cut_off(const struct attachment *attachment);
 
 /* Unmounts and removes the device. What is in use is refused and all stays as it was, unless `force`. */

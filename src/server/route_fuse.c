@@ -13,8 +13,13 @@ static int take_fuse(struct way_in *way, struct failure *failure)
     int error = loopdev_check(failure);
     if (error)
         return error;
-    way->held = malloc(sizeof(struct fuse_channel));
-    return way->held ? fuse_channel_open(way->held, failure) : fail_out_of_memory(failure);
+    struct fuse_channel *channel = way->held = malloc(sizeof *channel);
+    if (!channel)
+        return fail_out_of_memory(failure);
+    error = fuse_channel_open(channel, failure);
+    if (!error)
+        way->attachment->fuse_connection = channel->connection;
+    return error;
 }
 
 static int open_fuse(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
@@ -78,6 +83,20 @@ static void enter_errand(struct way_in *way)
     fuse_channel_leave(way->held);
 }
 
+/*
+ * The loop device holds the FUSE file open, and with it the connection's number. So if the device is still ours after
+ * the abort file was opened, that file belongs to our connection and not to a later one of the same number.
+ */
+static void cut_off_fuse(const struct attachment *attachment)
+{
+    int abort_fd = fuse_channel_open_abort(attachment->fuse_connection);
+    if (abort_fd < 0)
+        return;
+    if (loopdev_exists(attachment))
+        fuse_channel_abort(abort_fd);
+    close(abort_fd);
+}
+
 const struct route route_fuse = {
     .name = "fuse",
     .way = {.take = take_fuse,
@@ -88,6 +107,7 @@ const struct route route_fuse = {
             .close = close_fuse,
             .release = release_fuse},
     .enter_errand = enter_errand,
+    .cut_off = cut_off_fuse,
     .exists = loopdev_exists,
     .remove = loopdev_detach,
 };

@@ -47,8 +47,14 @@ static int mount_device(struct fuse_channel *channel)
         {"group_id", "0"},  {"allow_other", NULL}, {"default_permissions", NULL},
     };
     int fd = mount_nowhere("fuse", options, COUNT_OF(options));
-    channel->mount_fd = MAX(fd, -1);
-    return MIN(fd, 0);
+    if (fd < 0)
+        return fd;
+    channel->mount_fd = fd;
+    struct statx root;
+    if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, 0, &root) < 0)
+        return -errno;
+    channel->connection = root.stx_dev_minor;
+    return 0;
 }
 
 static int save_greeting(struct fuse_channel *channel)
@@ -124,30 +130,35 @@ void fuse_channel_leave(struct fuse_channel *channel)
     channel->device_fd = -1;
 }
 
-static void abort_connection(int mount_fd)
+int fuse_channel_open_abort(uint32_t connection)
 {
-    struct statx root;
-    if (statx(mount_fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, 0, &root) < 0)
-        return;
+    /* A mount of its own, because /sys/fs/fuse/connections is often not mounted. */
     int connections = mount_nowhere("fusectl", NULL, 0);
     if (connections < 0)
-        return;
+        return connections;
     char path[32];
-    (void)snprintf(path, sizeof path, "%u/abort", root.stx_dev_minor);
+    (void)snprintf(path, sizeof path, "%u/abort", connection);
     int fd = openat(connections, path, O_WRONLY | O_CLOEXEC);
-    if (fd >= 0) {
-        (void)!write(fd, "1", 1);
-        close(fd);
-    }
+    fd = fd < 0 ? -errno : fd;
     close(connections);
+    return fd;
+}
+
+void fuse_channel_abort(int abort_fd)
+{
+    (void)!write(abort_fd, "1", 1);
 }
 
 void fuse_channel_close(struct fuse_channel *channel)
 {
     fuse_channel_leave(channel);
-    if (channel->mount_fd >= 0) {
-        abort_connection(channel->mount_fd);
-        close(channel->mount_fd);
+    if (channel->mount_fd < 0)
+        return;
+    int abort_fd = fuse_channel_open_abort(channel->connection);
+    if (abort_fd >= 0) {
+        fuse_channel_abort(abort_fd);
+        close(abort_fd);
     }
+    close(channel->mount_fd);
     channel->mount_fd = -1;
 }
