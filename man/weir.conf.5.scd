@@ -37,7 +37,8 @@ replaces the same key.
 
 One disk. NBD clients pick it by _NAME_.
 
-*store*, *size*, *wired*, *spill*, *preload*, *pageout*, *stripe*, *force*, *discard*,
+*store*, *size*, *sector-size*,
+*wired*, *spill*, *preload*, *pageout*, *stripe*, *force*, *discard*,
 *max-rate*, *durability*, *journal*, *delay*, *store-timeout*, *read-only*,
 *vhost-user*
 

@@ -66,23 +66,21 @@ static struct stripe_request stripe_request_of(const struct backing *backing)
     };
 }
 
-static int assemble_stores(struct backing *backing, uint64_t *size_bytes, struct failure *failure)
+static int assemble_stores(struct backing *backing, struct layout *layout, struct failure *failure)
 {
     struct stripe_request request = stripe_request_of(backing);
     const struct source *marked = journal_mark_find(backing->sources, backing->claim_count, &(struct journal_name){""});
     request.must_exist |= marked != NULL;
-    struct layout layout;
     int error = check_sizes(backing, failure);
     if (!error)
-        error = stripe_assemble(&request, &layout, failure);
+        error = stripe_assemble(&request, layout, failure);
     if (error == -ENOMEDIUM && marked)
         return fail(failure, ENOMEDIUM,
                     "%s was not stopped cleanly, and these stores are no stripe; run \"weir recover\" on it first",
                     marked->options.text);
     if (error)
         return error;
-    *size_bytes = layout.size_bytes;
-    backing->stripe_bytes = layout.member_count > 1 ? layout.stripe_bytes : 0;
+    backing->stripe_bytes = layout->member_count > 1 ? layout->stripe_bytes : 0;
     return 0;
 }
 
@@ -149,17 +147,73 @@ static int recover(struct backing *backing, uint64_t memory_bytes, struct failur
     return error == -EINVAL ? -EIO : error;
 }
 
+static int examine_contents(struct backing *backing, const struct layout *layout, struct failure *failure)
+{
+    struct visit visits[LAYOUT_MAX_MEMBERS];
+    unsigned count = 0;
+    int error = 0;
+    for (; count < backing->claim_count && !error; count++)
+        error = visit_begin(&visits[count], &backing->sources[count], patience_ns_of(backing), failure);
+    if (!error)
+        error = signature_of_disk(visits, layout, is_journal, &backing->contents, failure);
+    for (unsigned i = 0; i < count; i++)
+        visit_end(&visits[i]);
+    return error;
+}
+
+/* A stripe is never used without Weir, so its members' sectors do not matter. */
+static uint32_t sector_of_store(const struct backing *backing)
+{
+    const struct source *source = &backing->sources[0];
+    bool is_usable = backing->claim_count == 1 && source->sector_bytes > SETTINGS_LEAST_SECTOR_BYTES &&
+                     source->sector_bytes <= SETTINGS_MOST_SECTOR_BYTES &&
+                     source->size_bytes % source->sector_bytes == 0;
+    return is_usable ? source->sector_bytes : SETTINGS_LEAST_SECTOR_BYTES;
+}
+
+/*
+ * The disk shows its store's sector, so that what is made on it also works on the bare store. But the store may hold
+ * something that was made for 512-byte sectors, as Weir once showed for every store. So the larger sector is shown only
+ * to contents that are known to work with it. The smaller one is the safe guess, as it allows every request.
+ */
+static uint32_t choose_sector(const struct backing *backing)
+{
+    const struct disk_settings *settings = backing->settings;
+    if (settings->sector_bytes)
+        return settings->sector_bytes;
+    uint32_t own_bytes = sector_of_store(backing);
+    return settings->is_erased || backing->contents.sector_bytes >= own_bytes ? own_bytes : SETTINGS_LEAST_SECTOR_BYTES;
+}
+
+/* This follows the journal's replay, which may change the contents. */
+static int find_contents_and_sector(struct backing *backing, const struct layout *layout, struct failure *failure)
+{
+    const struct disk_settings *settings = backing->settings;
+    if (settings->sector_bytes && layout->size_bytes % settings->sector_bytes != 0)
+        return fail(failure, EINVAL,
+                    "--sector-size: the disk's %" PRIu64 " bytes are no whole number of %" PRIu32
+                    "-byte sectors; change its size, or leave the option out",
+                    layout->size_bytes, settings->sector_bytes);
+    bool contents_matter = settings->is_mounted || sector_of_store(backing) > SETTINGS_LEAST_SECTOR_BYTES;
+    int error = settings->store_count > 0 && contents_matter ? examine_contents(backing, layout, failure) : 0;
+    backing->sector_bytes = choose_sector(backing);
+    return error;
+}
+
 int backing_take(struct backing *backing, const struct disk_settings *settings, uint64_t budget_bytes,
                  struct failure *failure)
 {
     *backing = (struct backing){.settings = settings, .arena_fd = -1};
-    uint64_t size_bytes = settings->size_bytes;
+    struct layout layout = {.size_bytes = settings->size_bytes};
     int error = claim_stores(backing, failure);
     if (!error && settings->store_count > 0)
-        error = assemble_stores(backing, &size_bytes, failure);
+        error = assemble_stores(backing, &layout, failure);
+    uint64_t size_bytes = layout.size_bytes;
     /* An epoch is a quarter of the memory at most, and holds each page once. */
     if (!error && settings->store_count > 0)
         error = recover(backing, MIN(budget_bytes, 4 * size_bytes), failure);
+    if (!error)
+        error = find_contents_and_sector(backing, &layout, failure);
     if (error)
         return error;
 

@@ -4,7 +4,7 @@
 #include "base/loop.h"
 #include "engine/journaling.h"
 #include "engine/settings.h"
-#include "store/source.h"
+#include "store/signature.h"
 
 struct backing {
     const struct disk_settings *settings;
@@ -15,6 +15,8 @@ struct backing {
     uint64_t stripe_bytes; /* 0 with fewer than two stores */
     unsigned claim_count;  /* after a failure, also the index of the store that was refused */
     struct journaling journaling;
+    struct signature contents; /* what the disk held at the start; looked at only if it is to be mounted */
+    uint32_t sector_bytes;     /* the logical sector to show: 512 to 4096. The disk takes any alignment regardless. */
 };
 
 /*

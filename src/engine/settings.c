@@ -77,9 +77,24 @@ static int check_size(const char *text, uint64_t bytes, uint64_t least, uint64_t
 
 static int parse_disk_size(void *field, const char *text, struct failure *failure)
 {
+    struct disk_settings *disk = CONTAINER_OF(field, struct disk_settings, size_bytes);
     uint64_t *bytes = field;
-    int error = units_parse_size(text, bytes, failure);
+    disk->size_is_share = strchr(text, '%') != NULL;
+    int error = disk->size_is_share ? units_parse_share(text, memory_limit_find().bytes, bytes, failure)
+                                    : units_parse_size(text, bytes, failure);
+    if (!error && disk->size_is_share)
+        *bytes = round_up(*bytes, SETTINGS_MOST_SECTOR_BYTES);
     return error ? error : check_size(text, *bytes, 1, DISK_MAX_BYTES, failure);
+}
+
+static int parse_sector(void *field, const char *text, struct failure *failure)
+{
+    uint64_t bytes;
+    if (units_parse_size(text, &bytes, failure) < 0 || bytes < SETTINGS_LEAST_SECTOR_BYTES ||
+        bytes > SETTINGS_MOST_SECTOR_BYTES || !powerof2(bytes))
+        return fail(failure, EINVAL, QUOTED " is not a sector size; choose 512, 1K, 2K or 4K", text);
+    *(uint32_t *)field = (uint32_t)bytes;
+    return 0;
 }
 
 static int parse_memory(void *field, const char *text, struct failure *failure)
@@ -208,14 +223,15 @@ static int parse_listen(void *field, const char *text, struct failure *failure)
 const struct setting settings_table[] = {
     {"store", "STORE", OF_DISK(stores), parse_store, "the same as the STORE argument"},
     {"name", "NAME", OF_DISK(name), parse_name, "default: the first free of weir0, weir1, ..."},
-    {"size", "SIZE", OF_DISK(size_bytes), parse_disk_size, "of a memory disk, or of a file to create"},
+    {"size", "SIZE", OF_DISK(size_bytes), parse_disk_size, "of a memory disk (2G or 10%), or of a file to create"},
+    {"sector-size", "SIZE", OF_DISK(sector_bytes), parse_sector, "512 to 4K; default: the store's, if its data allows"},
     {"memory", "SIZE", OF_SERVER(memory_bytes), parse_memory, "the most data to hold in RAM, such as 2G or 25%"},
     {"wired", NULL, OF_DISK(wired), parse_switch, "allocate and lock the memory now"},
     {"spill", "DIR", OF_DISK(spill_path), parse_any_path, "let a memory disk outgrow --memory, into this folder"},
     {"preload", NULL, OF_DISK(preload), parse_switch, "read the store in at start, as far as it fits"},
     {"pageout", "POLICY", OF_DISK(pageout), parse_pageout, "s3-fifo (default), one-pass or second-lap"},
     {"stripe", "SIZE", OF_DISK(stripe_bytes), parse_stripe, "the interleave of several stores (their own, or 64K)"},
-    {"force", NULL, OF_DISK(force), parse_switch, "let a new stripe erase a member's file system"},
+    {"force", NULL, OF_DISK(force), parse_switch, "let a new stripe erase what its members hold"},
     {"discard", NULL, OF_DISK(discard), parse_switch, "let trims make holes in a preallocated image"},
     {"max-rate", "SIZE", OF_DISK(max_rate), parse_rate, "cap background writing, a second, for each store"},
     {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), through or deferred"},

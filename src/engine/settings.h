@@ -21,6 +21,8 @@ struct disk_settings {
     unsigned store_count;
     uint64_t size_bytes;   /* of each store, or of a memory disk; 0: whatever the stores have */
     uint64_t stripe_bytes; /* 0: that of the labels, or the default */
+    uint32_t sector_bytes; /* 0: the store's own, if its contents allow */
+    bool size_is_share;    /* --size was a percentage of the memory limit */
     bool force;
     enum durability durability;
     enum pageout_policy pageout;
@@ -35,7 +37,11 @@ struct disk_settings {
     uint64_t max_rate; /* bytes a second; 0 is no cap */
 
     unsigned config_line;      /* of its heading; 0 without --config */
-    struct memory_share share; /* from settings_finish */
+
+    /* From settings_finish. */
+    struct memory_share share;
+    bool is_mounted; /* by `weir mount` */
+    bool is_erased;  /* by its --mkfs --force */
 };
 
 /* A plain memory disk has nowhere to write: it evicts nothing, parks nothing, and when full can only refuse a write. */
@@ -71,6 +77,7 @@ struct setting {
 };
 
 enum { SETTINGS_MAX = 64, SETTINGS_MAX_DISKS = 256 };
+enum { SETTINGS_LEAST_SECTOR_BYTES = 512, SETTINGS_MOST_SECTOR_BYTES = 4096 };
 
 /* Ends with an entry that has no name. */
 extern const struct setting settings_table[];

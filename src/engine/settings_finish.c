@@ -11,6 +11,8 @@ static int check_disk(const struct disk_settings *disk, struct failure *failure)
 {
     if (disk->store_count == 0 && disk->size_bytes == 0)
         return fail(failure, EINVAL, "nothing to serve; name a file or device, or give --size for a memory disk");
+    if (disk->store_count > 0 && disk->size_is_share)
+        return fail(failure, EINVAL, "--size: a percentage is for a memory disk; give a store's size such as 20G");
     if (disk->store_count < 2 && disk->stripe_bytes)
         return fail(failure, EINVAL, "--stripe needs two stores or more; name all the members, or leave it out");
     for (unsigned i = 0; i < disk->store_count; i++)
@@ -98,6 +100,14 @@ static int check_disk_among_others(const struct settings *settings, unsigned ind
     return error ? config_blame_disk(settings, disk, error, failure) : 0;
 }
 
+static void note_mounting(struct settings *settings)
+{
+    const struct device_settings *device = settings->device;
+    struct disk_settings *disk = &settings->disks[0];
+    disk->is_mounted = device && device->directory;
+    disk->is_erased = disk->is_mounted && device->mkfs && device->force;
+}
+
 int settings_finish(struct settings *settings, struct failure *failure)
 {
     int error = settings->config_path ? config_read(settings, failure) : 0;
@@ -105,5 +115,8 @@ int settings_finish(struct settings *settings, struct failure *failure)
         error = check_listen(settings, failure);
     for (unsigned i = 0; i < settings->disk_count && !error; i++)
         error = check_disk_among_others(settings, i, failure);
-    return error ? error : settings_plan_budget(settings, failure);
+    if (error)
+        return error;
+    note_mounting(settings);
+    return settings_plan_budget(settings, failure);
 }

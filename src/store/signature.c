@@ -1,80 +1,212 @@
-/* libblkid reads only descriptors, so it is shown a sparse copy of the store's two ends, where signatures are. */
+/*
+ * Formats are recognised at a disk's two ends. libblkid reads only descriptors, so it is shown a sparse copy of those.
+ * If both ends are blank, the rest is searched for data, at a cost that does not grow with the disk's size.
+ */
 #include "store/signature.h"
 
 #include "base/macros.h"
+#include "store/label.h"
+#include "store/signature_format.h"
 
-#include <blkid.h>
-#include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #define PAGE_BYTES (4 * KIB)
 #define END_BYTES (3 * MIB)
+#define SAMPLE_BYTES (256 * KIB)
 
-/* Reads both ends into the copy, or writes zeroes over them. */
-static int transfer_ends(struct visit *visit, enum store_op op, int copy_fd, struct failure *failure)
+/* These bound the search. A sample costs a seek, so that all of them take about half a second on a spinning drive. */
+enum { SAMPLE_COUNT = 32, MAX_EXTENT_QUERIES = 128 };
+
+struct examination {
+    struct visit *visits;
+    const struct layout *layout;
+    struct disk_copy copy;
+    char *buffer; /* of END_BYTES */
+    bool found_data;
+    struct failure *failure;
+};
+
+struct range {
+    uint64_t offset, length;
+};
+
+/* The head is empty if the tail is the whole disk. */
+static void find_ends(uint64_t size_bytes, struct range *head, struct range *tail)
 {
-    uint64_t size_bytes = visit->source->size_bytes;
-    uint64_t tail = round_up(size_bytes - MIN(size_bytes, END_BYTES), PAGE_BYTES);
-    const uint64_t ends[][2] = {{0, MIN(tail, END_BYTES)}, {tail, size_bytes - tail}};
-    char *buffer = aligned_alloc(PAGE_BYTES, END_BYTES);
-    if (!buffer)
-        return fail_out_of_memory(failure);
-    memset(buffer, 0, END_BYTES);
-    int error = 0;
-    for (size_t i = tail ? 0 : 1; i < COUNT_OF(ends) && !error; i++) {
-        uint64_t offset = ends[i][0];
-        uint64_t length = ends[i][1];
-        error = visit_run(visit, op, offset, length, buffer, failure);
-        if (!error && op == STORE_READ && pwrite(copy_fd, buffer, length, (off_t)offset) != (ssize_t)length)
-            error = fail_out_of_memory(failure);
+    uint64_t tail_offset = round_up(size_bytes - MIN(size_bytes, END_BYTES), PAGE_BYTES);
+    *head = (struct range){0, MIN(tail_offset, END_BYTES)};
+    *tail = (struct range){tail_offset, size_bytes - tail_offset};
+}
+
+static bool is_zero(const char *bytes, uint64_t length)
+{
+    return length == 0 || (bytes[0] == 0 && memcmp(bytes, bytes + 1, length - 1) == 0);
+}
+
+/* A label from an interrupted first start stands for no data (see stripe.c), so it is read as zeroes. */
+static void hide_incomplete_label(struct examination *examination, struct range range)
+{
+    uint64_t size_bytes = examination->copy.size_bytes;
+    uint64_t at = label_offset(size_bytes) - range.offset;
+    if (size_bytes < LABEL_BLOCK_BYTES || at >= range.length)
+        return;
+    struct label label;
+    if (label_decode((uint8_t *)examination->buffer + at, &label) == LABEL_VALID && !label.complete)
+        memset(examination->buffer + at, 0, LABEL_BYTES);
+}
+
+/* Reads a range of the disk into the buffer, and notes whether there is data in it. */
+static int read_range(struct examination *examination, struct range range)
+{
+    for (uint64_t done = 0; done < range.length;) {
+        struct place place = layout_locate(examination->layout, range.offset + done);
+        uint64_t length = MIN(range.length - done, place.run_bytes);
+        int error = visit_run(&examination->visits[place.member], STORE_READ, place.offset, length,
+                              examination->buffer + done, examination->failure);
+        if (error)
+            return error;
+        done += length;
     }
-    free(buffer);
+    hide_incomplete_label(examination, range);
+    examination->found_data |= !is_zero(examination->buffer, range.length);
+    return 0;
+}
+
+static int copy_range(struct examination *examination, struct range range)
+{
+    int error = read_range(examination, range);
+    if (!error && !is_zero(examination->buffer, range.length) &&
+        pwrite(examination->copy.fd, examination->buffer, range.length, (off_t)range.offset) != (ssize_t)range.length)
+        return fail_out_of_memory(examination->failure);
     return error;
 }
 
-static int probe_copy(int copy_fd, const char *name, struct signature *signature, struct failure *failure)
+static struct range sample_at(uint64_t offset, uint64_t size_bytes)
 {
-    blkid_probe probe = blkid_new_probe();
-    int outcome = -1;
-    if (probe && blkid_probe_set_device(probe, copy_fd, 0, 0) == 0) {
-        blkid_probe_set_superblocks_flags(probe, BLKID_SUBLKS_TYPE | BLKID_SUBLKS_BADCSUM);
-        blkid_probe_enable_partitions(probe, true);
-        outcome = blkid_do_fullprobe(probe);
-    }
-    const char *type = "";
-    if (outcome == 0 && blkid_probe_lookup_value(probe, "TYPE", &type, NULL) < 0)
-        (void)blkid_probe_lookup_value(probe, "PTTYPE", &type, NULL);
-    (void)snprintf(signature->type, sizeof signature->type, "%s", type);
-    blkid_free_probe(probe);
-    return outcome < 0 ? fail(failure, EIO, "cannot tell what %s holds: libblkid failed", name) : 0;
+    offset = round_down(offset, PAGE_BYTES);
+    return (struct range){offset, MIN(SAMPLE_BYTES, size_bytes - offset)};
 }
 
-static bool copy_is_journal(int copy_fd, journal_test *is_journal)
+static int copy_ends_and_clues(struct examination *examination)
 {
-    char block[PAGE_BYTES];
-    return pread(copy_fd, block, sizeof block, 0) == sizeof block && is_journal(block);
+    uint64_t size_bytes = examination->copy.size_bytes;
+    struct range head, tail;
+    find_ends(size_bytes, &head, &tail);
+    int error = copy_range(examination, head);
+    if (!error)
+        error = copy_range(examination, tail);
+    uint64_t clues[SIGNATURE_MAX_CLUES];
+    unsigned clue_count = signature_list_clues(&examination->copy, clues);
+    for (unsigned i = 0; i < clue_count && !error; i++)
+        if (clues[i] < size_bytes)
+            error = copy_range(examination, sample_at(clues[i], size_bytes));
+    return error;
+}
+
+/*
+ * Samples each extent of a member that the store does not know to be zero. Sets *all_seen if that left nothing unread,
+ * as in a sparse file. A store that cannot tell its extents is no error.
+ */
+static int follow_extents(struct examination *examination, unsigned member, bool *all_seen)
+{
+    struct visit *visit = &examination->visits[member];
+    uint64_t member_bytes = examination->layout->member_bytes[member], offset = 0;
+    unsigned samples_left = divide_up(SAMPLE_COUNT, examination->layout->member_count);
+    for (unsigned query = 0; query < MAX_EXTENT_QUERIES && offset < member_bytes && samples_left > 0; query++) {
+        struct store_job job = {.store = visit->store,
+                                .io = {.op = STORE_EXTENT, .offset = offset, .length = member_bytes - offset}};
+        int error = store_run_jobs(&visit->driver, &job, 1);
+        if (error && !visit->store)
+            return fail(examination->failure, EIO, "cannot read %s: %s; mend the store and try again",
+                        visit->source->options.text, store_error_text(error));
+        if (error)
+            break;
+        uint64_t end = offset + job.io.extent.length;
+        if (!(job.io.extent.flags & EXTENT_ZERO)) {
+            uint64_t disk_offset = layout_disk_offset(examination->layout, member, offset);
+            struct range sample = sample_at(disk_offset, examination->copy.size_bytes);
+            error = read_range(examination, sample);
+            if (error || examination->found_data)
+                return error;
+            samples_left--;
+            *all_seen &= end <= layout_bytes_before(examination->layout, member, sample.offset + sample.length);
+        }
+        offset = end;
+    }
+    *all_seen &= offset >= member_bytes;
+    return 0;
+}
+
+static int search_for_data(struct examination *examination)
+{
+    bool all_seen = true;
+    int error = 0;
+    for (unsigned i = 0; i < examination->layout->member_count && !error && !examination->found_data; i++)
+        error = follow_extents(examination, i, &all_seen);
+    uint64_t size_bytes = examination->copy.size_bytes;
+    for (unsigned i = 1; i < SAMPLE_COUNT && !all_seen && !error && !examination->found_data; i++)
+        error = read_range(examination, sample_at(size_bytes / SAMPLE_COUNT * i, size_bytes));
+    return error;
+}
+
+static int examine(struct examination *examination, journal_test *is_journal, struct signature *signature)
+{
+    int error = copy_ends_and_clues(examination);
+    if (!error && !examination->found_data)
+        error = search_for_data(examination);
+    if (error)
+        return error;
+    if (!examination->found_data)
+        *signature = (struct signature){SIGNATURE_BLANK, "", "nothing", SIGNATURE_MOST_SECTOR_BYTES};
+    else if (signature_name_format(&examination->copy, is_journal, signature) < 0)
+        return fail(examination->failure, EIO, "cannot tell what %s holds: libblkid failed",
+                    examination->visits->source->options.text);
+    return 0;
+}
+
+int signature_of_disk(struct visit *visits, const struct layout *layout, journal_test *is_journal,
+                      struct signature *signature, struct failure *failure)
+{
+    struct examination examination = {
+        .visits = visits,
+        .layout = layout,
+        .buffer = aligned_alloc(PAGE_BYTES, END_BYTES),
+        .copy = {memfd_create("signatures", MFD_CLOEXEC), layout->size_bytes},
+        .failure = failure,
+    };
+    int error;
+    if (!examination.buffer)
+        error = fail_out_of_memory(failure);
+    else if (examination.copy.fd < 0 || ftruncate(examination.copy.fd, (off_t)layout->size_bytes) < 0)
+        error = fail(failure, EIO, "cannot tell what %s holds: %s", visits->source->options.text, strerror(errno));
+    else
+        error = examine(&examination, is_journal, signature);
+    if (examination.copy.fd >= 0)
+        close(examination.copy.fd);
+    free(examination.buffer);
+    return error;
 }
 
 int signature_find(struct visit *visit, journal_test *is_journal, struct signature *signature, struct failure *failure)
 {
-    const char *name = visit->source->options.text;
-    int copy_fd = memfd_create("signatures", MFD_CLOEXEC);
-    if (copy_fd < 0)
-        return fail(failure, EIO, "cannot tell what %s holds: %s", name, strerror(errno));
-    int error = transfer_ends(visit, STORE_READ, copy_fd, failure);
-    if (!error && copy_is_journal(copy_fd, is_journal))
-        *signature = (struct signature){"a Weir journal"};
-    else if (!error)
-        error = probe_copy(copy_fd, name, signature, failure);
-    close(copy_fd);
-    return error;
+    struct layout layout;
+    layout_init(&layout, &visit->source->size_bytes, 1, 0);
+    return signature_of_disk(visit, &layout, is_journal, signature, failure);
 }
 
 int signature_erase(struct visit *visit, struct failure *failure)
 {
-    return transfer_ends(visit, STORE_WRITE, -1, failure);
+    char *zeroes = aligned_alloc(PAGE_BYTES, END_BYTES);
+    if (!zeroes)
+        return fail_out_of_memory(failure);
+    memset(zeroes, 0, END_BYTES);
+    struct range head, tail;
+    find_ends(visit->source->size_bytes, &head, &tail);
+    int error = head.length ? visit_run(visit, STORE_WRITE, head.offset, head.length, zeroes, failure) : 0;
+    if (!error)
+        error = visit_run(visit, STORE_WRITE, tail.offset, tail.length, zeroes, failure);
+    free(zeroes);
+    return error;
 }

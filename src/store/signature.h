@@ -1,16 +1,37 @@
-/* File systems, partition tables and whatever else libblkid knows, on a store of any kind and of 4 KiB or more. */
+/*
+ * What a store holds: nothing, a format that has a name, or unknown data. Whatever is not blank is somebody's data.
+ * docs/config.md says how far the search for data goes.
+ */
 #pragma once
 
+#include "store/layout.h"
 #include "store/visit.h"
 
-struct signature {
-    char type[32]; /* as blkid names it, or "a Weir journal"; empty for none */
+enum signature_kind {
+    SIGNATURE_BLANK,
+    SIGNATURE_FILESYSTEM,
+    SIGNATURE_PARTITIONS,
+    SIGNATURE_OTHER, /* a named format that is none of the others: LUKS, swap, an archive */
+    SIGNATURE_IMAGE, /* a virtual machine's disk in a format other than raw */
+    SIGNATURE_UNKNOWN,
 };
 
-/* Whether a store's first 4 KiB are those of a Weir journal, which libblkid does not know. */
+struct signature {
+    enum signature_kind kind;
+    char type[32];         /* the format's name, such as "ext4" or "qcow2"; empty if there is none */
+    char description[80];  /* completes "the store holds ...": "a file system (ext4)" */
+    uint32_t sector_bytes; /* the largest sector with which the contents are known to work; 512 in doubt */
+};
+
+/* Whether a store's first 4 KiB are those of a Weir journal, whose format belongs to a higher layer. */
 typedef bool journal_test(const void *first_block);
 
+/* Examines the disk that `layout` makes of the visited stores, one for each member. */
+int signature_of_disk(struct visit *visits, const struct layout *layout, journal_test *is_journal,
+                      struct signature *signature, struct failure *failure);
+
+/* Examines one whole store. */
 int signature_find(struct visit *visit, journal_test *is_journal, struct signature *signature, struct failure *failure);
 
-/* Zeroes every place where signature_find looks. It does not flush. */
+/* Zeroes both ends of the store, which is where formats are recognised. It does not flush. */
 int signature_erase(struct visit *visit, struct failure *failure);
