@@ -14,6 +14,7 @@
 #include "store/file.h"
 
 #include "base/macros.h"
+#include "store/file_fence.h"
 #include "store/file_pool.h"
 #include "store/file_ring.h"
 #include "store/setbacks.h"
@@ -117,12 +118,18 @@ static void file_close(struct store *store)
     free(file);
 }
 
-static bool file_fence(struct store *store)
+static int file_fence(struct store *store)
 {
-    return file_target_fence(&CONTAINER_OF(store, struct file_store, store)->target);
+    return file_fence_try(&CONTAINER_OF(store, struct file_store, store)->target);
 }
 
-static const struct store_ops file_ops = {.submit = file_submit, .close = file_close, .fence = file_fence};
+static int file_ruin(const struct store *store)
+{
+    return file_target_ruin(&CONTAINER_OF(store, const struct file_store, store)->target);
+}
+
+static const struct store_ops file_ops = {
+    .submit = file_submit, .close = file_close, .fence = file_fence, .ruin = file_ruin};
 
 static const char *method_of(const struct file_store *file)
 {

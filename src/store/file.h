@@ -5,11 +5,16 @@
 #include "base/loop.h"
 #include "store/store.h"
 
-/* Shared by the processes that open one claimed store in turn. Zeroed at first, but for the id. */
+/* Shared by the processes that open one claimed store in turn. */
 struct file_memo {
-    uint32_t server_id; /* no other server has it */
-    /* What the first found by trial I/O, which the others must not repeat: the store may be hanging by then. */
-    bool known, can_punch, may_block;
+    /* Set when the store is claimed. */
+    uint32_t server_id;   /* no other server has it */
+    uint64_t size_bytes;  /* the store keeps this size even if the file grows; 0 takes the file's length */
+    bool needs_name;      /* flushes fail once the file has been deleted */
+    bool keeps_allocated; /* the file was preallocated, and gets no holes */
+
+    /* What the first opener found by trial I/O, which the others must not repeat: the store may hang by then. */
+    bool known, zeroes_cheaply, may_block;
     uint32_t direct_alignment;
 };
 

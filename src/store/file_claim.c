@@ -1,7 +1,8 @@
-/* Takes a file or a device for one server. flock(2) is left free, for fencing a dead worker's I/O. */
+/* Takes a file or a device for one server. The locks that file_fence.c uses are left free. */
 #include "store/file.h"
 
 #include "base/units.h"
+#include "store/file_fence.h"
 #include "store/file_holder.h"
 #include "store/file_kernel.h"
 
@@ -50,7 +51,7 @@ static int lock_for_reading(int fd)
 /* A writer keeps out readers too: behind a write-back cache, the file is out of date. */
 static int lock_store(const struct file_options *options, int fd, struct failure *failure)
 {
-    int error = options->read_only ? lock_for_reading(fd) : lock_range(fd, F_WRLCK, 0, 0);
+    int error = options->read_only ? lock_for_reading(fd) : lock_range(fd, F_WRLCK, 0, FILE_FENCE_BYTE);
     if (error == -EBUSY)
         return fail(failure, EBUSY, "cannot open %s: it is in use by another server or by QEMU; stop that first",
                     options->path);

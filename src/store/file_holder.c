@@ -27,14 +27,21 @@ static bool is_read_only(const char *device_name)
     return file_read_attribute(value, sizeof value, "/sys/block/%s/ro", device_name) && strcmp(value, "1") == 0;
 }
 
+static int refuse_unknown(const struct file_options *options, int code, struct failure *failure)
+{
+    return fail(failure, code, "cannot tell whether a loop device is using %s: %s; try again", options->path,
+                strerror(code));
+}
+
 int file_refuse_looped(const struct file_options *options, int fd, const struct stat *status, struct failure *failure)
 {
     char path[PATH_MAX] = "";
     if (readlink(file_descriptor_path(fd).text, path, sizeof path - 1) < 0)
-        return 0;
+        return refuse_unknown(options, errno, failure);
     DIR *devices = opendir("/sys/block");
+    /* A sandbox may hide the machine's devices for good. Any other failure leaves the question open. */
     if (!devices)
-        return 0;
+        return errno == ENOENT || errno == EACCES || errno == EPERM ? 0 : refuse_unknown(options, errno, failure);
     int error = 0;
     for (const struct dirent *device; !error && (device = readdir(devices));) {
         const char *name = device->d_name;

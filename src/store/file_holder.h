@@ -1,4 +1,4 @@
-/* Finds users of a store that take no file lock. Private to the file store; both return 0 or -EBUSY. */
+/* Finds users of a store that take no file lock. Private to the file store; a user is -EBUSY. */
 #pragma once
 
 #include "store/file.h"

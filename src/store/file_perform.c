@@ -117,18 +117,29 @@ static int zero(const struct file_target *target, const struct store_io *io)
     /* The kernel would write the zeroes itself, unpaced and for as long as it takes. The caller does that better. */
     if (target->device && !target->offloads_zeroes)
         return -EOPNOTSUPP;
-    int error = io->keep_allocated ? -EOPNOTSUPP : allocate(target, io, FALLOC_FL_PUNCH_HOLE);
+    bool keep_allocated = io->keep_allocated || target->keeps_allocated;
+    int error = keep_allocated ? -EOPNOTSUPP : allocate(target, io, FALLOC_FL_PUNCH_HOLE);
     return error == -EOPNOTSUPP ? allocate(target, io, FALLOC_FL_ZERO_RANGE) : error;
 }
 
 static int trim(const struct file_target *target, const struct store_io *io)
 {
+    if (target->keeps_allocated)
+        return -EOPNOTSUPP;
     if (!target->device)
         return allocate(target, io, FALLOC_FL_PUNCH_HOLE);
     uint64_t range[2] = {io->offset, io->length};
     if (ioctl(target->fd, BLKDISCARD, range) == 0)
         return 0;
     return errno == EINVAL ? -EOPNOTSUPP : -errno;
+}
+
+/* The name is checked last, so that a file which was deleted during a long fdatasync is not vouched for. */
+static int flush(const struct file_target *target)
+{
+    if (target->read_only)
+        return 0;
+    return fdatasync(target->fd) < 0 ? -errno : file_target_ruin(target);
 }
 
 static int find_extent(const struct file_target *target, struct store_io *io)
@@ -168,7 +179,7 @@ int file_perform(const struct file_target *target, struct store_io *io, uint64_t
     case STORE_TRIM:
         return trim(target, io);
     case STORE_FLUSH:
-        return target->read_only || fdatasync(target->fd) == 0 ? 0 : -errno;
+        return flush(target);
     case STORE_EXTENT:
         return find_extent(target, io);
     }

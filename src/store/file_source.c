@@ -1,11 +1,15 @@
 #include "store/file_source.h"
 
 #include "store/file.h"
+#include "store/file_kernel.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static struct file_options file_options_of(const struct source *source)
@@ -16,6 +20,29 @@ static struct file_options file_options_of(const struct source *source)
         .create_bytes = source->options.create_bytes,
         .memo = source->state,
     };
+}
+
+/* Notes what must stay the same for every opener, whatever happens to the file later. */
+static int examine(struct source *source, struct file_memo *memo)
+{
+    struct stat status;
+    off_t end = lseek(source->fd, 0, SEEK_END);
+    if (end < 0 || fstat(source->fd, &status) < 0)
+        return -errno;
+    source->size_bytes = memo->size_bytes = (uint64_t)end;
+    if (S_ISBLK(status.st_mode)) {
+        int sector_bytes;
+        if (ioctl(source->fd, BLKSSZGET, &sector_bytes) < 0)
+            return -errno;
+        source->sector_bytes = (uint32_t)sector_bytes;
+        return 0;
+    }
+
+    /* A file that has no name now, such as a memfd given through /proc, was never meant to outlast its users. */
+    memo->needs_name = !source->options.read_only && !file_is_deleted(source->fd);
+    bool is_preallocated = (uint64_t)status.st_blocks * S_BLKSIZE >= source->size_bytes;
+    memo->keeps_allocated = is_preallocated && !source->created && !source->options.discard;
+    return 0;
 }
 
 static int claim_file(struct source *source, struct failure *failure)
@@ -30,10 +57,9 @@ static int claim_file(struct source *source, struct failure *failure)
         return fail_out_of_memory(failure);
     memo->server_id = (uint32_t)getpid();
     source->state = memo;
-    off_t end = lseek(fd, 0, SEEK_END);
-    if (end < 0)
-        return fail(failure, EIO, "cannot find the size of %s: %s", options.path, strerror(errno));
-    source->size_bytes = (uint64_t)end;
+    int error = examine(source, memo);
+    if (error)
+        return fail(failure, EIO, "cannot examine %s: %s", options.path, strerror(-error));
     source->identity = realpath(options.path, NULL);
     /* A file that has no name, reached through /proc. */
     if (!source->identity)

@@ -9,7 +9,6 @@
 #include <linux/magic.h>
 #include <stdalign.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
@@ -83,10 +82,20 @@ static void examine_device(struct file_target *target, const struct statx *statu
 }
 
 /* Past the end there is nothing to lose, and a file system that cannot punch refuses all the same. */
-static bool can_punch(const struct file_target *target)
+static bool can_punch(const struct file_target *target, uint64_t file_bytes)
 {
-    off_t past_end = (off_t)round_up(target->size_bytes, target->page_bytes);
+    off_t past_end = (off_t)round_up(file_bytes, target->page_bytes);
     return fallocate(target->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, past_end, target->page_bytes) == 0;
+}
+
+/* A trial of FALLOC_FL_ZERO_RANGE would change the file or allocate past its end, so this goes by the file system. */
+static bool can_zero_in_place(const struct file_target *target)
+{
+    struct statfs system;
+    if (fstatfs(target->fd, &system) < 0)
+        return false;
+    uint32_t type = (uint32_t)system.f_type;
+    return type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC || type == BTRFS_SUPER_MAGIC || type == F2FS_SUPER_MAGIC;
 }
 
 static int open_and_examine(struct file_target *target, const struct file_options *options, int claim_fd)
@@ -104,17 +113,21 @@ static int open_and_examine(struct file_target *target, const struct file_option
 
     target->device = S_ISBLK(status.stx_mode);
     int64_t length = file_length(target->fd, target->device);
-    if (length <= 0)
-        return length ? (int)length : -ENODATA;
-    target->size_bytes = (uint64_t)length;
+    if (length < 0)
+        return (int)length;
+    struct file_memo *memo = options->memo ? options->memo : &(struct file_memo){0};
+    target->size_bytes = memo->size_bytes ? memo->size_bytes : (uint64_t)length;
+    if (!target->size_bytes)
+        return -ENODATA;
+    target->needs_name = memo->needs_name;
+    target->keeps_allocated = memo->keeps_allocated;
 
     /* The cache above reads ahead for itself; the kernel's read-ahead would only hold the same bytes twice. */
     (void)posix_fadvise(target->fd, 0, 0, POSIX_FADV_RANDOM);
     (void)posix_fadvise(target->cached_fd, 0, 0, POSIX_FADV_RANDOM);
-    struct file_memo *memo = options->memo ? options->memo : &(struct file_memo){0};
-    if (!memo->known)
-        memo->can_punch = !target->device && !target->read_only && can_punch(target);
-    target->zeroes_cheaply = memo->can_punch;
+    if (!memo->known && !target->device && !target->read_only)
+        memo->zeroes_cheaply = memo->keeps_allocated ? can_zero_in_place(target) : can_punch(target, (uint64_t)length);
+    target->zeroes_cheaply = memo->zeroes_cheaply;
     if (target->device)
         examine_device(target, &status);
     if (!options->buffered)
@@ -150,34 +163,7 @@ void file_target_close(struct file_target *target)
         close(target->cached_fd);
 }
 
-/* Read-only servers share a file, so each has a byte of its own to lock, far from those that QEMU uses. */
-static bool fence_reads(const struct file_target *target)
+int file_target_ruin(const struct file_target *target)
 {
-    struct flock mine = {.l_type = F_RDLCK, .l_start = (off_t)(GIB + target->server_id), .l_len = 1};
-    struct flock earlier = mine;
-    earlier.l_type = F_WRLCK;
-    if (fcntl(target->fd, F_OFD_SETLK, &mine) < 0 || fcntl(target->fd, F_OFD_GETLK, &earlier) < 0)
-        return true;
-    return earlier.l_type == F_UNLCK || earlier.l_start != mine.l_start;
-}
-
-/* These turn flock into a lock on every byte, which the server's own claim would block for ever. */
-static bool lacks_flock(int fd)
-{
-    struct statfs system;
-    if (fstatfs(fd, &system) < 0)
-        return false;
-    uint32_t type = (uint32_t)system.f_type;
-    return type == NFS_SUPER_MAGIC || type == CIFS_SUPER_MAGIC || type == SMB2_SUPER_MAGIC;
-}
-
-/*
- * A lock lasts as long as its description, which lasts as long as any I/O through it. `cached_fd` needs none: it is
- * used only in blocking calls, and a process keeps all its descriptors until its last thread has left the kernel.
- */
-bool file_target_fence(const struct file_target *target)
-{
-    if (target->read_only)
-        return fence_reads(target);
-    return lacks_flock(target->fd) || flock(target->fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+    return target->needs_name && file_is_deleted(target->fd) ? STORE_DELETED : 0;
 }

@@ -20,6 +20,7 @@ struct file_target {
     bool may_block;       /* the file system cannot start I/O without waiting, as FUSE and NFS cannot */
     bool offloads_zeroes; /* a device that zeroes without being sent the data */
     bool zeroes_cheaply;
+    bool needs_name, keeps_allocated; /* as in struct file_memo */
 };
 
 struct file_request {
@@ -43,8 +44,8 @@ int file_target_open(struct file_target *target, const struct file_options *opti
                      struct failure *failure);
 void file_target_close(struct file_target *target);
 
-/* See `fence` in store.h. Does not block. */
-bool file_target_fence(const struct file_target *target);
+/* See `ruin` in store.h. Does not block. */
+int file_target_ruin(const struct file_target *target);
 
 /* Whether this is a valid read or write that one O_DIRECT call can do. Does not block. */
 bool file_is_direct_transfer(const struct file_target *target, const struct store_io *io);

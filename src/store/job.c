@@ -3,6 +3,7 @@
 #include "base/clock.h"
 
 #include <errno.h>
+#include <string.h>
 
 /* A killed server's I/O usually ends within milliseconds. */
 #define FENCE_PATIENCE_NS (3 * SECOND_NS)
@@ -16,14 +17,18 @@ struct job_batch {
 int store_await_fence(struct store *store, struct failure *failure)
 {
     uint64_t deadline_ns = clock_now_ns() + FENCE_PATIENCE_NS;
-    while (!store_fence(store)) {
-        if (clock_now_ns() > deadline_ns)
-            return fail(failure, EBUSY,
-                        "cannot open %s: an earlier server's I/O is still stuck in it, or another program holds a "
-                        "flock on it; try again when that has ended",
-                        store->name);
+    int error = 0;
+    while (store->ops->fence && (error = store->ops->fence(store)) && clock_now_ns() <= deadline_ns)
         nanosleep(&(struct timespec){.tv_nsec = STORE_FENCE_PERIOD_NS}, NULL);
-    }
+    if (error == -EAGAIN)
+        return fail(failure, EBUSY,
+                    "cannot open %s: an earlier server's I/O is still stuck in it, or another program holds a "
+                    "flock on it; try again when that has ended",
+                    store->name);
+    if (error)
+        return fail(failure, EIO,
+                    "cannot lock %s, to see that earlier I/O has ended: %s; put it on a file system that has locks",
+                    store->name, strerror(-error));
     return 0;
 }
 

@@ -8,6 +8,7 @@ store_library = static_library('store',
   files(
     'file.c',
     'file_claim.c',
+    'file_fence.c',
     'file_holder.c',
     'file_kernel.c',
     'file_perform.c',

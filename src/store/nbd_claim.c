@@ -110,7 +110,7 @@ static int lock_export(struct source *source, struct failure *failure)
         return fail(failure, errno, "cannot lock %s: %s", name, strerror(errno));
     if (source->options.read_only) {
         if (connect(source->fd, (struct sockaddr *)&address, address_bytes) < 0)
-            return 0;
+            return errno == ECONNREFUSED ? 0 : fail(failure, errno, "cannot lock %s: %s", name, strerror(errno));
     } else if (bind(source->fd, (struct sockaddr *)&address, address_bytes) == 0) {
         return 0;
     } else if (errno != EADDRINUSE) {
@@ -141,6 +141,7 @@ static int claim_export(struct source *source, struct failure *failure)
         return error;
     remote->shape = link.shape;
     source->size_bytes = link.shape.size_bytes;
+    source->sector_bytes = link.shape.sector_bytes;
     source->identity = identify(remote->uri, link.handle);
     /* A server that takes one client at a time must have let go of this one before the next comes. */
     (void)nbd_fence_keep(&remote->fence, nbd_aio_get_fd(link.handle));

@@ -6,7 +6,7 @@
 
 static bool can_stand_in(const struct nbd_shape *found, const struct nbd_shape *claimed)
 {
-    return found->size_bytes == claimed->size_bytes && found->block_bytes <= claimed->block_bytes &&
+    return found->size_bytes >= claimed->size_bytes && found->block_bytes <= claimed->block_bytes &&
            found->max_io_bytes >= claimed->max_io_bytes;
 }
 

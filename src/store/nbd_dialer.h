@@ -17,7 +17,7 @@ struct nbd_dialer {
     struct nbd_link link;
 };
 
-/* These return 0 or a negative errno; -EMEDIUMTYPE is an export that is no longer as it was when it was claimed. */
+/* These return 0 or a negative errno; -EMEDIUMTYPE is an export that has shrunk or has stricter block sizes. */
 int nbd_dialer_start(struct nbd_dialer *dialer);
 int nbd_dialer_finish(struct nbd_dialer *dialer, struct nbd_link *link);
 

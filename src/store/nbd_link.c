@@ -63,6 +63,7 @@ static int learn_shape(struct nbd_link *link, const struct source_options *optio
         .size_bytes = round_down((uint64_t)size, least), /* no request can reach a last, partial block */
         .block_bytes = (uint32_t)MAX(least, SECTOR_BYTES),
         .max_io_bytes = (uint32_t)max_io_bytes,
+        .sector_bytes = least >= SECTOR_BYTES ? (uint32_t)least : 0,
         .read_only = nbd_is_read_only(handle) == 1,
         .can_flush = nbd_can_flush(handle) == 1,
         .can_fua = nbd_can_fua(handle) == 1,

@@ -26,6 +26,13 @@ enum {
     STORE_MAX_SEGMENTS = 256,
 };
 
+/* Errors that have a meaning of their own here. store_error_text has their words. */
+enum {
+    STORE_LOCK_LOST = -ENOLCK,
+    STORE_DELETED = -EIDRM,        /* the file can still be read and written, but goes when it is closed */
+    STORE_UNFENCED = -EINPROGRESS, /* changes sent over an earlier connection may still land */
+};
+
 enum store_op {
     STORE_READ,
     STORE_WRITE,
@@ -78,11 +85,15 @@ struct store_ops {
     /* Operations in flight are abandoned: `done` is not called, and their memory is not touched after this returns. */
     void (*close)(struct store *store);
     /*
-     * Optional, and never blocks: whether all I/O that an earlier process sent to this store has ended. It is called
-     * again and again until it says so, and nothing is submitted before.
+     * Optional, and never blocks. Returns 0 if all I/O that an earlier process sent to this store has ended, -EAGAIN if
+     * it has not, or the error that keeps the store from telling. It is called again and again until it returns 0, and
+     * nothing is submitted before.
      */
-    bool (*fence)(struct store *store);
-    /* Optional, for any thread: 0, or the error that every operation gets from now on. -ENOLCK is a lost lock. */
+    int (*fence)(struct store *store);
+    /*
+     * Optional, for any thread, and never blocks: 0, or the error that every flush gets from now on. Other operations
+     * get it too, unless it is STORE_DELETED.
+     */
     int (*ruin)(const struct store *store);
 };
 
@@ -93,7 +104,7 @@ struct store {
     uint64_t size_bytes;
     uint32_t block_bytes;  /* a power of two from 512 to 4096 */
     uint32_t max_io_bytes; /* the longest read or write; a multiple of 4096 */
-    bool zeroes_cheaply;   /* STORE_ZERO makes holes and writes no data, so trims are sent as zeroes */
+    bool zeroes_cheaply;   /* STORE_ZERO writes no data, so trims are sent as zeroes */
 };
 
 static inline void store_submit(struct store *store, struct store_io *io)
@@ -103,7 +114,7 @@ static inline void store_submit(struct store *store, struct store_io *io)
 
 static inline bool store_fence(struct store *store)
 {
-    return !store->ops->fence || store->ops->fence(store);
+    return !store->ops->fence || store->ops->fence(store) == 0;
 }
 
 static inline int store_ruin(const struct store *store)
@@ -111,10 +122,26 @@ static inline int store_ruin(const struct store *store)
     return store->ops->ruin ? store->ops->ruin(store) : 0;
 }
 
+/* Whether even the data that was flushed to this store will be lost when the disk stops. For any thread. */
+static inline bool store_is_deleted(const struct store *store)
+{
+    return store_ruin(store) == STORE_DELETED;
+}
+
 /* A store's error in words for a person. */
 static inline const char *store_error_text(int error)
 {
-    return error == -ENOLCK ? "Its lock was lost, so nothing more is written to it" : strerror(-error);
+    switch (error) {
+    case STORE_LOCK_LOST:
+        return "Its lock was lost, so nothing more is written to it";
+    case STORE_DELETED:
+        return "It was deleted or replaced, so copy the disk out while it runs, with nbdcopy or from its device";
+    case STORE_UNFENCED:
+        return "Writes of its last connection are unanswered and cannot be fenced, so restart its server if that is "
+               "stalled";
+    default:
+        return strerror(-error);
+    }
 }
 
 static inline void store_close(struct store *store)
