@@ -155,9 +155,9 @@ static int check_new_member(struct member *member, const struct stripe_request *
                     member->name, units_format_size(member->size_bytes).text,
                     units_format_size(stripe_bytes + LABEL_BLOCK_BYTES).text);
     int error = signature_find(&member->visit, request->is_journal, &member->signature, failure);
-    if (!error && member->signature.type[0] && !request->force)
+    if (!error && member->signature.kind != SIGNATURE_BLANK && !request->force)
         return fail(failure, EEXIST, "%s holds %s, which striping would destroy; add --force to erase it", member->name,
-                    member->signature.type);
+                    member->signature.description);
     return error;
 }
 
@@ -175,7 +175,7 @@ static int create(struct assembly *assembly, struct label *set, struct failure *
     }
     /* A superblock left on a member would show through, as that of a ruined file system on the new disk. */
     for (unsigned i = 0; i < assembly->count && !error; i++)
-        if (assembly->members[i].signature.type[0])
+        if (assembly->members[i].signature.kind != SIGNATURE_BLANK)
             error = signature_erase(&assembly->members[i].visit, failure);
     if (!error)
         error = write_round(assembly, *set, failure);

@@ -95,7 +95,7 @@ def test_a_file_system_needs_force_and_is_then_erased(rig, remote):
     image, other = members_of(rig, 8 * MIB, 8 * MIB)
     run("mkfs.ext4", "-q", image)
     store = rig.nbdkit("file", image).uri if remote else image
-    assert_refused(rig, [other, store], store, "holds ext4")
+    assert_refused(rig, [other, store], store, "holds a file system (ext4)")
     rig.serve(other, store, "--force").stop()
     assert image.read_bytes()[:MIB] == bytes(MIB)
     rig.serve(other, store)
@@ -105,7 +105,7 @@ def test_a_partition_table_needs_force(rig):
     entry = bytes([0, 0, 0, 0, 0x83, 0, 0, 0]) + (64).to_bytes(4, "little") + (512).to_bytes(4, "little")
     table = (bytes(446) + entry).ljust(510, b"\0") + b"\x55\xaa"
     a, b = members_of(rig, MIB, table.ljust(MIB, b"\0"))
-    assert_refused(rig, [a, b], b, "holds dos")
+    assert_refused(rig, [a, b], b, "holds a partition table (dos)")
 
 
 def test_a_journal_needs_force(rig):
