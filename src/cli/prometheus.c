@@ -25,6 +25,7 @@ static const struct metric disk_metrics[] = {
     {"dirty_high_bytes", "dirty_high_bytes", "The mark at which the flusher wakes."},
     {"dirty_throttle_bytes", "dirty_throttle_bytes", "The mark at which writers begin to slow."},
     {"dirty_limit_bytes", "dirty_limit_bytes", "The mark at which writers wait."},
+    {"stop_pending", "stop_pending", "Whether the server has been told to stop as soon as it can."},
     {"connections", "connections", "NBD clients of the server."},
     {"hit_bytes_total", "hit_bytes", "Data that clients read from RAM."},
     {"miss_bytes_total", "miss_bytes", "Data that clients waited for a store to read."},

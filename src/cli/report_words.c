@@ -54,6 +54,15 @@ struct words words_for_memory(const json_t *status)
     return words;
 }
 
+struct words words_for_stop(const json_t *status)
+{
+    struct words words = {""};
+    const char *obstacle = report_text(status, "stop_obstacle");
+    if (report_is(status, "stop_pending"))
+        add(&words, "pending%s%s", *obstacle ? ": " : "", obstacle);
+    return words;
+}
+
 struct words words_for_age(const json_t *status)
 {
     struct words words = {""};

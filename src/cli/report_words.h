@@ -4,7 +4,7 @@
 #include <jansson.h>
 
 struct words {
-    char text[256];
+    char text[1100];
 };
 
 /* How much is unwritten, and how long until it is safe. */
@@ -12,6 +12,7 @@ struct words words_for_unwritten(const json_t *status);
 struct words words_for_memory(const json_t *status);
 
 /* These are empty where there is nothing to say. */
+struct words words_for_stop(const json_t *status);
 struct words words_for_age(const json_t *status);
 struct words words_for_preload(const json_t *status);
 struct words words_for_latency(const json_t *status, const char *operation);

@@ -80,12 +80,14 @@ static void add_disk(struct table *table, const json_t *status)
         const char *trouble = report_text(status, "trouble");
         table_cell(table, "%s, %s%s%s", report_text(status, "name"), report_text(status, "state"), *trouble ? ": " : "",
                    trouble);
+        add_fact(table, "stop", words_for_stop(status));
         return;
     }
     table_cell(table, "%s, %s (pid %" PRIu64 ")", report_text(status, "name"), report_text(status, "state"),
                report_count(status, "worker_pid"));
     add_fact(table, "unwritten", words_for_unwritten(status));
     add_fact(table, "  oldest", words_for_age(status));
+    add_fact(table, "stop", words_for_stop(status));
     add_fact(table, "memory", words_for_memory(status));
     add_fact(table, "  preload", words_for_preload(status));
     table_row(table, "size");

@@ -134,6 +134,7 @@ static int draw_facts(int row, const json_t *status)
     row = draw_fact(row, "unwritten", words_for_unwritten(status));
     if (json_is_object(json_object_get(status, "journal")))
         draw_fact(row++, "oldest", words_for_age(status));
+    row = draw_fact(row, "stop", words_for_stop(status));
     row = draw_fact(row, "memory", words_for_memory(status));
     row = draw_fact(row, "preload", words_for_preload(status));
     for (size_t i = 0; i < COUNT_OF(report_operations); i++) {

@@ -181,6 +181,16 @@ int home_start(struct home *home, struct failure *failure)
     return opening.error;
 }
 
+bool home_is_failing(const struct home *home)
+{
+    struct disk_stats stats;
+    disk_get_stats(home->disk, &stats);
+    bool is_failing = stats.journal.error;
+    for (unsigned i = 0; i < stats.device_count; i++)
+        is_failing |= stats.devices[i].error != 0;
+    return is_failing;
+}
+
 static void retire_disk(struct loop_task *task)
 {
     struct home *home = CONTAINER_OF(task, struct home, retire_task);

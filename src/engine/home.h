@@ -37,6 +37,9 @@ struct home {
 /* Whatever it returns, end with home_halt and home_close. */
 int home_start(struct home *home, struct failure *failure);
 
+/* From any thread: whether a store or the journal is failing now. */
+bool home_is_failing(const struct home *home);
+
 /* Asks the thread to retire the disk (disk_retire) and end. home_halt then only waits for that. */
 void home_retire(struct home *home);
 

@@ -20,7 +20,10 @@ static struct served_disk *disk_of(struct control_client *client)
 static void handle_status(struct control_client *client, json_t *request)
 {
     (void)request;
-    control_reply(client, status_describe(disk_of(client)));
+    const struct served_disk *served = disk_of(client);
+    json_t *status = status_describe(served);
+    pending_stop_describe(served->worker, status);
+    control_reply(client, status);
 }
 
 static void sync_done(struct sync_waiter *waiter, int error)

@@ -18,6 +18,12 @@ struct errand {
     pid_t pid; /* 0 when none runs */
 };
 
+/* The job that begins the stop which the ledger describes. */
+static inline errand_job *errand_detach_job(const struct ledger *ledger)
+{
+    return ledger->stop_is_pending ? ways_detach_for_good : ways_detach;
+}
+
 /* `done` is called once: from in here, if there is nothing to do or no process can be started. */
 void errand_start(struct errand *errand, errand_job *job, void (*done)(struct errand *, const struct verdict *));
 

@@ -95,12 +95,12 @@ static void detached(struct errand *errand, const struct verdict *verdict)
 static void detach_if_owed(struct keeper *keeper)
 {
     if (keeper->owes_detach && !keeper->errand.pid)
-        errand_start(&keeper->errand, ways_detach, detached);
+        errand_start(&keeper->errand, errand_detach_job(keeper->lifeline.ledger), detached);
 }
 
 static void ask_for_stop(struct keeper *keeper)
 {
-    keeper->lifeline.ledger->stopping = true;
+    keeper->lifeline.ledger->stop_is_pending = true;
     lifeline_tell(&keeper->lifeline, NEWS_STOP);
 }
 

@@ -41,7 +41,8 @@ struct verdict {
 struct ledger {
     pid_t keeper_pid;
     unsigned restart_count;
-    atomic_bool stopping; /* a stop has been asked for and not refused, so a successor carries it on */
+    atomic_bool stopping;        /* a stop has begun and has not been refused, so a successor carries it on */
+    atomic_bool stop_is_pending; /* see pending_stop.h; it is never cleared */
     _Atomic enum worker_end end;
     _Atomic enum fate fates[SETTINGS_MAX_DISKS];
     struct verdict opened, detached;

@@ -17,9 +17,10 @@ struct desk {
 static json_t *describe(const struct desk *desk)
 {
     const struct stand_in *stand_in = desk->stand_in;
-    return json_pack("{ss ss si si so}", "name", desk->name, "state", "restarting", "keeper_pid",
+    return json_pack("{ss ss si si so sb}", "name", desk->name, "state", "restarting", "keeper_pid",
                      (int)stand_in->ledger->keeper_pid, "restarts", (int)stand_in->ledger->restart_count, "trouble",
-                     stand_in->trouble ? json_text(stand_in->trouble) : json_null());
+                     stand_in->trouble ? json_text(stand_in->trouble) : json_null(), "stop_pending",
+                     (int)stand_in->ledger->stop_is_pending);
 }
 
 static void refuse(const struct desk *desk, struct control_client *client)

@@ -54,18 +54,34 @@ static void draw_progress(struct loop_timer *timer)
     loop_set_timer(worker->loop, timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
 }
 
-/* Keeps systemd from killing the server in mid-drain. The margin covers the gap between two workers. */
+static bool has_failing_store(const struct worker *worker)
+{
+    bool is_failing = false;
+    for (unsigned i = 0; i < worker->disk_count; i++)
+        is_failing |= worker_serves(worker, i) && home_is_failing(worker->disks[i].home);
+    return is_failing;
+}
+
+/*
+ * Keeps systemd from killing the server in mid-drain, or under a mount that is still in use. The margin covers the gap
+ * between two workers. Once a store has made a stop fail, more time is of no use until that store takes data again.
+ */
 static void extend_timeout(struct loop_timer *timer)
 {
     struct worker *worker = CONTAINER_OF(timer, struct worker, extension_timer);
-    (void)sd_notifyf(false, "EXTEND_TIMEOUT_USEC=60000000\nSTATUS=Stopping, with %s left to write",
-                     units_format_size(total_backlog(worker).data_bytes).text);
+    struct backlog backlog = total_backlog(worker);
+    uint64_t backlog_bytes = backlog.data_bytes + backlog.zeroing_bytes;
+    bool is_stalled =
+        worker->pending.store_has_failed && has_failing_store(worker) && backlog_bytes >= worker->last_backlog_bytes;
+    worker->last_backlog_bytes = backlog_bytes;
+    if (!is_stalled)
+        (void)sd_notifyf(false, "EXTEND_TIMEOUT_USEC=60000000\nSTATUS=Stopping, with %s left to write",
+                         units_format_size(backlog_bytes).text);
     loop_set_timer(worker->loop, timer, clock_now_ns() + SECOND_NS);
 }
 
 static void end_progress(struct worker *worker)
 {
-    loop_set_timer(worker->loop, &worker->extension_timer, NEVER_NS);
     loop_set_timer(worker->loop, &worker->progress_timer, NEVER_NS);
     progress_erase(&worker->progress);
     worker->progress = (struct progress){0};
@@ -73,12 +89,18 @@ static void end_progress(struct worker *worker)
 
 static void call_off(struct worker *worker, const struct failure *reason)
 {
+    bool store_has_failed = worker->state == WORKER_DRAINING;
     end_progress(worker);
     worker->state = WORKER_SERVING;
     worker->lifeline->ledger->stopping = false;
     hold_writes(worker, false);
-    log_line("%s", reason->text);
-    (void)sd_notify(false, "STATUS=A stop failed; see the log");
+    if (worker->lifeline->ledger->stop_is_pending) {
+        pending_stop_postpone(worker, reason, store_has_failed);
+    } else {
+        loop_set_timer(worker->loop, &worker->extension_timer, NEVER_NS);
+        log_line("%s", reason->text);
+        (void)sd_notify(false, "STATUS=A stop failed; see the log");
+    }
     answer_waiters(worker, CONTROL_AWAITING_STOP, control_error(reason->text));
 }
 
@@ -176,7 +198,7 @@ static void detach(struct worker *worker)
         return;
     }
     worker->errand = (struct errand){.loop = worker->loop, .ways = worker->ways};
-    errand_start(&worker->errand, ways_detach, errand_done);
+    errand_start(&worker->errand, errand_detach_job(worker->lifeline->ledger), errand_done);
 }
 
 void stop_when_durable(struct worker *worker)
@@ -189,13 +211,15 @@ void stop_when_durable(struct worker *worker)
     worker->state = WORKER_DETACHING;
     worker->lifeline->ledger->stopping = true;
     worker->extension_timer.expired = extend_timeout;
-    extend_timeout(&worker->extension_timer);
+    if (!worker->pending.is_postponed)
+        extend_timeout(&worker->extension_timer);
     detach(worker);
 }
 
 void stop_without_keeper(struct worker *worker)
 {
     log_line("\"%s\" has lost its keeper, and stops", name_of(worker));
+    worker->lifeline->ledger->stop_is_pending = true;
     if (worker->state == WORKER_DETACHING)
         detach(worker);
     else
@@ -206,6 +230,7 @@ void stop_on_signal(struct worker *worker)
 {
     bool repeated = worker->signalled_ns && clock_now_ns() - worker->signalled_ns < SAME_SIGNAL_NS;
     worker->signalled_ns = clock_now_ns();
+    worker->lifeline->ledger->stop_is_pending = true;
     if (worker->state == WORKER_DRAINING && !repeated) {
         progress_erase(&worker->progress);
         log_line("still writing %s; to discard it, run \"weir stop --force %s\"",

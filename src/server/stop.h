@@ -6,7 +6,8 @@
  *      +-----refused-----+-------------+          any of the first three --force--> FORCED
  *
  * Writes are held from DRAINING on, so none is acknowledged that the last sync did not cover. A worker that dies before
- * the end leaves the wish in the ledger, and its successor begins again.
+ * the end leaves the wish in the ledger, and its successor begins again. A command's stop ends when it is refused. A
+ * signal's stop is tried again: see pending_stop.h.
  */
 #pragma once
 
@@ -15,7 +16,7 @@
 /* Clients in CONTROL_AWAITING_STOP get the outcome. The stop goes on if they leave. */
 void stop_when_durable(struct worker *worker);
 
-/* The same, telling the server's own standard error how it goes. */
+/* The same, but the stop stays pending if it is refused, and the server's own standard error is told how it goes. */
 void stop_on_signal(struct worker *worker);
 
 void stop_after_detach(struct worker *worker, const struct verdict *verdict);

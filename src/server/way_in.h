@@ -67,6 +67,12 @@ struct way_in_ops {
     int (*detach)(struct way_in *way, struct failure *failure);
 
     /*
+     * Errand, in place of `detach`, for a pending stop (pending_stop.h). It is called again and again until it
+     * succeeds, so it must not disturb those who still use the disk, and it need not undo the steps that it could take.
+     */
+    int (*detach_for_good)(struct way_in *way, struct failure *failure);
+
+    /*
      * For one disk of several that stops (departure.h). First in the worker's first thread, where it must not wait:
      * requests to the disk fail from now on anyway. Then in the keeper, before the disk's memory is freed. In a later
      * worker, the disk's home has no `disk`.

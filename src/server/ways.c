@@ -58,6 +58,12 @@ int ways_detach(struct ways *ways, struct failure *failure)
     return ways->attaching->ops->detach(ways->attaching, failure);
 }
 
+int ways_detach_for_good(struct ways *ways, struct failure *failure)
+{
+    const struct way_in_ops *ops = ways->attaching->ops;
+    return (ops->detach_for_good ? ops->detach_for_good : ops->detach)(ways->attaching, failure);
+}
+
 void ways_announce(const struct ways *ways, FILE *out)
 {
     for (const struct way_in *way = ways->all; way < ways->all + ways->count; way++)

@@ -18,6 +18,7 @@ int ways_open(struct ways *ways, const struct way_in_worker *worker, struct fail
 /* Only with an `attaching`. */
 int ways_attach(struct ways *ways, struct failure *failure);
 int ways_detach(struct ways *ways, struct failure *failure);
+int ways_detach_for_good(struct ways *ways, struct failure *failure);
 
 void ways_announce(const struct ways *ways, FILE *out);
 void ways_describe(const struct ways *ways, unsigned disk_index, json_t *status);

@@ -114,8 +114,10 @@ static bool close_worker(struct worker *worker)
 static void serve(struct worker *worker)
 {
     lifeline_tell(worker->lifeline, NEWS_READY);
-    if (worker->lifeline->ledger->stopping)
+    if (worker->lifeline->ledger->stop_is_pending)
         stop_on_signal(worker);
+    else if (worker->lifeline->ledger->stopping)
+        stop_when_durable(worker);
     for (unsigned i = 0; i < worker->disk_count; i++)
         if (worker->disks[i].home->disk)
             control_inherit(&worker->disks[i].control, worker->deposits);
@@ -133,6 +135,7 @@ bool worker_run(const struct worker_config *config)
         .lifeline = config->lifeline,
         .signals = {.ready = signal_arrived, .fd = config->signal_fd},
         .news = {.ready = news_arrived, .fd = config->lifeline->fd},
+        .pending.try_again = stop_when_durable,
     };
     struct ledger *ledger = config->lifeline->ledger;
     struct failure *failure = &ledger->opened.failure;

@@ -8,6 +8,7 @@
 #include "engine/holdings.h"
 #include "server/control.h"
 #include "server/errand.h"
+#include "server/pending_stop.h"
 #include "server/progress.h"
 #include "server/ways.h"
 
@@ -18,6 +19,7 @@ struct served_disk {
     struct syncer syncer;
     struct sync_waiter stop_sync;
     bool is_draining;
+    struct sync_waiter pending_sync; /* for pending_stop.c */
 
     struct loop_timer closing_timer; /* this and the rest are for departure.c */
     uint64_t closing_deadline_ns;
@@ -45,6 +47,8 @@ struct worker {
     struct progress progress;
     struct loop_timer progress_timer, extension_timer;
     uint64_t signalled_ns;
+    uint64_t last_backlog_bytes; /* when extension_timer last expired */
+    struct pending_stop pending;
     struct errand errand; /* with no keeper to run it */
 };
 

@@ -95,10 +95,9 @@ def test_a_stop_that_fails_keeps_the_data_and_keeps_serving(rig):
         line = weir(command, "stuck", status=1).stderr
         assert "1 MiB" in line and str(stuck.image) in line and "too large" in line
     assert "weir stop --force stuck" in line
-    stuck.server.process.terminate()
-    wait_until(lambda: stuck.server.log.count("cannot stop") == 2, "SIGTERM to fail")
 
     status = stuck.server.status()
+    assert not status["stop_pending"]
     assert (status["state"], status["dirty_bytes"], status["stores"][0]["health"]) == ("failing", MIB, "failing")
     assert "too large" in weir("status").stdout
     stuck.disk.pwrite(b"more", 0)
