@@ -30,6 +30,7 @@ struct nbd_store {
     struct store store;
     struct loop *loop;
     struct nbd_link link;
+    struct nbd_ledger *ledger;
     struct loop_watch socket; /* a copy of libnbd's descriptor, which it closes without notice */
     uint32_t events;
     struct loop_timer peer_check, pause;
@@ -59,8 +60,9 @@ static void hang_up(struct nbd_store *nbd)
     if (nbd->socket.fd < 0)
         return;
     loop_remove(nbd->loop, &nbd->socket);
-    /* The fence has a copy, so closing would tell the server nothing. */
-    (void)shutdown(nbd->socket.fd, SHUT_WR);
+    /* The fence has a copy, so closing would tell the server nothing. A half-close could cost the fence its replies. */
+    if (!nbd_ledger_has_unanswered(nbd->ledger))
+        (void)shutdown(nbd->socket.fd, SHUT_WR);
     close(nbd->socket.fd);
     nbd->socket.fd = -1;
 }
@@ -121,6 +123,7 @@ static void check_peer(struct loop_timer *timer)
 static void follow_link(struct nbd_store *nbd)
 {
     struct nbd_handle *handle = nbd->link.handle;
+    nbd_ledger_follow(nbd->ledger, handle);
     if (nbd_aio_is_dead(handle) || nbd_aio_is_closed(handle)) {
         lose_connection(nbd, -ENOTCONN);
         return;
@@ -137,10 +140,12 @@ static void follow_link(struct nbd_store *nbd)
 static void socket_ready(struct loop_watch *watch, uint32_t events)
 {
     struct nbd_store *nbd = CONTAINER_OF(watch, struct nbd_store, socket);
-    if (nbd->events & EPOLLIN && events & (EPOLLIN | EPOLLHUP | EPOLLERR))
+    if (nbd->events & EPOLLIN && events & (EPOLLIN | EPOLLHUP | EPOLLERR)) {
+        nbd->ledger->mid_reply = true;
         (void)nbd_aio_notify_read(nbd->link.handle);
-    else
+    } else {
         (void)nbd_aio_notify_write(nbd->link.handle);
+    }
     follow_link(nbd);
     if (!TAILQ_EMPTY(&nbd->ended))
         loop_post(nbd->loop, &nbd->advance);
@@ -167,7 +172,7 @@ static void complete_ended(struct nbd_store *nbd)
         /* A server that is shutting down waits for its clients to leave. */
         if (command->error == -ESHUTDOWN && nbd->link.handle)
             lose_connection(nbd, -ENOTCONN);
-        bool finished = nbd_command_finish(command);
+        bool finished = nbd_command_finish(command, &nbd->link);
         nbd_command_move(command, finished ? &nbd->spare : &command->lane->waiting);
         if (finished)
             setbacks_complete(&nbd->setbacks, command->io, command->error);
@@ -194,6 +199,7 @@ static void submit(struct store *store, struct store_io *io)
         .io = io,
         .lane = &nbd->lanes[io->op == STORE_READ ? LANE_READS : LANE_OTHERS],
         .ended = &nbd->ended,
+        .unanswered = &nbd->ledger->cookies[command - nbd->commands],
     };
     setbacks_stamp(&nbd->setbacks, io);
     nbd_command_move(command, io->owed_error ? &nbd->ended : &command->lane->waiting);
@@ -238,7 +244,8 @@ int nbd_store_open(const struct source *source, struct loop *loop, struct store 
     }
     init_queues(nbd, slots);
 
-    const struct nbd_shape *shape = &((const struct nbd_remote *)source->state)->shape;
+    const struct nbd_remote *remote = source->state;
+    const struct nbd_shape *shape = &remote->shape;
     /* Not zeroes_cheaply: a server cannot promise that, and a trim sent as a zero might write the whole disk. */
     nbd->store = (struct store){
         .ops = &nbd_ops,
@@ -249,6 +256,7 @@ int nbd_store_open(const struct source *source, struct loop *loop, struct store 
         .max_io_bytes = shape->max_io_bytes,
     };
     nbd->loop = loop;
+    nbd->ledger = remote->fence.ledger;
     nbd->socket = (struct loop_watch){.ready = socket_ready, .fd = -1};
     nbd->peer_check.expired = check_peer;
     nbd->pause.expired = dial;

@@ -144,7 +144,7 @@ static int claim_export(struct source *source, struct failure *failure)
     source->sector_bytes = link.shape.sector_bytes;
     source->identity = identify(remote->uri, link.handle);
     /* A server that takes one client at a time must have let go of this one before the next comes. */
-    (void)nbd_fence_keep(&remote->fence, nbd_aio_get_fd(link.handle));
+    (void)nbd_fence_keep(&remote->fence, link.handle);
     nbd_link_close(&link);
     return source->identity ? lock_export(source, failure) : fail_out_of_memory(failure);
 }

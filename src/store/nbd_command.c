@@ -5,9 +5,6 @@
 #include <errno.h>
 #include <string.h>
 
-/* The protocol's lengths have 32 bits. */
-#define PIECE_BYTES GIB
-
 void nbd_command_move(struct nbd_command *command, struct nbd_commands *queue)
 {
     if (command->queue)
@@ -52,7 +49,11 @@ static void end(struct nbd_command *command, int error)
 /* libnbd holds its lock here, so the rest waits until it has returned. */
 static int take_reply(void *context, int *code) /* NOLINT(readability-non-const-parameter) */
 {
-    end(context, -*code);
+    struct nbd_command *command = context;
+    /* No server can give this error. It is libnbd's own, for the commands of a connection that has ended. */
+    if (*code != ENOTCONN)
+        *command->unanswered = 0;
+    end(command, -*code);
     return 1;
 }
 
@@ -74,7 +75,7 @@ static int64_t ask_extent(struct nbd_command *command, const struct nbd_link *li
     uint64_t stop = MIN(round_up(io->offset + io->length, link->shape.block_bytes), link->shape.size_bytes);
     io->extent = (struct extent){io->length, 0};
     nbd_extent_callback found = {.callback = take_extent, .user_data = command};
-    return nbd_aio_block_status(link->handle, MIN(stop - start, PIECE_BYTES), start, found, replied,
+    return nbd_aio_block_status(link->handle, MIN(stop - start, NBD_MAX_PIECE_BYTES), start, found, replied,
                                 LIBNBD_CMD_FLAG_REQ_ONE);
 }
 
@@ -84,7 +85,8 @@ static int64_t issue(struct nbd_command *command, const struct nbd_link *link)
     nbd_completion_callback replied = {.callback = take_reply, .user_data = command};
     uint32_t durably = !link->shape.can_flush && link->shape.can_fua ? LIBNBD_CMD_FLAG_FUA : 0;
     uint64_t offset = io->offset + command->sent_bytes;
-    uint64_t length = io->op == STORE_EXTENT ? io->length : MIN(io->length - command->sent_bytes, PIECE_BYTES);
+    uint64_t length = io->op == STORE_EXTENT ? io->length : MIN(io->length - command->sent_bytes, link->piece_bytes);
+    command->piece_bytes = length;
     command->sent_bytes += length;
     switch (io->op) {
     case STORE_READ:
@@ -106,21 +108,53 @@ static int64_t issue(struct nbd_command *command, const struct nbd_link *link)
     return ask_extent(command, link, replied);
 }
 
+/* A change enters the ledger before its first byte is sent, and leaves it in take_reply. */
+static int issue_and_record(struct nbd_command *command, const struct nbd_link *link)
+{
+    if (store_op_changes(command->io->op))
+        *command->unanswered = NBD_UNKNOWN_COOKIE;
+    int64_t cookie = issue(command, link);
+    if (cookie < 0) {
+        int error = nbd_get_errno() ? -nbd_get_errno() : -EIO;
+        if (!nbd_aio_is_dead(link->handle))
+            *command->unanswered = 0;
+        return error;
+    }
+    if (*command->unanswered)
+        *command->unanswered = link->ledger->last_cookie = (uint64_t)cookie;
+    return 0;
+}
+
 void nbd_command_send(struct nbd_command *command, const struct nbd_link *link)
 {
     enum store_op op = command->io->op;
     const struct nbd_shape *shape = &link->shape;
+    int error;
     if ((op == STORE_ZERO && !shape->can_zero) || (op == STORE_TRIM && !shape->can_trim) ||
         (op == STORE_EXTENT && !shape->can_extents))
         end(command, -EOPNOTSUPP);
     else if (op == STORE_FLUSH && (!shape->can_flush || shape->read_only))
         end(command, 0); /* its writes were sent with FUA, or it has no cache to speak of */
-    else if (issue(command, link) < 0)
-        end(command, nbd_get_errno() ? -nbd_get_errno() : -EIO);
+    else if ((error = issue_and_record(command, link)))
+        end(command, error);
 }
 
-bool nbd_command_finish(struct nbd_command *command)
+/* A server may refuse a zero or a trim that is longer than its largest write, although it carries no data. */
+static bool is_refused_as_too_long(const struct nbd_command *command, const struct nbd_link *link)
 {
+    enum store_op op = command->io->op;
+    return (op == STORE_ZERO || op == STORE_TRIM) && (command->error == -EOVERFLOW || command->error == -EINVAL) &&
+           link->handle && command->piece_bytes > link->shape.payload_bytes;
+}
+
+bool nbd_command_finish(struct nbd_command *command, struct nbd_link *link)
+{
+    if (is_refused_as_too_long(command, link)) {
+        link->piece_bytes = link->shape.payload_bytes;
+        command->sent_bytes -= command->piece_bytes;
+        command->error = 0;
+        return false;
+    }
     if (command->slots && command->io->op == STORE_READ && !command->error)
         slots_copy(command->io, buffer_of(command));
     command->lane->busy_slots &= ~command->slots;

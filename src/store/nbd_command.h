@@ -23,7 +23,8 @@ struct nbd_command {
     struct nbd_commands *queue; /* the one that it is in */
     struct nbd_commands *ended; /* where the reply puts it */
     uint64_t slots;
-    uint64_t sent_bytes;
+    uint64_t sent_bytes, piece_bytes; /* of all its requests so far, and of the latest */
+    _Atomic uint64_t *unanswered; /* its place in the ledger */
     int error;
     TAILQ_ENTRY(nbd_command) link;
 };
@@ -37,4 +38,4 @@ bool nbd_command_reserve(struct nbd_command *command);
 void nbd_command_send(struct nbd_command *command, const struct nbd_link *link);
 
 /* For one that has ended: delivers what was read and frees its slots. Returns false if it has more to send. */
-bool nbd_command_finish(struct nbd_command *command);
+bool nbd_command_finish(struct nbd_command *command, struct nbd_link *link);

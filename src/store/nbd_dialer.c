@@ -20,7 +20,7 @@ static int attempt(struct nbd_dialer *dialer)
     if (error)
         return error;
     error = can_stand_in(&dialer->link.shape, &remote->shape)
-                ? nbd_fence_keep(&remote->fence, nbd_aio_get_fd(dialer->link.handle))
+                ? nbd_fence_keep(&remote->fence, dialer->link.handle)
                 : -EMEDIUMTYPE;
     if (error)
         nbd_link_close(&dialer->link);

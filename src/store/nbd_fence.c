@@ -1,31 +1,46 @@
 #include "store/nbd_fence.h"
 
+#include "base/clock.h"
 #include "base/macros.h"
 #include "base/passing.h"
+#include "store/unix_peer.h"
 
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+/* How long a change that cannot be fenced is given to land. Longer is safer, but the disk's flushes wait meanwhile. */
+#define DOUBT_NS (10 * SECOND_NS)
 
 enum {
     PROBE_SECONDS = 5,
     DEAD_AFTER_MS = 20000, /* shorter notices sooner, but cuts more links that would have mended, unfenced */
     DEAD_AFTER_ATTEMPTS = 2,
     CHECK_EVERY_MS = 1000,
+    PEER_CHECK_EVERY_MS = 10,
 };
 
 int nbd_fence_create(struct nbd_fence *fence)
 {
-    return socketpair(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, fence->ends) < 0 ? -errno : 0;
+    fence->ledger = mmap(NULL, sizeof *fence->ledger, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (fence->ledger == MAP_FAILED)
+        return -errno;
+    if (socketpair(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, fence->ends) == 0)
+        return 0;
+    int error = -errno;
+    munmap(fence->ledger, sizeof *fence->ledger);
+    return error;
 }
 
 void nbd_fence_destroy(struct nbd_fence *fence)
 {
     close(fence->ends[0]);
     close(fence->ends[1]);
+    munmap(fence->ledger, sizeof *fence->ledger);
 }
 
 /* Fails harmlessly on a socket that is not TCP. */
@@ -38,8 +53,10 @@ static void probe_when_idle(int socket_fd)
     (void)setsockopt(socket_fd, IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof seconds);
 }
 
-int nbd_fence_keep(const struct nbd_fence *fence, int socket_fd)
+int nbd_fence_keep(const struct nbd_fence *fence, struct nbd_handle *handle)
 {
+    int socket_fd = nbd_aio_get_fd(handle);
+    nbd_ledger_reset(fence->ledger, handle);
     probe_when_idle(socket_fd);
     ssize_t sent = passing_send(fence->ends[0], "", 1, 0, &socket_fd, 1);
     return (int)MIN(sent, 0);
@@ -57,18 +74,73 @@ bool nbd_fence_cut_if_dead(int socket_fd)
     return true;
 }
 
-static int await_end(int socket_fd, int cancel_fd)
+struct old_connection {
+    struct nbd_ledger *ledger;
+    int socket_fd, cancel_fd;
+    bool has_ended; /* nothing more can be read from it */
+};
+
+/* Takes in whatever the server has sent, or waits a while for it to send something. */
+static int read_replies(struct old_connection *old)
 {
-    (void)shutdown(socket_fd, SHUT_WR);
-    for (;;) {
-        char replies[16 * KIB];
-        ssize_t got = recv(socket_fd, replies, sizeof replies, MSG_DONTWAIT);
-        if (got == 0 || (got < 0 && errno != EAGAIN) || nbd_fence_cut_if_dead(socket_fd))
-            return 0;
-        struct pollfd waits[] = {{socket_fd, POLLIN, 0}, {cancel_fd, POLLIN, 0}};
-        if (poll(waits, COUNT_OF(waits), CHECK_EVERY_MS) > 0 && waits[1].revents)
-            return -ECANCELED;
+    uint8_t bytes[16 * KIB];
+    /* The bytes stay in the socket until they are in the ledger, in case this process dies too. */
+    ssize_t got = recv(old->socket_fd, bytes, sizeof bytes, MSG_DONTWAIT | MSG_PEEK);
+    if (got > 0) {
+        nbd_ledger_scan(old->ledger, bytes, (size_t)got);
+        (void)recv(old->socket_fd, bytes, (size_t)got, MSG_DONTWAIT);
+        return 0;
     }
+    old->has_ended = got == 0 || errno != EAGAIN || nbd_fence_cut_if_dead(old->socket_fd);
+    if (old->has_ended)
+        return 0;
+    struct pollfd waits[] = {{old->socket_fd, POLLIN, 0}, {old->cancel_fd, POLLIN, 0}};
+    return poll(waits, COUNT_OF(waits), CHECK_EVERY_MS) > 0 && waits[1].revents ? -ECANCELED : 0;
+}
+
+/* For changes whose end nothing is sure to show. Their replies may still come, and usually do so at once. */
+static int wait_out_doubt(struct old_connection *old)
+{
+    struct nbd_ledger *ledger = old->ledger;
+    uint64_t now_ns = clock_now_ns();
+    if (!ledger->give_up_ns)
+        ledger->give_up_ns = now_ns + DOUBT_NS;
+    else if (now_ns >= ledger->give_up_ns)
+        return 0;
+    uint64_t report_ns = now_ns + CHECK_EVERY_MS * MILLISECOND_NS;
+    int error = 0;
+    while (!error && !old->has_ended && nbd_ledger_has_unanswered(ledger) && clock_now_ns() < report_ns)
+        error = read_replies(old);
+    return !error && nbd_ledger_has_unanswered(ledger) ? STORE_UNFENCED : error;
+}
+
+static int await_peer_close(const struct old_connection *old)
+{
+    int is_open;
+    while ((is_open = unix_peer_is_open(old->socket_fd)) > 0)
+        if (poll(&(struct pollfd){old->cancel_fd, POLLIN, 0}, 1, PEER_CHECK_EVERY_MS) > 0)
+            return -ECANCELED;
+    return is_open;
+}
+
+static int await_end(struct old_connection *old)
+{
+    int error = 0;
+    while (!error && !old->has_ended && nbd_ledger_has_reply_due(old->ledger))
+        error = read_replies(old);
+    if (error)
+        return error;
+
+    bool shows_close = unix_peer_is_open(old->socket_fd) >= 0;
+    if (!shows_close && nbd_ledger_has_unanswered(old->ledger))
+        error = wait_out_doubt(old);
+    if (error)
+        return error;
+
+    (void)shutdown(old->socket_fd, SHUT_WR);
+    while (!error && !old->has_ended)
+        error = read_replies(old);
+    return !error && shows_close && nbd_ledger_has_unanswered(old->ledger) ? await_peer_close(old) : error;
 }
 
 int nbd_fence_await(const struct nbd_fence *fence, int cancel_fd)
@@ -79,7 +151,8 @@ int nbd_fence_await(const struct nbd_fence *fence, int cancel_fd)
     ssize_t got = passing_receive(fence->ends[1], &byte, 1, MSG_PEEK, &kept);
     if (got < 0)
         return got == -EAGAIN ? 0 : (int)got;
-    int error = kept.count ? await_end(kept.all[0], cancel_fd) : -EMFILE;
+    struct old_connection old = {.ledger = fence->ledger, .socket_fd = kept.all[0], .cancel_fd = cancel_fd};
+    int error = kept.count ? await_end(&old) : -EMFILE;
     passing_close(&kept);
     if (!error && recv(fence->ends[1], &byte, 1, 0) < 0)
         return -errno;

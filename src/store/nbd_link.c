@@ -8,6 +8,7 @@
 
 #define HANDSHAKE_NS (10 * SECOND_NS)
 #define PAGE_BYTES (4 * KIB)
+#define USUAL_PAYLOAD_BYTES (32 * MIB) /* what the protocol lets a client assume */
 
 enum { SECTOR_BYTES = 512 };
 
@@ -52,7 +53,10 @@ static int learn_shape(struct nbd_link *link, const struct source_options *optio
     int64_t size = nbd_get_size(handle);
     uint64_t least = (uint64_t)MAX(nbd_get_block_size(handle, LIBNBD_SIZE_MINIMUM), 1);
     int64_t most = nbd_get_block_size(handle, LIBNBD_SIZE_MAXIMUM);
-    uint64_t max_io_bytes = most > 0 ? MIN(round_down((uint64_t)most, PAGE_BYTES), MIB) : MIB;
+    uint64_t payload_bytes = USUAL_PAYLOAD_BYTES;
+    if (most > 0)
+        payload_bytes = MIN(round_down((uint64_t)most, PAGE_BYTES), payload_bytes);
+    uint64_t max_io_bytes = MIN(payload_bytes, MIB);
     if (PAGE_BYTES % least != 0 || max_io_bytes == 0)
         return fail(failure, EMEDIUMTYPE,
                     "cannot open %s: it takes no requests of 4 KiB; change its server's block sizes", options->text);
@@ -64,6 +68,7 @@ static int learn_shape(struct nbd_link *link, const struct source_options *optio
         .block_bytes = (uint32_t)MAX(least, SECTOR_BYTES),
         .max_io_bytes = (uint32_t)max_io_bytes,
         .sector_bytes = least >= SECTOR_BYTES ? (uint32_t)least : 0,
+        .payload_bytes = (uint32_t)payload_bytes,
         .read_only = nbd_is_read_only(handle) == 1,
         .can_flush = nbd_can_flush(handle) == 1,
         .can_fua = nbd_can_fua(handle) == 1,
@@ -81,7 +86,7 @@ int nbd_link_dial(struct nbd_link *link, const struct source *source, int cancel
     const struct nbd_remote *remote = source->state;
     const char *name = source->options.text;
     struct nbd_handle *handle = nbd_create();
-    *link = (struct nbd_link){.handle = handle};
+    *link = (struct nbd_link){.handle = handle, .ledger = remote->fence.ledger, .piece_bytes = NBD_MAX_PIECE_BYTES};
 
     int error;
     /* The URI is the user's own, so it may name their TLS keys. */

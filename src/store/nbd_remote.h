@@ -1,15 +1,20 @@
 /* A claimed export, and the blocking calls that connect to it. Private to the NBD store. */
 #pragma once
 
+#include "base/macros.h"
 #include "store/nbd_fence.h"
 #include "store/source.h"
 
 #include <libnbd.h>
 
+/* The protocol's lengths have 32 bits. */
+#define NBD_MAX_PIECE_BYTES GIB
+
 struct nbd_shape {
     uint64_t size_bytes;
     uint32_t block_bytes, max_io_bytes;
     uint32_t sector_bytes; /* the least block that the server states, or 0 if that is under 512 bytes */
+    uint32_t payload_bytes; /* the longest request that the server is bound to take */
     bool read_only, can_flush, can_fua, can_zero, can_trim, can_extents;
 };
 
@@ -23,6 +28,8 @@ struct nbd_remote {
 struct nbd_link {
     struct nbd_handle *handle;
     struct nbd_shape shape;
+    struct nbd_ledger *ledger;
+    uint64_t piece_bytes; /* the longest zero or trim that is sent as one request */
 };
 
 /* Connects and negotiates, for ten seconds at most, or until cancel_fd (which may be -1) is readable. */

@@ -1,0 +1,87 @@
+#include "store/nbd_ledger.h"
+
+#include "base/macros.h"
+
+#include <endian.h>
+
+#define SIMPLE_REPLY_MAGIC UINT32_C(0x67446698)
+#define STRUCTURED_REPLY_MAGIC UINT32_C(0x668e33ef)
+#define EXTENDED_REPLY_MAGIC UINT32_C(0x6e8a278c)
+
+enum { REPLY_FLAG_DONE = 1 };
+
+/* Big-endian. In a simple reply, the flags and the type are together its error. */
+struct reply_start {
+    uint32_t magic;
+    uint16_t flags, type;
+    uint64_t cookie;
+};
+_Static_assert(sizeof(struct reply_start) == NBD_REPLY_START_BYTES, "the protocol fixes it");
+
+void nbd_ledger_reset(struct nbd_ledger *ledger, struct nbd_handle *handle)
+{
+    *ledger = (struct nbd_ledger){.unreadable = nbd_get_tls_negotiated(handle) != 0};
+}
+
+void nbd_ledger_follow(struct nbd_ledger *ledger, struct nbd_handle *handle)
+{
+    if (nbd_aio_is_dead(handle))
+        ledger->unreadable = true;
+    /* libnbd is ready only between two replies, and with nothing left to send. */
+    if (nbd_aio_is_ready(handle)) {
+        ledger->sent_cookie = ledger->last_cookie;
+        ledger->mid_reply = false;
+    }
+}
+
+/* The cookie of the request that these bytes are the last reply to, or 0. */
+static uint64_t answered_cookie(const uint8_t bytes[NBD_REPLY_START_BYTES])
+{
+    struct reply_start reply;
+    memcpy(&reply, bytes, sizeof reply);
+    uint32_t magic = be32toh(reply.magic);
+    bool is_chunk = magic == STRUCTURED_REPLY_MAGIC || magic == EXTENDED_REPLY_MAGIC;
+    bool is_last = magic == SIMPLE_REPLY_MAGIC || (is_chunk && be16toh(reply.flags) & REPLY_FLAG_DONE);
+    return is_last ? be64toh(reply.cookie) : 0;
+}
+
+static void cross_off(struct nbd_ledger *ledger, uint64_t cookie)
+{
+    for (size_t i = 0; i < COUNT_OF(ledger->cookies); i++)
+        if (ledger->cookies[i] == cookie)
+            ledger->cookies[i] = 0;
+}
+
+/* Where the messages begin was known only to libnbd, so a reply is looked for at every byte. */
+void nbd_ledger_scan(struct nbd_ledger *ledger, const uint8_t *bytes, size_t length)
+{
+    uint8_t window[NBD_REPLY_START_BYTES];
+    memcpy(window + 1, ledger->last_bytes, sizeof ledger->last_bytes);
+    for (size_t i = 0; i < length; i++) {
+        memmove(window, window + 1, sizeof window - 1);
+        window[sizeof window - 1] = bytes[i];
+        uint64_t cookie = answered_cookie(window);
+        if (cookie && cookie != NBD_UNKNOWN_COOKIE)
+            cross_off(ledger, cookie);
+    }
+    memcpy(ledger->last_bytes, window + 1, sizeof ledger->last_bytes);
+}
+
+static unsigned count_unanswered(const struct nbd_ledger *ledger, uint64_t through_cookie)
+{
+    unsigned count = 0;
+    for (size_t i = 0; i < COUNT_OF(ledger->cookies); i++)
+        count += ledger->cookies[i] && ledger->cookies[i] <= through_cookie;
+    return count;
+}
+
+bool nbd_ledger_has_unanswered(const struct nbd_ledger *ledger)
+{
+    return count_unanswered(ledger, NBD_UNKNOWN_COOKIE) > 0;
+}
+
+bool nbd_ledger_has_reply_due(const struct nbd_ledger *ledger)
+{
+    unsigned lost_replies = ledger->mid_reply ? 1 : 0;
+    return !ledger->unreadable && count_unanswered(ledger, ledger->sent_cookie) > lost_replies;
+}
