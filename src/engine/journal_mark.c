@@ -43,43 +43,94 @@ static struct journal_name note_path(const char *store_name)
     return path;
 }
 
-/* A block device has many names, and a note may have been left under any. Returns its length, or -1. */
-static ssize_t find_note(const struct source *store, struct journal_name *path, struct journal_name *journal)
+/* Whether the folder that bars the way to this path is another user's, where this one can have left no note. */
+static bool is_barred_by_another_user(struct journal_name path)
 {
-    glob_t links = {0};
-    struct stat device, linked;
-    if (!fstat(store->fd, &device) && S_ISBLK(device.st_mode))
-        (void)glob("/dev/{disk/*,mapper}/*", GLOB_BRACE, NULL, &links); /* NOLINT(concurrency-mt-unsafe): no tilde */
+    struct stat folder;
+    for (char *slash; (slash = strrchr(path.text, '/'));) {
+        *slash = '\0';
+        if (!stat(path.text, &folder))
+            return folder.st_uid != geteuid();
+    }
+    return false;
+}
+
+/* Returns 1 if there is a note, 0 if there surely is none, or a negative errno. */
+static int read_note(const struct journal_name *path, struct journal_name *journal)
+{
+    ssize_t length = readlink(path->text, journal->text, sizeof journal->text - 1);
+    int error = errno;
+    journal->text[MAX(length, 0)] = '\0';
+    if (length >= 0)
+        return 1;
+    if (error == ENOENT || error == ENOTDIR || error == ENAMETOOLONG)
+        return 0;
+    return error == EACCES && is_barred_by_another_user(*path) ? 0 : -error;
+}
+
+/* A block device has many names, and a note may have been left under any. Returns as read_note does. */
+static int find_note(const struct source *store, struct journal_name *path, struct journal_name *journal)
+{
     const char *const own[] = {journal_identity_of_source(store), store->identity};
-    ssize_t length = -1;
-    for (size_t at = 0; at < COUNT_OF(own) + links.gl_pathc && length < 0; at++) {
+    *path = note_path(own[0]);
+    struct stat device, linked;
+    if (fstat(store->fd, &device))
+        return -errno;
+    glob_t links = {0};
+    int found = 0;
+    /* NOLINTNEXTLINE(concurrency-mt-unsafe): no tilde */
+    if (S_ISBLK(device.st_mode) && glob("/dev/{disk/*,mapper}/*", GLOB_BRACE, NULL, &links) == GLOB_NOSPACE)
+        found = -ENOMEM;
+    for (size_t at = 0; at < COUNT_OF(own) + links.gl_pathc && !found; at++) {
         const char *name = at < COUNT_OF(own) ? own[at] : links.gl_pathv[at - COUNT_OF(own)];
         if (at >= COUNT_OF(own) &&
             (stat(name, &linked) || !S_ISBLK(linked.st_mode) || linked.st_rdev != device.st_rdev))
             continue;
         *path = note_path(name);
-        length = readlink(path->text, journal->text, sizeof journal->text - 1);
+        found = read_note(path, journal);
     }
     globfree(&links);
-    return length;
+    return found;
+}
+
+/* Returns as read_note does. */
+static int read_attribute(const struct source *store, struct journal_name *journal)
+{
+    if (!source_is_path(store->options.text))
+        return 0;
+    ssize_t length = fgetxattr(store->fd, ATTRIBUTE, journal->text, sizeof journal->text - 1);
+    journal->text[MAX(length, 0)] = '\0';
+    if (length >= 0)
+        return 1;
+    return errno == ENODATA || errno == ENOTSUP ? 0 : -errno;
+}
+
+int journal_mark_read(const struct source *store, struct journal_name *journal, struct failure *failure)
+{
+    struct journal_name place = {"its attribute " ATTRIBUTE};
+    int found = read_attribute(store, journal);
+    if (!found)
+        found = find_note(store, &place, journal);
+    if (found >= 0)
+        return found;
+    return fail(failure, EIO,
+                "cannot tell whether %s needs a journal: cannot read %.400s: %s; make that readable, or if no journal "
+                "is needed, remove it",
+                store->options.text, place.text, found == -EINVAL ? "It is no symbolic link" : strerror(-found));
 }
 
 const struct source *journal_mark_find(const struct source *stores, unsigned count, struct journal_name *journal)
 {
-    for (const struct source *store = stores; store < stores + count; store++) {
-        ssize_t length = fgetxattr(store->fd, ATTRIBUTE, journal->text, sizeof journal->text - 1);
-        if (length < 0)
-            length = find_note(store, &(struct journal_name){""}, journal);
-        journal->text[MAX(length, 0)] = '\0';
-        if (length > 0)
+    struct failure unheard;
+    for (const struct source *store = stores; store < stores + count; store++)
+        if (journal_mark_read(store, journal, &unheard))
             return store;
-    }
     return NULL;
 }
 
 static int sync_folder(struct journal_name note)
 {
-    *strrchr(note.text, '/') = '\0';
+    strrchr(note.text, '/')[1] = '\0';
     int folder = open(note.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int error = folder < 0 || fsync(folder) ? -errno : 0;
     if (folder >= 0)
@@ -91,7 +142,9 @@ static int write_note(struct journal_name path, const char *journal)
 {
     for (char *slash = path.text; (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
-        (void)mkdir(path.text, 0700);
+        /* A new folder must outlast a power cut as the note does. */
+        if (!mkdir(path.text, 0700) && strrchr(path.text, '/'))
+            (void)sync_folder(path);
     }
     /* A new worker finds the note of the last, and a commit may depend on it this very moment. */
     char noted[PATH_MAX] = "";
@@ -121,6 +174,6 @@ void journal_mark_clear(const struct source *store)
     if (!fremovexattr(store->fd, ATTRIBUTE))
         (void)fsync(store->fd);
     struct journal_name path, journal;
-    while (find_note(store, &path, &journal) >= 0 && !unlink(path.text))
+    while (find_note(store, &path, &journal) && !unlink(path.text))
         (void)sync_folder(path);
 }

@@ -16,7 +16,13 @@ struct journal_name {
 /* The name by which journals and marks know a store. */
 const char *journal_identity_of_source(const struct source *source);
 
-/* The first store that is marked, or NULL. Marks are set and cleared one by one, so a crash may leave any of them. */
+/* Returns 1 and the journal's name if the store is marked, 0 if it surely is not, and -EIO if that cannot be told. */
+int journal_mark_read(const struct source *store, struct journal_name *journal, struct failure *failure);
+
+/*
+ * The first store that is marked or may be, or NULL. The name is empty if the mark cannot be read. Marks are set and
+ * cleared one by one, so a crash may leave any of them.
+ */
 const struct source *journal_mark_find(const struct source *stores, unsigned count, struct journal_name *journal);
 
 /* Both are durable. */

@@ -16,6 +16,13 @@ static bool is_file(const struct source *store)
     return source_is_path(store->options.text) && !fstat(store->fd, &file) && S_ISREG(file.st_mode);
 }
 
+/* A name that cannot be looked up, or a link that leads nowhere, may stand for a journal; claiming it tells why not. */
+static bool may_exist(const char *path)
+{
+    struct stat file;
+    return !lstat(path, &file) || (errno != ENOENT && errno != ENAMETOOLONG);
+}
+
 /* Sets `text` to the journal to claim, or to NULL if there is none. */
 static int choose(struct journaling *journaling, const char **text, struct failure *failure)
 {
@@ -29,7 +36,7 @@ static int choose(struct journaling *journaling, const char **text, struct failu
             return fail_out_of_memory(failure);
         }
         journaling->is_default = true;
-        if (journaling_is_wanted(settings) || !access(journaling->default_path, F_OK))
+        if (journaling_is_wanted(settings) || may_exist(journaling->default_path))
             *text = journaling->default_path;
     } else if (journaling_is_wanted(settings)) {
         return fail(failure, EINVAL,
@@ -45,8 +52,9 @@ static int refuse_marked(const struct journaling *journaling, struct failure *fa
 {
     struct journal_name name;
     const struct source *store = journal_mark_find(journaling->stores, journaling->settings->store_count, &name);
-    if (!store)
-        return 0;
+    int marked = store ? journal_mark_read(store, &name, failure) : 0;
+    if (marked <= 0)
+        return marked;
     return fail(failure, ENOMEDIUM,
                 "cannot open %s without its journal, %.400s: it was not stopped cleanly; give that journal "
                 "with --journal, or if it is lost, run \"weir recover --force\" and check the file system",

@@ -44,13 +44,20 @@ void journal_begin_commit(struct journal *journal, struct journal_epoch epoch)
 {
     journal->epoch = epoch;
     journal->retires = false;
-    enter(journal, JOURNAL_READ_WITNESSES);
+    journal_choose_witnesses(journal);
+    /* A dead worker's unflushed writes would be read as the state before the epoch, which a power cut then undoes. */
+    enter(journal, epoch.is_inherited ? JOURNAL_FLUSH_WITNESSES : JOURNAL_READ_WITNESSES);
 }
 
 void journal_begin_retirement(struct journal *journal)
 {
     journal->retires = true;
     enter(journal, JOURNAL_WRITE_STATE);
+}
+
+static bool is_at_witnesses(const struct journal *journal)
+{
+    return journal->step == JOURNAL_FLUSH_WITNESSES || journal->step == JOURNAL_READ_WITNESSES;
 }
 
 static void finish(struct port_io *port_io, uint64_t now_ns)
@@ -60,7 +67,7 @@ static void finish(struct port_io *port_io, uint64_t now_ns)
     int error = port_io->io.error;
     io->is_busy = false;
     journal->in_flight--;
-    if (port_io->io.op == STORE_READ)
+    if (is_at_witnesses(journal))
         return;
     if (journal->step == JOURNAL_WRITE_SEGMENTS)
         pacer_completed(&journal->pacer, port_io->io.length, !error, port_io->sent_ns, now_ns);
@@ -89,18 +96,24 @@ static void send(struct journal_io *io, struct store *store, enum store_op op, s
     port_send(io->journal->writeback->port, &io->port_io, store, now_ns);
 }
 
-static void read_witnesses(struct journal *journal, uint64_t now_ns)
+/* The operation for each witness uses the entry of `ios` with the witness's index. */
+static void send_for_witnesses(struct journal *journal, enum store_op op, uint64_t now_ns)
 {
     const struct writeback_config *config = &journal->writeback->config;
-    journal_choose_witnesses(journal);
+    uint32_t flushed_members = 0;
     for (uint32_t at = 0; at < journal->witnesses.count; at++) {
         struct place place = layout_locate(config->layout, journal->witnesses.witnesses[at].page * FRAME_BYTES);
-        send(&journal->ios[at], config->stores[place.member], STORE_READ,
-             (struct span){place.offset, place.offset + FRAME_BYTES}, now_ns);
+        struct span page = {place.offset, place.offset + MIN(FRAME_BYTES, place.run_bytes)};
+        journal->ios[at].port_io.io.error = 0;
+        if (op == STORE_READ)
+            send(&journal->ios[at], config->stores[place.member], op, page, now_ns);
+        else if (!(flushed_members >> place.member & 1))
+            send(&journal->ios[at], config->stores[place.member], op, (struct span){0}, now_ns);
+        flushed_members |= UINT32_C(1) << place.member;
     }
 }
 
-/* Witnesses are a precaution, so one that cannot be read is left out. */
+/* A witness that could not be read is left out. */
 static void take_witnesses(struct journal *journal)
 {
     struct journal_segment *segment = &journal->witnesses;
@@ -112,6 +125,37 @@ static void take_witnesses(struct journal *journal)
         journal_fill_witness(journal, &segment->witnesses[kept++], journal->ios[at].buffer.iov_base);
     }
     segment->count = kept;
+}
+
+static void turn_to_witness_store(struct journal *journal, const struct store *store)
+{
+    if (store != journal->witness_store)
+        health_recover(&journal->witness_health, journal->writeback, journal->witness_store);
+    journal->witness_store = store;
+}
+
+/* Recovery refuses an epoch that has no witness, so the step is repeated until one at least has been read. */
+static void end_witness_step(struct journal *journal, uint64_t now_ns)
+{
+    const struct port_io *failed = NULL;
+    uint32_t failures = 0;
+    for (uint32_t at = 0; at < journal->witnesses.count; at++) {
+        if (journal->ios[at].port_io.io.error) {
+            failed = &journal->ios[at].port_io;
+            failures++;
+        }
+    }
+    if (failed && (journal->step == JOURNAL_FLUSH_WITNESSES || failures == journal->witnesses.count)) {
+        turn_to_witness_store(journal, failed->store);
+        health_fail(&journal->witness_health, journal->writeback, failed->store, failed->io.error, now_ns);
+        enter(journal, journal->step);
+        return;
+    }
+    if (journal->step == JOURNAL_READ_WITNESSES) {
+        take_witnesses(journal);
+        health_recover(&journal->witness_health, journal->writeback, journal->witness_store);
+    }
+    enter(journal, journal->step + 1);
 }
 
 /* Returns when the rate cap will allow more. */
@@ -151,8 +195,8 @@ static uint64_t send_step(struct journal *journal, uint64_t now_ns)
 {
     if (journal->step == JOURNAL_WRITE_SEGMENTS)
         return write_segments(journal, now_ns);
-    if (journal->step == JOURNAL_READ_WITNESSES) {
-        read_witnesses(journal, now_ns);
+    if (is_at_witnesses(journal)) {
+        send_for_witnesses(journal, journal->step == JOURNAL_READ_WITNESSES ? STORE_READ : STORE_FLUSH, now_ns);
     } else if (journal->step == JOURNAL_WRITE_STATE) {
         journal_encode_state(journal->ios->buffer.iov_base, journal->retires ? NULL : &journal->commit);
         send(journal->ios, journal->store, STORE_WRITE, (struct span){JOURNAL_STATE_AT, JOURNAL_SEGMENTS_AT}, now_ns);
@@ -171,13 +215,14 @@ static void end_step(struct journal *journal)
         enter(journal, journal->step < JOURNAL_WRITE_STATE ? JOURNAL_WRITE_SEGMENTS : JOURNAL_WRITE_STATE);
         return;
     }
-    if (journal->step == JOURNAL_READ_WITNESSES) {
-        take_witnesses(journal);
-        health_recover(&journal->witness_health, journal->writeback, journal->witness_store);
-    }
     if (journal->step == JOURNAL_FLUSH_SEGMENTS || journal->step == JOURNAL_FLUSH_STATE)
         health_recover(&journal->health, journal->writeback, journal->store);
     enter(journal, journal->step == JOURNAL_FLUSH_STATE ? JOURNAL_IDLE : journal->step + 1);
+}
+
+static struct health *health_of_step(struct journal *journal)
+{
+    return is_at_witnesses(journal) ? &journal->witness_health : &journal->health;
 }
 
 static uint64_t watch(struct journal *journal, uint64_t now_ns)
@@ -188,25 +233,26 @@ static uint64_t watch(struct journal *journal, uint64_t now_ns)
             oldest = &io->port_io;
     if (!oldest)
         return NEVER_NS;
-    struct health *health = &journal->health;
-    if (journal->step == JOURNAL_READ_WITNESSES) {
-        health = &journal->witness_health;
-        if (oldest->store != journal->witness_store)
-            health_recover(health, journal->writeback, journal->witness_store);
-        journal->witness_store = oldest->store;
-    }
-    return health_watch(health, journal->writeback, oldest->store, oldest->sent_ns, now_ns);
+    /* While one member is failing, a mere wait for another must not make it count as recovered. */
+    bool is_overdue = now_ns >= oldest->sent_ns + journal->writeback->config.store_timeout_ns;
+    if (is_at_witnesses(journal) && is_overdue)
+        turn_to_witness_store(journal, oldest->store);
+    return health_watch(health_of_step(journal), journal->writeback, oldest->store, oldest->sent_ns, now_ns);
 }
 
 uint64_t journal_run(struct journal *journal, uint64_t now_ns)
 {
     uint64_t next_ns = NEVER_NS;
     while (journal->step != JOURNAL_IDLE) {
+        uint64_t retry_ns = health_of_step(journal)->retry_ns;
         if (!journal->step_is_sent && !journal->step_error)
-            next_ns = now_ns < journal->health.retry_ns ? journal->health.retry_ns : send_step(journal, now_ns);
+            next_ns = now_ns < retry_ns ? retry_ns : send_step(journal, now_ns);
         if (journal->in_flight || (!journal->step_is_sent && !journal->step_error))
             break;
-        end_step(journal);
+        if (is_at_witnesses(journal))
+            end_witness_step(journal, now_ns);
+        else
+            end_step(journal);
     }
     uint64_t watch_ns = watch(journal, now_ns);
     return MIN(next_ns, watch_ns);

@@ -16,6 +16,7 @@ enum { JOURNAL_WRITES = 16 };
 
 enum journal_step {
     JOURNAL_IDLE,
+    JOURNAL_FLUSH_WITNESSES, /* only for an inherited epoch */
     JOURNAL_READ_WITNESSES,
     JOURNAL_WRITE_SEGMENTS,
     JOURNAL_FLUSH_SEGMENTS,
@@ -55,7 +56,7 @@ struct journal {
 
     struct pacer pacer;
     struct health health;
-    struct health witness_health; /* of witness_store: the member whose witness was last waited for */
+    struct health witness_health; /* of witness_store: the member whose witness last failed or hung */
     const struct store *witness_store;
     uint64_t writes, written_bytes, flushes;
     struct journal_io ios[JOURNAL_WRITES];
@@ -74,10 +75,10 @@ uint64_t journal_run(struct journal *journal, uint64_t now_ns);
 
 /* journal_segments.c: what goes in. */
 
-/* Chooses the witnesses' pages. */
+/* Chooses the witnesses' pages: at least one. */
 void journal_choose_witnesses(struct journal *journal);
-/* Completes one from what the store holds. */
-void journal_fill_witness(const struct journal *journal, struct journal_witness *witness, const char *store_page);
+/* Completes one from `page`, which has what the store holds and is overwritten. */
+void journal_fill_witness(const struct journal *journal, struct journal_witness *witness, char *page);
 /* Goes back to the epoch's first segment. */
 void journal_rewind(struct journal *journal);
 /* Encodes the next segment and moves on. Returns its length, or 0 after the last. */

@@ -41,9 +41,11 @@ uint64_t journal_identity_of(const char *name)
     return XXH3_64bits(name, strlen(name));
 }
 
-uint32_t journal_hash_sector(const void *sector)
+void journal_hash_page(char *page, uint64_t length, uint32_t hashes[SECTORS_PER_PAGE])
 {
-    return (uint32_t)XXH3_64bits(sector, SECTOR_BYTES);
+    memset(page + length, 0, FRAME_BYTES - length);
+    for (size_t sector = 0; sector < SECTORS_PER_PAGE; sector++)
+        hashes[sector] = (uint32_t)XXH3_64bits(page + sector * SECTOR_BYTES, SECTOR_BYTES);
 }
 
 void journal_encode_header(void *block, const struct journal_header *header)
@@ -94,16 +96,27 @@ void journal_encode_state(void *block, const struct journal_commit *commit)
     seal_sector(block);
 }
 
-bool journal_decode_state(const void *block, struct journal_commit *commit)
+/* Damage cannot turn a commit's first or last 8 bytes into those of the retirement; only a torn write can. */
+static bool has_part_of_retirement(const char *sector)
+{
+    char retirement[JOURNAL_BLOCK_BYTES];
+    journal_encode_state(retirement, NULL);
+    return !memcmp(sector, retirement, 8) || !memcmp(sector + SECTOR_CHECKSUM_AT, retirement + SECTOR_CHECKSUM_AT, 8);
+}
+
+enum journal_state journal_decode_state(const void *block, struct journal_commit *commit)
 {
     const char *at = block;
-    if (get(&at, 8) != COMMIT_MAGIC)
-        return false;
+    uint64_t magic = get(&at, 8);
     commit->stamp.run_id = get(&at, 8);
     commit->stamp.epoch = get(&at, 8);
     commit->stamp.attempt = get(&at, 8);
     commit->end_bytes = get(&at, 8);
-    return is_sealed(block);
+    if (magic == COMMIT_MAGIC && is_sealed(block))
+        return STATE_COMMITTED;
+    if (has_part_of_retirement(block))
+        return STATE_RETIRED;
+    return is_all_zero(block, SECTOR_BYTES) ? STATE_UNWRITTEN : STATE_DAMAGED;
 }
 
 static uint64_t segment_checksum(const char *bytes, uint64_t length, const struct journal_stamp *stamp, uint64_t offset)

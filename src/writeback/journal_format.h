@@ -3,7 +3,8 @@
  *
  *   block 0: header | block 1: state | from block 2: the segments of one epoch
  *
- * The header and the state each lie in one sector, so a power cut leaves them old or new.
+ * The header and the state each lie in one sector, so a power cut leaves them old or new. The state alternates between
+ * a commit and the retirement, which is always the same bytes.
  */
 #pragma once
 
@@ -49,8 +50,16 @@ struct journal_commit {
 
 /* NULL retires whatever was committed. */
 void journal_encode_state(void *block, const struct journal_commit *commit);
-/* Returns false if there is no valid commit. */
-bool journal_decode_state(const void *block, struct journal_commit *commit);
+
+enum journal_state {
+    STATE_UNWRITTEN, /* all zeroes, as it is until the first disk has started on the journal */
+    STATE_RETIRED,   /* or torn between the retirement and a commit, when the stores hold a whole epoch either way */
+    STATE_COMMITTED,
+    STATE_DAMAGED, /* no crash leaves these bytes, and they may have been a commit */
+};
+
+/* `commit` is meaningful only for STATE_COMMITTED. */
+enum journal_state journal_decode_state(const void *block, struct journal_commit *commit);
 
 enum segment_kind { SEGMENT_WITNESSES = 1, SEGMENT_RANGES, SEGMENT_PAGES };
 
@@ -65,7 +74,10 @@ struct journal_page {
     uint8_t sectors; /* the ones that the journal holds */
 };
 
-/* What a page of the store held before the epoch, and will after it: hashes, a sector each. */
+/*
+ * What a page of the store held before the epoch, and will after it: hashes, a sector each. Recovery compares them with
+ * the store, to notice that another program has written to it since the crash.
+ */
 struct journal_witness {
     uint64_t page;
     uint32_t before[SECTORS_PER_PAGE], after[SECTORS_PER_PAGE];
@@ -95,4 +107,5 @@ void journal_encode_segment(void *bytes, const struct journal_segment *segment, 
 bool journal_decode_segment(const void *bytes, uint64_t length, struct journal_segment *segment,
                             const struct journal_stamp *stamp, uint64_t offset, uint64_t disk_pages);
 
-uint32_t journal_hash_sector(const void *sector);
+/* A witness's hashes of a page. The disk's last page may be short: the bytes after `length` are set to zero first. */
+void journal_hash_page(char *page, uint64_t length, uint32_t hashes[SECTORS_PER_PAGE]);

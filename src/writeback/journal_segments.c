@@ -13,50 +13,106 @@ static uint32_t if_in_epoch(const struct journal *journal, uint32_t frame)
     return is_in ? frame : NO_FRAME;
 }
 
-/* A page can bear witness only if the epoch takes it from one known state to another. */
-static void consider_witness(struct journal *journal, uint64_t page)
+static const struct range_record *range_in_epoch(const struct journal *journal, uint32_t at)
 {
-    const struct cache *cache = journal->writeback->cache;
-    struct journal_segment *segment = &journal->witnesses;
-    if (segment->count == JOURNAL_MAX_WITNESSES || (page + 1) * FRAME_BYTES > cache->arena.size_bytes ||
-        (journal->epoch.is_inherited && cache_find_dirty(cache, page, journal->epoch.number) != NO_FRAME))
-        return;
-    for (uint32_t at = 0; at < cache->ranges.count; at++) {
-        const struct range_record *record = ranges_record(&cache->ranges, cache->ranges.slots[at]);
-        if (record->epoch == journal->epoch.number && ranges_covers(&cache->ranges, record, page))
-            return;
-    }
-    segment->witnesses[segment->count++].page = page;
+    const struct ranges *ranges = &journal->writeback->cache->ranges;
+    const struct range_record *record = ranges_record(ranges, ranges->slots[at]);
+    return record->epoch == journal->epoch.number ? record : NULL;
 }
 
-void journal_choose_witnesses(struct journal *journal)
+static bool is_trimmed(const struct journal *journal, uint64_t page)
 {
-    const struct writeback *writeback = journal->writeback;
-    journal->witnesses.kind = SEGMENT_WITNESSES;
-    journal->witnesses.count = 0;
-    for (size_t at = 0; at < COUNT_OF(landmark_pages); at++)
-        consider_witness(journal, landmark_pages[at]);
-    /* The pages that were written first in the epoch tend to be the ones that are written most. */
-    for (unsigned member = 0; member < writeback->device_count; member++) {
-        const struct frame_list *unsent = &writeback->devices[member].unsent;
-        uint32_t frame = if_in_epoch(journal, unsent->first);
-        for (int tries = 0; frame != NO_FRAME && tries < JOURNAL_MAX_WITNESSES; tries++) {
-            consider_witness(journal, cache_tag(writeback->cache, frame).page);
-            frame = if_in_epoch(journal, frame_list_next(unsent, frame));
+    const struct ranges *ranges = &journal->writeback->cache->ranges;
+    for (uint32_t at = 0; at < ranges->count; at++) {
+        const struct range_record *record = range_in_epoch(journal, at);
+        if (record && record->kind == RANGE_TRIM && ranges_covers(ranges, record, page))
+            return true;
+    }
+    return false;
+}
+
+/* One pass over the pages that could be witnesses. */
+struct choice {
+    struct journal *journal;
+    bool takes_trimmed;
+    uint32_t most_witnesses;
+};
+
+static void consider_witness(struct choice choice, uint64_t page)
+{
+    struct journal_segment *segment = &choice.journal->witnesses;
+    if (segment->count >= choice.most_witnesses ||
+        page * FRAME_BYTES >= choice.journal->writeback->cache->arena.size_bytes)
+        return;
+    for (uint32_t at = 0; at < segment->count; at++)
+        if (segment->witnesses[at].page == page)
+            return;
+    if (choice.takes_trimmed || !is_trimmed(choice.journal, page))
+        segment->witnesses[segment->count++].page = page;
+}
+
+/* The pages that were written first in the epoch tend to be the ones that are written most. Members take turns. */
+static void consider_written_pages(struct choice choice)
+{
+    const struct writeback *writeback = choice.journal->writeback;
+    uint32_t frames[LAYOUT_MAX_MEMBERS];
+    for (int round = 0; round < JOURNAL_MAX_WITNESSES; round++) {
+        for (unsigned member = 0; member < writeback->device_count; member++) {
+            const struct frame_list *unsent = &writeback->devices[member].unsent;
+            uint32_t frame = if_in_epoch(choice.journal, round ? frames[member] : unsent->first);
+            frames[member] = frame == NO_FRAME ? NO_FRAME : frame_list_next(unsent, frame);
+            if (frame != NO_FRAME)
+                consider_witness(choice, cache_tag(writeback->cache, frame).page);
         }
     }
 }
 
-void journal_fill_witness(const struct journal *journal, struct journal_witness *witness, const char *store_page)
+/* A replayed zero erases the most. These are the first page of each, then the middle ones, and so on. */
+static void consider_zeroed_pages(struct choice choice)
+{
+    static const uint64_t eighths[] = {0, 4, 2, 6, 1, 3, 5, 7};
+    for (size_t round = 0; round < COUNT_OF(eighths); round++) {
+        for (uint32_t at = 0; at < choice.journal->writeback->cache->ranges.count; at++) {
+            const struct range_record *record = range_in_epoch(choice.journal, at);
+            if (!record || record->kind == RANGE_TRIM)
+                continue;
+            uint64_t pages = record->end_page - record->first_page;
+            consider_witness(choice, record->first_page + pages * eighths[round] / 8);
+        }
+    }
+}
+
+static void choose(struct journal *journal, bool takes_trimmed)
+{
+    /* Written pages leave two places to zeroed ones, and then take any that are still free. */
+    const struct choice all = {journal, takes_trimmed, JOURNAL_MAX_WITNESSES};
+    const struct choice all_but_two = {journal, takes_trimmed, JOURNAL_MAX_WITNESSES - 2};
+    for (size_t at = 0; at < COUNT_OF(landmark_pages); at++)
+        consider_witness(all, landmark_pages[at]);
+    consider_written_pages(all_but_two);
+    consider_zeroed_pages(all);
+    consider_written_pages(all);
+}
+
+void journal_choose_witnesses(struct journal *journal)
+{
+    journal->witnesses.kind = SEGMENT_WITNESSES;
+    journal->witnesses.count = 0;
+    choose(journal, false);
+    /* Some drives return unforeseeable bytes for a trimmed page, so such pages are the last resort. */
+    if (!journal->witnesses.count)
+        choose(journal, true);
+}
+
+void journal_fill_witness(const struct journal *journal, struct journal_witness *witness, char *page)
 {
     const struct cache *cache = journal->writeback->cache;
+    uint64_t length = MIN(FRAME_BYTES, cache->arena.size_bytes - witness->page * FRAME_BYTES);
+    journal_hash_page(page, length, witness->before);
     uint32_t frame = cache_find_dirty(cache, witness->page, journal->epoch.number);
-    uint8_t valid = frame == NO_FRAME ? 0 : cache_tag(cache, frame).valid;
-    for (size_t sector = 0; sector < SECTORS_PER_PAGE; sector++) {
-        const char *after = valid >> sector & 1 ? arena_frame(&cache->arena, frame) : store_page;
-        witness->before[sector] = journal_hash_sector(store_page + sector * SECTOR_BYTES);
-        witness->after[sector] = journal_hash_sector(after + sector * SECTOR_BYTES);
-    }
+    if (frame != NO_FRAME)
+        sectors_copy(page, arena_frame(&cache->arena, frame), cache_tag(cache, frame).valid);
+    journal_hash_page(page, length, witness->after);
 }
 
 void journal_rewind(struct journal *journal)

@@ -16,6 +16,13 @@ struct recovery {
     struct journal_segment segment;
     struct journal_commit commit;
     struct layout layout;
+    uint64_t disk_bytes; /* when the epoch was committed; a single store may have grown since */
+
+    /* What the first pass over the segments has found. */
+    struct journal_segment witnesses;
+    bool is_zeroed[JOURNAL_MAX_WITNESSES], is_trimmed[JOURNAL_MAX_WITNESSES]; /* by a range of the epoch */
+    bool changes_stores;
+
     const struct recovery_config *config;
     struct recovery_report *report;
     struct failure *failure;
@@ -81,31 +88,75 @@ static int run_jobs(const struct recovery *recovery, struct store_job *jobs, siz
     return explain(recovery, jobs->store, jobs->io.error);
 }
 
-/* Every sector is as the epoch found it or as it leaves it, unless something else has written to the stores. */
-static int check_witnesses(struct recovery *recovery)
+static uint64_t page_bytes(const struct recovery *recovery, uint64_t page)
 {
-    for (uint32_t index = 0; index < recovery->segment.count; index++) {
-        const struct journal_witness *witness = &recovery->segment.witnesses[index];
-        struct store_job job =
-            page_job(recovery, STORE_READ, witness->page, memset(recovery->store_bytes, 0, FRAME_BYTES));
-        int error = run_jobs(recovery, &job, 1);
-        if (error)
-            return error;
-        for (size_t sector = 0; sector < SECTORS_PER_PAGE; sector++) {
-            uint32_t hash = journal_hash_sector(recovery->store_bytes + sector * SECTOR_BYTES);
-            if (hash != witness->before[sector] && hash != witness->after[sector])
-                return fail(recovery->failure, ESTALE,
-                            "cannot replay the journal %s: %s has been written to since, without it; set the journal "
-                            "aside to keep the disk as it is, or replay it anyway with \"weir recover --force\"",
-                            recovery->config->journal->name, job.store->name);
+    return MIN(FRAME_BYTES, recovery->disk_bytes - page * FRAME_BYTES);
+}
+
+static int survey_segment(struct recovery *recovery)
+{
+    const struct journal_segment *segment = &recovery->segment;
+    if (segment->kind == SEGMENT_WITNESSES)
+        recovery->witnesses = *segment;
+    recovery->changes_stores |= segment->kind == SEGMENT_PAGES;
+    for (uint32_t index = 0; segment->kind == SEGMENT_RANGES && index < segment->count; index++) {
+        const struct journal_range *range = &segment->ranges[index];
+        recovery->changes_stores |= range->kind != RANGE_TRIM;
+        for (uint32_t at = 0; at < recovery->witnesses.count; at++) {
+            uint64_t page = recovery->witnesses.witnesses[at].page;
+            if (range->first_page <= page && page < range->end_page)
+                (range->kind == RANGE_TRIM ? recovery->is_trimmed : recovery->is_zeroed)[at] = true;
         }
     }
     return 0;
 }
 
-static int check_segment(struct recovery *recovery)
+/* Whether a range of the epoch explains these bytes of a witness. Some drives return 0xff for what was trimmed. */
+static bool is_erased(const struct recovery *recovery, uint32_t index, const char *bytes, uint64_t length)
 {
-    return recovery->segment.kind == SEGMENT_WITNESSES && !recovery->config->force ? check_witnesses(recovery) : 0;
+    if (is_all_zero(bytes, length))
+        return recovery->is_zeroed[index] || recovery->is_trimmed[index];
+    return recovery->is_trimmed[index] && (uint8_t)bytes[0] == 0xff && !memcmp(bytes, bytes + 1, length - 1);
+}
+
+/* Every sector is as the epoch found it, erased it or leaves it, unless something else has written to the stores. */
+static int check_witness(struct recovery *recovery, uint32_t index)
+{
+    const struct journal_witness *witness = &recovery->witnesses.witnesses[index];
+    char *page = recovery->store_bytes;
+    struct store_job job = page_job(recovery, STORE_READ, witness->page, page);
+    int error = run_jobs(recovery, &job, 1);
+    if (error)
+        return error;
+    uint64_t length = page_bytes(recovery, witness->page);
+    uint32_t hashes[SECTORS_PER_PAGE];
+    journal_hash_page(page, length, hashes);
+    for (uint64_t at = 0, sector = 0; at < length; at += SECTOR_BYTES, sector++) {
+        if (hashes[sector] == witness->before[sector] || hashes[sector] == witness->after[sector] ||
+            is_erased(recovery, index, page + at, MIN(SECTOR_BYTES, length - at)))
+            continue;
+        return fail(recovery->failure, ESTALE,
+                    "cannot replay the journal %s: %s has been written to since, without it; set the journal "
+                    "aside to keep the disk as it is, or replay it anyway with \"weir recover --force\"",
+                    recovery->config->journal->name, job.store->name);
+    }
+    return 0;
+}
+
+static int check_witnesses(struct recovery *recovery)
+{
+    const struct recovery_config *config = recovery->config;
+    if (config->force || !recovery->changes_stores)
+        return 0;
+    if (!recovery->witnesses.count)
+        return fail(recovery->failure, ESTALE,
+                    "cannot tell whether %s has been written to since the crash: the journal %s has no hashes of it; "
+                    "if it has not, replay the journal with \"weir recover --force\", or else set the journal aside",
+                    config->stores[0]->name, config->journal->name);
+    int error = 0;
+    for (uint32_t at = 0; at < recovery->witnesses.count && !error; at++)
+        error = check_witness(recovery, at);
+    return error;
 }
 
 static int zero_member(struct recovery *recovery, struct store *store, struct span bytes, bool keep_allocated)
@@ -130,20 +181,39 @@ static int zero_member(struct recovery *recovery, struct store *store, struct sp
     return 0;
 }
 
+/* Whether the disk ended inside this page, and the store has since grown. The rest of the page is then left alone. */
+static bool straddles_old_end(const struct recovery *recovery, uint64_t page)
+{
+    return recovery->disk_bytes < recovery->layout.size_bytes && page_bytes(recovery, page) < FRAME_BYTES;
+}
+
+static int zero_to_old_end(struct recovery *recovery, uint64_t page)
+{
+    struct store_job job = page_job(recovery, STORE_READ, page, recovery->store_bytes);
+    int error = run_jobs(recovery, &job, 1);
+    memset(recovery->store_bytes, 0, page_bytes(recovery, page));
+    job = page_job(recovery, STORE_WRITE, page, recovery->store_bytes);
+    recovery->report->zeroed_bytes += page_bytes(recovery, page);
+    return error ? error : run_jobs(recovery, &job, 1);
+}
+
 static int replay_ranges(struct recovery *recovery)
 {
     const struct layout *layout = &recovery->layout;
     int error = 0;
-    for (uint32_t index = 0; index < recovery->segment.count; index++) {
+    for (uint32_t index = 0; index < recovery->segment.count && !error; index++) {
         const struct journal_range *range = &recovery->segment.ranges[index];
         /* Such a trim promises nothing about the bytes. */
         if (range->kind == RANGE_TRIM)
             continue;
+        uint64_t end_page = range->end_page;
+        if (straddles_old_end(recovery, end_page - 1))
+            error = zero_to_old_end(recovery, --end_page);
         for (unsigned member = 0; member < layout->member_count && !error; member++) {
             if (range->spared_members >> member & 1)
                 continue;
             struct span bytes = {layout_bytes_before(layout, member, range->first_page * FRAME_BYTES),
-                                 layout_bytes_before(layout, member, range->end_page * FRAME_BYTES)};
+                                 layout_bytes_before(layout, member, end_page * FRAME_BYTES)};
             error = zero_member(recovery, recovery->config->stores[member], bytes, range->kind == RANGE_ZERO_ALLOCATED);
             recovery->report->zeroed_bytes += bytes.end - bytes.start;
         }
@@ -158,7 +228,7 @@ static int replay_pages(struct recovery *recovery)
     struct store_job jobs[JOURNAL_SEGMENT_MAX_PAGES];
     size_t reads = 0;
     for (size_t index = 0; index < segment->count; index++)
-        if (segment->pages[index].sectors != ALL_SECTORS)
+        if (segment->pages[index].sectors != ALL_SECTORS || straddles_old_end(recovery, segment->pages[index].page))
             jobs[reads++] =
                 page_job(recovery, STORE_READ, segment->pages[index].page, recovery->store_bytes + index * FRAME_BYTES);
     int error = run_jobs(recovery, jobs, reads);
@@ -167,9 +237,13 @@ static int replay_pages(struct recovery *recovery)
 
     for (size_t index = 0; index < segment->count; index++) {
         char *page = recovery->store_bytes + index * FRAME_BYTES;
-        sectors_copy(page, recovery->segment_bytes + (index + 1) * FRAME_BYTES, segment->pages[index].sectors);
+        char *journaled = recovery->segment_bytes + (index + 1) * FRAME_BYTES;
+        uint64_t length = page_bytes(recovery, segment->pages[index].page);
+        /* Past the disk's end, the store keeps its own bytes. */
+        memcpy(journaled + length, page + length, FRAME_BYTES - length);
+        sectors_copy(page, journaled, segment->pages[index].sectors);
         jobs[index] = page_job(recovery, STORE_WRITE, segment->pages[index].page, page);
-        recovery->report->data_bytes += jobs[index].io.length;
+        recovery->report->data_bytes += length;
     }
     return run_jobs(recovery, jobs, segment->count);
 }
@@ -192,8 +266,8 @@ static int refuse_damage(const struct recovery *recovery, uint64_t offset)
 static int walk_segments(struct recovery *recovery, int (*visit)(struct recovery *recovery))
 {
     struct store *journal = recovery->config->journal;
-    uint64_t end = recovery->commit.end_bytes, disk_pages = divide_up(recovery->layout.size_bytes, FRAME_BYTES);
-    if (end > journal->size_bytes || end % JOURNAL_BLOCK_BYTES)
+    uint64_t end = recovery->commit.end_bytes, disk_pages = divide_up(recovery->disk_bytes, FRAME_BYTES);
+    if (end <= JOURNAL_SEGMENTS_AT || end > journal->size_bytes || end % JOURNAL_BLOCK_BYTES)
         return refuse_damage(recovery, MIN(end, journal->size_bytes));
     for (uint64_t offset = JOURNAL_SEGMENTS_AT; offset < end; offset += journal_segment_bytes(&recovery->segment)) {
         uint64_t length = MIN(end - offset, JOURNAL_SEGMENT_MAX_BYTES);
@@ -217,8 +291,9 @@ static int replay(struct recovery *recovery)
         return fail(recovery->failure, EROFS,
                     "cannot open %s read-only: its journal %s has still to be replayed; run \"weir recover\" first",
                     config->stores[0]->name, config->journal->name);
+    int error = walk_segments(recovery, survey_segment);
+    error = error ? error : check_witnesses(recovery);
     /* The commit may have been seen only in the journal's own cache, and must outlast a second power cut. */
-    int error = walk_segments(recovery, check_segment);
     error = error ? error : flush(recovery, config->journal);
     error = error ? error : walk_segments(recovery, replay_segment);
     error = error ? error : flush_stores(recovery);
@@ -239,7 +314,29 @@ static struct journal_header header_for(const struct recovery *recovery)
     return header;
 }
 
-static int check_header(const struct recovery *recovery, bool is_committed)
+/* A single store may have grown. The labels of a stripe fix the sizes of its members. */
+static int check_geometry(struct recovery *recovery, const struct journal_header *found)
+{
+    const struct recovery_config *config = recovery->config;
+    struct journal_header ours = header_for(recovery);
+    recovery->disk_bytes = found->size_bytes;
+    bool is_single = ours.member_count == 1 && found->member_count == 1;
+    if (is_single && ours.size_bytes < found->size_bytes)
+        return fail(recovery->failure, EMEDIUMTYPE,
+                    "cannot replay the journal %s: it is for a disk of %ju bytes, and %s has only %ju; give the store "
+                    "as it was",
+                    config->journal->name, (uintmax_t)found->size_bytes, config->stores[0]->name,
+                    (uintmax_t)ours.size_bytes);
+    if (!is_single && (found->size_bytes != ours.size_bytes || found->member_count != ours.member_count ||
+                       found->stripe_bytes != ours.stripe_bytes))
+        return fail(recovery->failure, EMEDIUMTYPE,
+                    "cannot replay the journal %s: it belongs to another disk, of %ju bytes on %u store(s); give the "
+                    "stores as they were",
+                    config->journal->name, (uintmax_t)found->size_bytes, found->member_count);
+    return 0;
+}
+
+static int check_header(struct recovery *recovery, bool is_committed)
 {
     const struct recovery_config *config = recovery->config;
     const char *name = config->journal->name;
@@ -259,12 +356,15 @@ static int check_header(const struct recovery *recovery, bool is_committed)
                     "cannot use the journal %s: it belongs to another disk, %s; if that is this one under a new name, "
                     "run \"weir recover --force\"",
                     name, found.name);
-    if (is_committed && (found.size_bytes != ours.size_bytes || found.member_count != ours.member_count ||
-                         found.stripe_bytes != ours.stripe_bytes))
-        return fail(recovery->failure, EMEDIUMTYPE,
-                    "cannot replay the journal %s: it belongs to another disk, of %ju bytes on %u store(s); give the "
-                    "stores as they were",
-                    name, (uintmax_t)found.size_bytes, found.member_count);
+    return is_committed ? check_geometry(recovery, &found) : 0;
+}
+
+/* A disk writes a retirement before its first segment, so a state of zeroes in front of a segment has been wiped. */
+static int check_state(const struct recovery *recovery, enum journal_state state)
+{
+    bool has_segment = !is_all_zero(recovery->segment_bytes + JOURNAL_SEGMENTS_AT, JOURNAL_BLOCK_BYTES);
+    if (state == STATE_DAMAGED || (state == STATE_UNWRITTEN && has_segment))
+        return refuse_damage(recovery, JOURNAL_STATE_AT);
     return 0;
 }
 
@@ -290,8 +390,10 @@ static int recover(struct recovery *recovery)
     if (error)
         return error;
     bool blank = is_all_zero(recovery->segment_bytes, length);
-    bool is_committed = journal_decode_state(recovery->segment_bytes + JOURNAL_STATE_AT, &recovery->commit);
+    enum journal_state state = journal_decode_state(recovery->segment_bytes + JOURNAL_STATE_AT, &recovery->commit);
+    bool is_committed = state == STATE_COMMITTED;
     error = blank ? 0 : check_header(recovery, is_committed);
+    error = error ? error : check_state(recovery, state);
     enum journal_contents contents = blank          ? JOURNAL_IS_BLANK
                                      : is_committed ? JOURNAL_IS_COMMITTED
                                                     : JOURNAL_IS_RETIRED;

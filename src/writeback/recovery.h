@@ -31,8 +31,9 @@ struct recovery_report {
 
 /*
  * Replays the committed epoch, if there is one, makes it durable and retires it. It is safe to interrupt and repeat.
- * Nothing is written until the whole epoch has been checked. The refusals are -EMEDIUMTYPE (not a journal, or another
- * disk's), -EPROTO (a newer version), -EBADMSG (damage), -ESTALE (the stores have moved on) and -ENOSPC (too small).
+ * Nothing is written until the whole epoch has been checked. The refusals are -EMEDIUMTYPE (not a journal, another
+ * disk's, or a store that has shrunk), -EPROTO (a newer version), -EBADMSG (damage), -ESTALE (the stores have been
+ * written to since, or may have been) and -ENOSPC (too small).
  */
 int journal_recover(const struct recovery_config *config, struct recovery_report *report, struct failure *failure);
 

@@ -37,7 +37,7 @@ enum cut_point deferred_cut_point(const struct host *host)
     enum journal_step step = epochs->journal.step;
     switch (epochs->phase) {
     case PHASE_COMMITTING:
-        return CUT_READ_WITNESSES + (step - JOURNAL_READ_WITNESSES);
+        return CUT_READ_WITNESSES + (MAX(step, JOURNAL_READ_WITNESSES) - JOURNAL_READ_WITNESSES);
     case PHASE_APPLYING:
         return CUT_APPLYING;
     case PHASE_RETIRING:
@@ -168,8 +168,8 @@ bool deferred_is_committed(const struct host *host)
 {
     const struct medium *medium = &host->stores[host->settings.store_count].medium;
     struct journal_commit commit;
-    return journal_decode_state(medium->durable + JOURNAL_STATE_AT, &commit) ||
-           journal_decode_state(medium->visible + JOURNAL_STATE_AT, &commit);
+    return journal_decode_state(medium->durable + JOURNAL_STATE_AT, &commit) == STATE_COMMITTED ||
+           journal_decode_state(medium->visible + JOURNAL_STATE_AT, &commit) == STATE_COMMITTED;
 }
 
 void deferred_check_image(struct host *host, uint64_t since_ns)

@@ -23,6 +23,17 @@ void medium_destroy(struct medium *medium)
     free(medium->durable);
 }
 
+void medium_grow(struct medium *medium, uint64_t added_bytes)
+{
+    medium->durable = realloc(medium->durable, medium->size_bytes + added_bytes);
+    medium->visible = realloc(medium->visible, medium->size_bytes + added_bytes);
+    if (!medium->durable || !medium->visible)
+        abort();
+    random_fill(medium->world, medium->durable + medium->size_bytes, added_bytes);
+    memcpy(medium->visible + medium->size_bytes, medium->durable + medium->size_bytes, added_bytes);
+    medium->size_bytes += added_bytes;
+}
+
 void medium_erase(struct medium *medium)
 {
     medium_write(medium, 0, medium->size_bytes, NULL);

@@ -25,6 +25,9 @@ struct medium {
 void medium_init(struct medium *medium, struct world *world, uint64_t size_bytes, bool blank);
 void medium_destroy(struct medium *medium);
 
+/* The new bytes are random. */
+void medium_grow(struct medium *medium, uint64_t added_bytes);
+
 /* Makes it all zeroes, like a new file. */
 void medium_erase(struct medium *medium);
 

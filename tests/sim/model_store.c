@@ -149,7 +149,7 @@ static void apply_change(struct operation *operation)
     }
     uint8_t *junk = NULL;
     if (io->op == STORE_TRIM && model->settings.trim_effect == TRIM_SCRAMBLES)
-        junk = memset(allocate(io->length), 0xdd, io->length);
+        junk = memset(allocate(io->length), 0xff, io->length);
     const uint8_t *bytes = operation->bytes ? operation->bytes + start : junk;
     operation->unflushed = medium_write(&model->medium, io->offset + start, end - start, bytes);
     free(junk);
@@ -360,6 +360,12 @@ void model_store_cut_power(struct model_store *model)
 {
     model_store_land_orphans(model);
     medium_lose(&model->medium, NO_FLUSH);
+}
+
+void model_store_grow(struct model_store *model, uint64_t added_bytes)
+{
+    medium_grow(&model->medium, added_bytes);
+    model->store.size_bytes = model->settings.size_bytes = model->medium.size_bytes;
 }
 
 uint64_t model_store_page_ns(const struct model_store *model)

@@ -62,6 +62,9 @@ void model_store_init(struct model_store *model, struct world *world, const stru
                       const char *name);
 void model_store_destroy(struct model_store *model);
 
+/* Call it while the store is closed. */
+void model_store_grow(struct model_store *model, uint64_t added_bytes);
+
 /* The worker has died: what it has in flight may yet take effect, through the arena. Call it before store_close. */
 void model_store_orphan(struct model_store *model, const struct arena *arena);
 

@@ -10,18 +10,28 @@
 
 static const struct recovery_config usual = {.identity = "a", .adopt = true};
 
-/* Leaves the stores as a power cut at this point does, with the disk closed. */
-static void cut_at(struct rig *rig, enum cut_point point)
+static void start_small(struct rig *rig, uint64_t disk_bytes)
 {
-    rig->settings.disks[0].stores[0].size_bytes = 32 * PAGE;
+    rig->settings.disks[0].stores[0].size_bytes = disk_bytes;
     rig->settings.disks[0].journal.size_bytes = JOURNAL_MIN_BYTES;
     start_deferred(rig);
-    span_a_flush(rig);
-    perform(rig, DISK_ZERO, 4 * PAGE, PAGE);
+}
+
+/* Leaves the stores as a power cut at this point does, with the disk closed. */
+static void run_and_cut(struct rig *rig, enum cut_point point)
+{
     run_to(rig, point);
     rig->host->safe_before_ns = deferred_safe_before_ns(rig->host);
     host_close(rig->host);
     host_end_io(rig->host, true);
+}
+
+static void cut_at(struct rig *rig, enum cut_point point)
+{
+    start_small(rig, 32 * PAGE);
+    span_a_flush(rig);
+    perform(rig, DISK_ZERO, 4 * PAGE, PAGE);
+    run_and_cut(rig, point);
 }
 
 static void reboot_and_stop(struct rig *rig)
@@ -89,19 +99,185 @@ static void segments_without_a_commit_are_dropped(void **state)
     reboot_and_stop(rig);
 }
 
+static void overwrite(struct model_store *store, uint64_t offset, uint64_t length, const void *bytes)
+{
+    medium_write(&store->medium, offset, length, bytes);
+    medium_flush(&store->medium, NO_FLUSH);
+}
+
+/* No store that keeps its contract tears a sector, but one that does leaves part of the retirement that was there. */
 static void a_torn_commit_is_dropped(void **state)
 {
     struct rig *rig = *state;
     cut_at(rig, CUT_WRITE_COMMIT);
-    struct medium *journal = &host_journal(rig->host)->medium;
     char commit[JOURNAL_BLOCK_BYTES];
     journal_encode_state(commit, &(struct journal_commit){.end_bytes = SEGMENTS_END});
-    medium_write(journal, JOURNAL_STATE_AT, SECTOR_BYTES, NULL);
-    medium_write(journal, JOURNAL_STATE_AT, SECTOR_BYTES / 2, (const uint8_t *)commit);
-    medium_flush(journal, NO_FLUSH);
     assert_false(recover(rig, usual).replayed);
+    for (uint64_t tear = 8; tear < SECTOR_BYTES; tear += 8) {
+        overwrite(host_journal(rig->host), JOURNAL_STATE_AT, tear, commit);
+        assert_false(recover(rig, usual).replayed);
+        overwrite(host_journal(rig->host), JOURNAL_STATE_AT + tear, SECTOR_BYTES - tear, commit + tear);
+        assert_false(recover(rig, usual).replayed);
+    }
     assert_int_equal(rig->store->written_bytes, 0);
     reboot_and_stop(rig);
+}
+
+static void a_damaged_or_wiped_commit_is_refused(void **state)
+{
+    struct rig *rig = *state;
+    cut_at(rig, CUT_APPLYING);
+    struct model_store *journal = host_journal(rig->host);
+    for (uint64_t at = 0; at < SECTOR_BYTES; at++)
+        assert_refused_if_flipped(rig, journal, JOURNAL_STATE_AT + at, -EBADMSG);
+    uint8_t commit[SECTOR_BYTES];
+    memcpy(commit, journal->medium.durable + JOURNAL_STATE_AT, sizeof commit);
+    overwrite(journal, JOURNAL_STATE_AT, SECTOR_BYTES, NULL);
+    assert_refused(rig, usual, -EBADMSG);
+    overwrite(journal, JOURNAL_STATE_AT, SECTOR_BYTES, commit);
+    reboot_and_stop(rig);
+}
+
+static void a_damaged_retirement_hides_no_commit(void **state)
+{
+    struct rig *rig = *state;
+    cut_at(rig, CUT_WAITING);
+    for (uint64_t at = 0; at < SECTOR_BYTES; at++) {
+        flip(host_journal(rig->host), JOURNAL_STATE_AT + at, 2);
+        assert_false(recover(rig, usual).replayed);
+    }
+    reboot_and_stop(rig);
+}
+
+/* Puts other bytes in a range of the crashed store, as restoring a backup does, and then takes them out again. */
+static void assert_refused_if_restored(struct rig *rig, struct model_store *store, uint64_t offset, uint64_t length)
+{
+    uint8_t *crashed = duplicate(store->medium.durable + offset, length), *backup = allocate(length);
+    random_fill(&rig->world, backup, length);
+    overwrite(store, offset, length, backup);
+    assert_refused(rig, usual, -ESTALE);
+    overwrite(store, offset, length, crashed);
+    free(crashed);
+    free(backup);
+}
+
+static void erase_all_twice(struct rig *rig, enum disk_op op)
+{
+    perform(rig, op, 0, rig->host->size_bytes);
+    perform(rig, DISK_FLUSH, 0, 0);
+    perform(rig, op, 0, rig->host->size_bytes);
+}
+
+static void an_epoch_of_zeroes_does_not_erase_a_backup(void **state)
+{
+    struct rig *rig = *state;
+    start_small(rig, 32 * PAGE);
+    erase_all_twice(rig, DISK_ZERO);
+    run_and_cut(rig, CUT_APPLYING);
+    assert_refused_if_restored(rig, rig->store, 0, 32 * PAGE);
+    assert_refused_if_restored(rig, rig->store, 17 * PAGE, 15 * PAGE);
+    reboot_and_stop(rig);
+}
+
+static void writes_over_a_trim_of_everything_do_not_spoil_a_backup(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.disks[0].stores[0].zeroes_cheaply = false;
+    rig->settings.disks[0].stores[0].trim_effect = TRIM_SCRAMBLES;
+    start_small(rig, 32 * PAGE);
+    erase_all_twice(rig, DISK_TRIM);
+    span_a_flush(rig);
+    run_and_cut(rig, CUT_APPLYING);
+    assert_refused_if_restored(rig, rig->store, 0, 32 * PAGE);
+    reboot_and_stop(rig);
+}
+
+static void an_inherited_epoch_does_not_spoil_a_backup(void **state)
+{
+    struct rig *rig = *state;
+    start_small(rig, 2 * PAGE);
+    span_a_flush(rig);
+    machine_kill_worker(&rig->machine);
+    run_and_cut(rig, CUT_APPLYING);
+    assert_refused_if_restored(rig, rig->store, 0, 2 * PAGE);
+    reboot_and_stop(rig);
+}
+
+static void a_disk_of_less_than_a_page_has_a_witness(void **state)
+{
+    struct rig *rig = *state;
+    start_small(rig, 1000);
+    erase_all_twice(rig, DISK_WRITE);
+    run_and_cut(rig, CUT_APPLYING);
+    assert_refused_if_restored(rig, rig->store, 0, 1000);
+    reboot_and_stop(rig);
+}
+
+static void each_written_member_of_a_stripe_has_a_witness(void **state)
+{
+    struct rig *rig = *state;
+    struct disk_settings *disk = &rig->settings.disks[0];
+    disk->store_count = 2;
+    disk->stripe_bytes = 32 * PAGE;
+    disk->stores[1] = disk->stores[0];
+    start_small(rig, 32 * PAGE);
+    perform(rig, DISK_WRITE, 0, 16 * PAGE);
+    perform(rig, DISK_FLUSH, 0, 0);
+    perform(rig, DISK_WRITE, 32 * PAGE, PAGE);
+    run_and_cut(rig, CUT_APPLYING);
+    assert_refused_if_restored(rig, &rig->host->stores[1], 0, 32 * PAGE);
+    reboot_and_stop(rig);
+}
+
+static void no_commit_is_sent_until_a_witness_has_been_read(void **state)
+{
+    struct rig *rig = *state;
+    start_small(rig, 32 * PAGE);
+    span_a_flush(rig);
+    break_store(rig, 1U << STORE_READ, 2 * DELAY_NS);
+    machine_run_for(&rig->machine, 2 * DELAY_NS - MOMENT_NS);
+    assert_int_equal(deferred_cut_point(rig->host), CUT_READ_WITNESSES);
+    assert_int_equal(stats_of(rig->host).devices[0].error, -ENOTCONN);
+    run_and_cut(rig, CUT_APPLYING);
+    assert_refused_if_restored(rig, rig->store, 0, 32 * PAGE);
+    reboot_and_stop(rig);
+}
+
+/* The first release wrote such epochs. */
+static void an_epoch_without_witnesses_is_refused_unless_forced(void **state)
+{
+    struct rig *rig = *state;
+    cut_at(rig, CUT_APPLYING);
+    struct model_store *journal = host_journal(rig->host);
+    struct journal_commit commit;
+    journal_decode_state(journal->medium.durable + JOURNAL_STATE_AT, &commit);
+    char block[JOURNAL_BLOCK_BYTES];
+    journal_encode_segment(block, &(struct journal_segment){.kind = SEGMENT_WITNESSES}, &commit.stamp,
+                           JOURNAL_SEGMENTS_AT);
+    overwrite(journal, JOURNAL_SEGMENTS_AT, sizeof block, block);
+    assert_refused(rig, usual, -ESTALE);
+    assert_true(recover(rig, (struct recovery_config){.identity = "a", .force = true}).replayed);
+    reboot_and_stop(rig);
+}
+
+static void a_store_that_has_grown_is_replayed_at_its_old_size(void **state)
+{
+    struct rig *rig = *state;
+    const uint64_t old_bytes = 16 * PAGE + 1000, added_bytes = 8 * PAGE;
+    const enum disk_op last_ops[] = {DISK_WRITE, DISK_ZERO};
+    for (size_t at = 0; at < COUNT_OF(last_ops); at++) {
+        start_small(rig, old_bytes);
+        span_a_flush(rig);
+        perform(rig, last_ops[at], 8 * PAGE, old_bytes - 8 * PAGE);
+        run_and_cut(rig, CUT_APPLYING);
+        model_store_grow(rig->store, added_bytes);
+        uint8_t *added = duplicate(rig->store->medium.durable + old_bytes, added_bytes);
+        assert_true(recover(rig, usual).replayed);
+        deferred_check_image(rig->host, NEVER_NS);
+        assert_memory_equal(rig->store->medium.durable + old_bytes, added, added_bytes);
+        free(added);
+        machine_destroy(&rig->machine);
+    }
 }
 
 static void the_journal_of_another_disk_is_refused(void **state)
@@ -179,6 +355,16 @@ int main(void)
         CASE(a_committed_epoch_is_replayed_once),
         CASE(segments_without_a_commit_are_dropped),
         CASE(a_torn_commit_is_dropped),
+        CASE(a_damaged_or_wiped_commit_is_refused),
+        CASE(a_damaged_retirement_hides_no_commit),
+        CASE(an_epoch_of_zeroes_does_not_erase_a_backup),
+        CASE(writes_over_a_trim_of_everything_do_not_spoil_a_backup),
+        CASE(an_inherited_epoch_does_not_spoil_a_backup),
+        CASE(a_disk_of_less_than_a_page_has_a_witness),
+        CASE(each_written_member_of_a_stripe_has_a_witness),
+        CASE(no_commit_is_sent_until_a_witness_has_been_read),
+        CASE(an_epoch_without_witnesses_is_refused_unless_forced),
+        CASE(a_store_that_has_grown_is_replayed_at_its_old_size),
         CASE(the_journal_of_another_disk_is_refused),
         CASE(foreign_newer_and_damaged_headers_are_refused),
         CASE(damage_anywhere_in_a_committed_epoch_is_refused),

@@ -220,7 +220,8 @@ def test_a_journal_of_version_1(rig, torn):
     expected = bytearray(b"\xff" * MIB)
     image = rig.image("disk.img", bytes(expected))
     if torn:
-        patch(journal, 4096 + 100, b"x")
+        # The commit's write has replaced only the start of the retirement, which ends with this checksum.
+        patch(journal, 4096 + 504, bytes.fromhex("ad0c380cb16acecb"))
     else:
         expected[:8192] = b"a" * 8192
         expected[900 * KIB + 512 : 900 * KIB + 1536] = b"b" * 1024
