@@ -106,7 +106,7 @@ static const struct device_option {
     {{"via", "ROUTE", "auto (default), ublk, fuse, or kernel (memory disks only)"}, parse_route},
     {{"fs", "TYPE", "ext4 (default) or xfs"}, parse_filesystem},
     {{"mkfs", NULL, "make a file system on a store that exists"}, allow_mkfs},
-    {{"force", NULL, "let --mkfs erase a file system or partition table"}, allow_erasing},
+    {{"force", NULL, "let --mkfs erase whatever the store holds"}, allow_erasing},
     {{"owner", "USER[:GROUP]", "of the top folder"}, parse_owner},
     {{"mode", "MODE", "of the top folder, such as 1777"}, parse_mode},
     {{"options", "LIST", "or -o LIST: as for mount(8), such as noatime"}, add_mount_options},
@@ -130,6 +130,14 @@ bool attach_request_has_option(const char *name, bool *has_value)
     return option || setting;
 }
 
+void attach_request_note(struct attach_request *request, const char *name, const char *value)
+{
+    char *list = request->device.disk_options;
+    size_t used = strlen(list), room = sizeof request->device.disk_options - used;
+    if ((size_t)snprintf(list + used, room, "%s=%s\n", name, value ? value : "true") >= room)
+        list[used] = '\0'; /* a remount that names this one will be refused */
+}
+
 int attach_request_set(struct attach_request *request, const char *name, const char *value, struct failure *failure)
 {
     const struct device_option *option = find_option(name);
@@ -137,7 +145,14 @@ int attach_request_set(struct attach_request *request, const char *name, const c
     /* --force is in both tables: a new stripe needs it before mkfs does. */
     if (!error && (!option || settings_find(name)))
         error = settings_set(&request->settings, name, value, failure);
-    return error;
+    if (error || strcmp(name, "options") == 0)
+        return error;
+
+    /* A size can be written in many ways. */
+    char bytes[32];
+    (void)snprintf(bytes, sizeof bytes, "%ju", (uintmax_t)request->settings.disks[0].size_bytes);
+    attach_request_note(request, name, strcmp(name, "size") == 0 ? bytes : value);
+    return 0;
 }
 
 static int take_flag(void *request, const char *name, const char *value, struct failure *failure)

@@ -4,6 +4,7 @@
 #include "base/macros.h"
 #include "base/units.h"
 #include "cli/attached.h"
+#include "device/mounting.h"
 #include "device/rights.h"
 #include "server/server.h"
 
@@ -13,7 +14,8 @@
 
 int attach_request_init(struct attach_request *request, struct failure *failure)
 {
-    request->device = (struct device_settings){.owner = KEEP_OWNER, .group = KEEP_GROUP, .mode = KEEP_MODE};
+    request->device =
+        (struct device_settings){.owner = KEEP_OWNER, .group = KEEP_GROUP, .mode = KEEP_MODE, .disk_options = "\n"};
     request->settings.device = &request->device;
     return settings_add_disk(&request->settings, failure);
 }
@@ -54,6 +56,22 @@ static int check_directory(const char *directory, struct failure *failure)
     return 0;
 }
 
+static int check_inodes(const struct device_settings *device, const struct disk_settings *disk, struct failure *failure)
+{
+    enum { INODE_BYTES = 256 };
+    uint64_t most = disk->size_bytes / 2 / INODE_BYTES;
+    if (device->inode_count && device->filesystem && strcmp(device->filesystem, "ext4") != 0)
+        return fail(failure, ENOTSUP, "nr_inodes cannot be honoured: %s makes inodes as it needs them; leave it out",
+                    device->filesystem);
+    if (device->inode_count > most)
+        return fail(
+            failure, ENOTSUP,
+            "nr_inodes cannot be honoured: %ju inodes would take over half of %s; give at most %ju, or a larger "
+            "size",
+            (uintmax_t)device->inode_count, units_format_size(disk->size_bytes).text, (uintmax_t)most);
+    return 0;
+}
+
 static int check_mounting(const struct device_settings *device, const struct disk_settings *disk,
                           struct failure *failure)
 {
@@ -63,12 +81,13 @@ static int check_mounting(const struct device_settings *device, const struct dis
         return fail(failure, EINVAL, "--read-only leaves no way to make a file system; name a store that has one");
     if (disk->read_only && (device->owner != KEEP_OWNER || device->group != KEEP_GROUP || device->mode != KEEP_MODE))
         return fail(failure, EINVAL, "--owner and --mode change the file system; leave them out with --read-only");
-    return check_directory(device->directory, failure);
+    int error = check_inodes(device, disk, failure);
+    return error ? error : check_directory(device->directory, failure);
 }
 
 static int check_alone(const struct settings *settings, struct failure *failure)
 {
-    static const char *const harmless[] = {"name", "size", "memory", "read-only", "force", "config"};
+    static const char *const harmless[] = {"name", "size", "memory", "read-only", "force", "config", "sector-size"};
     const char *route = settings->device->route;
     const struct disk_settings *disk = &settings->disks[0];
     if (disk->store_count > 0)
@@ -93,7 +112,7 @@ static int check_budget(const struct disk_settings *disk, struct failure *failur
                 units_format_size(disk->size_bytes).text, units_format_size(disk->share.most_bytes).text);
 }
 
-int attach_request_start(struct attach_request *request, struct failure *failure)
+int attach_request_check(struct attach_request *request, struct failure *failure)
 {
     struct settings *settings = &request->settings;
     int error = settings_finish(settings, failure);
@@ -106,8 +125,19 @@ int attach_request_start(struct attach_request *request, struct failure *failure
         error = check_budget(&settings->disks[0], failure);
     if (!error && request->device.directory)
         error = check_mounting(&request->device, &settings->disks[0], failure);
+    return error;
+}
+
+int attach_request_start(struct attach_request *request, struct failure *failure)
+{
+    struct settings *settings = &request->settings;
+    int error = attach_request_check(request, failure);
     if (error)
         return error;
+    /* Only the user's own option counts. Weir adds a "discard" later, to free memory, which asks for no holes. */
+    settings->disks[0].discard |= mounting_options_discard(request->device.options);
+    if (settings->disks[0].discard)
+        attach_request_note(request, "discard", "true");
     rights_plan_without_shield(settings, &request->device);
     return server_start_in_background(settings, failure);
 }

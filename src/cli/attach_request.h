@@ -22,9 +22,15 @@ bool attach_request_has_option(const char *name, bool *has_value);
 /* The name is a long option without its dashes. */
 int attach_request_set(struct attach_request *request, const char *name, const char *value, struct failure *failure);
 
+/* Adds to device.disk_options, as attach_request_set does by itself. */
+void attach_request_note(struct attach_request *request, const char *name, const char *value);
+
 int attach_request_set_directory(struct attach_request *request, const char *path, struct failure *failure);
 
-/* Checks the options against each other, and starts the server. */
+/* Checks the options against each other and against the machine, and starts nothing. */
+int attach_request_check(struct attach_request *request, struct failure *failure);
+
+/* Does that, and starts the server. */
 int attach_request_start(struct attach_request *request, struct failure *failure);
 
 /* All of the above, for a command line. If it `mounts`, the last operand is the directory. */

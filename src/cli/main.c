@@ -99,10 +99,12 @@ int main(int argc, char **argv)
     fill_standard_descriptors();
     (void)setlocale(LC_CTYPE, "");
     struct failure failure;
+    bool mounts = strcmp(program_invocation_short_name, "mount.weir") == 0;
+    bool unmounts = strcmp(program_invocation_short_name, "umount.weir") == 0;
     int result;
-    if (strcmp(program_invocation_short_name, "mount.weir") == 0) {
+    if (mounts) {
         result = mount_helper_mount(argc, argv, &failure);
-    } else if (strcmp(program_invocation_short_name, "umount.weir") == 0) {
+    } else if (unmounts) {
         result = mount_helper_unmount(argc, argv, &failure);
     } else if (argc >= 2) {
         result = dispatch(argc - 1, argv + 1, &failure);
@@ -115,5 +117,7 @@ int main(int argc, char **argv)
     if (result >= 0)
         return EXIT_SUCCESS;
     log_line("%s", failure.text);
+    if (mounts || unmounts)
+        return mount_helper_exit_status(result);
     return result == -EINVAL ? EXIT_USAGE : EXIT_FAILURE;
 }

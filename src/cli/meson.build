@@ -19,6 +19,7 @@ cli_sources = files(
   'main.c',
   'mount.c',
   'mount_helper.c',
+  'mount_options.c',
   'prometheus.c',
   'recover.c',
   'report.c',

@@ -1,14 +1,18 @@
 /* What mount(8) and umount(8) run for the file system type "weir". Both are links to this program. */
 #include "cli/mount_helper.h"
 
-#include "cli/attach_request.h"
+#include "base/log.h"
 #include "cli/attached.h"
 #include "cli/client.h"
+#include "cli/mount_options.h"
 #include "cli/report.h"
 #include "device/mounting.h"
+#include "store/source.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <libmount.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -17,60 +21,38 @@
 #define UNMOUNT_OPTION "helper=weir"
 
 struct helper_call {
-    const char *source, *directory;
-    char *options;
-    bool fake;
+    struct mount_line line;
+    const char *directory;
+    const char *type, *namespace; /* NULL if not given */
+    char *options;                /* every -o, joined */
+    bool fake, verbose;
 };
 
-static bool is_memory(const char *source)
+/* mount(8) passes the path of a namespace's file, and people pass a process id. */
+static int enter_namespace(const char *name, struct failure *failure)
 {
-    return strcmp(source, "none") == 0 || strcmp(source, "memory") == 0;
-}
-
-static int take_option(struct attach_request *request, char *option, struct failure *failure)
-{
-    size_t name_length = strcspn(option, "=");
-    char name[32];
-    (void)snprintf(name, sizeof name, "%.*s", (int)name_length, option);
-    char *value = option[name_length] ? option + name_length + 1 : NULL;
-    bool has_value;
-    /* A bare "owner" is one of mount's own. */
-    if (!attach_request_has_option(name, &has_value) || strcmp(option, "owner") == 0)
-        return attach_request_set(request, "options", option, failure);
-    if (has_value != (value != NULL))
-        return fail(failure, EINVAL, "the option %s %s", name, has_value ? "needs a value" : "takes no value");
-    size_t length = value ? strlen(value) : 0;
-    if (length >= 2 && value[0] == '"' && value[length - 1] == '"') {
-        value[length - 1] = '\0';
-        value++;
-    }
-    return attach_request_set(request, name, value ? value : "true", failure);
-}
-
-static int take_options(struct attach_request *request, char *options, struct failure *failure)
-{
-    char *name, *value;
-    size_t name_length, value_length;
+    char path[PATH_MAX];
+    if (name[strspn(name, "0123456789")] == '\0')
+        (void)snprintf(path, sizeof path, "/proc/%s/ns/mnt", name);
+    else
+        (void)snprintf(path, sizeof path, "%s", name);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
     int error = 0;
-    while (!error && options && mnt_optstr_next_option(&options, &name, &name_length, &value, &value_length) == 0) {
-        char *option = strndup(name, value ? (size_t)(value - name) + value_length : name_length);
-        error = option ? take_option(request, option, failure) : fail_out_of_memory(failure);
-        free(option);
-    }
+    if (fd < 0 || unshare(CLONE_FS) < 0 || setns(fd, CLONE_NEWNS) < 0)
+        error = fail(failure, EIO, "-N: cannot enter the mount namespace %.500s: %s", path, strerror(errno));
+    if (fd >= 0)
+        close(fd);
     return error;
 }
 
-static bool has_option(const struct helper_call *call, const char *name)
+/* The subtype, as in "weir.xfs", is the file system. */
+static int take_type(struct attach_request *request, const char *type, struct failure *failure)
 {
-    return call->options && mnt_optstr_get_option(call->options, name, NULL, NULL) == 0;
-}
-
-static int take_source(struct attach_request *request, const struct helper_call *call, struct failure *failure)
-{
-    if (is_memory(call->source))
-        return 0;
-    int error = attach_request_set(request, "store", call->source, failure);
-    return !error && has_option(call, "ro") ? attach_request_set(request, "read-only", "true", failure) : error;
+    if (strncmp(type, "weir.", strlen("weir.")) == 0)
+        return attach_request_set(request, "fs", type + strlen("weir."), failure);
+    if (strcmp(type, "weir") != 0)
+        return fail(failure, EINVAL, "-t: \"%.200s\" is not Weir's type; give weir, weir.ext4 or weir.xfs", type);
+    return 0;
 }
 
 static bool is_same_store(const char *one, const char *other)
@@ -97,6 +79,47 @@ static int expect_done(const struct attach_request *request, const char *name, s
                 request->directory, name);
 }
 
+/* mount(8) repeats the options of fstab in a remount, so only one that the disk did not start with is a change. */
+static int expect_same_disk(const struct attach_request *request, const struct attachment *running,
+                            struct failure *failure)
+{
+    const char *wanted = request->device.disk_options;
+    if (!running->disk_options[0] && wanted[1]) {
+        log_line("an older Weir started \"%s\", so its own options were not compared, and stay as they were",
+                 running->name.text);
+        return 0;
+    }
+    for (const char *entry = wanted, *end; (end = strchr(entry + 1, '\n')); entry = end)
+        if (!memmem(running->disk_options, strlen(running->disk_options), entry, (size_t)(end + 1 - entry)))
+            return fail(failure, ENOTSUP,
+                        "cannot remount %s: its %.*s cannot change while the disk runs; unmount it and mount it again",
+                        request->directory, (int)strcspn(entry + 1, "="), entry + 1);
+    return 0;
+}
+
+static int remount(struct attach_request *request, const struct helper_call *call, struct attachment *running,
+                   struct failure *failure)
+{
+    if (!mount_line_is_memory(&call->line) && mounting_options_discard(request->device.options))
+        attach_request_note(request, "discard", "true");
+    int error = expect_same_disk(request, running, failure);
+    if (error || call->fake)
+        return error;
+    memcpy(running->directory, request->directory, sizeof running->directory);
+    memcpy(running->options, request->device.options, sizeof request->device.options);
+    return mounting_mount(running, failure);
+}
+
+/* nofail excuses a store that is absent, and no other failure. With a size, a file would be created instead. */
+static bool is_excused(const struct attach_request *request, const struct helper_call *call)
+{
+    const char *store = call->line.source;
+    if (!mount_line_has(&call->line, "nofail") || mount_line_is_memory(&call->line) || !source_is_path(store))
+        return false;
+    bool would_create = request->settings.disks[0].size_bytes && strncmp(store, "/dev/", strlen("/dev/")) != 0;
+    return !would_create && access(store, F_OK) < 0 && errno == ENOENT;
+}
+
 static int carry_out(struct attach_request *request, const struct helper_call *call, struct failure *failure)
 {
     struct run_folder folder;
@@ -105,67 +128,126 @@ static int carry_out(struct attach_request *request, const struct helper_call *c
         return error;
     struct attached found;
     bool mounted = attached_find_mounted(&folder, request->directory, &found) && !found.abandoned;
-    if (has_option(call, "remount")) {
+    if (mount_line_has(&call->line, "remount")) {
         if (!mounted)
             return fail(failure, ENOENT, "cannot remount %s: no disk is mounted there", request->directory);
-        memcpy(found.record.directory, request->directory, sizeof found.record.directory);
-        memcpy(found.record.options, request->device.options, sizeof request->device.options);
-        return mounting_mount(&found.record, failure);
+        return remount(request, call, &found.record, failure);
     }
-    if (!mounted)
-        return attach_request_start(request, failure);
-    error = settings_finish(&request->settings, failure);
-    return error ? error : expect_done(request, found.record.name.text, failure);
+
+    error = mount_line_take_source(&call->line, request, failure);
+    if (error)
+        return error;
+    if (mounted) {
+        error = request->settings.config_path ? settings_finish(&request->settings, failure) : 0;
+        return error ? error : expect_done(request, found.record.name.text, failure);
+    }
+    if (is_excused(request, call)) {
+        log_line("%s does not exist, so nothing is mounted on %s (nofail)", call->line.source, request->directory);
+        return 0;
+    }
+    return call->fake ? attach_request_check(request, failure) : attach_request_start(request, failure);
 }
 
+/* -n has nothing to leave out: /etc/mtab is never written, and without UNMOUNT_OPTION an unmount would not drain. */
 static int read_call(struct helper_call *call, int argc, char **argv, struct failure *failure)
 {
     int letter;
-    while ((letter = getopt(argc, argv, ":sfnvo:t:")) != -1 && letter != '?' && letter != ':') {
+    while ((letter = getopt(argc, argv, ":sfnvo:t:N:")) != -1 && letter != '?' && letter != ':') {
+        call->line.sloppy |= letter == 's';
         call->fake |= letter == 'f';
-        if (letter == 'o')
-            call->options = optarg;
+        call->verbose |= letter == 'v';
+        if (letter == 't')
+            call->type = optarg;
+        if (letter == 'N')
+            call->namespace = optarg;
+        if (letter == 'o' && mnt_optstr_append_option(&call->options, optarg, NULL) < 0)
+            return fail_out_of_memory(failure);
     }
     if (letter != -1 || argc - optind != 2)
-        return fail(failure, EINVAL, "usage: mount.weir STORE|none DIR [-sfnv] [-o OPTION,...]");
-    call->source = argv[optind];
+        return fail(failure, EINVAL,
+                    "usage: mount.weir STORE|tmpfs|none DIR [-sfnv] [-N NAMESPACE] [-o OPTION,...] [-t TYPE]");
+    call->line.source = argv[optind];
+    call->line.options = call->options ? call->options : "";
     call->directory = argv[optind + 1];
     return 0;
 }
 
 int mount_helper_mount(int argc, char **argv, struct failure *failure)
 {
-    struct helper_call call = {.source = "", .directory = ""};
+    struct helper_call call = {.line = {.source = "", .options = ""}, .directory = ""};
     struct attach_request request = {0};
     int error = attach_request_init(&request, failure);
-    request.device.quiet = true;
     if (!error)
         error = read_call(&call, argc, argv, failure);
+    request.device.quiet = !call.verbose;
+    if (!error && call.namespace)
+        error = enter_namespace(call.namespace, failure);
     if (!error)
         error = attach_request_set_directory(&request, call.directory, failure);
+    if (!error && call.type)
+        error = take_type(&request, call.type, failure);
     if (!error)
-        error = take_source(&request, &call, failure);
-    if (!error)
-        error = take_options(&request, call.options, failure);
-    if (!error && !has_option(&call, "helper"))
+        error = mount_line_take_options(&call.line, &request, failure);
+    if (!error && !mount_line_has(&call.line, "helper"))
         error = attach_request_set(&request, "options", UNMOUNT_OPTION, failure);
-    if (!error && !call.fake)
+    if (!error)
         error = carry_out(&request, &call, failure);
     settings_free(&request.settings);
+    free(call.options);
     return error;
+}
+
+static int run_on(const struct command *command, char *target, struct failure *failure)
+{
+    char end_of_options[] = "--";
+    char *words[] = {(char *)command->name, end_of_options, target, NULL};
+    optind = 0;
+    return command->run(3, words, failure);
+}
+
+/* For umount -r, once the stop was refused. If this fails too, the refusal is what is reported. */
+static bool turn_read_only(char *target)
+{
+    struct run_folder folder;
+    struct attached found;
+    struct failure ignored;
+    if (run_folder_find(&folder, false, &ignored) < 0 || !attached_find_by_path(&folder, target, &found) ||
+        !mounting_is_at(&found.record, found.record.directory))
+        return false;
+    return mounting_mount_with(&found.record, "remount,ro", &ignored) == 0 &&
+           run_on(&command_sync, found.record.name.text, &ignored) == 0;
 }
 
 /* Neither -f nor -l means "discard my data", so neither becomes --force. */
 int mount_helper_unmount(int argc, char **argv, struct failure *failure)
 {
+    const char *namespace = NULL;
+    bool falls_back = false, verbose = false;
     int letter;
-    do
-        letter = getopt(argc, argv, ":flnrvt:");
-    while (letter != -1 && letter != '?' && letter != ':');
+    while ((letter = getopt(argc, argv, ":flnrvt:N:")) != -1 && letter != '?' && letter != ':') {
+        falls_back |= letter == 'r';
+        verbose |= letter == 'v';
+        if (letter == 'N')
+        namespace = optarg;
+    }
     if (letter != -1 || argc - optind != 1)
-        return fail(failure, EINVAL, "usage: umount.weir DIR|DEVICE [-flnrv]");
-    char command[] = "stop", end_of_options[] = "--";
-    char *words[] = {command, end_of_options, argv[optind], NULL};
-    optind = 0;
-    return command_stop.run(3, words, failure);
+        return fail(failure, EINVAL, "usage: umount.weir DIR|DEVICE [-flnrv] [-N NAMESPACE] [-t TYPE]");
+    char *target = argv[optind];
+    int error = namespace ? enter_namespace(namespace, failure) : 0;
+    if (error)
+        return error;
+
+    error = run_on(&command_stop, target, failure);
+    if (error < 0 && falls_back && turn_read_only(target)) {
+        log_line("%s is busy, so it was remounted read-only, and all of it is durable", target);
+        return 0;
+    }
+    if (!error && verbose)
+        printf("%s unmounted\n", target);
+    return error;
+}
+
+int mount_helper_exit_status(int error)
+{
+    return error == -EINVAL || error == -EPERM ? MNT_EX_USAGE : MNT_EX_FAIL;
 }

@@ -99,7 +99,7 @@ static bool is_sound(const struct attachment *record, const char *file_name)
 {
     return IS_TEXT(record->name.text) && IS_TEXT(record->tag) && IS_TEXT(record->route) && IS_TEXT(record->device) &&
            IS_TEXT(record->directory) && IS_TEXT(record->filesystem) && IS_TEXT(record->options) &&
-           strcmp(file_name_of(record).text, file_name) == 0;
+           IS_TEXT(record->disk_options) && strcmp(file_name_of(record).text, file_name) == 0;
 }
 
 static bool load(int folder_fd, const char *file_name, struct attachment *record, bool *abandoned)

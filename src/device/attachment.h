@@ -20,7 +20,8 @@ struct attachment {
     char options[MOUNT_OPTIONS_MAX + 64];
 
     /* The first release's records end here. Add fields only below, and let 0 mean "not known". */
-    uint32_t fuse_connection; /* its number in fusectl */
+    uint32_t fuse_connection;            /* its number in fusectl */
+    char disk_options[DISK_OPTIONS_MAX]; /* as in struct device_settings */
 };
 
 struct attachment_file {

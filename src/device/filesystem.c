@@ -6,15 +6,21 @@
 #include <blkid.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 enum { RECIPE_WORDS = 8 };
 
+/* ext4 counts these among its inodes, and keeps them for itself. */
+enum { RESERVED_INODES = 11 };
+
 /*
  * None discards the device first: a new disk is blank, and on an old one a discard may mean writing zeroes over all of
- * it. In memory, nothing survives the crash that a journal is for, and nobody needs blocks kept back for root.
+ * it. In memory, nothing survives the crash that a journal is for, and nobody needs blocks kept back for root. There is
+ * an inode for each 4 KiB, as in a tmpfs of the default size; those not in use take room, but no memory.
  */
 static const struct recipe {
     const char *type, *package;
@@ -24,7 +30,7 @@ static const struct recipe {
     {"ext4",
      "e2fsprogs",
      {"mkfs.ext4", "-q", "-F", "-b4096", "-Enodiscard,lazy_itable_init=1"},
-     {"-m0", "-O^has_journal,^resize_inode"},
+     {"-m0", "-I256", "-i4096", "-O^has_journal,^resize_inode"},
      ",noinit_itable"},
     {"xfs", "xfsprogs", {"mkfs.xfs", "-q", "-f", "-K"}, {"-s", "size=4096"}, ",logbsize=256k"},
 };
@@ -44,83 +50,48 @@ const char *filesystem_find_type(const char *name)
     return recipe ? recipe->type : NULL;
 }
 
-struct contents {
-    enum { BLANK, FILESYSTEM, OTHER } kind;
-    char type[32];
-    char description[80];
-};
-
-/* Returns a descriptor, or a negative errno and no probe. */
-static int open_probe(const char *device, int flags, blkid_probe *probe)
+static int wipe_signatures(int fd)
 {
-    int fd = open(device, flags | O_CLOEXEC);
-    if (fd < 0)
-        return -errno;
-    *probe = blkid_new_probe();
-    if (!*probe || blkid_probe_set_device(*probe, fd, 0, 0) < 0) {
-        blkid_free_probe(*probe);
-        *probe = NULL;
-        close(fd);
-        return -EIO;
+    blkid_probe probe = blkid_new_probe();
+    int error = !probe || blkid_probe_set_device(probe, fd, 0, 0) < 0 ? -EIO : 0;
+    if (!error) {
+        blkid_probe_set_superblocks_flags(probe, BLKID_SUBLKS_MAGIC | BLKID_SUBLKS_BADCSUM);
+        blkid_probe_enable_partitions(probe, true);
+        blkid_probe_set_partitions_flags(probe, BLKID_PARTS_MAGIC | BLKID_PARTS_FORCE_GPT);
     }
-    blkid_probe_set_superblocks_flags(*probe, BLKID_SUBLKS_TYPE | BLKID_SUBLKS_USAGE | BLKID_SUBLKS_MAGIC |
-                                                  BLKID_SUBLKS_BADCSUM);
-    blkid_probe_enable_partitions(*probe, true);
-    blkid_probe_set_partitions_flags(*probe, BLKID_PARTS_MAGIC | BLKID_PARTS_FORCE_GPT);
-    return fd;
-}
-
-static void describe(blkid_probe probe, struct contents *contents)
-{
-    const char *type = "unknown", *usage = "";
-    contents->kind = OTHER;
-    if (blkid_probe_lookup_value(probe, "TYPE", &type, NULL) < 0) {
-        blkid_probe_lookup_value(probe, "PTTYPE", &type, NULL);
-        (void)snprintf(contents->description, sizeof contents->description, "a partition table (%.31s)", type);
-        return;
-    }
-    blkid_probe_lookup_value(probe, "USAGE", &usage, NULL);
-    if (strcmp(usage, "filesystem") == 0)
-        contents->kind = FILESYSTEM;
-    (void)snprintf(contents->type, sizeof contents->type, "%s", type);
-    (void)snprintf(contents->description, sizeof contents->description, "%s (%.31s)",
-                   contents->kind == FILESYSTEM ? "a file system" : "a signature", type);
-}
-
-static int examine(const char *device, struct contents *contents)
-{
-    enum { FOUND = 0, NOTHING = 1, AMBIVALENT = -2 };
-    blkid_probe probe = NULL;
-    int fd = open_probe(device, O_RDONLY, &probe);
-    if (!probe)
-        return fd;
-    int result = blkid_do_safeprobe(probe);
-    if (result == FOUND)
-        describe(probe, contents);
-    else if (result == AMBIVALENT)
-        *contents = (struct contents){.kind = OTHER, .description = "several signatures"};
+    while (!error && blkid_do_probe(probe) == 0)
+        error = blkid_do_wipe(probe, false) < 0 ? -EIO : 0;
     blkid_free_probe(probe);
-    close(fd);
-    return result == FOUND || result == NOTHING || result == AMBIVALENT ? 0 : -EIO;
+    return error;
+}
+
+/* The formats that libblkid does not know have a header or a footer. */
+static int wipe_ends(int fd)
+{
+    uint64_t size_bytes;
+    if (ioctl(fd, BLKGETSIZE64, &size_bytes) < 0)
+        return -errno;
+    uint64_t length = MIN(size_bytes, 64 * KIB);
+    uint64_t head[] = {0, length}, tail[] = {size_bytes - length, length};
+    return ioctl(fd, BLKZEROOUT, head) < 0 || ioctl(fd, BLKZEROOUT, tail) < 0 ? -errno : 0;
 }
 
 /* mkfs leaves some signatures where they are, and the next mount could then not tell which is meant. */
 static int wipe(const char *device)
 {
-    blkid_probe probe = NULL;
-    int fd = open_probe(device, O_RDWR, &probe);
-    if (!probe)
-        return fd;
-    int error = 0;
-    while (!error && blkid_do_probe(probe) == 0)
-        error = blkid_do_wipe(probe, false) < 0 ? -EIO : 0;
-    blkid_free_probe(probe);
+    int fd = open(device, O_RDWR | O_CLOEXEC);
+    if (fd < 0)
+        return -errno;
+    int error = wipe_signatures(fd);
+    if (!error)
+        error = wipe_ends(fd);
+    (void)ioctl(fd, BLKRRPART); /* drops the old partitions, on a device that shows any */
     close(fd);
     return error;
 }
 
-static int run_mkfs(const struct recipe *recipe, const char *device, const struct filesystem_disk *disk,
-                    struct failure *failure)
+static int run_mkfs(const struct recipe *recipe, const char *device, const struct device_settings *settings,
+                    const struct filesystem_disk *disk, struct failure *failure)
 {
     const char *words[2 * RECIPE_WORDS] = {0};
     size_t count = 0;
@@ -128,6 +99,10 @@ static int run_mkfs(const struct recipe *recipe, const char *device, const struc
         words[count++] = *word;
     for (const char *const *word = recipe->in_memory; disk->in_memory && *word; word++)
         words[count++] = *word;
+    char inodes[32];
+    (void)snprintf(inodes, sizeof inodes, "-N%ju", (uintmax_t)settings->inode_count + RESERVED_INODES);
+    if (settings->inode_count)
+        words[count++] = inodes;
     words[count] = device;
 
     struct failure cause;
@@ -138,35 +113,47 @@ static int run_mkfs(const struct recipe *recipe, const char *device, const struc
     return error ? fail(failure, EIO, "cannot format %s: %s", disk->description, cause.text) : 0;
 }
 
-static int check_existing(const struct contents *contents, const struct device_settings *settings, const char *disk,
+/* Completes "the store holds ...; ", for someone who wants to keep that. */
+static const char *way_to_keep(const struct signature *contents)
+{
+    if (contents->kind == SIGNATURE_FILESYSTEM)
+        return "leave --mkfs out to mount it";
+    if (contents->kind == SIGNATURE_IMAGE)
+        return "a store must be raw, so convert it with \"qemu-img convert -O raw\", or serve it with qemu-nbd and "
+               "name "
+               "that as the store";
+    return contents->kind == SIGNATURE_PARTITIONS ? "use \"weir attach\" to reach its partitions"
+                                                  : "use \"weir attach\" to reach it";
+}
+
+/* No refusal here advises erasing data that may be somebody's only copy. */
+static int check_existing(const struct device_settings *settings, const struct filesystem_disk *disk,
                           struct failure *failure)
 {
-    if (contents->kind == BLANK)
-        return fail(failure, ENODATA, "%s has no file system; add --mkfs to make one, over whatever data is there",
-                    disk);
-    if (contents->kind == OTHER)
-        return fail(
-            failure, EEXIST,
-            "%s holds %s and cannot be mounted; use \"weir attach\" to reach it, or erase it with --mkfs --force", disk,
-            contents->description);
+    const struct signature *contents = disk->contents;
+    if (contents->kind == SIGNATURE_BLANK)
+        return fail(failure, ENODATA, "%s is blank; add --mkfs to make a file system on it", disk->description);
+    if (contents->kind != SIGNATURE_FILESYSTEM)
+        return fail(failure, EEXIST, "%s holds %s and cannot be mounted; %s", disk->description, contents->description,
+                    way_to_keep(contents));
     if (settings->filesystem && strcmp(settings->filesystem, contents->type) != 0)
-        return fail(failure, EEXIST, "%s holds %s, not %s; leave --fs out to mount it, or erase it with --mkfs --force",
-                    disk, contents->type, settings->filesystem);
+        return fail(failure, EEXIST, "%s holds %s, not %s; leave --fs out to mount it", disk->description,
+                    contents->type, settings->filesystem);
     return 0;
 }
 
-static int format(const char *device, struct contents *contents, const struct device_settings *settings,
-                  const struct filesystem_disk *disk, struct failure *failure)
+static int format(const char *device, const struct device_settings *settings, const struct filesystem_disk *disk,
+                  struct failure *failure)
 {
-    if (contents->kind != BLANK && !settings->force)
-        return fail(failure, EEXIST, "%s already holds %s; leave --mkfs out to keep it, or add --force to erase it",
-                    disk->description, contents->description);
-    const struct recipe *recipe = find_recipe(settings->filesystem);
-    (void)snprintf(contents->type, sizeof contents->type, "%s", recipe->type);
-    int error = contents->kind == BLANK ? 0 : wipe(device);
+    const struct signature *contents = disk->contents;
+    bool is_blank = contents->kind == SIGNATURE_BLANK;
+    if (!is_blank && !settings->force)
+        return fail(failure, EEXIST, "%s already holds %s; %s, or add --force to erase it", disk->description,
+                    contents->description, way_to_keep(contents));
+    int error = is_blank ? 0 : wipe(device);
     if (error)
         return fail(failure, EIO, "cannot erase the signatures on %s: %s", disk->description, strerror(-error));
-    return run_mkfs(recipe, device, disk, failure);
+    return run_mkfs(find_recipe(settings->filesystem), device, settings, disk, failure);
 }
 
 /* The others refuse to mount with the option. */
@@ -182,21 +169,18 @@ static bool takes_discard(const char *type)
 int filesystem_prepare(struct attachment *attachment, const struct device_settings *settings,
                        const struct filesystem_disk *disk, struct failure *failure)
 {
-    struct contents contents = {.kind = BLANK};
-    int error = disk->is_new ? 0 : examine(attachment->device, &contents);
-    if (error)
-        return fail(failure, EIO, "cannot read %s to see what it holds: %s", disk->description, strerror(-error));
-    error = disk->is_new || settings->mkfs ? format(attachment->device, &contents, settings, disk, failure)
-                                           : check_existing(&contents, settings, disk->description, failure);
+    bool formats = disk->is_new || settings->mkfs;
+    int error = formats ? format(attachment->device, settings, disk, failure) : check_existing(settings, disk, failure);
     if (error)
         return error;
+    const char *type = formats ? find_recipe(settings->filesystem)->type : disk->contents->type;
 
     /* The user's options come last, and so win. */
-    (void)snprintf(attachment->filesystem, sizeof attachment->filesystem, "%s", contents.type);
+    (void)snprintf(attachment->filesystem, sizeof attachment->filesystem, "%s", type);
     (void)snprintf(attachment->options, sizeof attachment->options, "%s%s%s%s%s", disk->read_only ? "ro" : "rw",
-                   !disk->read_only && takes_discard(contents.type) ? ",discard" : "",
-                   disk->in_memory ? find_recipe(contents.type)->options_in_memory : "",
-                   settings->options[0] ? "," : "", settings->options);
+                   !disk->read_only && takes_discard(type) ? ",discard" : "",
+                   disk->in_memory ? find_recipe(type)->options_in_memory : "", settings->options[0] ? "," : "",
+                   settings->options);
     return 0;
 }
 

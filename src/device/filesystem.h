@@ -2,9 +2,11 @@
 #pragma once
 
 #include "device/attachment.h"
+#include "store/signature.h"
 
 struct filesystem_disk {
-    const char *description; /* for a sentence */
+    const char *description;          /* for a sentence */
+    const struct signature *contents; /* what it held when the server started */
     bool in_memory, read_only;
     bool is_new; /* a memory disk, or files that were just created */
 };

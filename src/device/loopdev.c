@@ -2,6 +2,8 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
+#include "device/page_cache.h"
+#include "device/users.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,7 +15,7 @@
 
 #define CONTROL_PATH "/dev/loop-control"
 
-enum { SECTOR_BYTES = 512, ATTACH_TRIES = 64 };
+enum { ATTACH_TRIES = 64 };
 
 /* udev and blkid open every device for a moment. */
 #define DETACH_PATIENCE_NS SECOND_NS
@@ -49,20 +51,23 @@ static int configure_free_device(struct attachment *attachment, int control_fd, 
         return -errno;
     struct loop_config request = {
         .fd = (uint32_t)config->file_fd,
-        .block_size = SECTOR_BYTES,
-        .info.lo_flags = (config->read_only ? LO_FLAGS_READ_ONLY : 0U) | (config->direct ? LO_FLAGS_DIRECT_IO : 0U),
+        .block_size = config->sector_bytes,
+        .info.lo_flags = (config->read_only ? LO_FLAGS_READ_ONLY : 0U) | (config->direct ? LO_FLAGS_DIRECT_IO : 0U) |
+                         (config->partitioned ? LO_FLAGS_PARTSCAN : 0U),
     };
     memcpy(request.info.lo_file_name, attachment->tag, LO_NAME_SIZE - 1);
     int error = ioctl(fd, LOOP_CONFIGURE, &request) < 0 ? -errno : 0;
+    if (!error)
+        page_cache_forget_errors(fd);
     close(fd);
     return error;
 }
 
 int loopdev_attach(struct attachment *attachment, const struct loopdev_config *config, struct failure *failure)
 {
-    if (lseek(config->file_fd, 0, SEEK_END) < SECTOR_BYTES)
-        return fail(failure, ERANGE, "a block device needs at least one sector of %d bytes; give a larger disk",
-                    SECTOR_BYTES);
+    if (lseek(config->file_fd, 0, SEEK_END) < config->sector_bytes)
+        return fail(failure, ERANGE, "a block device needs at least one sector of %u bytes; give a larger disk",
+                    config->sector_bytes);
     int control_fd = open_control(failure);
     if (control_fd < 0)
         return control_fd;
@@ -104,7 +109,10 @@ static int open_own_device(const struct attachment *attachment)
     return -ENXIO;
 }
 
-/* The kernel only notes the wish, and grants it at the last close. */
+/*
+ * If the device has another opener, the kernel only notes the wish, and grants it once the last close has written out
+ * the page cache. If it has none, the kernel fails all further I/O at once, and any dirty pages are lost.
+ */
 static int ask_to_detach(const struct attachment *attachment, struct tuning_state *own_tuning)
 {
     int fd = open_own_device(attachment);
@@ -132,23 +140,41 @@ static int call_off_detach(const struct attachment *attachment, const struct tun
     return error;
 }
 
-int loopdev_detach(const struct attachment *attachment, bool force, struct failure *failure)
+/* Finishes what ask_to_detach began, given its result. Only the kernel knows of every opener. */
+static int await_detach(const struct attachment *attachment, int error, const struct tuning_state *own_tuning,
+                        bool force, struct failure *failure)
 {
-    struct tuning_state own_tuning;
-    int error = ask_to_detach(attachment, &own_tuning);
     if (!error) {
         uint64_t deadline_ns = clock_now_ns() + DETACH_PATIENCE_NS;
         while (loopdev_exists(attachment) && clock_now_ns() < deadline_ns)
             usleep(2000);
         if (force || !loopdev_exists(attachment))
             return 0;
-        error = call_off_detach(attachment, &own_tuning);
+        error = call_off_detach(attachment, own_tuning);
     }
     if (error == -ENXIO)
         return 0;
     if (error)
         return fail(failure, EIO, "%s cannot be detached: %s", attachment->device, strerror(-error));
     return fail(failure, EBUSY,
-                "%s is busy: it is open, or mounted in another namespace; see \"fuser -v %s\", and try again",
+                "%s is busy: it or a partition is open, or under another device; see \"fuser -v %s*\", and try again",
                 attachment->device, attachment->device);
+}
+
+int loopdev_detach(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure)
+{
+    /* The claim is also the other opener that keeps ask_to_detach from losing what a late writer leaves. */
+    int claim_fd = -1;
+    if (!force) {
+        claim_fd = users_claim_device(attachment->device, failure);
+        if (claim_fd < 0)
+            return loopdev_exists(attachment) ? claim_fd : 0;
+        if (loopdev_exists(attachment))
+            page_cache_write_out(attachment->device, loss);
+    }
+    struct tuning_state own_tuning;
+    int error = ask_to_detach(attachment, &own_tuning);
+    if (claim_fd >= 0)
+        close(claim_fd);
+    return await_detach(attachment, error, &own_tuning, force, failure);
 }

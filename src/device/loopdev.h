@@ -8,8 +8,10 @@ int loopdev_check(struct failure *failure);
 
 struct loopdev_config {
     int file_fd; /* it stays the caller's */
+    uint32_t sector_bytes;
     bool read_only;
-    bool direct; /* whole requests, many at a time; it fails if the kernel declines */
+    bool partitioned; /* it may have partitions */
+    bool direct;      /* whole requests, many at a time; it fails if the kernel declines */
     bool needs_flushes;
     struct tuning_limits limits;
 };
@@ -19,5 +21,8 @@ int loopdev_attach(struct attachment *attachment, const struct loopdev_config *c
 
 bool loopdev_exists(const struct attachment *attachment);
 
-/* A device that is open is refused with -EBUSY and goes on working; with `force` it goes when it is closed. */
-int loopdev_detach(const struct attachment *attachment, bool force, struct failure *failure);
+/*
+ * A device that is open is refused with -EBUSY and goes on working; with `force` it goes when it is closed, and its
+ * dirty pages may be discarded. Without, they are written out first, and page_cache.h explains `loss`.
+ */
+int loopdev_detach(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure);

@@ -1,12 +1,15 @@
 #include "device/mounting.h"
 
+#include "device/layers.h"
+#include "device/page_cache.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <libmount.h>
-#include <linux/fs.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/mount.h>
 #include <unistd.h>
 
 /* No helper runs: umount.weir would only come back here. */
@@ -23,7 +26,32 @@ static struct libmnt_context *new_context(const struct attachment *attachment)
     return NULL;
 }
 
+bool mounting_options_are_read_only(const char *options)
+{
+    unsigned long flags = 0;
+    return mnt_optstr_get_flags(options, &flags, mnt_get_builtin_optmap(MNT_LINUX_MAP)) == 0 && flags & MS_RDONLY;
+}
+
+bool mounting_options_discard(const char *options)
+{
+    char *rest = (char *)options, *name; /* libmount only moves the pointer */
+    size_t length;
+    bool discards = false;
+    while (mnt_optstr_next_option(&rest, &name, &length, NULL, NULL) == 0) {
+        if (length == strlen("discard") && strncmp(name, "discard", length) == 0)
+            discards = true;
+        if (length == strlen("nodiscard") && strncmp(name, "nodiscard", length) == 0)
+            discards = false;
+    }
+    return discards;
+}
+
 int mounting_mount(const struct attachment *attachment, struct failure *failure)
+{
+    return mounting_mount_with(attachment, NULL, failure);
+}
+
+int mounting_mount_with(const struct attachment *attachment, const char *last_options, struct failure *failure)
 {
     struct libmnt_context *context = new_context(attachment);
     if (!context)
@@ -33,6 +61,8 @@ int mounting_mount(const struct attachment *attachment, struct failure *failure)
         result = mnt_context_set_fstype(context, attachment->filesystem);
     if (result == 0)
         result = mnt_context_set_options(context, attachment->options);
+    if (result == 0 && last_options)
+        result = mnt_context_append_options(context, last_options);
     if (result == 0)
         result = mnt_context_mount(context);
 
@@ -100,7 +130,40 @@ static bool is_covered(struct libmnt_fs *mount)
     return !strstr(facts, own);
 }
 
-int mounting_unmount(const struct attachment *attachment, bool force, struct failure *failure)
+static void sync_files(int mount_fd, const char *path, struct failure *loss)
+{
+    int fd = openat(mount_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0 || syncfs(fd) < 0)
+        page_cache_note_loss(loss, path, errno);
+    if (fd >= 0)
+        close(fd);
+}
+
+/*
+ * Only a sync reports the errors of write-back. It should follow the unmount, so that no writer can come after it and a
+ * busy mount is refused at once. A private copy of the mount keeps the file system alive that long.
+ */
+static int unmount_and_sync(const struct attachment *attachment, struct failure *loss)
+{
+    const char *path = attachment->directory;
+    int copy_fd = open_tree(AT_FDCWD, path, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
+    if (copy_fd < 0) {
+        /* An unbindable mount cannot be copied. */
+        int mount_fd = open(path, O_PATH | O_CLOEXEC);
+        if (mount_fd >= 0) {
+            sync_files(mount_fd, path, loss);
+            close(mount_fd);
+        }
+        return unmount(attachment, false);
+    }
+    int error = unmount(attachment, false);
+    if (!error)
+        sync_files(copy_fd, path, loss);
+    close(copy_fd);
+    return error;
+}
+
+int mounting_unmount(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure)
 {
     const char *path = attachment->directory;
     if (!path[0])
@@ -116,7 +179,7 @@ int mounting_unmount(const struct attachment *attachment, bool force, struct fai
     if (covered)
         return fail(failure, EBUSY, "something else is mounted over %s or a folder above it; unmount that first", path);
 
-    int error = unmount(attachment, force);
+    int error = force ? unmount(attachment, true) : unmount_and_sync(attachment, loss);
     if (error == -EBUSY)
         return fail(failure, EBUSY,
                     "%s is busy: a program is using it, or something is mounted inside; see \"fuser -vm %s\", and try "
@@ -152,36 +215,81 @@ static bool is_folder(const char *path)
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
-static int sync_path(const char *path, int (*sync_fd)(int fd), struct failure *failure)
+/* btrfs shows a device number of its own, and a source can be any of a device's names. */
+static bool is_mount_of(struct libmnt_fs *mount, const struct layer *layer)
 {
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    int error = 0;
-    if (fd < 0 || sync_fd(fd) < 0)
-        error = fail(failure, EIO, "cannot write out what the kernel holds for %s: %s; dmesg may say more", path,
-                     strerror(errno));
-    if (fd >= 0)
-        close(fd);
-    return error;
+    const char *source = mnt_fs_get_srcpath(mount);
+    struct stat node;
+    return mnt_fs_get_devno(mount) == layer->number ||
+           (source && strncmp(source, "/dev/", strlen("/dev/")) == 0 && stat(source, &node) == 0 &&
+            S_ISBLK(node.st_mode) && node.st_rdev == layer->number);
 }
 
-/* This reaches a file system that is mounted only in another namespace, or has been lazily unmounted. */
-static int sync_with_holder(int device_fd)
+static struct libmnt_fs *find_mount_of(struct libmnt_table *table, const struct layer *layer)
 {
-    return ioctl(device_fd, BLKFLSBUF, 0) < 0 ? -1 : fsync(device_fd);
+    struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_BACKWARD);
+    struct libmnt_fs *mount = NULL;
+    bool found = false;
+    while (iterator && !found && mnt_table_next_fs(table, iterator, &mount) == 0)
+        found = is_mount_of(mount, layer);
+    mnt_free_iter(iterator);
+    return found ? mount : NULL;
+}
+
+struct sync_job {
+    struct libmnt_table *mounts;
+    int error; /* the first; the other layers are synced all the same */
+    struct failure *failure;
+};
+
+static void note_sync_error(struct sync_job *job, const char *path, int code)
+{
+    if (!job->error)
+        job->error = fail(job->failure, EIO, "cannot write out what the kernel holds for %s: %s; dmesg may say more",
+                          path, strerror(code));
+}
+
+static void sync_mount(struct sync_job *job, struct libmnt_fs *mount)
+{
+    const char *path = mnt_fs_get_target(mount);
+    if (is_covered(mount) || !is_folder(path)) {
+        sync(); /* no path that is safe to open leads to it: a bind mount may be of a FIFO or a device */
+        return;
+    }
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || syncfs(fd) < 0)
+        note_sync_error(job, path, errno);
+    if (fd >= 0)
+        close(fd);
+}
+
+static void sync_layer(const struct layer *layer, void *context)
+{
+    struct sync_job *job = context;
+    struct libmnt_fs *mount = find_mount_of(job->mounts, layer);
+    if (mount)
+        sync_mount(job, mount);
+    int fd = layer_open(layer);
+    if (fd == -ENOENT) {
+        sync(); /* nothing else reaches a device that has no node */
+    } else if (fd < 0) {
+        note_sync_error(job, layer->path, -fd);
+    } else {
+        /* BLKFLSBUF reaches a file system that is mounted only in another namespace, or has been lazily unmounted. */
+        if ((!mount && ioctl(fd, BLKFLSBUF, 0) < 0) || fsync(fd) < 0)
+            note_sync_error(job, layer->path, errno);
+        close(fd);
+    }
 }
 
 int mounting_sync(const char *device, struct failure *failure)
 {
-    struct libmnt_table *table = read_mounts();
-    if (!table)
+    struct sync_job job = {.mounts = read_mounts(), .failure = failure};
+    if (!job.mounts)
         return fail(failure, EIO, "the table of mounts cannot be read: %s", strerror(errno));
-    struct libmnt_fs *mount = find_mount(table, device, NULL);
-    int (*sync_device)(int fd) = mount ? fsync : sync_with_holder;
-    int error = 0;
-    if (mount && (is_covered(mount) || !is_folder(mnt_fs_get_target(mount))))
-        sync(); /* no path that is safe to open leads to it: a bind mount may be of a FIFO or a device */
-    else if (mount)
-        error = sync_path(mnt_fs_get_target(mount), syncfs, failure);
-    mnt_unref_table(table);
-    return error ? error : sync_path(device, sync_device, failure);
+    int error = layers_walk(device, sync_layer, &job);
+    if (error)
+        note_sync_error(&job, device, -error);
+    mnt_unref_table(job.mounts);
+    return job.error;
 }

@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -18,8 +19,8 @@ _Static_assert(COUNT_OF(changed) == COUNT_OF((struct tuning_state){0}.values), "
 
 static int open_attribute(const char *device, const char *name, int flags)
 {
-    char path[128];
-    (void)snprintf(path, sizeof path, "/sys/block/%s/%s", basename(device), name);
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "/sys/class/block/%s/%s", basename(device), name);
     return open(path, flags | O_CLOEXEC);
 }
 

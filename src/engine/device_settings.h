@@ -9,7 +9,7 @@
 #define KEEP_GROUP ((gid_t)-1)
 #define KEEP_MODE ((mode_t)-1)
 
-enum { MOUNT_OPTIONS_MAX = 2048 };
+enum { MOUNT_OPTIONS_MAX = 2048, DISK_OPTIONS_MAX = 8192 };
 
 struct device_settings {
     const char *route;          /* NULL: the first that works */
@@ -20,8 +20,12 @@ struct device_settings {
     const char *directory;  /* a real path; NULL to attach and not mount */
     const char *filesystem; /* NULL: whatever is there, or ext4 */
     bool mkfs, force;
+    uint64_t inode_count; /* of a new ext4; 0 is the default */
     uid_t owner;
     gid_t group;
     mode_t mode;
     char options[MOUNT_OPTIONS_MAX]; /* as for mount -o */
+
+    /* Weir's own options as they were given, for a remount to compare: "\nNAME=VALUE" for each, and a last newline. */
+    char disk_options[DISK_OPTIONS_MAX];
 };

@@ -38,22 +38,51 @@ void route_cut_off(const struct attachment *attachment)
         route->cut_off(attachment);
 }
 
+static int remove_device(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure)
+{
+    int error = force ? 0 : mounting_check_unused(attachment, failure);
+    return error ? error : route_find(attachment->route)->remove(attachment, force, loss, failure);
+}
+
+/* The kernel reports a loss only once, so it must be passed on even beside a refusal. */
+static int add_loss(int error, const struct failure *loss, struct failure *failure)
+{
+    if (!loss->text[0])
+        return error;
+    if (!error) {
+        *failure = *loss;
+        return ROUTE_LOST_WRITES;
+    }
+    struct failure refusal = *failure;
+    return fail(failure, -error, "%s; also, %s", refusal.text, loss->text);
+}
+
 int route_take_down(const struct attachment *attachment, bool force, struct failure *failure)
 {
     if (!route_device_exists(attachment))
         return 0;
-    int unmounted = mounting_unmount(attachment, force, failure);
-    if (unmounted < 0)
-        return unmounted;
-    int error = force ? 0 : mounting_check_unused(attachment, failure);
-    if (!error)
-        error = route_find(attachment->route)->remove(attachment, force, failure);
+    struct failure loss = {""};
+    int unmounted = mounting_unmount(attachment, force, &loss, failure);
+    int error = unmounted < 0 ? unmounted : remove_device(attachment, force, &loss, failure);
 
     /* Only the unmount can show that a device has another user. */
     struct failure second;
-    if (error && unmounted && !force && mounting_mount(attachment, &second) < 0) {
+    if (error && unmounted > 0 && !force && mounting_mount(attachment, &second) < 0) {
         struct failure first = *failure;
-        return fail(failure, EBUSY, "%s; it is left unmounted: %s", first.text, second.text);
+        error = fail(failure, EBUSY, "%s; it is left unmounted: %s", first.text, second.text);
     }
-    return error;
+    return add_loss(error, &loss, failure);
+}
+
+int route_take_down_for_good(struct attachment *attachment, struct failure *failure)
+{
+    if (!route_device_exists(attachment))
+        return 0;
+    struct failure loss = {""};
+    int error = mounting_unmount(attachment, false, &loss, failure);
+    if (error >= 0) {
+        attachment->directory[0] = '\0';
+        error = remove_device(attachment, false, &loss, failure);
+    }
+    return add_loss(error, &loss, failure);
 }

@@ -21,8 +21,11 @@ struct route {
     /* These need only the record, and also run in `weir stop` after the server was killed. */
     void (*cut_off)(const struct attachment *attachment); /* optional; see route_cut_off */
     bool (*exists)(const struct attachment *attachment);
-    /* A device that is in use is refused with -EBUSY and goes on working, unless `force`. */
-    int (*remove)(const struct attachment *attachment, bool force, struct failure *failure);
+    /*
+     * Unless `force`, a device that is in use is refused with -EBUSY and goes on working, and the page cache above one
+     * that is not is written out first. page_cache.h explains `loss`.
+     */
+    int (*remove)(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure);
 };
 
 extern const struct route route_ublk, route_fuse, route_kernel;
@@ -41,5 +44,13 @@ bool route_device_exists(const struct attachment *attachment);
  */
 void route_cut_off(const struct attachment *attachment);
 
-/* Unmounts and removes the device. What is in use is refused and all stays as it was, unless `force`. */
+enum { ROUTE_LOST_WRITES = 1 };
+
+/*
+ * Unmounts and removes the device. What is in use is refused and all stays as it was, unless `force`. Returns
+ * ROUTE_LOST_WRITES, with the failure's text, if both are gone but the kernel had failed to write data to the device.
+ */
 int route_take_down(const struct attachment *attachment, bool force, struct failure *failure);
+
+/* The same without force, for a stop that will be tried until it works: an unmount is noted, and never undone. */
+int route_take_down_for_good(struct attachment *attachment, struct failure *failure);

@@ -40,7 +40,9 @@ static int attach_fuse(struct way_in *way, struct failure *failure)
     const struct disk_settings *disk = &way->holdings->settings->disks[0];
     const struct loopdev_config config = {
         .file_fd = fuse_channel_open_file(way->held, attachment->tag, disk->read_only),
+        .sector_bytes = way->holdings->disks[0].backing.sector_bytes,
         .read_only = disk->read_only,
+        .partitioned = !way->holdings->settings->device->directory,
         .direct = true,
         .needs_flushes = disk->store_count && !disk->read_only,
         .limits = {.request_bytes = settings_is_plain(disk) ? 0 : FUSE_PARKABLE_REQUEST_BYTES,

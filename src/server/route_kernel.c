@@ -30,8 +30,12 @@ static int take_kernel(struct way_in *way, struct failure *failure)
 static int attach_kernel(struct way_in *way, struct failure *failure)
 {
     const struct kernel_memory *memory = way->held;
-    const struct loopdev_config config = {.file_fd = memory->fd,
-                                          .read_only = way->holdings->settings->disks[0].read_only};
+    const struct loopdev_config config = {
+        .file_fd = memory->fd,
+        .sector_bytes = way->holdings->disks[0].backing.sector_bytes,
+        .read_only = way->holdings->settings->disks[0].read_only,
+        .partitioned = !way->holdings->settings->device->directory,
+    };
     return loopdev_attach(way->attachment, &config, failure);
 }
 

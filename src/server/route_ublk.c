@@ -1,14 +1,17 @@
 /* The disk as a ublk device. The keeper adds it, each worker serves its queues, and an errand starts it. */
 #include "base/log.h"
+#include "device/page_cache.h"
 #include "device/users.h"
 #include "export/ublk/server.h"
 #include "export/ublk/wire.h"
 #include "server/route.h"
 
 #include <errno.h>
+#include <linux/fs.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -67,6 +70,7 @@ static int open_ublk(struct way_in *way, const struct way_in_worker *worker, str
         .disk = engine->homes[0].disk,
         .loops = engine->loops,
         .loop_count = engine->loop_count,
+        .sector_bytes = way->holdings->disks[0].backing.sector_bytes,
         .wired = way->holdings->settings->disks[0].wired,
         .successor = worker->successor,
         .broke = make_way,
@@ -130,21 +134,39 @@ static bool ublk_exists(const struct attachment *attachment)
     return find_device(attachment, &device) != UBLK_GONE;
 }
 
-static int remove_ublk(const struct attachment *attachment, bool force, struct failure *failure)
+/*
+ * The kernel fails whatever is still dirty when the device stops, and a writer's close writes nothing out while the
+ * claim is open. A claim does not keep a new writer away either. So once the long write-out is over, the device turns
+ * read-only, and a second one takes what came meanwhile.
+ */
+static int write_out_and_stop(const struct attachment *attachment, const struct ublk_device *device, int claim_fd,
+                              struct failure *loss)
+{
+    page_cache_write_out(attachment->device, loss);
+    (void)ioctl(claim_fd, BLKROSET, &(int){true});
+    page_cache_write_out(attachment->device, loss);
+    int error = ublk_control_stop(device);
+    if (error)
+        (void)ioctl(claim_fd, BLKROSET, &(int){false});
+    return error;
+}
+
+static int remove_ublk(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure)
 {
     struct ublk_device device;
     int state = find_device(attachment, &device);
     if (state == UBLK_GONE)
         return 0;
-    int claim_fd = -1;
+    int error;
     if (state == UBLK_STARTED && !force) {
-        claim_fd = users_claim_device(attachment->device, failure);
+        int claim_fd = users_claim_device(attachment->device, failure);
         if (claim_fd < 0)
             return claim_fd;
-    }
-    int error = state < 0 ? state : ublk_control_stop(&device);
-    if (claim_fd >= 0)
+        error = write_out_and_stop(attachment, &device, claim_fd, loss);
         close(claim_fd);
+    } else {
+        error = state < 0 ? state : ublk_control_stop(&device);
+    }
     if (!error)
         error = ublk_control_delete(&device);
     return error ? fail(failure, EIO, "%s cannot be removed: %s", attachment->device, strerror(-error)) : 0;

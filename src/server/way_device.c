@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "device/filesystem.h"
 #include "device/mounting.h"
+#include "device/partitions.h"
 #include "device/rights.h"
 #include "server/json_text.h"
 #include "server/route.h"
@@ -63,8 +64,11 @@ static int take_device(struct way_in *way, struct failure *failure)
         return fail_out_of_memory(failure);
     const struct holdings *holdings = way->holdings;
     int error = attachment_create(&held->file, &holdings->folder, holdings->disks[0].claim.name.text, failure);
-    if (!error)
-        error = choose_route(way, failure);
+    if (error)
+        return error;
+    const struct device_settings *settings = holdings->settings->device;
+    memcpy(held->file.record->disk_options, settings->disk_options, sizeof settings->disk_options);
+    error = choose_route(way, failure);
     if (!error && !held->route->in_kernel)
         held->io_flusher = rights_shield_from_reclaim();
     return error;
@@ -91,6 +95,7 @@ static int mount_device(const struct holdings *holdings, struct attachment *atta
     bool in_memory = backing->settings->store_count == 0;
     const struct filesystem_disk disk = {
         .description = in_memory ? "the memory disk" : backing->settings->stores[0],
+        .contents = &backing->contents,
         .in_memory = in_memory,
         .read_only = backing->settings->read_only,
         .is_new = is_new(backing),
@@ -99,8 +104,15 @@ static int mount_device(const struct holdings *holdings, struct attachment *atta
     if (error)
         return error;
     (void)snprintf(attachment->directory, sizeof attachment->directory, "%s", settings->directory);
-    error = mounting_mount(attachment, failure);
-    return error ? error : filesystem_furnish(settings, &disk, failure);
+
+    /* A memory disk that is to be read-only needs its top folder set up first. */
+    bool turns_read_only = in_memory && mounting_options_are_read_only(attachment->options);
+    error = mounting_mount_with(attachment, turns_read_only ? "rw" : NULL, failure);
+    if (!error)
+        error = filesystem_furnish(settings, &disk, failure);
+    if (!error && turns_read_only)
+        error = mounting_mount_with(attachment, "remount", failure);
+    return error;
 }
 
 static struct attachment *enter_errand(struct way_in *way)
@@ -118,6 +130,8 @@ static int attach_device(struct way_in *way, struct failure *failure)
     int error = held->inner.ops->attach(&held->inner, failure);
     if (!error && way->holdings->settings->device->directory)
         error = mount_device(way->holdings, attachment, failure);
+    else if (!error)
+        partitions_add_missing(attachment->device);
     struct failure ignored; /* `release` tries again */
     if (error)
         (void)route_take_down(attachment, false, &ignored);
@@ -155,13 +169,23 @@ static void quiesce_device(struct way_in *way, uint64_t deadline_ns)
         held->inner.ops->quiesce(&held->inner, deadline_ns);
 }
 
+static int note_detached(struct attachment *attachment, int result)
+{
+    if (result >= 0)
+        attachment->device[0] = attachment->directory[0] = '\0';
+    return result;
+}
+
 static int detach_device(struct way_in *way, struct failure *failure)
 {
     struct attachment *attachment = enter_errand(way);
-    int error = route_take_down(attachment, false, failure);
-    if (!error)
-        attachment->device[0] = attachment->directory[0] = '\0';
-    return error;
+    return note_detached(attachment, route_take_down(attachment, false, failure));
+}
+
+static int detach_device_for_good(struct way_in *way, struct failure *failure)
+{
+    struct attachment *attachment = enter_errand(way);
+    return note_detached(attachment, route_take_down_for_good(attachment, failure));
 }
 
 static void halt_device(struct way_in *way)
@@ -205,6 +229,7 @@ const struct way_in_ops way_device = {
     .describe = describe_device,
     .quiesce = quiesce_device,
     .detach = detach_device,
+    .detach_for_good = detach_device_for_good,
     .halt = halt_device,
     .close = close_device,
     .release = release_device,

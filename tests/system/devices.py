@@ -10,6 +10,7 @@ import json
 import os
 import select
 import signal
+import struct
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,6 +54,12 @@ def mount_entry(directory: Path) -> Any:
     """The source, fstype and options of what is mounted there, or None."""
     found = run("findmnt", "--json", "--mountpoint", directory, status=None).stdout
     return json.loads(found)["filesystems"][-1] if found else None
+
+
+def partition_table(size: int, *spans: tuple[int, int], sector: int = 512) -> bytes:
+    """A whole disk with an MBR and nothing else. A span is a partition's start and length, in bytes."""
+    entries = [struct.pack("<4xB3xII", 0x83, start // sector, length // sector) for start, length in spans]
+    return ((bytes(446) + b"".join(entries)).ljust(510, b"\0") + b"\x55\xaa").ljust(size, b"\0")
 
 
 @dataclass(frozen=True)

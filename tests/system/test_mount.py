@@ -113,11 +113,30 @@ def test_sync_covers_a_file_system_that_is_not_in_its_table_of_mounts(rig):
         assert image.read_bytes().count(data) == 1
 
 
-def test_a_store_that_exists_is_formatted_only_on_request(rig):
-    image = rig.image("disk.img", b"precious" * MIB)
-    assert "--mkfs" in refusal(rig, image)
-    assert image.read_bytes() == b"precious" * MIB
+def test_a_blank_store_is_formatted_only_on_request(rig):
+    image = rig.image("disk.img", 8 * MIB)
+    assert "is blank; add --mkfs" in refusal(rig, image)
+    assert image.read_bytes() == bytes(8 * MIB)
     assert mount_entry(mount(rig, image, "--mkfs").directory)["fstype"] == "ext4"
+
+
+@pytest.mark.parametrize("kind", ["qcow2", "vmdk", "vdi", "vpc", "tar", "unknown"])
+def test_a_store_that_is_not_blank_is_erased_only_by_force(rig, kind):
+    image = rig.folder / "disk.img"
+    if kind == "unknown":
+        image.write_bytes(b"precious" * MIB)
+    elif kind == "tar":
+        run("tar", "-cf", image, rig.image("member", b"precious" * MIB))
+    else:
+        run("qemu-img", "create", "-f", kind, *(["-o", "subformat=fixed"] if kind == "vpc" else []), image, "8M")
+    os.truncate(image, max(image.stat().st_size, 8 * MIB))
+    before, plain = digest(image), refusal(rig, image)
+    assert kind in plain.partition(" holds ")[2] and "--mkfs" not in plain
+    assert kind in refusal(rig, image, "--mkfs").partition(" holds ")[2]
+    assert digest(image) == before
+    mount(rig, image, "--mkfs", "--force").stop()
+    assert b"conectix" not in image.read_bytes()
+    assert mount_entry(mount(rig, image).directory)["fstype"] == "ext4"
 
 
 @pytest.mark.parametrize("kind", ["swap", "dos"])
@@ -290,12 +309,12 @@ def test_the_fstab_helpers(rig):
     options = f"rw,name={name},size=16M,memory=16M,owner=12:34,noatime,nofail,x-systemd.before=a.service"
     mount_weir("none", options, "-f")
     assert mount_entry(disk.directory) is None
-    assert "needs a value" in mount_weir("none", "size", status=2).stderr
+    assert "needs a value" in mount_weir("none", "size", status=1).stderr
     for source in "none", image:
         for _ in range(2):
             assert mount_weir(source, options).stdout == ""
         for other in {"none", image, rig.folder / "other.img"} - {source}:
-            assert "another disk" in mount_weir(other, options, status=1).stderr
+            assert "another disk" in mount_weir(other, options, status=32).stderr
         assert len(loop_devices(name)) == 1 and disk.directory.stat().st_gid == 34
         assert "noatime" in mount_entry(disk.directory)["options"]
         assert "helper=weir" in run("findmnt", "--mtab", "--mountpoint", disk.directory).stdout

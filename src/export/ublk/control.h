@@ -35,7 +35,7 @@ int ublk_control_add(struct ublk_device *device, struct failure *failure);
 /* Opens what the queues are served through. One process at a time can have it. */
 int ublk_control_open_channel(const struct ublk_device *device);
 
-int ublk_control_describe(const struct ublk_device *device, uint64_t size_bytes, bool read_only);
+int ublk_control_describe(const struct ublk_device *device, uint64_t size_bytes, uint32_t sector_bytes, bool read_only);
 
 /* Waits until every queue has fetched, and makes the block device, which reads its partition table. */
 int ublk_control_start(const struct ublk_device *device, pid_t server_pid);

@@ -84,15 +84,16 @@ static int begin(struct ublk_server *server)
         server->has_recovery = code == 0;
         return -code;
     }
-    int error = ublk_control_describe(&config->device, disk_size(config->disk), disk_is_read_only(config->disk));
+    int error = ublk_control_describe(&config->device, disk_size(config->disk), config->sector_bytes,
+                                      disk_is_read_only(config->disk));
     return error ? error : start_queues(server);
 }
 
 int ublk_server_create(const struct ublk_server_config *config, struct ublk_server **result, struct failure *failure)
 {
-    if (disk_size(config->disk) >> UBLK_SECTOR_SHIFT == 0)
-        return fail(failure, ERANGE, "a block device needs at least one sector of %d bytes; give a larger disk",
-                    1 << UBLK_SECTOR_SHIFT);
+    if (disk_size(config->disk) < config->sector_bytes)
+        return fail(failure, ERANGE, "a block device needs at least one sector of %u bytes; give a larger disk",
+                    config->sector_bytes);
     struct ublk_server *server = *result = calloc(1, sizeof *server);
     if (!server)
         return fail_out_of_memory(failure);

@@ -12,8 +12,9 @@ struct ublk_server_config {
     struct disk *disk;
     struct loop *const *loops;
     unsigned loop_count;
-    bool wired;     /* take the buffers' memory now */
-    bool successor; /* take over from a server that died; otherwise ublk_control_start is still to come */
+    uint32_t sector_bytes; /* the logical sector: a power of two from 512 to 4096 */
+    bool wired;            /* take the buffers' memory now */
+    bool successor;        /* take over from a server that died; otherwise ublk_control_start is still to come */
 
     /* From any thread: it could not `step` the device, whose requests now wait for another process to take over. */
     void (*broke)(const char *step, int error);

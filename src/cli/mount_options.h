@@ -1,0 +1,21 @@
+/* Reading the source and the options of an fstab line. docs/devices.md has the rules. */
+#pragma once
+
+#include "cli/attach_request.h"
+
+struct mount_line {
+    const char *source;
+    const char *options; /* as for mount -o; never NULL */
+    bool sloppy;         /* an option of tmpfs that cannot be honoured gets only a warning */
+};
+
+/* Whether the source stands for a memory disk. */
+bool mount_line_is_memory(const struct mount_line *line);
+
+bool mount_line_has(const struct mount_line *line, const char *name);
+
+/* Puts the options into the request. Returns -EINVAL for a malformed one, or -ENOTSUP if one cannot be honoured. */
+int mount_line_take_options(const struct mount_line *line, struct attach_request *request, struct failure *failure);
+
+/* Then, for a new mount: the store, or the defaults of a memory disk. */
+int mount_line_take_source(const struct mount_line *line, struct attach_request *request, struct failure *failure);
