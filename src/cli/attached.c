@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 typedef bool matcher(const struct attachment *attachment, const char *wanted);
@@ -17,6 +18,11 @@ typedef bool matcher(const struct attachment *attachment, const char *wanted);
 static bool has_name(const struct attachment *attachment, const char *name)
 {
     return strcmp(attachment->name.text, name) == 0;
+}
+
+static bool has_tag(const struct attachment *attachment, const char *tag)
+{
+    return strcmp(attachment->tag, tag) == 0;
 }
 
 static bool has_device(const struct attachment *attachment, const char *path)
@@ -78,16 +84,25 @@ bool attached_find_by_path(const struct run_folder *folder, const char *path, st
            find(folder, was_mounted_on, path, found);
 }
 
+static void remove_dead_socket(const char *path)
+{
+    int fd = listener_connect_unix(path, SOCK_NONBLOCK);
+    if (fd >= 0)
+        close(fd);
+    if (fd == -ECONNREFUSED)
+        unlink(path);
+}
+
 /* Holding the name shows that they are not a newer server's. */
 static void remove_run_files(const struct run_folder *folder, const char *name)
 {
-    static const char *const suffixes[] = {CONTROL_SUFFIX, DIRECT_SUFFIX, ".nbd"};
+    static const char *const suffixes[] = {CONTROL_SUFFIX, DIRECT_SUFFIX, ".nbd", ".shared.nbd"};
     struct name_claim claim;
     struct failure ignored;
     if (name_claim(folder, name, &claim, &ignored) < 0)
         return;
     for (size_t i = 0; i < COUNT_OF(suffixes); i++)
-        unlink(run_folder_path(folder, name, suffixes[i]).text);
+        remove_dead_socket(run_folder_path(folder, name, suffixes[i]).text);
     struct run_path log = run_folder_path(folder, name, ".log");
     struct stat file;
     if (lstat(log.text, &file) == 0 && file.st_size == 0)
@@ -95,25 +110,44 @@ static void remove_run_files(const struct run_folder *folder, const char *name)
     name_release(folder, &claim);
 }
 
-static int clear_up(const struct run_folder *folder, const struct attachment *attachment, bool force,
-                    struct failure *failure)
+static int clear_device(const struct run_folder *folder, const struct attachment *attachment, bool force,
+                        struct failure *failure)
 {
     route_cut_off(attachment);
     struct failure cause;
     if (route_take_down(attachment, force, &cause) < 0)
         return fail(failure, EBUSY, "cannot clear up after \"%s\": %s", attachment->name.text, cause.text);
     attachment_forget(attachment, folder);
-    remove_run_files(folder, attachment->name.text);
-    log_line("cleared up after \"%s\", whose server had ended; what it had not written is lost", attachment->name.text);
     return 0;
 }
 
-static bool is_running(const struct run_folder *folder, const char *name)
+static void clear_name(const struct run_folder *folder, const char *name)
 {
-    int fd = name_watch(folder, name);
-    if (fd >= 0)
-        close(fd);
-    return fd >= 0;
+    remove_run_files(folder, name);
+    log_line("cleared up after \"%s\", whose server had ended; what it had not written is lost", name);
+}
+
+struct clearing {
+    const struct run_folder *folder;
+    const char *name;
+    bool force;
+    struct failure *failure;
+};
+
+static int clear_if_named(const struct attachment *attachment, bool abandoned, void *context)
+{
+    const struct clearing *clearing = context;
+    if (!abandoned || !has_name(attachment, clearing->name))
+        return 0;
+    return clear_device(clearing->folder, attachment, clearing->force, clearing->failure);
+}
+
+int attached_clear_up(const struct run_folder *folder, const char *name, bool force, struct failure *failure)
+{
+    int error = attachment_walk(folder, clear_if_named, &(struct clearing){folder, name, force, failure});
+    if (!error)
+        clear_name(folder, name);
+    return error;
 }
 
 int attached_refuse_unknown(const char *target, struct failure *failure)
@@ -129,14 +163,20 @@ int attached_resolve_stop(const char *target, bool force, struct disk_name *name
     int error = run_folder_find(&folder, false, failure);
     if (error)
         return error;
-    if (is_running(&folder, target)) {
-        (void)snprintf(name->text, sizeof name->text, "%s", target);
+    (void)snprintf(name->text, sizeof name->text, "%s", target);
+    if (name_is_running(&folder, target))
         return 1;
-    }
     struct attached found;
-    if (find(&folder, has_name, target, &found) || attached_find_by_path(&folder, target, &found)) {
-        *name = found.record.name;
-        return found.abandoned ? clear_up(&folder, &found.record, force, failure) : 1;
-    }
-    return attached_refuse_unknown(target, failure);
+    if (name_is_abandoned(&folder, target) || (find(&folder, has_name, target, &found) && found.abandoned))
+        return attached_clear_up(&folder, target, force, failure);
+    if (!find(&folder, has_tag, target, &found) && !attached_find_by_path(&folder, target, &found))
+        return attached_refuse_unknown(target, failure);
+
+    *name = found.record.name;
+    if (!found.abandoned)
+        return 1;
+    error = clear_device(&folder, &found.record, force, failure);
+    if (!error)
+        clear_name(&folder, name->text);
+    return error;
 }

@@ -19,8 +19,11 @@ bool attached_find_by_path(const struct run_folder *folder, const char *path, st
 /* Returns -ENOENT, with the message for a name or path that stands for no running disk. */
 int attached_refuse_unknown(const char *target, struct failure *failure);
 
+/* Removes all that killed servers of that name have left: mounts, devices and files in the run folder. */
+int attached_clear_up(const struct run_folder *folder, const char *name, bool force, struct failure *failure);
+
 /*
- * The target is a name, a directory or a device. Returns 1 with the name of the running disk that it stands for, or 0
- * if it stood for what a killed server left, which has now been cleared up.
+ * The target is a name, a tag, a directory or a device. Returns 1 with the name of the running disk that it stands for,
+ * or 0 if it stood for what a killed server left, which has now been cleared up.
  */
 int attached_resolve_stop(const char *target, bool force, struct disk_name *name, struct failure *failure);

@@ -2,6 +2,7 @@
 
 #include "cli/arguments.h"
 #include "cli/attached.h"
+#include "cli/down.h"
 #include "cli/report.h"
 #include "engine/holdings.h"
 
@@ -18,6 +19,14 @@ enum { ANSWER_PATIENCE_MS = 10000 };
 /* A request that a dying worker took is sent again, as any may be. The bound is for one that kills workers. */
 enum { MAX_ATTEMPTS = 10 };
 
+static int refuse_not_running(const struct run_folder *folder, const char *target, struct failure *failure)
+{
+    json_t *status = down_find(folder, target);
+    int error = status ? down_refuse(status, failure) : attached_refuse_unknown(target, failure);
+    json_decref(status);
+    return error;
+}
+
 int client_open(struct client *client, const char *target, struct failure *failure)
 {
     int error = run_folder_find(&client->folder, false, failure);
@@ -30,7 +39,7 @@ int client_open(struct client *client, const char *target, struct failure *failu
     client->patience_ms = ANSWER_PATIENCE_MS;
     client->watch_fd = name_watch(&client->folder, name);
     if (client->watch_fd == -ENOENT)
-        return attached_refuse_unknown(target, failure);
+        return refuse_not_running(&client->folder, target, failure);
     if (client->watch_fd < 0)
         return fail(failure, EIO, "cannot look for the disk \"%s\": %s", name, strerror(-client->watch_fd));
     return 0;
@@ -91,12 +100,23 @@ static size_t read_some(void *buffer, size_t room, void *context)
     return becomes_readable(fd, ANSWER_PATIENCE_MS) ? (size_t)read(fd, buffer, room) : (size_t)-1;
 }
 
+/*
+ * Takes a request back, so that the server will not act on it later: see server/control.h. Returns false if it is too
+ * late, because the reply has just arrived.
+ */
+static bool withdraw_request(int fd)
+{
+    char first;
+    shutdown(fd, SHUT_RDWR);
+    return recv(fd, &first, 1, MSG_PEEK) != 1;
+}
+
 /* Closes the connection. */
 static int receive_reply(const struct client *client, int fd, json_t **reply, struct failure *failure)
 {
-    bool answers = becomes_readable(fd, client->patience_ms);
+    bool answers = becomes_readable(fd, client->patience_ms) || !withdraw_request(fd);
     *reply = answers ? json_load_callback(read_some, &fd, JSON_DISABLE_EOF_CHECK, NULL) : NULL;
-    bool hung_up = becomes_readable(fd, 0);
+    bool hung_up = answers && becomes_readable(fd, 0);
     close(fd);
     if (!*reply && hung_up)
         return fail(failure, ECONNRESET, "the disk \"%s\" went away without answering; see its server's messages",
@@ -146,6 +166,8 @@ int client_status_of(const char *target, json_t **status, struct failure *failur
 {
     struct client client;
     int error = client_open(&client, target, failure);
+    if (error == -ENOENT && (*status = down_find(&client.folder, target)))
+        return 0;
     if (error)
         return error;
     error = client_status(&client, status, failure);
@@ -223,6 +245,7 @@ int client_survey_within(int patience_ms, json_t **statuses, struct failure *fai
     for (int i = 0; i < count; i++)
         json_array_append_new(*statuses, survey_one(names[i].text, patience_ms));
     free(names);
+    down_append(&folder, *statuses);
     return *statuses ? 0 : fail_out_of_memory(failure);
 }
 

@@ -28,6 +28,7 @@ int client_run(const struct command *command, int argc, char **argv, client_acti
 /* For requests that are answered at once; it gives up on a server that does not. Takes the request. */
 int client_ask(const struct client *client, json_t *request, json_t **reply, struct failure *failure);
 int client_status(const struct client *client, json_t **status, struct failure *failure);
+/* Also of a disk that is down: see down.h. */
 int client_status_of(const char *target, json_t **status, struct failure *failure);
 
 /* For a command that waits until the disk is durable, however long that takes. Shows progress on a terminal. */
@@ -38,6 +39,9 @@ void client_show_progress(const struct client *client, struct progress *progress
 /* Waits until the server has let go of its name, and so of its stores and sockets. */
 int client_await_release(const struct client *client, struct failure *failure);
 
-/* An array with the status of every running disk. One that does not answer has only `name` and `state`. */
+/*
+ * An array with the status of every running disk, and then of those that are down. One that does not answer has only
+ * `name` and `state`.
+ */
 int client_survey(json_t **statuses, struct failure *failure);
 int client_survey_within(int patience_ms, json_t **statuses, struct failure *failure);

@@ -1,6 +1,8 @@
+#include "base/log.h"
 #include "base/macros.h"
 #include "cli/arguments.h"
 #include "cli/client.h"
+#include "cli/down.h"
 #include "cli/report.h"
 #include "cli/table.h"
 
@@ -23,6 +25,11 @@ static void add_disk(struct table *table, const json_t *status)
 {
     table_row(table, report_text(status, "name"));
     table_cell(table, "%s", report_text(status, "state"));
+    if (down_is(status)) {
+        for (size_t column = 2; column < COUNT_OF(columns) - 1; column++)
+            table_cell(table, "-");
+        table_cell(table, "%s", place_of(status));
+    }
     if (!report_has_answered(status))
         return;
     const json_t *store = json_array_get(json_object_get(status, "stores"), 0);
@@ -31,6 +38,17 @@ static void add_disk(struct table *table, const json_t *status)
     table_cell(table, "%s", report_is_durable(status) ? report_size(status, "dirty_bytes").text : "-");
     table_cell(table, "%s", store ? report_text(store, "name") : "-");
     table_cell(table, "%s", place_of(status));
+}
+
+/* On standard error, so that the output stays one line for each disk. */
+static void explain_down(const json_t *statuses)
+{
+    (void)fflush(stdout);
+    for (size_t i = 0; i < json_array_size(statuses); i++) {
+        const json_t *status = json_array_get(statuses, i);
+        if (down_is(status))
+            log_line("\"%s\" is down: %s", report_text(status, "name"), report_text(status, "trouble"));
+    }
 }
 
 static int run_list(int argc, char **argv, struct failure *failure)
@@ -47,8 +65,10 @@ static int run_list(int argc, char **argv, struct failure *failure)
     table_begin(&table, columns, COUNT_OF(columns));
     for (size_t i = 0; i < json_array_size(statuses); i++)
         add_disk(&table, json_array_get(statuses, i));
+    error = table_print(&table, failure);
+    explain_down(statuses);
     json_decref(statuses);
-    return table_print(&table, failure);
+    return error;
 }
 
 const struct command command_list = {
@@ -56,6 +76,7 @@ const struct command command_list = {
     .synopsis = "[options]",
     .summary = "list the running disks",
     .examples = "  weir list\n",
-    .details = "Prints a line for each of your running disks, and nothing if there are none.\n",
+    .details = "Prints a line for each of your running disks, and nothing if there are none.\n"
+               "A disk whose server was killed is listed as down, until \"weir stop\" clears it.\n",
     .run = run_list,
 };

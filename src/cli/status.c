@@ -2,6 +2,7 @@
 #include "base/macros.h"
 #include "cli/arguments.h"
 #include "cli/client.h"
+#include "cli/down.h"
 #include "cli/prometheus.h"
 #include "cli/report.h"
 #include "cli/report_words.h"
@@ -81,6 +82,7 @@ static void add_disk(struct table *table, const json_t *status)
         table_cell(table, "%s, %s%s%s", report_text(status, "name"), report_text(status, "state"), *trouble ? ": " : "",
                    trouble);
         add_fact(table, "stop", words_for_stop(status));
+        add_device(table, status);
         return;
     }
     table_cell(table, "%s, %s (pid %" PRIu64 ")", report_text(status, "name"), report_text(status, "state"),
@@ -169,6 +171,9 @@ static int run_status(int argc, char **argv, struct failure *failure)
     json_t *report = NULL;
     error = arguments.operand_count ? client_status_of(arguments.operands[0], &report, failure)
                                     : client_survey(&report, failure);
+    /* Scripts take the exit status of a plain `weir status NAME` to say whether the disk runs. */
+    if (!error && format.print == print_tables && down_is(report))
+        error = down_refuse(report, failure);
     if (!error)
         error = format.print(report, failure);
     json_decref(report);

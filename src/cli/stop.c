@@ -1,9 +1,8 @@
-#include "base/log.h"
 #include "base/macros.h"
 #include "cli/arguments.h"
 #include "cli/attached.h"
 #include "cli/client.h"
-#include "cli/report.h"
+#include "cli/force.h"
 
 static int take_force(void *force, const char *name, const char *value, struct failure *failure)
 {
@@ -14,17 +13,10 @@ static int take_force(void *force, const char *name, const char *value, struct f
     return 0;
 }
 
-static int stop_at_once(const struct client *client, struct failure *failure)
+static int stop_when_written(const struct client *client, struct failure *failure)
 {
-    json_t *reply;
-    int error = client_ask(client, json_pack("{ss sb}", "command", "stop", "force", true), &reply, failure);
-    if (!error && report_count(reply, "discarded_bytes") > 0)
-        log_line("discarded %s of unwritten changes to \"%s\"", report_size(reply, "discarded_bytes").text,
-                 client->name.text);
-    if (!error && json_is_null(json_object_get(reply, "discarded_bytes")))
-        log_line("discarded whatever changes to \"%s\" were unwritten", client->name.text);
-    json_decref(reply);
-    return error;
+    int error = client_await(client, "stop", failure);
+    return error ? error : client_await_release(client, failure);
 }
 
 static int run_stop(int argc, char **argv, struct failure *failure)
@@ -44,9 +36,7 @@ static int run_stop(int argc, char **argv, struct failure *failure)
     if (error)
         return error;
 
-    error = force ? stop_at_once(&client, failure) : client_await(&client, "stop", failure);
-    if (!error)
-        error = client_await_release(&client, failure);
+    error = force ? force_stop(&client, failure) : stop_when_written(&client, failure);
     client_close(&client);
     return error;
 }
@@ -60,6 +50,7 @@ const struct command command_stop = {
     .details = "Returns once everything is durable and the store is free for others. If the\n"
                "store fails, the disk keeps its data and keeps running. A memory disk's\n"
                "contents end with it. A mount or device that is in use is refused. If the\n"
-               "server was killed, this clears up its mount and device.\n",
+               "server was killed, this clears up its mount and device. With --force, a server\n"
+               "that does not answer is killed.\n",
     .run = run_stop,
 };

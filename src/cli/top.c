@@ -1,6 +1,7 @@
 #include "base/clock.h"
 #include "cli/arguments.h"
 #include "cli/client.h"
+#include "cli/down.h"
 #include "cli/report.h"
 #include "cli/top_draw.h"
 #include "cli/top_view.h"
@@ -20,7 +21,7 @@ enum { PATIENCE_MS = 500 };
 struct top {
     uint64_t interval_ns;
     struct history history;
-    struct disk_name wanted; /* by name, so that it stays chosen while disks come and go */
+    char wanted[NAME_MAX]; /* by name, so that it stays chosen while disks come and go */
 };
 
 static int take_interval(void *context, const char *name, const char *value, struct failure *failure)
@@ -36,15 +37,14 @@ static int take_interval(void *context, const char *name, const char *value, str
 
 static size_t chosen_index(const struct top *top)
 {
-    size_t index = history_find(&top->history, top->wanted.text);
+    size_t index = history_find(&top->history, top->wanted);
     return index < top->history.count ? index : 0;
 }
 
 static void choose(struct top *top, size_t index)
 {
     if (index < top->history.count)
-        (void)snprintf(top->wanted.text, sizeof top->wanted.text, "%s",
-                       report_text(top->history.disks[index]->status, "name"));
+        (void)snprintf(top->wanted, sizeof top->wanted, "%s", report_text(top->history.disks[index]->status, "name"));
 }
 
 static int take_sample(struct top *top, struct failure *failure)
@@ -131,10 +131,14 @@ static int choose_by_name(struct top *top, const char *name, struct failure *fai
 {
     struct client client;
     int error = client_open(&client, name, failure);
-    if (error)
+    json_t *down = error == -ENOENT ? down_find(&client.folder, name) : NULL;
+    if (error && !down)
         return error;
-    top->wanted = client.name;
-    client_close(&client);
+    (void)snprintf(top->wanted, sizeof top->wanted, "%s", down ? report_text(down, "name") : client.name.text);
+    if (down)
+        json_decref(down);
+    else
+        client_close(&client);
     return 0;
 }
 

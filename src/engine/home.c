@@ -187,7 +187,7 @@ bool home_is_failing(const struct home *home)
     disk_get_stats(home->disk, &stats);
     bool is_failing = stats.journal.error;
     for (unsigned i = 0; i < stats.device_count; i++)
-        is_failing |= stats.devices[i].error != 0;
+        is_failing |= stats.devices[i].error || store_ruin(home->stores[i]);
     return is_failing;
 }
 

@@ -9,7 +9,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define LOCK_SUFFIX ".lock"
 #define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 
 /* A lock file is a row of these, one for each store. */
@@ -98,19 +97,43 @@ int name_await_release(int watch_fd)
     return TEMP_FAILURE_RETRY(fcntl(watch_fd, F_OFD_SETLKW, &lock)) < 0 ? -errno : 0;
 }
 
-static bool names_running_disk(const struct run_folder *folder, const char *file_name, struct disk_name *name)
+bool name_is_released(int watch_fd)
 {
-    const char *suffix = strrchr(file_name, '.');
-    if (!suffix || strcmp(suffix, LOCK_SUFFIX) != 0 || suffix - file_name > DISK_NAME_MAX)
-        return false;
-    (void)snprintf(name->text, sizeof name->text, "%.*s", (int)(suffix - file_name), file_name);
-    int fd = name_watch(folder, name->text);
+    return !is_claimed(watch_fd);
+}
+
+bool name_is_running(const struct run_folder *folder, const char *name)
+{
+    int fd = name_watch(folder, name);
     if (fd >= 0)
         close(fd);
     return fd >= 0;
 }
 
-int run_folder_list(const struct run_folder *folder, struct disk_name **names, struct failure *failure)
+bool name_is_abandoned(const struct run_folder *folder, const char *name)
+{
+    int fd =
+        disk_name_is_valid(name) ? open(run_folder_path(folder, name, LOCK_SUFFIX).text, O_RDONLY | O_CLOEXEC) : -1;
+    if (fd < 0)
+        return false;
+    /* A server that stops removes the file before it unlocks it. */
+    struct stat file;
+    bool is_abandoned = !is_claimed(fd) && fstat(fd, &file) == 0 && file.st_nlink > 0;
+    close(fd);
+    return is_abandoned;
+}
+
+static bool is_lock_file(const char *file_name, struct disk_name *name)
+{
+    const char *suffix = strrchr(file_name, '.');
+    if (!suffix || strcmp(suffix, LOCK_SUFFIX) != 0 || suffix - file_name > DISK_NAME_MAX)
+        return false;
+    (void)snprintf(name->text, sizeof name->text, "%.*s", (int)(suffix - file_name), file_name);
+    return true;
+}
+
+static int list_names(const struct run_folder *folder, bool (*is_wanted)(const struct run_folder *, const char *),
+                      struct disk_name **names, struct failure *failure)
 {
     struct dirent **entries;
     *names = NULL;
@@ -121,12 +144,22 @@ int run_folder_list(const struct run_folder *folder, struct disk_name **names, s
     int count = 0;
     *names = calloc((size_t)entry_count + 1, sizeof **names);
     for (int i = 0; i < entry_count; i++) {
-        if (*names && names_running_disk(folder, entries[i]->d_name, &(*names)[count]))
+        if (*names && is_lock_file(entries[i]->d_name, &(*names)[count]) && is_wanted(folder, (*names)[count].text))
             count++;
         free(entries[i]);
     }
     free((void *)entries);
     return *names ? count : fail_out_of_memory(failure);
+}
+
+int run_folder_list(const struct run_folder *folder, struct disk_name **names, struct failure *failure)
+{
+    return list_names(folder, name_is_running, names, failure);
+}
+
+int run_folder_list_abandoned(const struct run_folder *folder, struct disk_name **names, struct failure *failure)
+{
+    return list_names(folder, name_is_abandoned, names, failure);
 }
 
 /* Returns the locked and emptied file, or -EAGAIN if another server has it. */

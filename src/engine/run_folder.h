@@ -1,6 +1,7 @@
 /*
  * Where running disks are found. Each has NAME.lock, whose lock is the claim on the name, and NAME.control.
- * A killed server leaves its files behind, so only a held lock means that a disk is running.
+ * A killed server leaves its files behind, so only a held lock means that a disk is running. A lock
+ * file that nobody holds is *abandoned*.
  */
 #pragma once
 
@@ -11,6 +12,8 @@
 #include <sys/stat.h>
 
 enum { DISK_NAME_MAX = 48 };
+
+#define LOCK_SUFFIX ".lock"
 
 struct run_folder {
     char path[PATH_MAX - DISK_NAME_MAX - 16];
@@ -35,6 +38,12 @@ struct run_path run_folder_path(const struct run_folder *folder, const char *nam
 /* Returns how many disks are running, with their names in natural order, for the caller to free. */
 int run_folder_list(const struct run_folder *folder, struct disk_name **names, struct failure *failure);
 
+/* The same for the names that are abandoned. */
+int run_folder_list_abandoned(const struct run_folder *folder, struct disk_name **names, struct failure *failure);
+
+bool name_is_running(const struct run_folder *folder, const char *name);
+bool name_is_abandoned(const struct run_folder *folder, const char *name);
+
 struct name_claim {
     struct disk_name name;
     int fd; /* the claim lasts until its last copy closes; -1 for none */
@@ -51,5 +60,6 @@ bool name_find_store_holder(const struct run_folder *folder, const struct stat *
 
 /* Returns a descriptor for name_await_release, or -ENOENT if no such disk is running. */
 int name_watch(const struct run_folder *folder, const char *name);
+bool name_is_released(int watch_fd);
 /* Waits until the server that had the name has let go of it, which it does last of all. */
 int name_await_release(int watch_fd);

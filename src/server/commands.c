@@ -49,16 +49,29 @@ static void handle_sync(struct control_client *client, json_t *request)
     }
 }
 
+/* The reply goes before the deed: see control.h. Writes are held meanwhile, so that the count stays true. */
+static void handle_forced_stop(struct control_client *client)
+{
+    struct served_disk *served = disk_of(client);
+    disk_hold_writes(served->home->disk, true);
+    struct backlog backlog = status_backlog(served->home);
+    uint64_t lost_bytes = backlog.data_bytes + backlog.zeroing_bytes;
+    if (!control_reply(client, json_pack("{sI}", "discarded_bytes", (json_int_t)lost_bytes)))
+        disk_hold_writes(served->home->disk, stop_holds_writes(served));
+    else if (departure_is_last(served))
+        stop_by_force(served->worker, lost_bytes);
+    else
+        departure_by_force(served, lost_bytes);
+}
+
 static void handle_stop(struct control_client *client, json_t *request)
 {
     struct served_disk *served = disk_of(client);
     struct worker *worker = served->worker;
-    bool is_last = departure_is_last(served);
     if (json_is_true(json_object_get(request, "force"))) {
-        uint64_t lost_bytes = is_last ? stop_by_force(worker) : departure_by_force(served);
-        control_reply(client, json_pack("{sI}", "discarded_bytes", (json_int_t)lost_bytes));
+        handle_forced_stop(client);
     } else if (control_park(client, CONTROL_AWAITING_STOP)) {
-        if (is_last || worker->state != WORKER_SERVING)
+        if (departure_is_last(served) || worker->state != WORKER_SERVING)
             stop_when_durable(worker);
         else
             departure_when_durable(served);

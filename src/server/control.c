@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -34,7 +35,8 @@ static void hang_up(struct control_client *client)
     *client = (struct control_client){.state = CONTROL_FREE};
 }
 
-static void send_reply(struct control_client *client)
+/* Returns whether any of it was sent. */
+static bool send_reply(struct control_client *client)
 {
     ssize_t sent = send(client->watch.fd, client->reply + client->sent_bytes, client->reply_bytes - client->sent_bytes,
                         MSG_NOSIGNAL);
@@ -43,20 +45,21 @@ static void send_reply(struct control_client *client)
     if (broken || client->sent_bytes == client->reply_bytes ||
         loop_change(client->control->loop, &client->watch, EPOLLOUT) < 0)
         hang_up(client);
+    return sent > 0;
 }
 
-void control_reply(struct control_client *client, json_t *reply)
+bool control_reply(struct control_client *client, json_t *reply)
 {
     client->state = CONTROL_REPLYING;
     client->reply = json_dumps(reply, JSON_COMPACT);
     json_decref(reply);
     if (!client->reply) {
         hang_up(client);
-        return;
+        return false;
     }
     client->reply_bytes = strlen(client->reply) + 1;
     client->reply[client->reply_bytes - 1] = '\n';
-    send_reply(client);
+    return send_reply(client);
 }
 
 json_t *control_error(const char *text)
@@ -108,6 +111,16 @@ bool control_park(struct control_client *client, enum control_state state)
     return true;
 }
 
+/* A client that has only shut down its sending side still waits for the reply, and does not show POLLHUP. */
+static void handle_unless_gone(struct control_client *client, json_t *request)
+{
+    struct pollfd connection = {.fd = client->watch.fd};
+    if (poll(&connection, 1, 0) > 0)
+        hang_up(client);
+    else
+        client->control->handle(client, request);
+}
+
 static void read_request(struct control_client *client)
 {
     ssize_t got = recv(client->watch.fd, client->request + client->request_bytes,
@@ -126,7 +139,7 @@ static void read_request(struct control_client *client)
     }
     json_t *request = json_loadb(client->request, (size_t)(end - client->request), 0, NULL);
     if (json_is_object(request))
-        client->control->handle(client, request);
+        handle_unless_gone(client, request);
     else
         control_refuse(client, "the request is not a JSON object");
     json_decref(request);
@@ -188,7 +201,7 @@ void control_inherit(struct control *control, struct deposits *deposits)
         }
         memcpy(client->deposit_key, key, sizeof key);
         json_t *request = json_pack("{ss}", "command", strrchr(key, '/') + 1);
-        control->handle(client, request);
+        handle_unless_gone(client, request);
         json_decref(request);
     }
 }

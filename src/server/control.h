@@ -3,6 +3,11 @@
  *
  * Nothing here blocks. A newcomer displaces the oldest client that is not waiting for the disk, and only half may wait,
  * so no number of stuck clients keeps `weir status` or `weir stop --force` out.
+ *
+ * A request can wait in the socket for any length of time, so one whose client has gone is dropped. A client can also
+ * give up just as its request is read. So a command that discards data replies first, and acts only if the reply was
+ * sent; and a client that gives up shuts its socket down, and then looks once more for a reply. The kernel orders the
+ * send and the shutdown, so both sides agree on whether the command counts.
  */
 #pragma once
 
@@ -58,8 +63,11 @@ void control_inherit(struct control *control, struct deposits *deposits);
 /* In the keeper: hangs up on them instead. */
 void control_disinherit(int listening_fd, struct deposits *deposits);
 
-/* Takes the reference to the reply. With NULL, which is how Jansson runs out of memory, it hangs up. */
-void control_reply(struct control_client *client, json_t *reply);
+/*
+ * Takes the reference to the reply. With NULL, which is how Jansson runs out of memory, it hangs up. Returns whether
+ * the client was still there to be sent the reply.
+ */
+bool control_reply(struct control_client *client, json_t *reply);
 json_t *control_error(const char *text);
 void control_refuse(struct control_client *client, const char *text);
 

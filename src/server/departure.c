@@ -106,13 +106,9 @@ void departure_when_durable(struct served_disk *served)
     syncer_wait(&served->syncer, &served->stop_sync);
 }
 
-uint64_t departure_by_force(struct served_disk *served)
+void departure_by_force(struct served_disk *served, uint64_t lost_bytes)
 {
     stop_cancel_drain(served);
-    disk_hold_writes(served->home->disk, true);
-    struct backlog backlog = status_backlog(served->home);
-    uint64_t lost_bytes = backlog.data_bytes + backlog.zeroing_bytes;
     leave(served, stop_report_force(served->home->name, lost_bytes));
     stop_drain_afresh(served->worker);
-    return lost_bytes;
 }

@@ -18,5 +18,5 @@ bool departure_is_last(const struct served_disk *served);
 /* Clients in CONTROL_AWAITING_STOP get the outcome. */
 void departure_when_durable(struct served_disk *served);
 
-/* Waits for nothing. Returns how many bytes of changes it gives up. The disk is not the last. */
-uint64_t departure_by_force(struct served_disk *served);
+/* Waits for nothing. The disk is not the last, and the caller has held its writes and counted what it gives up. */
+void departure_by_force(struct served_disk *served, uint64_t lost_bytes);

@@ -293,6 +293,9 @@ static void open_stand_in(struct loop_timer *timer)
     struct keeper *keeper = CONTAINER_OF(timer, struct keeper, stand_in_timer);
     /* A worker that is opening has copies of the waiting clients, so only in a pause may they be refused. */
     bool refuses = backoff_has_begun(&keeper->backoff) && !keeper->worker_pid;
+    /* Whoever began a stop is about to be told that it failed, so no later worker may carry it on. */
+    if (refuses)
+        keeper->lifeline.ledger->stopping = false;
     stand_in_close(&keeper->stand_in);
     stand_in_open(&keeper->stand_in, refuses ? keeper->backoff.trouble.text : NULL);
 }

@@ -46,6 +46,7 @@ struct ledger {
     _Atomic enum worker_end end;
     _Atomic enum fate fates[SETTINGS_MAX_DISKS];
     struct verdict opened, detached;
+    struct verdict lost_writes; /* of an earlier detach, for the answer to the stop; see `detach` in way_in.h */
     /*
      * A robust mutex that the worker's first thread holds. A process cannot be waited for while one of its threads is
      * stuck in a store, but this shows that it has died.

@@ -44,8 +44,9 @@ static void handle(struct control_client *client, json_t *request)
     if (strcmp(command, "status") == 0) {
         control_reply(client, describe(desk));
     } else if (strcmp(command, "stop") == 0 && json_is_true(json_object_get(request, "force"))) {
-        control_reply(client, json_pack("{sn}", "discarded_bytes"));
-        stand_in->force_stop(stand_in, desk->disk_index);
+        /* The reply goes before the deed: see control.h. */
+        if (control_reply(client, json_pack("{sn}", "discarded_bytes")))
+            stand_in->force_stop(stand_in, desk->disk_index);
     } else if (strcmp(command, "restart") == 0) {
         if (control_park(client, CONTROL_AWAITING_RESTART))
             stand_in->restart(stand_in);

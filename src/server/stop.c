@@ -74,6 +74,7 @@ static void extend_timeout(struct loop_timer *timer)
     bool is_stalled =
         worker->pending.store_has_failed && has_failing_store(worker) && backlog_bytes >= worker->last_backlog_bytes;
     worker->last_backlog_bytes = backlog_bytes;
+    timer->expired = extend_timeout;
     if (!is_stalled)
         (void)sd_notifyf(false, "EXTEND_TIMEOUT_USEC=60000000\nSTATUS=Stopping, with %s left to write",
                          units_format_size(backlog_bytes).text);
@@ -87,9 +88,8 @@ static void end_progress(struct worker *worker)
     worker->progress = (struct progress){0};
 }
 
-static void call_off(struct worker *worker, const struct failure *reason)
+static void call_off(struct worker *worker, const struct failure *reason, bool store_has_failed)
 {
-    bool store_has_failed = worker->state == WORKER_DRAINING;
     end_progress(worker);
     worker->state = WORKER_SERVING;
     worker->lifeline->ledger->stopping = false;
@@ -104,16 +104,22 @@ static void call_off(struct worker *worker, const struct failure *reason)
     answer_waiters(worker, CONTROL_AWAITING_STOP, control_error(reason->text));
 }
 
+static json_t *reply_when_drained(const struct worker *worker)
+{
+    const struct verdict *lost_writes = &worker->lifeline->ledger->lost_writes;
+    return lost_writes->error ? control_error(lost_writes->failure.text) : json_object();
+}
+
 static void end_drain(struct worker *worker)
 {
     if (worker->drain_error) {
-        call_off(worker, &worker->drain_failure);
+        call_off(worker, &worker->drain_failure, true);
         return;
     }
     end_progress(worker);
     worker->state = WORKER_DRAINED;
     answer_waiters(worker, CONTROL_AWAITING_SYNC, json_object());
-    answer_waiters(worker, CONTROL_AWAITING_STOP, json_object());
+    answer_waiters(worker, CONTROL_AWAITING_STOP, reply_when_drained(worker));
     worker->lifeline->ledger->end = END_STOP;
     loop_stop(worker->loop);
 }
@@ -178,9 +184,13 @@ void stop_after_detach(struct worker *worker, const struct verdict *verdict)
 {
     if (worker->state != WORKER_DETACHING)
         return;
-    if (verdict->error) {
-        call_off(worker, &verdict->failure);
+    if (verdict->error < 0) {
+        call_off(worker, &verdict->failure, false);
         return;
+    }
+    if (verdict->error > 0) {
+        log_line("%s", verdict->failure.text);
+        worker->lifeline->ledger->lost_writes = *verdict;
     }
     worker->state = WORKER_DRAINING;
     stop_drain_afresh(worker);
@@ -201,17 +211,37 @@ static void detach(struct worker *worker)
     errand_start(&worker->errand, errand_detach_job(worker->lifeline->ledger), errand_done);
 }
 
+/* The drain would be refused too, but only after the mount or device, which is the way to save the data, had gone. */
+static bool refuse_deleted_store(struct worker *worker)
+{
+    for (unsigned i = 0; i < worker->disk_count; i++) {
+        const struct home *home = worker->disks[i].home;
+        for (unsigned at = 0; worker_serves(worker, i) && at < home->store_count; at++) {
+            if (!store_is_deleted(home->stores[at]))
+                continue;
+            struct failure reason;
+            fail(&reason, EIO, "cannot stop \"%s\": %.512s: %s; then run \"weir stop --force %s\"", home->name,
+                 home->stores[at]->name, store_error_text(STORE_DELETED), home->name);
+            call_off(worker, &reason, true);
+            return true;
+        }
+    }
+    return false;
+}
+
 void stop_when_durable(struct worker *worker)
 {
     if (worker->state == WORKER_DRAINED)
-        answer_waiters(worker, CONTROL_AWAITING_STOP, json_object());
+        answer_waiters(worker, CONTROL_AWAITING_STOP, reply_when_drained(worker));
     if (worker->state != WORKER_SERVING)
+        return;
+    if (worker->ways->attaching && refuse_deleted_store(worker))
         return;
     cancel_drains(worker);
     worker->state = WORKER_DETACHING;
     worker->lifeline->ledger->stopping = true;
-    worker->extension_timer.expired = extend_timeout;
-    if (!worker->pending.is_postponed)
+    /* The tries of a pending stop leave the timer running. */
+    if (!worker->extension_timer.expired || !worker->pending.is_postponed)
         extend_timeout(&worker->extension_timer);
     detach(worker);
 }
@@ -251,18 +281,20 @@ json_t *stop_report_force(const char *name, uint64_t lost_bytes)
     return control_error(outcome.text);
 }
 
-uint64_t stop_by_force(struct worker *worker)
+void stop_by_force(struct worker *worker, uint64_t lost_bytes)
 {
     worker->state = WORKER_FORCED;
     worker->lifeline->ledger->end = END_STOP;
-    hold_writes(worker, true);
     end_progress(worker);
 
-    struct backlog backlog = total_backlog(worker);
-    uint64_t lost_bytes = backlog.data_bytes + backlog.zeroing_bytes;
     json_t *reply = stop_report_force(name_of(worker), lost_bytes);
     answer_waiters(worker, CONTROL_AWAITING_SYNC, json_incref(reply));
     answer_waiters(worker, CONTROL_AWAITING_STOP, reply);
     loop_stop(worker->loop);
-    return lost_bytes;
+}
+
+bool stop_holds_writes(const struct served_disk *served)
+{
+    enum worker_state state = served->worker->state;
+    return served->is_draining || (state != WORKER_SERVING && state != WORKER_DETACHING);
 }

@@ -24,8 +24,11 @@ void stop_after_detach(struct worker *worker, const struct verdict *verdict);
 /* With the keeper gone, one more death would lose the data, so it goes to the store now. */
 void stop_without_keeper(struct worker *worker);
 
-/* Waits for nothing. Returns how many bytes of changes it gives up. */
-uint64_t stop_by_force(struct worker *worker);
+/* Waits for nothing. One disk is left, and the caller has held its writes and counted what it gives up. */
+void stop_by_force(struct worker *worker, uint64_t lost_bytes);
+
+/* Whether a stop of this disk, or of the server, has come so far that writes must be held. */
+bool stop_holds_writes(const struct served_disk *served);
 
 /* The rest is for departure.c. If the worker is DRAINING, this begins that again, with the disks that it has now. */
 void stop_drain_afresh(struct worker *worker);

@@ -63,6 +63,8 @@ struct way_in_ops {
     /*
      * Errand, at the start of a stop, while the disk still serves. A failure refuses the stop, and must leave
      * everything working. It is called again for each later stop, also after it has succeeded. It goes with `attach`.
+     * A positive result says that it has detached, but that the kernel had lost writes, as the failure describes. The
+     * stop then goes on, and is reported as failed.
      */
     int (*detach)(struct way_in *way, struct failure *failure);
 

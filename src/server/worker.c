@@ -18,12 +18,15 @@ enum { HALT_PATIENCE_SECONDS = 10, FORCED_PATIENCE_SECONDS = 1 };
 
 static void log_health(const char *disk_name, const struct store *store, int error)
 {
-    if (error && store_ruin(store))
+    if (error && store_is_deleted(store))
+        log_line("%s: %s; the disk \"%s\" refuses flushes until it is stopped by force", store->name,
+                 store_error_text(STORE_DELETED), disk_name);
+    else if (error && store_ruin(store))
         log_line("%s has failed for good: %s; the disk \"%s\" keeps its data in memory until it is stopped by force",
                  store->name, store_error_text(store_ruin(store)), disk_name);
     else if (error)
         log_line("%s is failing: %s; the disk \"%s\" keeps its data in memory and tries again", store->name,
-                 strerror(-error), disk_name);
+                 store_error_text(error), disk_name);
     else
         log_line("%s works again", store->name);
 }

@@ -127,7 +127,7 @@ def test_a_live_socket_is_refused_and_a_dead_one_replaced(rig):
     assert first.connect().get_size() == MIB
     first.kill()
     assert path.is_socket()
-    assert weir("list").stdout == ""
+    assert "down" in weir("list").stdout
     assert rig.serve("--size", "2M", "--socket", path, name="same").connect().get_size() == 2 * MIB
 
 

@@ -141,17 +141,6 @@ def test_forcing_the_stuck_disk_lets_a_stop_of_the_server_finish(rig):
     assert server.wait() == 0 and stored(rig, "b.img") == DATA
 
 
-def test_forcing_out_a_disk_that_cannot_be_opened_revives_the_others(rig):
-    server, _ = serve(rig)
-    os.truncate(rig.folder / "a.img", MIB)
-    os.kill(server.status("b")["worker_pid"], signal.SIGKILL)
-    wait_until(lambda: '"restarting"' in weir("status", "a", "--format", "json", status=None).stdout)
-    weir("stop", "--force", "a")
-    assert server.connect("ram").pread(len(DATA), 0) == DATA and names() == ["b", "ram"]
-    server.stop()
-    assert stored(rig, "b.img") == DATA
-
-
 @pytest.mark.parametrize("force", [[], ["--force"]])
 def test_a_deferred_disk_leaves_a_store_that_can_be_served_again(rig, force):
     image = rig.image("a.img", 16 * MIB)
