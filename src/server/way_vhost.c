@@ -81,7 +81,14 @@ static int open_server(const struct way_in_worker *worker, unsigned disk_index, 
         log_line("%s: a guest sees whole sectors, so not the last %" PRIu64 " bytes; a size that is a multiple of %d "
                  "hides none",
                  home->name, tail_bytes, GUEST_SECTOR_BYTES);
-    const struct vhost_server_config config = {home->name, home->disk, loops, engine->loop_count, complain};
+    const struct vhost_server_config config = {
+        .name = home->name,
+        .disk = home->disk,
+        .loops = loops,
+        .loop_count = engine->loop_count,
+        .complain = complain,
+        .sector_bytes = home->backing->sector_bytes,
+    };
     int error = vhost_server_create(&config, server, failure);
     return error ? error : vhost_server_listen(*server, listening_fd, failure);
 }

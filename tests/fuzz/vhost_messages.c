@@ -83,7 +83,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
     world_open(&world, false);
     struct vhost_server *server;
     struct failure failure;
-    struct vhost_server_config config = {"disk", world.disk, &world.loop, 1, check_complaint};
+    struct vhost_server_config config = {"disk", world.disk, &world.loop, 1, check_complaint, 512};
     require(vhost_server_create(&config, &server, &failure) == 0, failure.text);
     int ends[2];
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0, "no socket pair");

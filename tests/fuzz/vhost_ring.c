@@ -75,7 +75,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
 
     struct vhost_ledger *ledger = allocate_from(&input, LEDGER_BYTES);
     struct vhost_shared shared = {.control_loop = world.loop, .attention.run = ignore};
-    vhost_block_init(&shared.block, world.disk, "a-name-longer-than-a-serial");
+    vhost_block_init(&shared.block, world.disk, "a-name-longer-than-a-serial", 512);
     shared.block.write_through = manner & WRITE_THROUGH;
     shared.memory.slots_used = COUNT_OF(regions);
     char *contents[COUNT_OF(regions)];

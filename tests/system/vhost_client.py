@@ -36,6 +36,7 @@ class Message(enum.IntEnum):
     SET_VRING_ERR = 14
     GET_PROTOCOL_FEATURES = 15
     SET_PROTOCOL_FEATURES = 16
+    GET_QUEUE_NUM = 17
     SET_VRING_ENABLE = 18
     GET_CONFIG = 24
     SET_CONFIG = 25
@@ -88,12 +89,12 @@ class Request:
 
 
 class Queue:
-    def __init__(self, front: "FrontEnd", index: int) -> None:
-        self.front, self.memory, self.index = front, front.memory, index
-        self.descriptors, self.available, self.used = (front.allocate(4096, 4096) for _ in range(3))
+    def __init__(self, front: "FrontEnd", index: int, size: int = RING_SIZE) -> None:
+        self.front, self.memory, self.index, self.size = front, front.memory, index, size
+        self.descriptors, self.available, self.used = (front.allocate(max(4096, 16 * size), 4096) for _ in range(3))
         self.kick, self.call, self.error = (front.own(eventfd(0, os.O_NONBLOCK)) for _ in range(3))
         self.offered = self.reaped = 0
-        self.free = list(range(RING_SIZE))
+        self.free = list(range(size))
         self.chains: dict[int, list[int]] = {}  # by head, while the device has them
         self.lengths: dict[int, int] = {}  # by head, from the used ring
 
@@ -104,7 +105,7 @@ class Queue:
     def start(self) -> None:
         """As QEMU does after it has lost a back end, this gives the used index as the base."""
         tell = self.front.tell
-        tell(Message.SET_VRING_NUM, struct.pack("=II", self.index, RING_SIZE))
+        tell(Message.SET_VRING_NUM, struct.pack("=II", self.index, self.size))
         tell(Message.SET_VRING_BASE, struct.pack("=II", self.index, self.used_index))
         parts = (FRONT_END_BASE + part for part in (self.descriptors, self.used, self.available))
         tell(Message.SET_VRING_ADDR, struct.pack("=II4Q", self.index, 0, *parts, 0))
@@ -114,7 +115,7 @@ class Queue:
         tell(Message.SET_VRING_ENABLE, struct.pack("=II", self.index, 1))
 
     def offer_head(self, head: int, count: int = 1) -> None:
-        self.front.words[self.available // 2 + 2 + self.offered % RING_SIZE] = head
+        self.front.words[self.available // 2 + 2 + self.offered % self.size] = head
         self.offered += count
         self.front.words[self.available // 2 + 1] = self.offered % 65536
         eventfd_write(self.kick, 1)
@@ -141,13 +142,13 @@ class Queue:
 
     def reap(self) -> None:
         while self.reaped % 65536 != self.used_index:
-            head, length = struct.unpack_from("<II", self.memory, self.used + 4 + 8 * (self.reaped % RING_SIZE))
+            head, length = struct.unpack_from("<II", self.memory, self.used + 4 + 8 * (self.reaped % self.size))
             if head not in self.chains:
                 raise AssertionError(f"head {head} was answered, but is not outstanding")
             self.free[:0] = self.chains.pop(head)
             self.lengths[head] = length
             self.reaped += 1
-        self.front.words[self.available // 2 + 2 + RING_SIZE] = self.reaped % 65536
+        self.front.words[self.available // 2 + 2 + self.size] = self.reaped % 65536
 
     def await_head(self, head: int) -> int:
         """Returns how many bytes the device says that it wrote."""
@@ -186,7 +187,7 @@ def was_signalled(fd: int, seconds: float = PATIENCE_SECONDS) -> bool:
 class FrontEnd(contextlib.ExitStack):
     """Connects at once, and accepts those of `features` that are offered. Memory is never reused."""
 
-    def __init__(self, path: Path, queue_count: int = 1, features: int = FEATURES) -> None:
+    def __init__(self, path: Path, queue_count: int = 1, features: int = FEATURES, ring_size: int = RING_SIZE) -> None:
         super().__init__()
         self.path, self.features, self.protocol_features = path, features, 0
         self.memory_fd = self.own(os.memfd_create("guest"))
@@ -194,7 +195,7 @@ class FrontEnd(contextlib.ExitStack):
         self.memory = self.enter_context(mmap.mmap(self.memory_fd, MEMORY_BYTES))
         self.words = self.enter_context(memoryview(self.memory).cast("H"))  # whose loads and stores are not torn
         self.allocated = 0
-        self.queues = [Queue(self, index) for index in range(queue_count)]
+        self.queues = [Queue(self, index, ring_size) for index in range(queue_count)]
         self.inflight: tuple[bytes, list[int]] | None = None
         self._greet()
         self.config = self.read_config()
@@ -274,7 +275,7 @@ class FrontEnd(contextlib.ExitStack):
         self.tell(Message.SET_FEATURES, struct.pack("=Q", self.features))
         if self.protocol_features & P_INFLIGHT:
             if not self.inflight:
-                self.send(Message.GET_INFLIGHT_FD, struct.pack("=QQHH4x", 0, 0, len(self.queues), RING_SIZE))
+                self.send(Message.GET_INFLIGHT_FD, struct.pack("=QQHH4x", 0, 0, len(self.queues), self.queues[0].size))
                 self.inflight = self.receive()
             self.tell(Message.SET_INFLIGHT_FD, *self.inflight)
         self.share_memory()

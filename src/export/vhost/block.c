@@ -9,7 +9,7 @@
 
 enum {
     SECTOR_SHIFT = 9,
-    PAGE_SECTORS_SHIFT = 3,
+    PAGE_BYTES = 4096,
     OFFERED_SEGMENTS = 126,     /* with a header and a status, they fill QEMU's default ring of 128 */
     MAX_ZERO_SECTORS = 1 << 22, /* 2 GiB */
     UNSUPPORTED = -ENOSYS,      /* unlike EOPNOTSUPP, no store fails with it */
@@ -17,9 +17,10 @@ enum {
     BULK_BYTES = 2 << 20,
 };
 
-void vhost_block_init(struct vhost_block *block, struct disk *disk, const char *name)
+void vhost_block_init(struct vhost_block *block, struct disk *disk, const char *name, uint32_t logical_bytes)
 {
-    *block = (struct vhost_block){.disk = disk, .sectors = disk_size(disk) >> SECTOR_SHIFT};
+    *block =
+        (struct vhost_block){.disk = disk, .sectors = disk_size(disk) >> SECTOR_SHIFT, .logical_bytes = logical_bytes};
     memcpy(block->serial, name, strnlen(name, sizeof block->serial));
 }
 
@@ -34,17 +35,19 @@ uint64_t vhost_block_features(const struct vhost_block *block)
 
 struct virtio_blk_config vhost_block_config(const struct vhost_block *block, bool write_back)
 {
+    /* The topology counts in logical blocks, and all else in sectors of 512 bytes. */
+    uint16_t blocks_per_page = (uint16_t)(PAGE_BYTES / block->logical_bytes);
     return (struct virtio_blk_config){
         .capacity = htole64(block->sectors),
         .seg_max = htole32(OFFERED_SEGMENTS),
-        .blk_size = htole32(1 << SECTOR_SHIFT),
-        .physical_block_exp = PAGE_SECTORS_SHIFT,
-        .min_io_size = htole16(1 << PAGE_SECTORS_SHIFT),
+        .blk_size = htole32(block->logical_bytes),
+        .physical_block_exp = (uint8_t)__builtin_ctz(blocks_per_page),
+        .min_io_size = htole16(blocks_per_page),
         .wce = write_back,
         .num_queues = htole16(VHOST_MAX_QUEUES),
         .max_discard_sectors = htole32(MAX_ZERO_SECTORS),
         .max_discard_seg = htole32(1),
-        .discard_sector_alignment = htole32(1 << PAGE_SECTORS_SHIFT),
+        .discard_sector_alignment = htole32(PAGE_BYTES >> SECTOR_SHIFT),
         .max_write_zeroes_sectors = htole32(MAX_ZERO_SECTORS),
         .max_write_zeroes_seg = htole32(1),
         .write_zeroes_may_unmap = 1,

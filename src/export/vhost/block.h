@@ -8,7 +8,8 @@
 
 struct vhost_block {
     struct disk *disk;
-    uint64_t sectors; /* whole ones: the bytes of a last, partial sector are out of the guest's reach */
+    uint64_t sectors;       /* whole ones: the bytes of a last, partial sector are out of the guest's reach */
+    uint32_t logical_bytes; /* the block size that the guest is told; requests still need only whole sectors */
     char serial[VIRTIO_BLK_ID_BYTES];
     atomic_bool write_through;
 };
@@ -20,7 +21,7 @@ struct vhost_block_request {
     struct iovec few_segments[2]; /* more are allocated */
 };
 
-void vhost_block_init(struct vhost_block *block, struct disk *disk, const char *name);
+void vhost_block_init(struct vhost_block *block, struct disk *disk, const char *name, uint32_t logical_bytes);
 uint64_t vhost_block_features(const struct vhost_block *block);
 struct virtio_blk_config vhost_block_config(const struct vhost_block *block, bool write_back);
 

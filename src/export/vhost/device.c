@@ -209,11 +209,16 @@ static int set_notifier(const struct call *call)
     return 0;
 }
 
+static uint32_t config_offset(const struct call *call)
+{
+    uint32_t offset = call->in->config.offset;
+    return offset >= VHOST_CONFIG_ALIAS_OFFSET ? offset - VHOST_CONFIG_ALIAS_OFFSET : offset;
+}
+
 static bool is_config_range_valid(const struct call *call)
 {
     uint64_t size = call->in->config.size;
-    return call->message->header.size == CONFIG_HEAD_BYTES + size &&
-           call->in->config.offset + size <= VHOST_CONFIG_BYTES;
+    return call->message->header.size == CONFIG_HEAD_BYTES + size && config_offset(call) + size <= VHOST_CONFIG_BYTES;
 }
 
 static int get_config(const struct call *call)
@@ -230,7 +235,7 @@ static int get_config(const struct call *call)
     space.fields = vhost_block_config(&device->shared.block, device->cache_mode == VHOST_CACHE_WRITE_BACK);
     union vhost_payload *out = begin_reply(call, call->message->header.size);
     out->config = call->in->config;
-    memcpy(out->config.bytes, space.bytes + out->config.offset, out->config.size);
+    memcpy(out->config.bytes, space.bytes + config_offset(call), out->config.size);
     return 0;
 }
 
@@ -239,7 +244,7 @@ static int set_config(const struct call *call)
 {
     if (!is_config_range_valid(call))
         return refuse(call, "it wrote outside the device's configuration");
-    size_t at = offsetof(struct virtio_blk_config, wce) - call->in->config.offset;
+    size_t at = offsetof(struct virtio_blk_config, wce) - config_offset(call);
     if (at < call->in->config.size) {
         call->device->cache_mode = call->in->config.bytes[at] ? VHOST_CACHE_WRITE_BACK : VHOST_CACHE_WRITE_THROUGH;
         call->device->cache_mode_was_set = true;

@@ -91,7 +91,7 @@ int vhost_ledger_recover(struct vhost_ledger *ledger, uint16_t ring_size, uint16
         ledger->size = ring_size;
         RECORD(ledger->used_index, used_index);
         RECORD(ledger->version, LEDGER_VERSION);
-        return -1;
+        return 0;
     }
     vhost_ledger_settle(ledger, ring_size, used_index);
     size_t count = 0;

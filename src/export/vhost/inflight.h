@@ -40,7 +40,7 @@ struct vhost_taken {
     uint16_t head;
 };
 
-/* Lists the heads that were taken and not answered, oldest first, and returns how many; -1 if the ledger is new. */
+/* Lists the heads that were taken and not answered, oldest first, and returns how many. */
 int vhost_ledger_recover(struct vhost_ledger *ledger, uint16_t ring_size, uint16_t used_index,
                          struct vhost_taken *unanswered);
 

@@ -172,21 +172,35 @@ static bool serve_batch(struct vhost_queue *queue)
     return count;
 }
 
-/* Does again what an earlier worker took and did not answer. The front end's own idea of the base predates that. */
-static void recover(struct vhost_queue *queue)
+/*
+ * Does again what an earlier worker took and did not answer. The front end's base is ignored: QEMU's predates those
+ * requests, and Cloud Hypervisor's skips even the ones that were never taken.
+ */
+static void redo_unanswered(struct vhost_queue *queue)
 {
     struct vhost_ring *ring = &queue->ring;
-    ring->next_used = ring->published_used = vhost_ring_used_index(ring);
-    struct vhost_taken unanswered[VHOST_MAX_RING_SIZE];
-    int count = queue->ledger ? vhost_ledger_recover(queue->ledger, ring->size, ring->next_used, unanswered) : -1;
-    if (count >= 0)
-        ring->next_available = (uint16_t)(ring->next_used + count);
+    struct vhost_taken *unanswered = malloc(ring->size * sizeof *unanswered);
+    if (!unanswered) {
+        break_ring(queue, "there is no memory to recover its requests");
+        return;
+    }
+    int count = vhost_ledger_recover(queue->ledger, ring->size, ring->next_used, unanswered);
+    ring->next_available = (uint16_t)(ring->next_used + count);
     for (int i = 0; i < count && !queue->broken; i++) {
         queue->next_order = unanswered[i].order + 1;
         struct vhost_slot *slot = decode(queue, unanswered[i].head);
         if (slot)
             submit(queue, slot);
     }
+    free(unanswered);
+}
+
+static void recover(struct vhost_queue *queue)
+{
+    struct vhost_ring *ring = &queue->ring;
+    ring->next_used = ring->published_used = vhost_ring_used_index(ring);
+    if (queue->ledger)
+        redo_unanswered(queue);
     publish(queue);
     vhost_queue_notify(&queue->call_fd); /* it may have died between an answer and its interrupt */
     queue->recovered = true;
@@ -319,8 +333,10 @@ void vhost_queue_stop(struct vhost_queue *queue)
 {
     close_if_open(queue->kick.fd);
     queue->kick.fd = -1;
+    /* A large ring's slots are mostly pages that were never written, and should stay so. */
     for (unsigned head = 0; queue->slots && head < queue->ring.size; head++)
-        vhost_block_release(&queue->slots[head].request);
+        if (queue->slots[head].busy)
+            vhost_block_release(&queue->slots[head].request);
     free(queue->slots);
     queue->slots = NULL;
     queue->recovered = queue->broken = false;

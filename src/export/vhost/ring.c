@@ -1,5 +1,7 @@
 #include "export/vhost/ring.h"
 
+#include "base/macros.h"
+
 #include <endian.h>
 
 static uint16_t load(const uint16_t *word, memory_order order)
@@ -91,8 +93,8 @@ static const char *copy_descriptor(const struct vhost_memory *memory, struct tab
 {
     if (index >= table->size)
         return "a descriptor's link points outside its table";
-    if (++table->visits > table->size)
-        return "a chain of descriptors runs in a circle";
+    if (++table->visits > MIN(table->size, VHOST_MAX_SEGMENTS))
+        return "a chain of descriptors runs in a circle, or is too long";
     struct vring_desc raw;
     if (table->descriptors)
         raw = table->descriptors[index];
@@ -108,7 +110,7 @@ static const char *enter_table(struct table *table, const struct vring_desc *des
     if (!table->descriptors || descriptor->flags & VRING_DESC_F_NEXT)
         return "an indirect table is nested, or is not the last of its chain";
     uint32_t size = descriptor->len / sizeof *descriptor;
-    if (descriptor->len % sizeof *descriptor || size > VHOST_MAX_RING_SIZE)
+    if (descriptor->len % sizeof *descriptor || size > VHOST_MAX_SEGMENTS)
         return "an indirect table has an impossible length";
     *table = (struct table){.guest_address = descriptor->addr, .size = size};
     return NULL;

@@ -34,7 +34,8 @@ bool vhost_ring_publish(struct vhost_ring *ring);
 void vhost_ring_ask_for_kicks(struct vhost_ring *ring);
 void vhost_ring_decline_kicks(struct vhost_ring *ring);
 
-enum { VHOST_MAX_SEGMENTS = VHOST_MAX_RING_SIZE };
+/* The longest chain, as in QEMU. A guest is offered far fewer segments, however large its ring. */
+enum { VHOST_MAX_SEGMENTS = 1024 };
 
 /* A chain's buffers: those that the device reads, then those that it writes. */
 struct vhost_chain {

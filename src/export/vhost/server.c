@@ -185,7 +185,7 @@ int vhost_server_create(const struct vhost_server_config *config, struct vhost_s
     made->socket = (struct loop_watch){.ready = socket_ready, .fd = -1};
 
     struct vhost_shared *shared = &made->device.shared;
-    vhost_block_init(&shared->block, config->disk, config->name);
+    vhost_block_init(&shared->block, config->disk, config->name, config->sector_bytes);
     shared->control_loop = made->loop;
     shared->attention.run = attend;
     for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++)

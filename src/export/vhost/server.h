@@ -4,6 +4,7 @@
 #include "base/failure.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 
 struct disk;
 struct loop;
@@ -17,6 +18,7 @@ struct vhost_server_config {
     unsigned loop_count;
     /* Hears, on the first loop's thread, why a front end or a queue is not served. */
     void (*complain)(const char *name, const char *problem);
+    uint32_t sector_bytes; /* the logical block size: 512 to 4096 */
 };
 
 int vhost_server_create(const struct vhost_server_config *config, struct vhost_server **server,

@@ -48,9 +48,10 @@ enum {
     VHOST_RING_INDEX_MASK = 0xff, /* these two are in the number that comes with a ring's eventfd */
     VHOST_RING_NO_FD = 0x100,
     VHOST_MAX_QUEUES = VHOST_RING_INDEX_MASK + 1,
-    VHOST_MAX_RING_SIZE = 1024, /* as in QEMU */
+    VHOST_MAX_RING_SIZE = 32768, /* virtio's limit, and crosvm's default */
     VHOST_TABLE_REGIONS = 8,
     VHOST_CONFIG_BYTES = 256,
+    VHOST_CONFIG_ALIAS_OFFSET = 0x100, /* where Cloud Hypervisor up to v50 looks for the configuration's start */
 };
 
 struct vhost_header {
