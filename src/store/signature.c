@@ -16,7 +16,7 @@
 #define END_BYTES (3 * MIB)
 #define SAMPLE_BYTES (256 * KIB)
 
-/* These bound the search. A sample costs a seek, so that all of them take about half a second on a spinning drive. */
+/* These bound each of the search's two passes. A sample costs a seek, so a pass takes half a second on a slow drive. */
 enum { SAMPLE_COUNT = 32, MAX_EXTENT_QUERIES = 128 };
 
 struct examination {
@@ -113,7 +113,7 @@ static int follow_extents(struct examination *examination, unsigned member, bool
 {
     struct visit *visit = &examination->visits[member];
     uint64_t member_bytes = examination->layout->member_bytes[member], offset = 0;
-    unsigned samples_left = divide_up(SAMPLE_COUNT, examination->layout->member_count);
+    uint64_t samples_left = divide_up(SAMPLE_COUNT, examination->layout->member_count);
     for (unsigned query = 0; query < MAX_EXTENT_QUERIES && offset < member_bytes && samples_left > 0; query++) {
         struct store_job job = {.store = visit->store,
                                 .io = {.op = STORE_EXTENT, .offset = offset, .length = member_bytes - offset}};
