@@ -38,87 +38,113 @@ static uint64_t read_limit(const char *dir, const char *name)
     return end == text ? UINT64_MAX : bytes;
 }
 
-/* A container's mount shows only a part of the hierarchy, and that part may not hold the group. */
-static uint64_t limit_through_mount(const struct hierarchy *hierarchy, struct libmnt_fs *mount, const char *group)
-{
-    const char *root = mnt_fs_get_root(mount);
-    const char *target = mnt_fs_get_target(mount);
-    size_t hidden = strcmp(root, "/") == 0 ? 0 : strlen(root);
-    char dir[PATH_MAX];
-    if (strncmp(group, root, hidden) != 0 || (group[hidden] && group[hidden] != '/') ||
-        snprintf(dir, sizeof dir, "%s%s", target, group + hidden) >= (int)sizeof dir)
-        return UINT64_MAX;
+struct walk {
+    struct libmnt_table *mounts;
+    memory_limit_visitor *visit;
+    void *context;
+};
 
-    uint64_t least = UINT64_MAX;
-    for (char *end = dir + strlen(dir); end; end = strrchr(dir + strlen(target), '/')) {
-        *end = '\0';
-        for (size_t i = 0; i < COUNT_OF(hierarchy->limit_files) && hierarchy->limit_files[i]; i++) {
-            uint64_t bytes = read_limit(dir, hierarchy->limit_files[i]);
-            least = MIN(least, bytes);
-        }
-    }
-    return least;
-}
-
-static uint64_t limit_of_group(const struct hierarchy *hierarchy, struct libmnt_table *mounts, const char *group)
+static void visit_group(const struct walk *walk, const struct hierarchy *hierarchy, const char *dir)
 {
     uint64_t least = UINT64_MAX;
-    struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_FORWARD);
-    struct libmnt_fs *mount;
-    while (iterator && mnt_table_next_fs(mounts, iterator, &mount) == 0) {
-        if (!mnt_fs_match_fstype(mount, hierarchy->type) ||
-            (hierarchy->controller && !mnt_fs_match_options(mount, hierarchy->controller)))
-            continue;
-        uint64_t bytes = limit_through_mount(hierarchy, mount, group);
+    for (size_t i = 0; i < COUNT_OF(hierarchy->limit_files) && hierarchy->limit_files[i]; i++) {
+        uint64_t bytes = read_limit(dir, hierarchy->limit_files[i]);
         least = MIN(least, bytes);
     }
+    if (least < memory_limit_of_ram().bytes)
+        walk->visit((struct memory_limit){least, true, "the cgroup's memory limit"}, dir, walk->context);
+}
+
+/*
+ * A container's mount shows only a part of the hierarchy, and that part may not hold the group. Returns how much of the
+ * group's path lies above the mount, or SIZE_MAX if the mount does not show the group.
+ */
+static size_t hidden_length(const struct hierarchy *hierarchy, struct libmnt_fs *mount, const char *group)
+{
+    if (!mnt_fs_match_fstype(mount, hierarchy->type) ||
+        (hierarchy->controller && !mnt_fs_match_options(mount, hierarchy->controller)))
+        return SIZE_MAX;
+    const char *root = mnt_fs_get_root(mount);
+    size_t hidden = strcmp(root, "/") == 0 ? 0 : strlen(root);
+    return strncmp(group, root, hidden) == 0 && (!group[hidden] || group[hidden] == '/') ? hidden : SIZE_MAX;
+}
+
+/* Goes through the mount that shows the most ancestors, so that each is visited once. */
+static void walk_group(const struct walk *walk, const struct hierarchy *hierarchy, const char *group)
+{
+    const char *target = NULL;
+    size_t least_hidden = SIZE_MAX;
+    struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_BACKWARD);
+    struct libmnt_fs *mount;
+    while (iterator && mnt_table_next_fs(walk->mounts, iterator, &mount) == 0) {
+        size_t hidden = hidden_length(hierarchy, mount, group);
+        if (hidden < least_hidden) {
+            least_hidden = hidden;
+            target = mnt_fs_get_target(mount);
+        }
+    }
     mnt_free_iter(iterator);
-    return least;
+
+    char dir[PATH_MAX];
+    if (!target ||
+        snprintf(dir, sizeof dir, "%s%s", target, strcmp(group, "/") ? group + least_hidden : "") >= (int)sizeof dir)
+        return;
+    for (char *end = dir + strlen(dir); end; end = strrchr(dir + strlen(target), '/')) {
+        *end = '\0';
+        visit_group(walk, hierarchy, dir);
+    }
 }
 
 /* A line is "ID:CONTROLLER,...:GROUP". */
-static uint64_t limit_of_line(char *line, struct libmnt_table *mounts)
+static void walk_line(const struct walk *walk, char *line)
 {
     line[strcspn(line, "\n")] = '\0';
     strsep(&line, ":");
     char *controllers = strsep(&line, ":");
     if (!line)
-        return UINT64_MAX;
+        return;
     if (!*controllers)
-        return limit_of_group(&version_2, mounts, line);
+        walk_group(walk, &version_2, line);
     while (controllers)
         if (strcmp(strsep(&controllers, ","), version_1.controller) == 0)
-            return limit_of_group(&version_1, mounts, line);
-    return UINT64_MAX;
+            walk_group(walk, &version_1, line);
 }
 
-static uint64_t cgroup_limit(const char *proc_dir)
+void memory_limit_walk(const char *proc_dir, memory_limit_visitor *visit, void *context)
 {
     FILE *groups = open_in(proc_dir, "cgroup");
     if (!groups)
-        return UINT64_MAX;
+        return;
     char path[PATH_MAX];
     (void)snprintf(path, sizeof path, "%s/mountinfo", proc_dir);
-    struct libmnt_table *mounts = mnt_new_table_from_file(path);
+    const struct walk walk = {mnt_new_table_from_file(path), visit, context};
 
-    uint64_t least = UINT64_MAX;
     char line[PATH_MAX + 256];
-    while (mounts && fgets(line, sizeof line, groups)) {
-        uint64_t bytes = limit_of_line(line, mounts);
-        least = MIN(least, bytes);
-    }
-    mnt_unref_table(mounts);
+    while (walk.mounts && fgets(line, sizeof line, groups))
+        walk_line(&walk, line);
+    mnt_unref_table(walk.mounts);
     (void)fclose(groups);
-    return least;
+}
+
+struct memory_limit memory_limit_of_ram(void)
+{
+    uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    return (struct memory_limit){bytes, false, "the machine's RAM"};
+}
+
+static void keep_least(struct memory_limit limit, const char *folder, void *context)
+{
+    (void)folder;
+    struct memory_limit *least = context;
+    if (limit.bytes < least->bytes)
+        *least = limit;
 }
 
 struct memory_limit memory_limit_of(const char *proc_dir)
 {
-    uint64_t ram_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    uint64_t cgroup_bytes = cgroup_limit(proc_dir);
-    if (cgroup_bytes < ram_bytes)
-        return (struct memory_limit){cgroup_bytes, true, "the cgroup's memory limit"};
-    return (struct memory_limit){ram_bytes, false, "the machine's RAM"};
+    struct memory_limit least = memory_limit_of_ram();
+    memory_limit_walk(proc_dir, keep_least, &least);
+    return least;
 }
 
 struct memory_limit memory_limit_find(void)

@@ -15,3 +15,9 @@ struct memory_limit memory_limit_find(void);
 
 /* The same for the process whose "cgroup" and "mountinfo" files are in proc_dir. */
 struct memory_limit memory_limit_of(const char *proc_dir);
+
+struct memory_limit memory_limit_of_ram(void);
+
+/* Visits each of that process's cgroups whose limit is below RAM, once, from the innermost outwards. */
+typedef void memory_limit_visitor(struct memory_limit limit, const char *folder, void *context);
+void memory_limit_walk(const char *proc_dir, memory_limit_visitor *visit, void *context);

@@ -1,7 +1,6 @@
 #include "device/rights.h"
 
 #include "base/macros.h"
-#include "base/memory_limit.h"
 
 #include <fcntl.h>
 #include <linux/capability.h>
@@ -11,8 +10,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* What the budget leaves of the limit, over the most that may be dirty. Lower is quicker, and less safe. */
-enum { SPARE_PER_DIRTY = 16 };
+/* The room for the page cache, over the most that may be dirty. Lower is quicker, and less safe. */
+enum { PAGE_CACHE_PER_DIRTY = 16 };
 
 bool rights_allow_devices(void)
 {
@@ -34,11 +33,9 @@ bool rights_shield_from_reclaim(void)
 
 void rights_plan_without_shield(struct settings *settings, struct device_settings *device)
 {
-    /* Asking takes the same right as setting. */
-    struct memory_limit limit = memory_limit_find();
-    if (device->alone || !limit.from_cgroup || prctl(PR_GET_IO_FLUSHER, 0, 0, 0, 0) >= 0)
+    if (settings->page_cache_bytes == 0)
         return;
     struct disk_settings *disk = &settings->disks[0];
-    device->dirty_limit_bytes = MAX((limit.bytes - settings->memory_bytes) / SPARE_PER_DIRTY, MIB);
+    device->dirty_limit_bytes = settings->page_cache_bytes / PAGE_CACHE_PER_DIRTY;
     disk->wired |= disk->store_count > 0 || disk->spill_path;
 }

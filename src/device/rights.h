@@ -13,7 +13,8 @@ bool rights_shield_from_reclaim(void);
 
 /*
  * Does what can be done without that right, if a cgroup limits memory. There, a server that takes memory can be made to
- * wait for a dirty page of its own device, for ever. So the dirty pages are kept few, and reclaim finds others first;
- * and a cache, which would fill its budget anyway, takes it now. The settings are finished, and have one disk.
+ * wait for a dirty page of its own device, for ever. So the server's promise includes room for the page cache, of
+ * which few pages may be dirty, and reclaim finds others first. And a cache, which would fill its budget anyway, takes
+ * it now. The settings are finished, and have one disk.
  */
 void rights_plan_without_shield(struct settings *settings, struct device_settings *device);

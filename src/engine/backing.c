@@ -53,7 +53,7 @@ static uint64_t patience_ns_of(const struct backing *backing)
     return MAX(backing->settings->store_timeout_ns, LEAST_PATIENCE_NS);
 }
 
-static struct stripe_request stripe_request_of(const struct backing *backing)
+static struct stripe_request stripe_request_of(struct backing *backing)
 {
     return (struct stripe_request){
         .sources = backing->sources,
@@ -229,7 +229,7 @@ int backing_take(struct backing *backing, const struct disk_settings *settings, 
 }
 
 /* A stripe with a file that was created is new, and its other members would be left waiting for that file. */
-static void undo_labels(const struct backing *backing)
+static void undo_labels(struct backing *backing)
 {
     bool created = false;
     for (unsigned i = 0; i < backing->claim_count; i++)

@@ -302,6 +302,7 @@ void settings_free(struct settings *settings)
         for (unsigned store = 0; store < settings->disks[i].store_count; store++)
             free(settings->disks[i].stores[store]);
     }
+    promise_close(&settings->promise);
     free(settings->disks);
     free(settings->config_path);
     free(settings->socket_path);

@@ -4,6 +4,7 @@
 #include "base/failure.h"
 #include "disk/disk.h"
 #include "engine/device_settings.h"
+#include "engine/promise.h"
 
 #include <netdb.h>
 
@@ -36,7 +37,7 @@ struct disk_settings {
     bool preload;
     uint64_t max_rate; /* bytes a second; 0 is no cap */
 
-    unsigned config_line;      /* of its heading; 0 without --config */
+    unsigned config_line; /* of its heading; 0 without --config */
 
     /* From settings_finish. */
     struct memory_share share;
@@ -62,6 +63,11 @@ struct settings {
     uint64_t given;                       /* the setting_bit of each that has been set */
     struct disk_settings *disks;
     unsigned disk_count;
+    bool is_rehearsal; /* nothing will be started, so settings_finish plans no budget */
+
+    /* From settings_finish. */
+    struct promise promise;
+    uint64_t page_cache_bytes; /* promised for the page cache above the device; 0 unless device/rights.h needs that */
 };
 
 enum setting_scope { SETTING_SERVER, SETTING_DISK };
@@ -108,7 +114,8 @@ int settings_apply(struct settings *settings, const struct setting *setting, con
 
 /*
  * Reads the file of --config, checks the options against each other and against the machine, and fills in the budget.
- * Returns -EINVAL for wrong usage, or -ENOMEM for a budget that the machine cannot hold.
+ * That memory is then promised, until settings_free. Returns -EINVAL for wrong usage, or -ENOMEM for a budget that
+ * does not fit beside the promises to other servers.
  */
 int settings_finish(struct settings *settings, struct failure *failure);
 

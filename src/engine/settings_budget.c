@@ -1,18 +1,19 @@
 #include "engine/settings_budget.h"
 
 #include "base/macros.h"
-#include "base/memory_limit.h"
 #include "base/units.h"
+#include "engine/footprint.h"
 
 #include <errno.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
 
 #define PAGE_BYTES (4 * KIB)
 
-/* Room beside the budget for the program, its stacks and its clients' buffers. */
-#define PROCESS_BYTES (48 * MIB)
-
-/* Descriptors, the index and the kernel's page tables take under one part in this many of the data. */
-enum { DATA_PER_BOOKKEEPING = 40 };
+/* The least room for the page cache above a device, and the part of what is left that it gets if it can. */
+#define LEAST_PAGE_CACHE_BYTES (16 * MIB)
+enum { LEFT_PER_PAGE_CACHE = 8 };
 
 /* What a disk counts for beside others of its kind. There are two kinds: all that is not plain is a cache here. */
 static uint64_t weight_of(const struct disk_settings *disk)
@@ -74,42 +75,166 @@ static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
     }
 }
 
-static uint64_t largest_budget(uint64_t limit_bytes)
+/* What the server asks for, apart from the size of its budget. */
+struct demand {
+    const struct settings *settings;
+    uint64_t plain_bytes; /* what its plain memory disks can hold */
+    bool has_caches;
+    uint64_t page_cache_bytes;
+};
+
+/* The most that a disk with stores can hold, as far as that is known before they are opened. */
+static uint64_t known_size(const struct disk_settings *disk)
 {
-    uint64_t spare_bytes = limit_bytes - MIN(limit_bytes, PROCESS_BYTES);
-    return MIN(round_down(spare_bytes / (DATA_PER_BOOKKEEPING + 1) * DATA_PER_BOOKKEEPING, MIB), DISK_MAX_MEMORY_BYTES);
+    uint64_t bytes = 0;
+    for (unsigned i = 0; i < disk->store_count; i++) {
+        struct stat file;
+        bool is_file = stat(disk->stores[i], &file) == 0 && S_ISREG(file.st_mode);
+        if (!is_file && !disk->size_bytes)
+            return DISK_MAX_MEMORY_BYTES;
+        bytes += is_file ? (uint64_t)file.st_size : disk->size_bytes;
+    }
+    return MIN(bytes, DISK_MAX_MEMORY_BYTES);
 }
 
-static int choose_budget(struct settings *settings, uint64_t plain_bytes, bool has_caches, struct failure *failure)
+static uint64_t need_in_cgroup(const struct demand *demand, uint64_t budget)
 {
-    struct memory_limit limit = memory_limit_find();
-    uint64_t least = settings->disk_count * DISK_MIN_MEMORY_BYTES;
-    uint64_t most = largest_budget(limit.bytes);
-    if (most < least)
-        return fail(failure, ENOMEM, "%s is %s, and a server needs more than %s; raise it", limit.source,
-                    units_format_size(limit.bytes).text, units_format_size(PROCESS_BYTES + MIB).text);
+    return footprint_bytes(demand->settings, budget) + demand->page_cache_bytes;
+}
 
-    uint64_t budget = settings->memory_bytes;
-    if (budget == 0)
-        budget = clamp(MIN(plain_bytes, limit.bytes / 2) + (has_caches ? limit.bytes / 4 : 0), least, most);
-    if (!has_caches)
-        budget = MIN(budget, plain_bytes);
+/*
+ * Of the machine's RAM, a server is promised only what it is sure to use: wired memory, and caches as far as their
+ * stores can fill them. Other memory disks may overcommit RAM, as tmpfs does, since most stay nearly empty.
+ */
+static uint64_t need_in_ram(const struct demand *demand, uint64_t budget)
+{
+    const struct settings *settings = demand->settings;
+    uint64_t bytes = 0;
+    for (const struct disk_settings *disk = settings->disks; disk < settings->disks + settings->disk_count; disk++) {
+        if (disk->store_count > 0)
+            bytes += known_size(disk);
+        else if (disk->wired)
+            bytes += MIN(disk->size_bytes, DISK_MAX_MEMORY_BYTES);
+    }
+    return bytes ? footprint_bytes(settings, MIN(bytes, budget)) : 0;
+}
+
+static bool fits(const struct demand *demand, const struct promise_level *level, uint64_t budget)
+{
+    if (level->limit.from_cgroup)
+        return need_in_cgroup(demand, budget) <= promise_left_bytes(level);
+    return footprint_bytes(demand->settings, budget) <= level->limit.bytes &&
+           need_in_ram(demand, budget) <= promise_left_bytes(level);
+}
+
+/* In whole MiB, by bisection. */
+static uint64_t largest_budget(const struct demand *demand, const struct promise_level *level)
+{
+    uint64_t fitting = 0, too_large = MIN(level->limit.bytes, DISK_MAX_MEMORY_BYTES) / MIB + 1;
+    while (too_large - fitting > 1) {
+        uint64_t middle = (fitting + too_large) / 2;
+        if (fits(demand, level, middle * MIB))
+            fitting = middle;
+        else
+            too_large = middle;
+    }
+    return fitting * MIB;
+}
+
+/* What all the limits over the server come to. */
+struct room {
+    uint64_t limit_bytes, left_bytes, most_budget_bytes;
+    const struct promise_level *tightest; /* the one that sets the most */
+};
+
+static struct room measure_room(const struct demand *demand, const struct promise *promise)
+{
+    struct room room = {UINT64_MAX, UINT64_MAX, UINT64_MAX, promise->levels};
+    for (const struct promise_level *level = promise->levels; level < promise->levels + promise->level_count; level++) {
+        room.limit_bytes = MIN(room.limit_bytes, level->limit.bytes);
+        room.left_bytes = MIN(room.left_bytes, promise_left_bytes(level));
+        uint64_t most = largest_budget(demand, level);
+        if (most < room.most_budget_bytes) {
+            room.most_budget_bytes = most;
+            room.tightest = level;
+        }
+    }
+    return room;
+}
+
+static int refuse_budget(const struct demand *demand, const struct room *room, uint64_t budget, struct failure *failure)
+{
+    const struct promise_level *level = room->tightest;
+    char others[80] = "";
+    if (level->others_bytes)
+        (void)snprintf(others, sizeof others, ", of which other Weir servers have %s",
+                       units_format_size(level->others_bytes).text);
+    uint64_t least = demand->settings->disk_count * DISK_MIN_MEMORY_BYTES;
+    if (room->most_budget_bytes < least)
+        return fail(failure, ENOMEM, "not enough memory: this server needs at least %s, and %s is %s%s; %s",
+                    units_format_size(need_in_cgroup(demand, round_up(least, MIB))).text, level->limit.source,
+                    units_format_size(level->limit.bytes).text, others,
+                    *others ? "raise it, or stop one of them" : "raise it");
+    return fail(failure, ENOMEM, "--memory: %s and the server's own %s do not fit in %s of %s%s; give at most %juM",
+                units_format_size(budget).text, units_format_size(need_in_cgroup(demand, budget) - budget).text,
+                level->limit.source, units_format_size(level->limit.bytes).text, others,
+                (uintmax_t)(room->most_budget_bytes / MIB));
+}
+
+/* Caches take at most a third of what other servers have left, so that there is room for the next one. */
+static uint64_t default_budget(const struct demand *demand, const struct room *room)
+{
+    uint64_t cache_bytes = demand->has_caches ? MIN(room->limit_bytes / 4, room->left_bytes / 3) : 0;
+    return MIN(MIN(demand->plain_bytes, room->limit_bytes / 2) + cache_bytes, room->most_budget_bytes);
+}
+
+/* See rights_plan_without_shield. Asking about the shield takes the same right as setting it. */
+static bool needs_page_cache_room(const struct settings *settings)
+{
+    return settings->device && !settings->device->alone && settings->promise.levels[0].limit.from_cgroup &&
+           prctl(PR_GET_IO_FLUSHER, 0, 0, 0, 0) < 0;
+}
+
+static int choose_budget(struct settings *settings, struct demand *demand, struct failure *failure)
+{
+    demand->page_cache_bytes = needs_page_cache_room(settings) ? LEAST_PAGE_CACHE_BYTES : 0;
+    struct room room = measure_room(demand, &settings->promise);
+    uint64_t least = settings->disk_count * DISK_MIN_MEMORY_BYTES;
+    uint64_t budget = settings->memory_bytes ? settings->memory_bytes : MAX(default_budget(demand, &room), least);
+    if (!demand->has_caches)
+        budget = MIN(budget, demand->plain_bytes);
     if (budget < least)
         return fail(failure, EINVAL, "--memory: %s is too small for %u disks; give at least %s",
                     units_format_size(budget).text, settings->disk_count, units_format_size(least).text);
-    if (budget > most)
-        return fail(failure, ENOMEM, "--memory: %s and the server itself do not fit in %s of %s; give at most %juM",
-                    units_format_size(budget).text, limit.source, units_format_size(limit.bytes).text,
-                    (uintmax_t)(most / MIB));
+    if (budget > room.most_budget_bytes)
+        return refuse_budget(demand, &room, budget, failure);
     settings->memory_bytes = round_down(budget, PAGE_BYTES);
+
+    if (demand->page_cache_bytes) {
+        uint64_t spare_bytes = room.left_bytes - MIN(room.left_bytes, footprint_bytes(settings, budget));
+        demand->page_cache_bytes = MAX(MIN(room.left_bytes / LEFT_PER_PAGE_CACHE, spare_bytes), LEAST_PAGE_CACHE_BYTES);
+    }
+    settings->page_cache_bytes = demand->page_cache_bytes;
     return 0;
+}
+
+static int promise_budget(struct settings *settings, struct demand *demand, struct failure *failure)
+{
+    promise_survey(&settings->promise);
+    int error = choose_budget(settings, demand, failure);
+    if (!error)
+        error = promise_make(&settings->promise, need_in_cgroup(demand, settings->memory_bytes),
+                             need_in_ram(demand, settings->memory_bytes), failure);
+    if (error)
+        promise_close(&settings->promise);
+    return error;
 }
 
 int settings_plan_budget(struct settings *settings, struct failure *failure)
 {
     struct kind plain = survey(settings, true), caches = survey(settings, false);
     uint64_t plain_bytes = plain.least_bytes + plain.weight;
-    int error = choose_budget(settings, plain_bytes, caches.count > 0, failure);
+    int error = promise_budget(settings, &(struct demand){settings, plain_bytes, caches.count > 0, 0}, failure);
     if (error)
         return error;
 

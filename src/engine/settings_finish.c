@@ -118,5 +118,5 @@ int settings_finish(struct settings *settings, struct failure *failure)
     if (error)
         return error;
     note_mounting(settings);
-    return settings_plan_budget(settings, failure);
+    return settings->is_rehearsal ? 0 : settings_plan_budget(settings, failure);
 }

@@ -1,4 +1,5 @@
 /* NBD as a way in. The keeper holds the listening sockets; connections end with their worker. */
+#include "engine/footprint.h"
 #include "export/nbd/server.h"
 #include "export/nbd/tls.h"
 #include "server/activation.h"
@@ -66,8 +67,15 @@ static int open_nbd(struct way_in *way, const struct way_in_worker *worker, stru
     struct nbd_export *exports = calloc(engine->home_count, sizeof *exports);
     if (!exports)
         return fail_out_of_memory(failure);
+    const struct settings *settings = way->holdings->settings;
     for (unsigned i = 0; i < engine->home_count; i++)
-        exports[i] = (struct nbd_export){.name = engine->homes[i].name, .disk = engine->homes[i].disk};
+        exports[i] = (struct nbd_export){
+            .name = engine->homes[i].name,
+            .disk = engine->homes[i].disk,
+            .allowance_bytes = footprint_client_bytes(settings, settings->memory_bytes),
+            /* libnbd refuses to send what is below the minimum, so that is raised only if the user asked. */
+            .least_block_bytes = settings->disks[i].sector_bytes,
+        };
     const struct nbd_server_config config = {
         .exports = exports,
         .export_count = engine->home_count,

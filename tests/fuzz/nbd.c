@@ -23,7 +23,7 @@ static struct nbd_server *serve(struct world *world, int *client_fd)
 {
     struct nbd_server *server;
     struct failure failure;
-    struct nbd_server_config config = {.exports = &(struct nbd_export){"disk", world->disk},
+    struct nbd_server_config config = {.exports = &(struct nbd_export){.name = "disk", .disk = world->disk},
                                        .export_count = 1,
                                        .loops = &world->loop,
                                        .loop_count = 1};

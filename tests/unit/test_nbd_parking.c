@@ -91,7 +91,8 @@ static int set_up(void **state)
         assert_int_equal(disk_open(&config, &world->disks[i], &failure), 0);
     }
     assert_int_equal(loop_create(&world->loop), 0);
-    const struct nbd_export exports[] = {{"0", world->disks[SLOW]}, {"1", world->disks[RAM]}};
+    const struct nbd_export exports[] = {{.name = "0", .disk = world->disks[SLOW]},
+                                         {.name = "1", .disk = world->disks[RAM]}};
     return nbd_server_create(&(struct nbd_server_config){exports, DISK_COUNT, &world->loop, 1, NULL}, &world->server,
                              &failure);
 }

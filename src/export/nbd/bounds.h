@@ -25,7 +25,7 @@ enum {
     NBD_STEP_BYTES = 256 << 10,
     NBD_LEAN_STEP_BYTES = 16 << 10,
 
-    NBD_PARKED_BYTES = 4 << 20, /* one connection's pieces: 2 GB/s from a store that takes 2 ms */
-    NBD_ALLOWANCE_BYTES = 16 << 20,
-    NBD_TURN_BYTES = 1 << 20, /* sent to one client before the loop's others get a turn */
+    NBD_PARKED_BYTES = 4 << 20,     /* one connection's pieces: 2 GB/s from a store that takes 2 ms */
+    NBD_ALLOWANCE_BYTES = 16 << 20, /* unless the export sets its own */
+    NBD_TURN_BYTES = 1 << 20,       /* sent to one client before the loop's others get a turn */
 };

@@ -23,6 +23,8 @@ TAILQ_HEAD(nbd_commands, nbd_command);
 struct nbd_target {
     const char *name;
     struct disk *disk;
+    size_t allowance_bytes;
+    uint32_t least_block_bytes;
     atomic_bool is_withdrawn;
     atomic_size_t held_bytes;
     atomic_uint abandoned_count;
@@ -104,8 +106,8 @@ void nbd_connection_destroy(struct nbd_connection *connection);
 
 static inline bool nbd_connection_is_lean(const struct nbd_connection *connection)
 {
-    return !connection->target ||
-           atomic_load_explicit(&connection->target->held_bytes, memory_order_relaxed) >= NBD_ALLOWANCE_BYTES;
+    return !connection->target || atomic_load_explicit(&connection->target->held_bytes, memory_order_relaxed) >=
+                                      connection->target->allowance_bytes;
 }
 
 static inline size_t nbd_connection_step_bytes(const struct nbd_connection *connection)

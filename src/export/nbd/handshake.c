@@ -190,7 +190,7 @@ static void handle_info_or_go(struct option *option)
     if (wants_name)
         wire_put16(reply(option, NBD_REP_INFO, 2, target->name), NBD_INFO_NAME);
     at = wire_put16(reply(option, NBD_REP_INFO, 2 + 3 * 4, ""), NBD_INFO_BLOCK_SIZE);
-    at = wire_put32(at, 1);
+    at = wire_put32(at, target->least_block_bytes);
     at = wire_put32(at, NBD_PAGE_BYTES);
     wire_put32(at, NBD_MAX_PAYLOAD_BYTES);
     acknowledge(option);

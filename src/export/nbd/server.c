@@ -112,9 +112,14 @@ int nbd_server_create(const struct nbd_server_config *config, struct nbd_server 
         return fail(failure, ENOMEM, "cannot start the NBD server: out of memory");
     }
     for (unsigned i = 0; i < config->export_count; i++) {
-        made->targets[i].name = config->exports[i].name;
-        made->targets[i].disk = config->exports[i].disk;
-        made->targets[i].is_withdrawn = !config->exports[i].disk;
+        const struct nbd_export *export = &config->exports[i];
+        made->targets[i] = (struct nbd_target){
+            .name = export->name,
+            .disk = export->disk,
+            .allowance_bytes = export->allowance_bytes ? export->allowance_bytes : NBD_ALLOWANCE_BYTES,
+            .least_block_bytes = MAX(export->least_block_bytes, 1),
+            .is_withdrawn = !export->disk,
+        };
     }
     made->worker_count = config->loop_count;
     for (unsigned i = 0; i < config->loop_count; i++) {

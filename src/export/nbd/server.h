@@ -3,14 +3,19 @@
 
 #include "base/failure.h"
 
+#include <stddef.h>
+#include <stdint.h>
+
 struct disk;
 struct loop;
 struct nbd_server;
 struct nbd_tls;
 
 struct nbd_export {
-    const char *name;  /* a server with one export also answers to the empty name */
-    struct disk *disk; /* NULL if it is withdrawn from the start */
+    const char *name;           /* a server with one export also answers to the empty name */
+    struct disk *disk;          /* NULL if it is withdrawn from the start */
+    size_t allowance_bytes;     /* for its clients' buffers (see bounds.h); 0 is the default */
+    uint32_t least_block_bytes; /* what clients are told to align to; 0 for nothing. No request is refused for it. */
 };
 
 /* Both arrays are copied. The names, disks and loops stay the caller's, and outlive the server. */

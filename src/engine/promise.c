@@ -1,0 +1,104 @@
+#include "engine/promise.h"
+
+#include "base/clock.h"
+#include "base/macros.h"
+#include "engine/run_folder.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+/* Each promise starts a slot of its own, and one byte of its lock stands for UNIT_BYTES of memory. */
+#define SLOT_LENGTH (INT64_C(1) << 40)
+#define UNIT_BYTES KIB
+enum { MAX_SLOTS = 4096 };
+
+/* A turn takes microseconds. One that lasts this long belongs to a stopped process, or to another program. */
+#define TURN_PATIENCE_NS (5 * SECOND_NS)
+
+static void await_turn(int fd)
+{
+    uint64_t deadline_ns = clock_now_ns() + TURN_PATIENCE_NS;
+    while (flock(fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK && clock_now_ns() < deadline_ns)
+        nanosleep(&(struct timespec){.tv_nsec = MILLISECOND_NS}, NULL);
+}
+
+/* Returns the length of some lock in the range, or 0 if there is none. A length of 0 reaches to the end. */
+static uint64_t find_lock(int fd, off_t start, off_t length)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_start = start, .l_len = length};
+    return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK ? (uint64_t)lock.l_len : 0;
+}
+
+static void read_promises(struct promise_level *level)
+{
+    level->free_slot = MAX_SLOTS;
+    unsigned slot = 0;
+    for (; slot < MAX_SLOTS && find_lock(level->fd, slot * SLOT_LENGTH, 0); slot++) {
+        uint64_t units = find_lock(level->fd, slot * SLOT_LENGTH, SLOT_LENGTH);
+        level->others_bytes += MIN(units, SLOT_LENGTH) * UNIT_BYTES;
+        if (units == 0)
+            level->free_slot = MIN(level->free_slot, slot);
+    }
+    level->free_slot = MIN(level->free_slot, slot);
+}
+
+static void add_level(struct promise *promise, struct memory_limit limit, const char *folder)
+{
+    struct promise_level *level = &promise->levels[promise->level_count++];
+    *level = (struct promise_level){.limit = limit, .fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+    if (level->fd < 0)
+        return;
+    await_turn(level->fd);
+    read_promises(level);
+}
+
+static void add_cgroup(struct memory_limit limit, const char *folder, void *promise)
+{
+    if (((struct promise *)promise)->level_count < PROMISE_MAX_CGROUPS)
+        add_level(promise, limit, folder);
+}
+
+/* Every server takes its turns in the same order, from the innermost cgroup outwards, so none can deadlock. */
+void promise_survey(struct promise *promise)
+{
+    memory_limit_walk("/proc/self", add_cgroup, promise);
+    struct run_folder folder;
+    struct failure unheard; /* a server reports this later, and an embedded disk needs no run folder */
+    add_level(promise, memory_limit_of_ram(), run_folder_find(&folder, true, &unheard) == 0 ? folder.path : "");
+}
+
+int promise_make(struct promise *promise, uint64_t cgroup_bytes, uint64_t ram_bytes, struct failure *failure)
+{
+    for (struct promise_level *level = promise->levels; level < promise->levels + promise->level_count; level++) {
+        if (level->fd < 0)
+            continue;
+        struct flock lock = {
+            .l_type = F_RDLCK,
+            .l_start = level->free_slot * SLOT_LENGTH,
+            .l_len = (off_t)divide_up(level->limit.from_cgroup ? cgroup_bytes : ram_bytes, UNIT_BYTES),
+        };
+        if (lock.l_len > 0 && fcntl(level->fd, F_OFD_SETLK, &lock) < 0)
+            return fail(failure, ENOMEM, "cannot record this server's part of %s: %s; try again", level->limit.source,
+                        strerror(errno));
+        (void)flock(level->fd, LOCK_UN);
+    }
+    return 0;
+}
+
+void promise_withdraw(const struct promise *promise)
+{
+    for (unsigned i = 0; i < promise->level_count; i++)
+        if (promise->levels[i].fd >= 0)
+            (void)fcntl(promise->levels[i].fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
+}
+
+void promise_close(struct promise *promise)
+{
+    for (unsigned i = 0; i < promise->level_count; i++)
+        if (promise->levels[i].fd >= 0)
+            close(promise->levels[i].fd);
+    promise->level_count = 0;
+}
