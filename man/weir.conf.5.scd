@@ -37,10 +37,9 @@ replaces the same key.
 
 One disk. NBD clients pick it by _NAME_.
 
-*store*, *size*, *sector-size*,
-*wired*, *spill*, *preload*, *pageout*, *stripe*, *force*, *discard*,
-*max-rate*, *durability*, *journal*, *delay*, *store-timeout*, *read-only*,
-*vhost-user*
+*store*, *size*, *sector-size*, *wired*, *spill*, *preload*, *pageout*,
+*stripe*, *force*, *discard*, *max-rate*, *durability*, *journal*, *delay*,
+*store-timeout*, *read-only*, *vhost-user*
 
 # EXAMPLE
 

@@ -194,7 +194,8 @@ static int find_contents_and_sector(struct backing *backing, const struct layout
                     "--sector-size: the disk's %" PRIu64 " bytes are no whole number of %" PRIu32
                     "-byte sectors; change its size, or leave the option out",
                     layout->size_bytes, settings->sector_bytes);
-    bool contents_matter = settings->is_mounted || sector_of_store(backing) > SETTINGS_LEAST_SECTOR_BYTES;
+    bool has_choice = !settings->sector_bytes && sector_of_store(backing) > SETTINGS_LEAST_SECTOR_BYTES;
+    bool contents_matter = settings->is_mounted || has_choice;
     int error = settings->store_count > 0 && contents_matter ? examine_contents(backing, layout, failure) : 0;
     backing->sector_bytes = choose_sector(backing);
     return error;

@@ -15,7 +15,7 @@ struct backing {
     uint64_t stripe_bytes; /* 0 with fewer than two stores */
     unsigned claim_count;  /* after a failure, also the index of the store that was refused */
     struct journaling journaling;
-    struct signature contents; /* what the disk held at the start; looked at only if it is to be mounted */
+    struct signature contents; /* what the disk held at the start; examined only for a mount, or to choose the sector */
     uint32_t sector_bytes;     /* the logical sector to show: 512 to 4096. The disk takes any alignment regardless. */
 };
 
