@@ -41,15 +41,39 @@ static struct budget *find_pool(struct engine *engine, const struct memory_share
     return *pool;
 }
 
-int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
-                    health_callback *health_changed, struct failure *failure)
+static int add_home(struct engine *engine, const struct home *settings, struct failure *failure)
 {
-    struct budget *pool = find_pool(engine, &backing->settings->share);
+    struct budget *pool = find_pool(engine, &settings->backing->settings->share);
     if (!pool)
         return fail_out_of_memory(failure);
     struct home *home = &engine->homes[engine->home_count++];
-    *home = (struct home){.name = name, .backing = backing, .budget = pool, .health_changed = health_changed};
+    *home = *settings;
+    home->budget = pool;
     return home_start(home, failure);
+}
+
+int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
+                    health_callback *health_changed, struct failure *failure)
+{
+    return add_home(engine, &(struct home){.name = name, .backing = backing, .health_changed = health_changed},
+                    failure);
+}
+
+int engine_add_held_disk(struct engine *engine, const struct disk_holdings *held, health_callback *health_changed,
+                         struct failure *failure)
+{
+    const struct home settings = {.name = held->claim.name.text,
+                                  .backing = &held->backing,
+                                  .health_changed = health_changed,
+                                  .shapes = held->shapes};
+    return add_home(engine, &settings, failure);
+}
+
+void engine_await_stores(struct engine *engine, uint64_t patience_ns)
+{
+    const struct timespec deadline = clock_join_deadline(patience_ns);
+    for (unsigned i = 0; i < engine->home_count; i++)
+        home_await_stores(&engine->homes[i], &deadline);
 }
 
 int engine_skip_disk(struct engine *engine, const char *name, const struct memory_share *share, struct failure *failure)

@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "engine/holdings.h"
 #include "engine/home.h"
 
 enum { ENGINE_MAX_LOOPS = 64 };
@@ -29,6 +30,13 @@ int engine_create(struct engine *engine, unsigned disk_count, unsigned loop_coun
 /* The name and the backing outlive the engine. */
 int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
                     health_callback *health_changed, struct failure *failure);
+
+/* The same for a server's disk. If an earlier worker has served it, this does not wait for its stores to open. */
+int engine_add_held_disk(struct engine *engine, const struct disk_holdings *held, health_callback *health_changed,
+                         struct failure *failure);
+
+/* Waits, at most that long, until every disk has tried once to open its stores. */
+void engine_await_stores(struct engine *engine, uint64_t patience_ns);
 
 /* Keeps the place of a disk that is not to be opened. Its home has a name and no disk. */
 int engine_skip_disk(struct engine *engine, const char *name, const struct memory_share *share,

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 static void name_the_holder(const struct run_folder *folder, const char *path, struct failure *failure)
 {
@@ -33,6 +34,11 @@ static int take_disk(struct holdings *holdings, const struct disk_settings *sett
     const struct run_folder *folder = &holdings->folder;
     struct disk_holdings *disk = &holdings->disks[holdings->disk_count++];
     *disk = (struct disk_holdings){.claim.fd = -1, .control.fd = -1, .backing.arena_fd = -1};
+
+    void *shapes = mmap(NULL, sizeof *disk->shapes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (shapes == MAP_FAILED)
+        return fail_out_of_memory(failure);
+    disk->shapes = shapes;
 
     int error = name_claim(folder, settings->name, &disk->claim, failure);
     if (error)
@@ -79,6 +85,8 @@ void holdings_release(struct holdings *holdings, bool undo)
     for (unsigned i = 0; i < holdings->disk_count; i++) {
         listener_close(&holdings->disks[i].control);
         backing_release(&holdings->disks[i].backing, undo);
+        if (holdings->disks[i].shapes)
+            munmap(holdings->disks[i].shapes, sizeof(struct home_shapes));
     }
     /* Names go last: `weir stop` takes a free name to mean that all the rest is free. */
     for (unsigned i = 0; i < holdings->disk_count; i++)

@@ -1,16 +1,17 @@
 /*
  * All that a server holds apart from its threads: names, stores, arenas and control sockets. They are descriptors
- * only, so a process that has them may fork, and an engine may be opened on them more than once.
+ * and plain memory, so a process that has them may fork, and an engine may be opened on them more than once.
  */
 #pragma once
 
-#include "engine/backing.h"
+#include "engine/home.h"
 #include "engine/listener.h"
 
 struct disk_holdings {
     struct name_claim claim;
     struct listener control;
     struct backing backing;
+    struct home_shapes *shapes; /* shared with every worker */
 };
 
 struct holdings {

@@ -5,7 +5,6 @@
 #include "store/job.h"
 
 #include <errno.h>
-#include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -50,15 +49,48 @@ static int host_before_commit(struct disk_host *host)
     return error ? -EIO : 0;
 }
 
-static bool try_fence(struct home *home)
+static unsigned count_data_stores(const struct disk_settings *settings)
 {
-    if (home->fenced)
+    return settings->store_count + (settings->spill_path != NULL);
+}
+
+/* The index is that of struct home_shapes. */
+static int open_store(struct home *home, unsigned index, struct store **store, struct failure *failure)
+{
+    const struct backing *backing = home->backing;
+    if (index < backing->settings->store_count)
+        return backing_open_store(backing, index, home->loop, store, failure);
+    if (index < count_data_stores(backing->settings))
+        return spill_open(backing->settings, backing->spill_fd, home->loop, store, failure);
+    return source_open(&backing->journaling.source, home->loop, store, failure);
+}
+
+static bool try_to_open(struct home *home, unsigned index)
+{
+    struct lazy_store *lazy = &home->lazy_stores[index];
+    if (lazy->real)
         return true;
-    bool fenced = !home->journal || store_fence(home->journal);
-    for (unsigned i = 0; i < home->store_count; i++)
-        fenced &= store_fence(home->stores[i]);
-    home->fenced = fenced;
-    return fenced;
+    struct store *real = NULL;
+    struct failure failure;
+    lazy_store_begin_opening(lazy);
+    int error = open_store(home, index, &real, &failure);
+    return lazy_store_end_opening(lazy, real, error, &failure) == 0;
+}
+
+/* Opens and fences the lazy stores. Returns how long to wait before the next try, or 0 once the disk may use them. */
+static uint64_t prepare_stores(struct home *home)
+{
+    uint64_t pause_ns = 0;
+    for (unsigned i = 0; i < home->lazy_count; i++) {
+        struct store *store = &home->lazy_stores[i].store;
+        if (!try_to_open(home, i))
+            pause_ns = HOME_REOPEN_PERIOD_NS;
+        else if (!store_fence(store))
+            pause_ns = MAX(pause_ns, STORE_FENCE_PERIOD_NS);
+        herald_note(&home->herald, store, lazy_store_trouble(store).error);
+    }
+    home->fenced = pause_ns == 0;
+    return pause_ns;
 }
 
 /* A first worker has nothing in memory to serve meanwhile, so it waits. */
@@ -76,13 +108,50 @@ static void poll_disk(struct loop_task *task)
     struct home *home = CONTAINER_OF(task, struct home, poll_task);
     if (home->is_retired)
         return;
-    uint64_t next_ns = try_fence(home) ? disk_poll(home->disk) : clock_now_ns() + STORE_FENCE_PERIOD_NS;
-    loop_set_timer(home->loop, &home->poll_timer, next_ns);
+    /* Every request that parks wakes the disk, which must not turn into a try to open a store each time. */
+    if (!home->fenced && clock_now_ns() >= home->next_try_ns)
+        home->next_try_ns = clock_now_ns() + prepare_stores(home);
+    loop_set_timer(home->loop, &home->poll_timer, home->fenced ? disk_poll(home->disk) : home->next_try_ns);
 }
 
 static void poll_is_due(struct loop_timer *timer)
 {
     poll_disk(&CONTAINER_OF(timer, struct home, poll_timer)->poll_task);
+}
+
+static void keep_store(struct home *home, struct store *store)
+{
+    if (home->store_count < count_data_stores(home->backing->settings))
+        home->stores[home->store_count++] = store;
+    else
+        home->journal = store;
+}
+
+static int open_stores_now(struct home *home, unsigned count, struct failure *failure)
+{
+    for (unsigned i = 0; i < count; i++) {
+        struct store *store;
+        int error = open_store(home, i, &store, failure);
+        if (error)
+            return error;
+        keep_store(home, store);
+        if (home->shapes)
+            store_shape_record(&home->shapes->all[i], store);
+    }
+    return await_fence(home, failure);
+}
+
+static int make_lazy_stores(struct home *home, unsigned count, struct failure *failure)
+{
+    home->lazy_stores = calloc(count, sizeof *home->lazy_stores);
+    if (!home->lazy_stores)
+        return fail_out_of_memory(failure);
+    for (; home->lazy_count < count; home->lazy_count++) {
+        struct lazy_store *lazy = &home->lazy_stores[home->lazy_count];
+        lazy_store_init(lazy, &home->shapes->all[home->lazy_count]);
+        keep_store(home, &lazy->store);
+    }
+    return 0;
 }
 
 static int open_disk(struct home *home, struct failure *failure)
@@ -94,7 +163,7 @@ static int open_disk(struct home *home, struct failure *failure)
         .arena_fd = home->backing->arena_fd,
         .wired = settings->wired,
         .read_only = settings->read_only,
-        .store_count = settings->store_count,
+        .store_count = count_data_stores(settings),
         .stripe_bytes = home->backing->stripe_bytes,
         .spill = settings->spill_path != NULL,
         .pageout = settings->pageout,
@@ -103,29 +172,19 @@ static int open_disk(struct home *home, struct failure *failure)
         .delay_ns = settings->delay_ns,
         .store_timeout_ns = settings->store_timeout_ns,
     };
-    for (unsigned i = 0; i < settings->store_count; i++) {
-        int error = backing_open_store(home->backing, i, home->loop, &config.stores[i], failure);
-        if (error)
-            return error;
-        home->stores[home->store_count++] = config.stores[i];
-    }
-    if (config.spill) {
-        int error = spill_open(settings, home->backing->spill_fd, home->loop, &config.stores[0], failure);
-        if (error)
-            return error;
-        home->stores[home->store_count++] = config.stores[config.store_count++];
-    }
-    if (home->backing->journaling.is_held) {
-        int error = source_open(&home->backing->journaling.source, home->loop, &config.journal, failure);
-        if (error)
-            return error;
-        home->journal = config.journal;
+    unsigned count = config.store_count + home->backing->journaling.is_held;
+    bool is_lazy = home->backing->inherited && count > 0;
+    int error = is_lazy ? make_lazy_stores(home, count, failure) : open_stores_now(home, count, failure);
+    if (error)
+        return error;
+    for (unsigned i = 0; i < home->store_count; i++)
+        config.stores[i] = home->stores[i];
+    config.journal = home->journal;
+    if (config.journal)
         arc4random_buf(&config.run_id, sizeof config.run_id);
-    }
+
     struct disk *disk;
-    int error = home->backing->inherited ? 0 : await_fence(home, failure);
-    if (!error)
-        error = disk_open(&config, &disk, failure);
+    error = disk_open(&config, &disk, failure);
     if (!error)
         home->disk = disk;
     return error;
@@ -143,7 +202,8 @@ static void *run_home(void *argument)
     sem_post(&opening->ended);
 
     if (home->disk) {
-        loop_post(home->loop, &home->poll_task);
+        poll_disk(&home->poll_task);
+        sem_post(&home->stores_tried);
         loop_run(home->loop);
     }
     herald_stop(&home->herald);
@@ -167,6 +227,7 @@ int home_start(struct home *home, struct failure *failure)
 
     struct opening opening = {.home = home, .failure = failure};
     sem_init(&opening.ended, 0, 0);
+    sem_init(&home->stores_tried, 0, 0);
     int error = loop_create(&home->loop);
     if (!error)
         error = herald_start(&home->herald, home->name, home->health_changed);
@@ -181,11 +242,28 @@ int home_start(struct home *home, struct failure *failure)
     return opening.error;
 }
 
+void home_await_stores(struct home *home, const struct timespec *deadline)
+{
+    if (home->disk)
+        (void)TEMP_FAILURE_RETRY(sem_timedwait(&home->stores_tried, deadline));
+}
+
+struct store_trouble home_trouble(const struct home *home)
+{
+    struct store_trouble oldest = {0};
+    for (unsigned i = 0; i < home->lazy_count; i++) {
+        struct store_trouble trouble = lazy_store_trouble(&home->lazy_stores[i].store);
+        if (trouble.error && (!oldest.error || trouble.since_ns < oldest.since_ns))
+            oldest = trouble;
+    }
+    return oldest;
+}
+
 bool home_is_failing(const struct home *home)
 {
     struct disk_stats stats;
     disk_get_stats(home->disk, &stats);
-    bool is_failing = stats.journal.error;
+    bool is_failing = stats.journal.error || home_trouble(home).error;
     for (unsigned i = 0; i < stats.device_count; i++)
         is_failing |= stats.devices[i].error || store_ruin(home->stores[i]);
     return is_failing;
@@ -222,4 +300,5 @@ void home_close(struct home *home)
     if (home->disk)
         disk_close(home->disk);
     loop_destroy(home->loop);
+    free(home->lazy_stores);
 }

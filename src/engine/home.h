@@ -1,12 +1,27 @@
-/* An open disk and its home thread, which opens its stores, polls it, and closes the stores when it ends. */
+/*
+ * An open disk and its home thread, which opens its stores, polls it, and closes the stores when it ends.
+ *
+ * A first worker opens the stores and then the disk, and fails if it cannot. A successor has data to keep, and other
+ * disks to serve, so it opens the disk on lazy stores, and tries to open the real ones until that works.
+ */
 #pragma once
 
 #include "engine/backing.h"
 #include "engine/herald.h"
+#include "engine/lazy_store.h"
 #include "engine/preload.h"
 
 #include <pthread.h>
+#include <semaphore.h>
 #include <time.h>
+
+/* Between two tries to open a store. */
+#define HOME_REOPEN_PERIOD_NS (100 * MILLISECOND_NS)
+
+/* A disk's stores, or its file of --spill, and then its journal. */
+struct home_shapes {
+    struct store_shape all[LAYOUT_MAX_MEMBERS + 1];
+};
 
 struct home {
     /* The caller sets these and zeroes the rest. */
@@ -14,6 +29,7 @@ struct home {
     const struct backing *backing;
     struct budget *budget;
     health_callback *health_changed; /* optional; see herald.h */
+    struct home_shapes *shapes;      /* a first worker fills them in for its successors; NULL if there will be none */
 
     /* Once it has started, any thread may use the disk and read the stores' descriptions. */
     struct disk *disk;
@@ -23,6 +39,11 @@ struct home {
     bool marked;           /* the stores say that they need it */
     struct preload preload;
     atomic_bool fenced; /* no earlier process has I/O at the stores; until then only memory serves */
+
+    struct lazy_store *lazy_stores; /* a successor's, in the order of the shapes */
+    unsigned lazy_count;
+    uint64_t next_try_ns; /* to open and fence them */
+    sem_t stores_tried;
 
     struct disk_host host;
     struct herald herald;
@@ -36,6 +57,12 @@ struct home {
 
 /* Whatever it returns, end with home_halt and home_close. */
 int home_start(struct home *home, struct failure *failure);
+
+/* Waits until the thread has tried once to open the stores, at most until the deadline, on CLOCK_REALTIME. */
+void home_await_stores(struct home *home, const struct timespec *deadline);
+
+/* From any thread: the oldest trouble of a store or journal that cannot be opened or fenced. */
+struct store_trouble home_trouble(const struct home *home);
 
 /* From any thread: whether a store or the journal is failing now. */
 bool home_is_failing(const struct home *home);

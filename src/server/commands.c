@@ -4,6 +4,7 @@
 #include "server/departure.h"
 #include "server/status.h"
 #include "server/stop.h"
+#include "server/trouble.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -22,6 +23,7 @@ static void handle_status(struct control_client *client, json_t *request)
     (void)request;
     const struct served_disk *served = disk_of(client);
     json_t *status = status_describe(served);
+    trouble_describe(served->home, status);
     pending_stop_describe(served->worker, status);
     control_reply(client, status);
 }
@@ -36,7 +38,7 @@ static void sync_done(struct sync_waiter *waiter, int error)
     const struct home *home = disk_of(client)->home;
     struct failure failure;
     fail(&failure, -error, "cannot sync \"%s\": %s; the data stays in memory, so mend the store and try again",
-         home->name, status_explain_unwritten(home, error).text);
+         home->name, trouble_explain_sync(home, error).text);
     control_refuse(client, failure.text);
 }
 

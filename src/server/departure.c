@@ -2,8 +2,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "server/status.h"
 #include "server/stop.h"
+#include "server/trouble.h"
 
 #include <unistd.h>
 
@@ -83,7 +83,7 @@ static void drained(struct sync_waiter *waiter, int error)
     struct served_disk *served = CONTAINER_OF(waiter, struct served_disk, stop_sync);
     served->is_draining = false;
     if (error) {
-        struct failure reason = stop_explain_refusal(served->home, error);
+        struct failure reason = trouble_explain_stop(served->home, error);
         disk_hold_writes(served->home->disk, false);
         log_line("%s", reason.text);
         json_t *reply = control_error(reason.text);

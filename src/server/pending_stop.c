@@ -3,7 +3,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "server/json_text.h"
-#include "server/stop.h"
+#include "server/trouble.h"
+#include "server/worker.h"
 
 #include <string.h>
 #include <systemd/sd-daemon.h>
@@ -38,7 +39,7 @@ static void disk_synced(struct sync_waiter *waiter, int error)
     struct pending_stop *pending = &worker->pending;
     /* A disk that has been stopped by force meanwhile is no obstacle. */
     if (error && worker_serves(worker, served_index(served))) {
-        struct failure obstacle = stop_explain_refusal(served->home, error);
+        struct failure obstacle = trouble_explain_stop(served->home, error);
         note_obstacle(pending, &obstacle, true);
         pending->sync_has_failed = true;
     }

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "server/status.h"
+#include "server/trouble.h"
 
 #include <errno.h>
 #include <systemd/sd-daemon.h>
@@ -124,16 +125,6 @@ static void end_drain(struct worker *worker)
     loop_stop(worker->loop);
 }
 
-struct failure stop_explain_refusal(const struct home *home, int error)
-{
-    struct failure reason;
-    fail(&reason, -error,
-         "cannot stop \"%s\": %s; the disk keeps its data and keeps running, so mend the store and try again, or "
-         "discard the data with \"weir stop --force %s\"",
-         home->name, status_explain_unwritten(home, error).text, home->name);
-    return reason;
-}
-
 static void disk_drained(struct sync_waiter *waiter, int error)
 {
     struct served_disk *served = CONTAINER_OF(waiter, struct served_disk, stop_sync);
@@ -143,7 +134,7 @@ static void disk_drained(struct sync_waiter *waiter, int error)
         return;
     if (error) {
         worker->drain_error = error;
-        worker->drain_failure = stop_explain_refusal(served->home, error);
+        worker->drain_failure = trouble_explain_stop(served->home, error);
     }
     if (--worker->draining_count == 0)
         end_drain(worker);

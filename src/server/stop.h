@@ -36,7 +36,5 @@ void stop_drain_afresh(struct worker *worker);
 /* Stops waiting for the sync of a stop, if the disk does. Writes stay held. */
 void stop_cancel_drain(struct served_disk *served);
 
-struct failure stop_explain_refusal(const struct home *home, int error);
-
 /* Logs any loss, and returns the reply for those who were waiting. */
 json_t *stop_report_force(const char *name, uint64_t lost_bytes);

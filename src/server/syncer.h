@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/loop.h"
-#include "disk/disk.h"
+#include "engine/home.h"
 
 struct sync_waiter {
     void (*done)(struct sync_waiter *waiter, int error);
@@ -14,14 +14,17 @@ struct sync_waiter {
 
 struct syncer {
     struct loop *loop;
-    struct disk *disk;
+    const struct home *home;
+    uint64_t store_timeout_ns;
+    struct loop_timer trouble_timer;
+    bool is_watching; /* that timer is set */
     struct disk_request request;
     struct loop_task ended;
     bool busy;
     LIST_HEAD(, sync_waiter) covered, later; /* those who came before the request began, and after */
 };
 
-void syncer_init(struct syncer *syncer, struct loop *loop, struct disk *disk);
+void syncer_init(struct syncer *syncer, struct loop *loop, const struct home *home);
 
 /* `done` is called once, never from in here, unless the wait is cancelled first. */
 void syncer_wait(struct syncer *syncer, struct sync_waiter *waiter);

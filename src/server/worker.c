@@ -16,9 +16,15 @@
 /* How long the end waits for I/O that is stuck in the kernel. By then nothing depends on that I/O. */
 enum { HALT_PATIENCE_SECONDS = 10, FORCED_PATIENCE_SECONDS = 1 };
 
+/* How long a successor's start waits for its stores to open, so that it does not usually begin in `waiting`. */
+#define STORES_PATIENCE_NS (200 * MILLISECOND_NS)
+
 static void log_health(const char *disk_name, const struct store *store, int error)
 {
-    if (error && store_is_deleted(store))
+    struct store_trouble trouble = lazy_store_trouble(store);
+    if (error && trouble.error)
+        log_line("%s; the disk \"%s\" keeps its data in memory and tries again", trouble.failure.text, disk_name);
+    else if (error && store_is_deleted(store))
         log_line("%s: %s; the disk \"%s\" refuses flushes until it is stopped by force", store->name,
                  store_error_text(STORE_DELETED), disk_name);
     else if (error && store_ruin(store))
@@ -41,8 +47,10 @@ static int open_engine(struct worker *worker, struct failure *failure)
             error =
                 engine_skip_disk(&worker->engine, held->claim.name.text, &holdings->settings->disks[i].share, failure);
         else
-            error = engine_add_disk(&worker->engine, held->claim.name.text, &held->backing, log_health, failure);
+            error = engine_add_held_disk(&worker->engine, held, log_health, failure);
     }
+    if (!error)
+        engine_await_stores(&worker->engine, STORES_PATIENCE_NS);
     return error;
 }
 
@@ -55,7 +63,7 @@ static int serve_next_disk(struct worker *worker)
     served->control.loop = worker->loop;
     served->control.deposits = worker->deposits;
     served->control.handle = commands_handle;
-    syncer_init(&served->syncer, worker->loop, served->home->disk);
+    syncer_init(&served->syncer, worker->loop, served->home);
     worker->disk_count++;
     return served->home->disk ? control_open(&served->control, worker->holdings->disks[index].control.fd) : 0;
 }

@@ -8,9 +8,11 @@ import random
 import resource
 import select
 import signal
+import socket
 import struct
 import threading
 import time
+from pathlib import Path
 
 import nbd
 import pytest
@@ -270,25 +272,64 @@ def test_a_dead_worker_that_is_stuck_in_the_store_is_replaced(rig, mount_ext4):
     assert image.read_bytes() == DATA
 
 
+def starve_workers(server, starved=True):
+    """Leaves the keeper too little address space for a new worker to map its arena."""
+    used = int(Path(f"/proc/{server.pid}/statm").read_text().split()[0]) * resource.getpagesize()
+    limit = used + 4 * MIB if starved else resource.RLIM_INFINITY
+    resource.prlimit(server.pid, resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+
+
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("ending", ["mended", "forced"])
 def test_workers_that_keep_failing(rig, ending):
     server, image = holding_data(rig)
     with without_worker(server):
-        os.truncate(image, 0)
+        starve_workers(server)
     line = weir("stop", server.name, status=1).stderr
-    assert "has become empty" in line and f"weir stop --force {server.name}" in line
+    assert "has no worker" in line and f"weir stop --force {server.name}" in line
     status = server.status()
     assert status["state"] == "restarting" and 4 < status["restarts"] < 30
     assert "restarting" in weir("list").stdout and "restarting" in weir("status", server.name).stdout
 
     if ending == "mended":
-        os.truncate(image, 16 * MIB)
+        starve_workers(server, False)
         weir("restart", server.name)
         weir("stop", server.name)
     else:
         assert "discarded" in weir("stop", "--force", server.name).stderr
     assert server.wait() == 0 and has_data(image) == (ending == "mended")
     assert os.listdir(rig.run_dir) == []
+
+
+@pytest.mark.unsanitized
+def test_a_stop_that_the_keeper_refused_is_not_carried_on(rig):
+    server, _ = holding_data(rig, "--store-timeout", "1h")
+    worker = worker_of(server)
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (MIB, resource.RLIM_INFINITY))
+    stop = rig.spawn(WEIR, "stop", server.name)
+    await_state(server, "stopping")
+    starve_workers(server)
+    kill(worker)
+    assert stop.wait() == 1 and "has no worker" in stop.log
+
+    starve_workers(server, False)
+    weir("restart", server.name)
+    assert server.status()["state"] == "serving" and server.connect().pread(MIB, PLACE) == DATA
+
+
+@pytest.mark.unsanitized
+def test_the_keeper_drops_a_forced_stop_whose_client_has_given_up(rig):
+    server, _ = holding_data(rig)
+    with socket.socket(socket.AF_UNIX) as client:
+        with without_worker(server):
+            starve_workers(server)
+            client.connect(str(rig.run_dir / f"{server.name}.control"))
+            client.sendall(b'{"command":"stop","force":true}\n')
+            client.shutdown(socket.SHUT_RD)
+        await_state(server, "restarting")
+    starve_workers(server, False)
+    weir("restart", server.name)
+    assert server.connect().pread(MIB, PLACE) == DATA
 
 
 @pytest.mark.root

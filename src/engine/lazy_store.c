@@ -1,0 +1,141 @@
+#include "engine/lazy_store.h"
+
+#include "base/clock.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+/* Opening takes well under a millisecond, unless the store's file system or driver hangs. */
+#define OPENING_PATIENCE_NS SECOND_NS
+
+void store_shape_record(struct store_shape *shape, const struct store *store)
+{
+    (void)snprintf(shape->name, sizeof shape->name, "%s", store->name);
+    (void)snprintf(shape->method, sizeof shape->method, "%s", store->method);
+    shape->size_bytes = store->size_bytes;
+    shape->block_bytes = store->block_bytes;
+    shape->max_io_bytes = store->max_io_bytes;
+    shape->zeroes_cheaply = store->zeroes_cheaply;
+}
+
+static struct lazy_store *lazy_of(const struct store *store)
+{
+    return CONTAINER_OF(store, struct lazy_store, store);
+}
+
+/* The failure is read only with an error. */
+static void note_trouble(struct lazy_store *lazy, int error, const struct failure *failure)
+{
+    pthread_mutex_lock(&lazy->lock);
+    if (error && !lazy->trouble.error)
+        lazy->trouble.since_ns = clock_now_ns();
+    if (error)
+        lazy->trouble.failure = *failure;
+    lazy->trouble.error = error;
+    lazy->opening_since_ns = 0;
+    pthread_mutex_unlock(&lazy->lock);
+}
+
+static void lazy_submit(struct store *store, struct store_io *io)
+{
+    store_submit(lazy_of(store)->real, io);
+}
+
+static void lazy_close(struct store *store)
+{
+    struct store *real = atomic_exchange(&lazy_of(store)->real, NULL);
+    if (real)
+        store_close(real);
+}
+
+static int lazy_fence(struct store *store)
+{
+    struct lazy_store *lazy = lazy_of(store);
+    struct store *real = lazy->real;
+    if (!real)
+        return -EAGAIN;
+    int result = real->ops->fence ? real->ops->fence(real) : 0;
+    int error = result == -EAGAIN ? 0 : result;
+    struct failure failure;
+    if (error)
+        fail(&failure, -error, "cannot tell whether the last worker's I/O to %.512s has ended: %s", store->name,
+             store_error_text(error));
+    note_trouble(lazy, error, &failure);
+    return result;
+}
+
+static int lazy_ruin(const struct store *store)
+{
+    const struct store *real = lazy_of(store)->real;
+    return real ? store_ruin(real) : 0;
+}
+
+static const struct store_ops lazy_ops = {
+    .submit = lazy_submit, .close = lazy_close, .fence = lazy_fence, .ruin = lazy_ruin};
+
+void lazy_store_init(struct lazy_store *lazy, const struct store_shape *shape)
+{
+    *lazy = (struct lazy_store){.lock = PTHREAD_MUTEX_INITIALIZER};
+    lazy->store = (struct store){
+        .ops = &lazy_ops,
+        .name = shape->name,
+        .method = shape->method,
+        .size_bytes = shape->size_bytes,
+        .block_bytes = shape->block_bytes,
+        .max_io_bytes = shape->max_io_bytes,
+        .zeroes_cheaply = shape->zeroes_cheaply,
+    };
+}
+
+void lazy_store_begin_opening(struct lazy_store *lazy)
+{
+    pthread_mutex_lock(&lazy->lock);
+    lazy->opening_since_ns = clock_now_ns();
+    pthread_mutex_unlock(&lazy->lock);
+}
+
+/* The disk has laid its requests out for the shape, so the real store must take all such requests. */
+static int check_shape(const struct store *shape, const struct store *real, struct failure *failure)
+{
+    if (real->size_bytes < shape->size_bytes)
+        return fail(failure, EIO, "cannot open %.512s: it holds %" PRIu64 " bytes, but was started with %" PRIu64,
+                    shape->name, real->size_bytes, shape->size_bytes);
+    if (real->block_bytes > shape->block_bytes || real->max_io_bytes < shape->max_io_bytes)
+        return fail(failure, EIO,
+                    "cannot open %.512s: it no longer takes blocks of %" PRIu32 " bytes and requests of %" PRIu32,
+                    shape->name, shape->block_bytes, shape->max_io_bytes);
+    return 0;
+}
+
+int lazy_store_end_opening(struct lazy_store *lazy, struct store *real, int error, const struct failure *failure)
+{
+    if (error) {
+        note_trouble(lazy, error, failure);
+        return error;
+    }
+    struct failure misfit;
+    error = check_shape(&lazy->store, real, &misfit);
+    if (error)
+        store_close(real);
+    else
+        lazy->real = real;
+    note_trouble(lazy, error, &misfit);
+    return error;
+}
+
+struct store_trouble lazy_store_trouble(const struct store *store)
+{
+    if (store->ops != &lazy_ops)
+        return (struct store_trouble){0};
+    struct lazy_store *lazy = lazy_of(store);
+    pthread_mutex_lock(&lazy->lock);
+    struct store_trouble trouble = lazy->trouble;
+    uint64_t opening_since_ns = lazy->opening_since_ns;
+    pthread_mutex_unlock(&lazy->lock);
+
+    if (opening_since_ns && clock_now_ns() - opening_since_ns > OPENING_PATIENCE_NS) {
+        trouble.since_ns = trouble.error ? trouble.since_ns : opening_since_ns;
+        trouble.error = fail(&trouble.failure, ETIMEDOUT, "cannot open %.512s: opening it hangs", store->name);
+    }
+    return trouble;
+}

@@ -1,0 +1,52 @@
+/*
+ * A store that exists before it is open. A new worker serves what is in memory at once, and opens the real stores
+ * afterwards, however long that takes. Until then this stands for one, with the shape that the first worker found, and
+ * its fence holds all I/O back. From then on it passes everything to the real store.
+ */
+#pragma once
+
+#include "base/failure.h"
+#include "store/store.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* What a disk needs to know of a store. It is in memory that outlasts the worker, so it has no pointer. */
+struct store_shape {
+    char name[PATH_MAX], method[64];
+    uint64_t size_bytes;
+    uint32_t block_bytes, max_io_bytes;
+    bool zeroes_cheaply;
+};
+
+void store_shape_record(struct store_shape *shape, const struct store *store);
+
+/* Why a store cannot be used yet. */
+struct store_trouble {
+    int error; /* a negative errno, or 0 for no trouble */
+    uint64_t since_ns;
+    struct failure failure;
+};
+
+struct lazy_store {
+    struct store store;
+    struct store *_Atomic real; /* NULL until it is open */
+    pthread_mutex_t lock;       /* for the rest */
+    uint64_t opening_since_ns;  /* 0 unless it is being opened now */
+    struct store_trouble trouble;
+};
+
+/* The shape outlives it. Its memory stays the caller's, and usable by lazy_store_trouble, after store_close. */
+void lazy_store_init(struct lazy_store *lazy, const struct store_shape *shape);
+
+/*
+ * These two go around each try to open the real store, on the store's own thread. With no error, `real` is taken over,
+ * or closed if it no longer has the shape. Returns 0 if the store is now open.
+ */
+void lazy_store_begin_opening(struct lazy_store *lazy);
+int lazy_store_end_opening(struct lazy_store *lazy, struct store *real, int error, const struct failure *failure);
+
+/* For any thread and any kind of store: only a lazy one has trouble. An opening that hangs counts, as does a fence that
+ * fails. */
+struct store_trouble lazy_store_trouble(const struct store *store);
