@@ -35,19 +35,19 @@ static const struct recipe {
     {"xfs", "xfsprogs", {"mkfs.xfs", "-q", "-f", "-K"}, {"-s", "size=4096"}, ",logbsize=256k"},
 };
 
-/* The first if `type` is NULL. */
+/* The first, which is the default, if `type` is NULL or none of them. */
 static const struct recipe *find_recipe(const char *type)
 {
-    for (size_t i = 0; i < COUNT_OF(recipes); i++)
-        if (!type || strcmp(type, recipes[i].type) == 0)
+    for (size_t i = 0; type && i < COUNT_OF(recipes); i++)
+        if (strcmp(type, recipes[i].type) == 0)
             return &recipes[i];
-    return NULL;
+    return &recipes[0];
 }
 
 const char *filesystem_find_type(const char *name)
 {
-    const struct recipe *recipe = find_recipe(name);
-    return recipe ? recipe->type : NULL;
+    const char *type = find_recipe(name)->type;
+    return strcmp(type, name) == 0 ? type : NULL;
 }
 
 static int wipe_signatures(int fd)

@@ -1,10 +1,12 @@
 """A stop, and the page cache above the device."""
 
 import contextlib
+import ctypes
 import os
 import random
 import socket
 import time
+from pathlib import Path
 
 import pytest
 
@@ -87,3 +89,25 @@ def test_the_record_of_a_released_server_still_loads(rig):
     os.truncate(record, 6801)
     assert "cleared up" in weir("stop", disk.directory).stderr
     assert mount_entry(disk.directory) is None and loop_devices(disk.name) == []
+
+
+def borrow_fuse_connection(pid):
+    """A copy of the process's descriptor of /dev/fuse, which keeps the connection alive as a stuck worker would."""
+    sys_pidfd_getfd = 438
+    number = next(int(link.name) for link in Path(f"/proc/{pid}/fd").iterdir() if os.readlink(link) == "/dev/fuse")
+    with open(os.pidfd_open(pid), "rb") as process:
+        fd = ctypes.CDLL(None).syscall(sys_pidfd_getfd, process.fileno(), number, 0)
+    if fd < 0:
+        pytest.skip("cannot copy another process's descriptor")
+    return open(fd, "rb", buffering=0)
+
+
+def test_clearing_up_fails_the_requests_that_nobody_will_answer(rig):
+    disk, bystander = attach(rig, "--size", "1M", "--via", "fuse"), attach(rig, "--size", "1M", "--via", "fuse")
+    with borrow_fuse_connection(disk.status()["keeper_pid"]):
+        disk.kill()
+        reader = rig.spawn("dd", f"if={disk.device}", "iflag=direct", "count=1")
+        wait_until(lambda: Path("/sys/block", Path(disk.device).name, "inflight").read_text().split()[0] != "0")
+        weir("stop", "--force", disk.name)
+        assert reader.wait() != 0
+    assert Path(bystander.device).read_bytes() == bytes(MIB)
