@@ -7,6 +7,7 @@
 #include "cli/mount_options.h"
 #include "cli/report.h"
 #include "device/mounting.h"
+#include "engine/config.h"
 #include "store/source.h"
 
 #include <errno.h>
@@ -138,7 +139,7 @@ static int carry_out(struct attach_request *request, const struct helper_call *c
     if (error)
         return error;
     if (mounted) {
-        error = request->settings.config_path ? settings_finish(&request->settings, failure) : 0;
+        error = request->settings.config_path ? config_read(&request->settings, failure) : 0;
         return error ? error : expect_done(request, found.record.name.text, failure);
     }
     if (is_excused(request, call)) {

@@ -70,6 +70,7 @@ def test_a_file_system_that_dropped_data_fails_the_stop_but_goes(rig):
     run("xfs_io", "-x", "-c", "shutdown", disk.directory)
     assert "could not write all that it held" in weir("stop", disk.name, status=1).stderr
     assert mount_entry(disk.directory) is None and loop_devices(disk.name) == []
+    wait_until(lambda: not list(rig.run_dir.glob("*.lock")), "the server to end")
 
 
 def test_an_earlier_users_error_is_not_blamed_on_the_next(rig):

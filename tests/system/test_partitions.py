@@ -76,7 +76,7 @@ def test_a_file_system_on_a_partition_is_synced_and_is_a_user(rig, stacked):
 def test_buffered_writes_to_a_partition_are_synced(rig):
     image = rig.image("disk.img", partition_table(16 * MIB, SPANS[0]))
     disk = attach(rig, image, "--delay", "1h")
-    with open(f"{disk.device}p1", "wb", buffering=0) as partition:
+    with open(f"{disk.device}p1", "r+b", buffering=0) as partition:
         partition.write(b"p" * 4096)
         weir("sync", disk.name)
         assert image.read_bytes()[MIB : MIB + 4096] == b"p" * 4096
