@@ -2,11 +2,14 @@
  * Labels are written in two rounds, each flushed: first incomplete ones, then complete ones. No data is written before
  * both have ended. So stores without a complete label hold nothing and may be labelled afresh, and one complete label
  * proves that every member has had a label: a member without one is then not new, but wrong.
+ *
+ * A member that has grown keeps its label where it was, and goes on at the size that the labels record.
  */
 #include "store/stripe.h"
 
 #include "base/macros.h"
 #include "base/units.h"
+#include "store/label_search.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -94,6 +97,37 @@ static const struct member *find_witness(const struct assembly *assembly)
     return NULL;
 }
 
+/* If every member has grown, no label is at an end, and yet the stores are not new. One label leads to the others. */
+static int search_for_witness(struct assembly *assembly, struct failure *failure)
+{
+    for (struct member *member = assembly->members; member < assembly->members + assembly->count; member++) {
+        struct label label;
+        int found = label_search(&member->visit, &label, failure);
+        if (found < 0)
+            return found;
+        if (found) {
+            member->size_bytes = MIN(member->size_bytes, label.member_bytes[label.index]);
+            return read_label(member, failure);
+        }
+    }
+    return 0;
+}
+
+/* Reads the label of a member that is larger than the stripe remembers at the place where it used to end. */
+static int discount_growth(struct member *member, uint64_t labelled_bytes, struct failure *failure)
+{
+    if (member->size_bytes <= labelled_bytes)
+        return 0;
+    /* A label that is already found either is in that place, or shows that this is the wrong store. */
+    if (member->state == LABEL_VALID) {
+        if (label_offset(member->size_bytes) == label_offset(labelled_bytes))
+            member->size_bytes = labelled_bytes;
+        return 0;
+    }
+    member->size_bytes = labelled_bytes;
+    return read_label(member, failure);
+}
+
 static bool is_same_set(const struct label *one, const struct label *other)
 {
     return memcmp(one->set_id, other->set_id, sizeof one->set_id) == 0 && one->stripe_bytes == other->stripe_bytes &&
@@ -133,7 +167,9 @@ static int resume(struct assembly *assembly, const struct member *witness, struc
                     assembly->count == 1 ? "store was" : "stores were", set->count);
     bool complete = true;
     for (unsigned i = 0; i < assembly->count; i++) {
-        int error = check_member(&assembly->members[i], i, witness, failure);
+        int error = discount_growth(&assembly->members[i], set->member_bytes[i], failure);
+        if (!error)
+            error = check_member(&assembly->members[i], i, witness, failure);
         if (error)
             return error;
         complete &= assembly->members[i].label.complete;
@@ -195,10 +231,18 @@ static int settle(struct assembly *assembly, struct layout *layout, struct failu
                     assembly->members[0].name);
     struct label set = witness ? witness->label : (struct label){0};
     int error = witness ? resume(assembly, witness, failure) : create(assembly, &set, failure);
+    if (error && witness && witness->size_bytes < witness->visit.source->size_bytes) {
+        /* Whoever means to use this store for something else could not find its label to erase it. */
+        struct failure refusal = *failure;
+        return fail(failure, -error, "%.700s (%.200s has grown, and its label is at byte %" PRIu64 ")", refusal.text,
+                    witness->name, label_offset(witness->size_bytes));
+    }
     if (error)
         return error;
-    for (unsigned i = 0; i < set.count; i++)
+    for (unsigned i = 0; i < set.count; i++) {
+        assembly->request->sources[i].size_bytes = set.member_bytes[i];
         set.member_bytes[i] = label_offset(set.member_bytes[i]);
+    }
     layout_init(layout, set.member_bytes, set.count, set.stripe_bytes);
     return 0;
 }
@@ -207,6 +251,8 @@ int stripe_assemble(const struct stripe_request *request, struct layout *layout,
 {
     struct assembly assembly = {.request = request};
     int error = begin_visits(&assembly, failure);
+    if (!error && assembly.count > 1 && !find_witness(&assembly))
+        error = search_for_witness(&assembly, failure);
     if (!error)
         error = settle(&assembly, layout, failure);
     end_visits(&assembly);

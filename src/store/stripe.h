@@ -5,7 +5,7 @@
 #include "store/signature.h"
 
 struct stripe_request {
-    const struct source *sources;
+    struct source *sources; /* a member that has grown gets back the size that it was labelled with */
     unsigned count;
     uint64_t stripe_bytes;    /* 0: that of the labels, or the default */
     bool force;               /* a new member may hold a signature, which is erased */

@@ -58,8 +58,9 @@ def test_unequal_members_of_any_kind_are_used_in_full(rig):
 def test_wrong_members_are_refused_and_nothing_changes(rig):
     a, b, c = labelled(rig, MIB, MIB, MIB)
     _, foreign, _ = labelled(rig, MIB, MIB, MIB, prefix="other")
-    blank, grown, damaged = rig.image("blank.img", MIB), rig.folder / "grown.img", rig.folder / "damaged.img"
-    os.truncate(shutil.copy(b, grown), 2 * MIB)
+    blank, shrunk, damaged = rig.image("blank.img", MIB), rig.folder / "shrunk.img", rig.folder / "damaged.img"
+    os.truncate(shutil.copy(b, shrunk), MIB // 2)
+    larger = rig.image("larger.img", 2 * MIB)
     label = bytearray(b.read_bytes()[-LABEL:])
     label[100] ^= 1
     put_label(shutil.copy(b, damaged), label)
@@ -71,13 +72,52 @@ def test_wrong_members_are_refused_and_nothing_changes(rig):
         ([a, c, b], c, "is member 3 of its stripe, but was given as member 2"),
         ([a, foreign, c, "--force"], foreign, "another stripe"),
         ([blank, b, c, "--force"], blank, "no stripe label"),
-        ([a, grown, c], grown, "resized"),
+        ([a, shrunk, c], shrunk, "resized"),
+        ([a, larger, c], larger, "no stripe label"),
         ([a, damaged, c], damaged, "damaged"),
         ([damaged], damaged, "damaged"),
         ([a, b, c, "--stripe", "128K"], a, "striped by 64K, not 128K"),
         ([a, rig.folder / "new.img", c, "--size", "1M"], "new.img", "no stripe label"),
     ]:
         assert_refused(rig, arguments, culprit, cause)
+
+
+@pytest.mark.parametrize("start, length", [(0, 1), (0, 8), (0, 32), (40, 8), (511, 1)])
+def test_damage_to_any_part_of_a_label_is_not_taken_for_no_label(rig, start, length):
+    members = labelled(rig, MIB, MIB)
+    for member in members:
+        label = bytearray(member.read_bytes()[-LABEL:])
+        label[start : start + length] = bytes(byte ^ 0x5A for byte in label[start : start + length])
+        put_label(member, label)
+    assert_refused(rig, [*members, "--force"], members[0], "damaged")
+    assert_refused(rig, members[1:], members[1], "damaged")
+
+
+@pytest.mark.parametrize(
+    "size, growth, zeroes_are_written",
+    [
+        (2 * MIB, [0, MIB], False),
+        (2 * MIB, [512, 512], False),
+        (2 * MIB + LABEL + 777, [MIB, 40 * MIB], False),
+        (2 * MIB, [MIB, 3 * MIB], True),
+    ],
+    ids=["one member", "within a block", "all, from an odd size", "all, without holes"],
+)
+def test_a_stripe_whose_members_have_grown_goes_on_at_its_old_size(rig, size, growth, zeroes_are_written):
+    members = members_of(rig, size, size)
+    server = rig.serve(*members)
+    data = random.Random(1).randbytes(server.connect().get_size())
+    server.connect().pwrite(data, 0)
+    server.stop()
+    for member, more in zip(members, growth):
+        with member.open("ab") as file:
+            file.write(bytes(more)) if zeroes_are_written else file.truncate(size + more)
+
+    assert_refused(rig, [*reversed(members), "--force"], members[1], "correct the order")
+    server = rig.serve(*members, "--force")
+    weir("restart", server.name)
+    disk = server.connect()
+    assert disk.get_size() == len(data) and disk.pread(len(data), 0) == data
 
 
 def test_stripes_that_cannot_be_made_are_refused(rig):
