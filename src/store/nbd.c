@@ -141,7 +141,7 @@ static void socket_ready(struct loop_watch *watch, uint32_t events)
 {
     struct nbd_store *nbd = CONTAINER_OF(watch, struct nbd_store, socket);
     if (nbd->events & EPOLLIN && events & (EPOLLIN | EPOLLHUP | EPOLLERR)) {
-        nbd->ledger->mid_reply = true;
+        nbd_ledger_preview(nbd->ledger, nbd->socket.fd);
         (void)nbd_aio_notify_read(nbd->link.handle);
     } else {
         (void)nbd_aio_notify_write(nbd->link.handle);
@@ -199,7 +199,7 @@ static void submit(struct store *store, struct store_io *io)
         .io = io,
         .lane = &nbd->lanes[io->op == STORE_READ ? LANE_READS : LANE_OTHERS],
         .ended = &nbd->ended,
-        .unanswered = &nbd->ledger->cookies[command - nbd->commands],
+        .change = &nbd->ledger->changes[command - nbd->commands],
     };
     setbacks_stamp(&nbd->setbacks, io);
     nbd_command_move(command, io->owed_error ? &nbd->ended : &command->lane->waiting);

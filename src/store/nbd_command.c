@@ -5,6 +5,8 @@
 #include <errno.h>
 #include <string.h>
 
+enum { REQUEST_HEADER_BYTES = 28 }; /* or more, with extended headers */
+
 void nbd_command_move(struct nbd_command *command, struct nbd_commands *queue)
 {
     if (command->queue)
@@ -52,7 +54,7 @@ static int take_reply(void *context, int *code) /* NOLINT(readability-non-const-
     struct nbd_command *command = context;
     /* No server can give this error. It is libnbd's own, for the commands of a connection that has ended. */
     if (*code != ENOTCONN)
-        *command->unanswered = 0;
+        command->change->cookie = 0;
     end(command, -*code);
     return 1;
 }
@@ -111,17 +113,22 @@ static int64_t issue(struct nbd_command *command, const struct nbd_link *link)
 /* A change enters the ledger before its first byte is sent, and leaves it in take_reply. */
 static int issue_and_record(struct nbd_command *command, const struct nbd_link *link)
 {
-    if (store_op_changes(command->io->op))
-        *command->unanswered = NBD_UNKNOWN_COOKIE;
+    const struct store_io *io = command->io;
+    uint64_t end_bytes = link->ledger->issued_bytes + REQUEST_HEADER_BYTES + (io->op == STORE_WRITE ? io->length : 0);
+    command->change->end_bytes = end_bytes;
+    if (store_op_changes(io->op))
+        command->change->cookie = NBD_UNKNOWN_COOKIE;
     int64_t cookie = issue(command, link);
     if (cookie < 0) {
         int error = nbd_get_errno() ? -nbd_get_errno() : -EIO;
         if (!nbd_aio_is_dead(link->handle))
-            *command->unanswered = 0;
+            command->change->cookie = 0;
         return error;
     }
-    if (*command->unanswered)
-        *command->unanswered = link->ledger->last_cookie = (uint64_t)cookie;
+    link->ledger->issued_bytes = end_bytes;
+    if (command->change->cookie)
+        command->change->cookie = (uint64_t)cookie;
+    link->ledger->last_cookie = (uint64_t)cookie;
     return 0;
 }
 

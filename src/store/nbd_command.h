@@ -24,7 +24,7 @@ struct nbd_command {
     struct nbd_commands *ended; /* where the reply puts it */
     uint64_t slots;
     uint64_t sent_bytes, piece_bytes; /* of all its requests so far, and of the latest */
-    _Atomic uint64_t *unanswered; /* its place in the ledger */
+    struct nbd_change *change;        /* its place in the ledger */
     int error;
     TAILQ_ENTRY(nbd_command) link;
 };

@@ -19,9 +19,8 @@ static int attempt(struct nbd_dialer *dialer)
         error = nbd_link_dial(&dialer->link, dialer->source, dialer->cancel_fd, &unheard);
     if (error)
         return error;
-    error = can_stand_in(&dialer->link.shape, &remote->shape)
-                ? nbd_fence_keep(&remote->fence, dialer->link.handle)
-                : -EMEDIUMTYPE;
+    error = can_stand_in(&dialer->link.shape, &remote->shape) ? nbd_fence_keep(&remote->fence, dialer->link.handle)
+                                                              : -EMEDIUMTYPE;
     if (error)
         nbd_link_close(&dialer->link);
     return error;

@@ -6,9 +6,11 @@
 #include "store/unix_peer.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -22,6 +24,7 @@ enum {
     DEAD_AFTER_ATTEMPTS = 2,
     CHECK_EVERY_MS = 1000,
     PEER_CHECK_EVERY_MS = 10,
+    STATE_ESTABLISHED = 1, /* TCP_ESTABLISHED, whose header cannot be included beside linux/tcp.h */
 };
 
 int nbd_fence_create(struct nbd_fence *fence)
@@ -53,10 +56,35 @@ static void probe_when_idle(int socket_fd)
     (void)setsockopt(socket_fd, IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof seconds);
 }
 
+/* Returns false unless the socket is TCP and its connection is sound: the count starts again when one is cut. */
+static bool count_acknowledged(int socket_fd, uint64_t *bytes)
+{
+    struct tcp_info info;
+    socklen_t length = sizeof info;
+    if (getsockopt(socket_fd, IPPROTO_TCP, TCP_INFO, &info, &length) < 0 || info.tcpi_state != STATE_ESTABLISHED ||
+        length < offsetof(struct tcp_info, tcpi_bytes_acked) + sizeof info.tcpi_bytes_acked || !info.tcpi_bytes_acked)
+        return false;
+    *bytes = info.tcpi_bytes_acked;
+    return true;
+}
+
+/* At least as many bytes as have ever been written to the socket. */
+static uint64_t most_written_bytes(int socket_fd)
+{
+    int queued_bytes;
+    uint64_t acknowledged_bytes;
+    /* In this order, bytes that are acknowledged between the two calls count twice, and none is missed. */
+    if (ioctl(socket_fd, SIOCOUTQ, &queued_bytes) < 0 || !count_acknowledged(socket_fd, &acknowledged_bytes))
+        return UINT64_MAX;
+    return acknowledged_bytes + (uint64_t)queued_bytes;
+}
+
 int nbd_fence_keep(const struct nbd_fence *fence, struct nbd_handle *handle)
 {
     int socket_fd = nbd_aio_get_fd(handle);
-    nbd_ledger_reset(fence->ledger, handle);
+    uint64_t handshake_bytes = 0;
+    (void)count_acknowledged(socket_fd, &handshake_bytes);
+    nbd_ledger_reset(fence->ledger, handle, handshake_bytes);
     probe_when_idle(socket_fd);
     ssize_t sent = passing_send(fence->ends[0], "", 1, 0, &socket_fd, 1);
     return (int)MIN(sent, 0);
@@ -125,6 +153,7 @@ static int await_peer_close(const struct old_connection *old)
 
 static int await_end(struct old_connection *old)
 {
+    nbd_ledger_drop_unsent(old->ledger, most_written_bytes(old->socket_fd));
     int error = 0;
     while (!error && !old->has_ended && nbd_ledger_has_reply_due(old->ledger))
         error = read_replies(old);

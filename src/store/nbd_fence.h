@@ -5,7 +5,8 @@
  * outlives a worker that dies, and so does the ledger of its unanswered changes. End of file proves nothing: qemu-nbd
  * shuts a half-closed socket down at once, with writes still under way. So whoever connects next does this first:
  *
- * 1. It reads the replies that are due, for as long as they take, with the connection still open.
+ * 1. It forgets the changes that TCP's byte count shows were never sent whole. It reads the replies that are due, for
+ *    as long as they take, with the connection still open.
  * 2. It half-closes the connection and reads to its end.
  * 3. If a change is still unanswered, it waits until the server has closed its descriptor, which a server does only
  *    when the requests that came through it have ended.

@@ -3,6 +3,7 @@
 #include "base/macros.h"
 
 #include <endian.h>
+#include <sys/socket.h>
 
 #define SIMPLE_REPLY_MAGIC UINT32_C(0x67446698)
 #define STRUCTURED_REPLY_MAGIC UINT32_C(0x668e33ef)
@@ -18,20 +19,20 @@ struct reply_start {
 };
 _Static_assert(sizeof(struct reply_start) == NBD_REPLY_START_BYTES, "the protocol fixes it");
 
-void nbd_ledger_reset(struct nbd_ledger *ledger, struct nbd_handle *handle)
+void nbd_ledger_reset(struct nbd_ledger *ledger, struct nbd_handle *handle, uint64_t written_bytes)
 {
-    *ledger = (struct nbd_ledger){.unreadable = nbd_get_tls_negotiated(handle) != 0};
+    *ledger = (struct nbd_ledger){.issued_bytes = written_bytes, .unreadable = nbd_get_tls_negotiated(handle) != 0};
 }
 
 void nbd_ledger_follow(struct nbd_ledger *ledger, struct nbd_handle *handle)
 {
     if (nbd_aio_is_dead(handle))
         ledger->unreadable = true;
-    /* libnbd is ready only between two replies, and with nothing left to send. */
-    if (nbd_aio_is_ready(handle)) {
+    /* libnbd is ready only with nothing left to send, though it may be in the middle of a reply. */
+    if (nbd_aio_is_ready(handle))
         ledger->sent_cookie = ledger->last_cookie;
+    if (ledger->mid_reply && !nbd_ledger_has_unanswered(ledger))
         ledger->mid_reply = false;
-    }
 }
 
 /* The cookie of the request that these bytes are the last reply to, or 0. */
@@ -47,9 +48,36 @@ static uint64_t answered_cookie(const uint8_t bytes[NBD_REPLY_START_BYTES])
 
 static void cross_off(struct nbd_ledger *ledger, uint64_t cookie)
 {
-    for (size_t i = 0; i < COUNT_OF(ledger->cookies); i++)
-        if (ledger->cookies[i] == cookie)
-            ledger->cookies[i] = 0;
+    for (size_t i = 0; i < COUNT_OF(ledger->changes); i++)
+        if (ledger->changes[i].cookie == cookie)
+            ledger->changes[i].cookie = 0;
+}
+
+static void cross_off_answered(struct nbd_ledger *ledger, const uint8_t bytes[NBD_REPLY_START_BYTES])
+{
+    uint64_t cookie = answered_cookie(bytes);
+    if (!cookie)
+        return;
+    /* The next cookie can belong only to the command that libnbd was being given. */
+    if (cookie == ledger->last_cookie + 1)
+        cross_off(ledger, NBD_UNKNOWN_COOKIE);
+    if (cookie != NBD_UNKNOWN_COOKIE)
+        cross_off(ledger, cookie);
+}
+
+/*
+ * libnbd reads one reply at most in a call. If this process died between that read and libnbd's callback, nobody would
+ * ever see the reply. So its change is crossed off while the reply is still in the socket.
+ */
+void nbd_ledger_preview(struct nbd_ledger *ledger, int socket_fd)
+{
+    if (ledger->unreadable || !nbd_ledger_has_unanswered(ledger))
+        return;
+    uint8_t start[NBD_REPLY_START_BYTES];
+    if (recv(socket_fd, start, sizeof start, MSG_DONTWAIT | MSG_PEEK) == sizeof start)
+        cross_off_answered(ledger, start);
+    else
+        ledger->mid_reply = true;
 }
 
 /* Where the messages begin was known only to libnbd, so a reply is looked for at every byte. */
@@ -60,18 +88,23 @@ void nbd_ledger_scan(struct nbd_ledger *ledger, const uint8_t *bytes, size_t len
     for (size_t i = 0; i < length; i++) {
         memmove(window, window + 1, sizeof window - 1);
         window[sizeof window - 1] = bytes[i];
-        uint64_t cookie = answered_cookie(window);
-        if (cookie && cookie != NBD_UNKNOWN_COOKIE)
-            cross_off(ledger, cookie);
+        cross_off_answered(ledger, window);
     }
     memcpy(ledger->last_bytes, window + 1, sizeof ledger->last_bytes);
+}
+
+void nbd_ledger_drop_unsent(struct nbd_ledger *ledger, uint64_t written_bytes)
+{
+    for (size_t i = 0; i < COUNT_OF(ledger->changes); i++)
+        if (ledger->changes[i].end_bytes > written_bytes)
+            ledger->changes[i].cookie = 0;
 }
 
 static unsigned count_unanswered(const struct nbd_ledger *ledger, uint64_t through_cookie)
 {
     unsigned count = 0;
-    for (size_t i = 0; i < COUNT_OF(ledger->cookies); i++)
-        count += ledger->cookies[i] && ledger->cookies[i] <= through_cookie;
+    for (size_t i = 0; i < COUNT_OF(ledger->changes); i++)
+        count += ledger->changes[i].cookie && ledger->changes[i].cookie <= through_cookie;
     return count;
 }
 

@@ -13,7 +13,7 @@
 struct nbd_shape {
     uint64_t size_bytes;
     uint32_t block_bytes, max_io_bytes;
-    uint32_t sector_bytes; /* the least block that the server states, or 0 if that is under 512 bytes */
+    uint32_t sector_bytes;  /* the least block that the server states, or 0 if that is under 512 bytes */
     uint32_t payload_bytes; /* the longest request that the server is bound to take */
     bool read_only, can_flush, can_fua, can_zero, can_trim, can_extents;
 };

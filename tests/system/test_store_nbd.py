@@ -1,5 +1,6 @@
 """Another NBD server as the store."""
 
+import os
 import random
 
 import nbd
@@ -115,8 +116,8 @@ def test_an_export_has_one_user_however_it_is_spelled(rig):
     rig.serve(store.uri)
 
 
-def test_an_export_that_comes_back_with_another_size_is_not_written(rig):
-    image, other = rig.image("disk.img", MIB), rig.image("other.img", 2 * MIB)
+def test_an_export_that_comes_back_smaller_is_not_written(rig):
+    image, other = rig.image("disk.img", MIB), rig.image("other.img", MIB // 2)
     store = serve_file(rig, image)
     server = rig.serve(store.uri, "--delay", "0")
     store.kill()
@@ -126,7 +127,42 @@ def test_an_export_that_comes_back_with_another_size_is_not_written(rig):
     stranger.kill()
     serve_file(rig, image, socket=store.socket)
     server.stop()
-    assert image.read_bytes()[:5] == b"hello" and other.read_bytes() == bytes(2 * MIB)
+    assert image.read_bytes()[:5] == b"hello" and other.read_bytes() == bytes(MIB // 2)
+
+
+def test_an_export_that_comes_back_larger_goes_on_at_its_old_size(rig):
+    image = rig.image("disk.img", MIB)
+    store = serve_file(rig, image)
+    server = rig.serve(store.uri)
+    store.kill()
+    os.truncate(image, 2 * MIB)
+    serve_file(rig, image, socket=store.socket)
+    weir("restart", server.name)
+    disk = server.connect()
+    assert disk.get_size() == MIB
+    disk.pwrite(b"hello", MIB - 5)
+    server.stop()
+    assert image.read_bytes() == b"hello".rjust(MIB, b"\0") + bytes(MIB)
+
+
+@pytest.mark.parametrize("error", ["EOVERFLOW", "EINVAL"])
+def test_a_zero_that_is_refused_as_too_long_is_sent_in_pieces(rig, error):
+    image = rig.image("disk.img", b"x" * MIB)
+    put = f"dd of={image} seek=$4 oflag=seek_bytes conv=notrunc bs=64k status=none"
+    store = rig.nbdkit(
+        "eval",
+        "get_size=echo 1M",
+        "block_size=echo 512 4096 65536",
+        f"pread=dd if={image} skip=$4 count=$3 iflag=skip_bytes,count_bytes bs=64k status=none",
+        f"pwrite={put}",
+        f"zero=if [ $3 -gt 65536 ]; then echo {error} too long >&2; exit 1; fi; head -c $3 /dev/zero | {put}",
+    )
+    server = rig.serve(store.uri, "--store-timeout", "5s")
+    disk = server.connect()
+    disk.zero(MIB - 8 * KIB, 4 * KIB)
+    disk.flush()
+    assert image.read_bytes() == b"x" * 4 * KIB + bytes(MIB - 8 * KIB) + b"x" * 4 * KIB
+    assert server.status()["stores"][0]["errors"] == 0
 
 
 def test_a_server_that_asks_to_shut_down_is_let_go(rig):
