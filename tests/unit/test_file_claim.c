@@ -1,5 +1,8 @@
 #include "store_rig.h"
 
+#include "store/file_fence.h"
+#include "store/job.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/blkpg.h>
@@ -115,6 +118,38 @@ static void an_open_store_keeps_its_claim_and_leaves_flock_free(void **state)
     assert_int_equal(file_open(WRITER("image"), rig.claim_fd, rig.loop, &rig.store, &failure), 0);
     assert_int_equal(rig.store->size_bytes, MIB);
     rig_close(&rig);
+}
+
+static void expect_fence_between_openers(const struct file_options *options)
+{
+    struct rig rig;
+    rig_open(&rig, options, 0);
+    struct store *next;
+    assert_int_equal(file_open(options, rig.claim_fd, rig.loop, &next, &(struct failure){""}), 0);
+    assert_true(store_fence(rig.store));
+    assert_int_equal(next->ops->fence(next), -EAGAIN);
+    store_close(rig.store);
+    rig.store = next;
+    assert_int_equal(store_await_fence(next, &(struct failure){""}), 0);
+    rig_close(&rig);
+}
+
+static void an_opener_is_fenced_until_the_one_before_has_closed(void **state)
+{
+    (void)state;
+    expect_fence_between_openers(CREATOR("image", MIB));
+    expect_fence_between_openers(READER("image"));
+    struct loop_device device = scratch_loop_device("image", 512, false);
+    expect_fence_between_openers(WRITER(device.path));
+    close(device.fd);
+}
+
+static void a_fence_that_fails_has_not_passed(void **state)
+{
+    (void)state;
+    const struct file_target targets[] = {{.fd = -1}, {.fd = -1, .read_only = true}, {.fd = -1, .device = true}};
+    for (size_t i = 0; i < COUNT_OF(targets); i++)
+        assert_int_equal(file_fence_try(&targets[i]), -EBADF);
 }
 
 static bool qemu_opens(bool read_only)
@@ -243,6 +278,8 @@ int main(void)
         SCRATCH_TEST(a_missing_file_is_created_sparse_and_private),
         SCRATCH_TEST(only_readers_share),
         SCRATCH_TEST(an_open_store_keeps_its_claim_and_leaves_flock_free),
+        SCRATCH_TEST(an_opener_is_fenced_until_the_one_before_has_closed),
+        SCRATCH_TEST(a_fence_that_fails_has_not_passed),
         SCRATCH_TEST(qemu_respects_a_claim),
         SCRATCH_TEST(a_claim_respects_qemu),
         SCRATCH_TEST(an_image_under_a_loop_device_is_refused),
