@@ -76,14 +76,17 @@ static void check_extents(const struct client_request *client)
     const struct disk_request *request = &client->request;
     require(client, request->extent_count >= 1 && request->extent_count <= request->extent_room,
             "has a bad count of extents");
-    uint64_t offset = client->order.offset, end = offset + client->order.length;
+    struct islands islands = client->host->settings.islands;
+    uint64_t offset = request->offset, end = offset + request->length;
     for (uint32_t i = 0; i < request->extent_count; i++) {
         struct extent extent = client->extents[i];
         require(client, extent.length && extent.length <= end - offset, "has an extent that is empty or too long");
         /* The model's holes all read as zeroes, so either flag is a claim that there is no data. */
         if (extent.flags) {
-            uint8_t *zeroes = allocate(extent.length);
-            check_bytes(client->host, client->view, offset, zeroes, extent.length, "an extent");
+            uint64_t start = islands_pack(islands, offset);
+            uint64_t length = islands_pack(islands, offset + extent.length) - start;
+            uint8_t *zeroes = allocate(length);
+            check_bytes(client->host, client->view, start, zeroes, length, "an extent");
             free(zeroes);
         }
         offset += extent.length;
@@ -223,15 +226,33 @@ static uint8_t *make_bytes(struct world *world, const struct order *order)
 static enum change_kind trim_kind(const struct host *host)
 {
     for (unsigned i = 0; i < host->settings.store_count; i++)
-        if (!host->settings.stores[i].zeroes_cheaply)
+        if (!host->stores[i].store.zeroes_cheaply)
             return CHANGE_UNDEFINED;
     return CHANGE_ZEROES;
+}
+
+/* An order has packed offsets, and the engine takes spread ones. A range outside the disk stays as far outside. */
+static void spread(struct client_request *client)
+{
+    struct host *host = client->host;
+    const struct order *order = &client->order;
+    struct disk_request *request = &client->request;
+    if (!is_inside(host, order)) {
+        uint64_t gap_bytes = host_spread_bytes(host) - host->size_bytes;
+        request->offset += MIN(gap_bytes, UINT64_MAX - order->offset);
+        return;
+    }
+    request->offset = MIN(islands_spread(host->settings.islands, order->offset), host_spread_bytes(host));
+    if (order->length && !is_barrier(order))
+        request->length = islands_spread_end(host->settings.islands, order->offset + order->length) - request->offset;
+    host->gap_zeroes += (order->op == DISK_ZERO || order->op == DISK_TRIM) && request->length > order->length;
 }
 
 static void prepare(struct client_request *client)
 {
     struct host *host = client->host;
     const struct order *order = &client->order;
+    spread(client);
     uint8_t *bytes = NULL;
     if (order->op == DISK_READ || order->op == DISK_WRITE) {
         bytes = make_bytes(host->world, order);
@@ -332,7 +353,7 @@ size_t client_pin(struct host *host, uint64_t offset, size_t length, uint64_t ho
         .bytes = allocate(length),
     };
     TAILQ_INSERT_TAIL(&host->pins, pin, link);
-    size_t pinned = disk_pin(host->disk, offset, length, &pin->pins), total = 0;
+    size_t pinned = disk_pin(host->disk, islands_spread(host->settings.islands, offset), length, &pin->pins), total = 0;
     world_trace(host->world, "%s pins %" PRIu64 "+%zu of %zu", host->name, offset, pinned, length);
     host->pinned_frames += pin->pins.frame_count;
     for (uint32_t i = 0; i < pin->pins.segment_count; i++) {
@@ -371,6 +392,7 @@ void client_check(struct host *host)
         return;
     /* Time for many requests to read, write and flush the whole disk, a page at a time. */
     uint64_t patience_ns = 20 * SECOND_NS + 32 * divide_up(host->size_bytes, ORACLE_PAGE_BYTES) * host_page_ns(host);
+    patience_ns += host_gaps_ns(host);
     require(oldest, host->world->now_ns <= MAX(oldest->began_ns, host_hindered_ns(host)) + patience_ns,
             "is stuck, though nothing hinders it");
 }

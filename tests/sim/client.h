@@ -11,11 +11,11 @@ enum filling { FILL_RANDOM, FILL_ZEROES, FILL_PATCHY };
 struct order {
     enum disk_op op;
     unsigned flags;
-    uint64_t offset, length;
-    enum filling fill;  /* write */
-    int *outcome;       /* optional */
-    uint8_t *copy;      /* optional: receives what was read */
-    struct event *then; /* optional: is run from inside `done`, if the request parks */
+    uint64_t offset, length; /* packed: only a zero, a trim or extents may reach into another island */
+    enum filling fill;       /* write */
+    int *outcome;            /* optional */
+    uint8_t *copy;           /* optional: receives what was read */
+    struct event *then;      /* optional: is run from inside `done`, if the request parks */
 };
 
 void client_submit(struct host *host, struct order order);

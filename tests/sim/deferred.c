@@ -196,7 +196,7 @@ void deferred_check_lag(struct host *host)
 {
     /* Where the delay is only a few round trips, add the time to read, journal and write what memory holds. */
     uint64_t pages = MIN(host->memory_bytes, 3 * host->size_bytes) / ORACLE_PAGE_BYTES;
-    uint64_t most_ns = 2 * host->settings.delay_ns + (64 + 4 * pages) * host_page_ns(host);
+    uint64_t most_ns = 2 * host->settings.delay_ns + (64 + 4 * pages) * host_page_ns(host) + host_gaps_ns(host);
     uint64_t since_ns = deferred_safe_before_ns(host), hindered_ns = host_hindered_ns(host);
     /* The longest pause between attempts on a store that has failed. */
     since_ns = MAX(since_ns, host->world->tally.store_errors ? hindered_ns + SECOND_NS : hindered_ns);

@@ -114,7 +114,7 @@ void host_check_durable(struct host *host, uint64_t offset, uint64_t length)
 static void power_on(struct host *host)
 {
     struct failure failure;
-    host->arena_fd = disk_create_arena(host->name, host->size_bytes, host->memory_bytes, &failure);
+    host->arena_fd = disk_create_arena(host->name, host_spread_bytes(host), host->memory_bytes, &failure);
     REQUIRE(host->world, host->arena_fd >= 0, "%s", failure.text);
     if (host->settings.spill)
         medium_erase(&host->stores[0].medium);
@@ -127,6 +127,18 @@ static void power_off(struct host *host)
 {
     close(host->arena_fd);
     oracle_destroy(&host->oracle);
+}
+
+static void lay_out(struct host *host)
+{
+    uint64_t member_bytes[SIM_MAX_STORES];
+    for (unsigned i = 0; i < host->settings.store_count; i++)
+        member_bytes[i] = host->stores[i].settings.size_bytes;
+    if (host->settings.store_count) {
+        layout_init(&host->layout, member_bytes, host->settings.store_count, host->settings.stripe_bytes);
+        host->size_bytes = host->layout.size_bytes;
+    }
+    world_trace(host->world, "disk %s has %" PRIu64 " bytes", host->name, host->size_bytes);
 }
 
 void host_init(struct host *host, struct world *world, struct worker *worker, const struct settings *settings,
@@ -146,16 +158,9 @@ void host_init(struct host *host, struct world *world, struct worker *worker, co
     };
     TAILQ_INIT(&host->requests);
     TAILQ_INIT(&host->pins);
-    uint64_t member_bytes[SIM_MAX_STORES];
-    for (unsigned i = 0; i < disk->store_count; i++) {
+    for (unsigned i = 0; i < disk->store_count; i++)
         model_store_init(&host->stores[i], world, &disk->stores[i], (char[]){host->name[0], (char)('0' + i), 0});
-        member_bytes[i] = disk->stores[i].size_bytes;
-    }
-    if (disk->store_count) {
-        layout_init(&host->layout, member_bytes, disk->store_count, disk->stripe_bytes);
-        host->size_bytes = host->layout.size_bytes;
-    }
-    world_trace(world, "disk %s has %" PRIu64 " bytes", host->name, host->size_bytes);
+    lay_out(host);
     if (host_has_journal(host)) {
         model_store_init(host_journal(host), world, &disk->journal, (char[]){host->name[0], 'j', 0});
         deferred_recover(host);
@@ -195,7 +200,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
     struct failure failure;
     /* disk_open sets the handle before its first arena store, so a disk that dies there can be closed. */
     REQUIRE(host->world, disk_open(&config, &host->disk, &failure) == 0, "%s", failure.text);
-    REQUIRE(host->world, disk_size(host->disk) == host->size_bytes, "disk %s has the wrong size", host->name);
+    REQUIRE(host->world, disk_size(host->disk) == host_spread_bytes(host), "disk %s has the wrong size", host->name);
     world_schedule(host->world, &host->poll, host->world->now_ns + fence_ns);
 }
 
@@ -220,8 +225,27 @@ void host_end_io(struct host *host, bool cuts_power)
         (cuts_power ? model_store_cut_power : model_store_land_orphans)(&host->stores[i]);
 }
 
+/* While the machine is down, a store is resized, or comes back behind another driver. */
+static void alter_stores(struct host *host)
+{
+    struct world *world = host->world;
+    if (!host_is_durable(host) || !random_chance(world, host->alteration_percent))
+        return;
+    struct model_store *store = &host->stores[random_below(world, host->settings.store_count)];
+    if (host->settings.store_count == 1 && !host->settings.islands.gap_bytes && random_chance(world, 50)) {
+        model_store_grow(store, random_scale(world, 64 * KIB));
+        world_trace(world, "%s grows to %" PRIu64, store->name, store->store.size_bytes);
+        return;
+    }
+    struct store_settings settings = store->settings;
+    world_trace(world, "%s comes back with", store->name);
+    settings_choose_abilities(&settings, world);
+    model_store_replace(store, &settings);
+}
+
 void host_reboot(struct host *host)
 {
+    alter_stores(host);
     if (host_has_journal(host)) {
         deferred_recover(host);
         deferred_check_image(host, host->safe_before_ns);
@@ -229,6 +253,7 @@ void host_reboot(struct host *host)
     }
     host_check_durable(host, 0, host->size_bytes);
     power_off(host);
+    lay_out(host);
     power_on(host);
 }
 
@@ -249,4 +274,10 @@ uint64_t host_page_ns(const struct host *host)
     if (host->settings.max_rate)
         page_ns = MAX(page_ns, ORACLE_PAGE_BYTES * SECOND_NS / host->settings.max_rate);
     return page_ns + host->settings.poll_lag_ns;
+}
+
+uint64_t host_gaps_ns(const struct host *host)
+{
+    /* A store is sent at most a gibibyte of zeroes at a time. */
+    return host->gap_zeroes * (host_spread_bytes(host) - host->size_bytes) / GIB * host_page_ns(host);
 }

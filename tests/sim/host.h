@@ -34,12 +34,14 @@ struct host {
 
     int commit_error;              /* what before_commit answers */
     unsigned recovery_cut_percent; /* the chance that each recovery is set to be interrupted */
+    unsigned alteration_percent;   /* the chance that a store has changed at each reboot */
 
     bool holding_writes;
     uint64_t obstructed_ns; /* when the simulator last kept it from working, other than through its stores */
     TAILQ_HEAD(, client_request) requests;
     TAILQ_HEAD(, client_pin) pins;
     unsigned request_count, pinned_frames;
+    unsigned gap_zeroes; /* how many zeroes and trims have crossed a gap */
 };
 
 void host_init(struct host *host, struct world *world, struct worker *worker, const struct settings *settings,
@@ -80,6 +82,18 @@ static inline bool host_is_durable(const struct host *host)
     return host->settings.store_count && !host->settings.spill;
 }
 
+/* The disk's size as the engine sees it. */
+static inline uint64_t host_spread_bytes(const struct host *host)
+{
+    return islands_spread_end(host->settings.islands, host->size_bytes);
+}
+
+/* How much of a range of the disk lies in the island in which it starts. */
+static inline uint64_t host_island_run(const struct host *host, uint64_t offset, uint64_t length)
+{
+    return islands_run(host->settings.islands, islands_spread(host->settings.islands, offset), length);
+}
+
 /* Checks that the stores durably hold all that was promised for this range. */
 void host_check_durable(struct host *host, uint64_t offset, uint64_t length);
 
@@ -91,3 +105,6 @@ uint64_t host_hindered_ns(const struct host *host);
 
 /* The longest that any of its stores takes over a page. */
 uint64_t host_page_ns(const struct host *host);
+
+/* The longest that its stores take over all the zeroes that have crossed the gaps of a sparse disk. */
+uint64_t host_gaps_ns(const struct host *host);

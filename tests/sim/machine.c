@@ -194,7 +194,8 @@ static bool is_clean(struct host *host)
 static void wait_until_clean(struct machine *machine, struct host *host)
 {
     uint64_t writing_ns = 8 * divide_up(host->size_bytes, ORACLE_PAGE_BYTES) * host_page_ns(host);
-    uint64_t limit_ns = machine->world->now_ns + host->settings.delay_ns + TROUBLE_GAP_NS + writing_ns;
+    uint64_t limit_ns =
+        machine->world->now_ns + host->settings.delay_ns + TROUBLE_GAP_NS + writing_ns + host_gaps_ns(host);
     while (!is_clean(host))
         REQUIRE(machine->world, machine_step(machine, limit_ns), "disk %s stays dirty on healthy stores", host->name);
     oracle_flushed(&host->oracle, oracle_view_now(&host->oracle));
@@ -205,8 +206,12 @@ static void wait_until_clean(struct machine *machine, struct host *host)
 static void compare_with_stores(struct machine *machine, struct host *host)
 {
     uint8_t *bytes = allocate(host->size_bytes);
-    int outcome = machine_perform(machine, host, (struct order){DISK_READ, .length = host->size_bytes, .copy = bytes});
-    REQUIRE(machine->world, !outcome, "the last read of disk %s failed with %d", host->name, outcome);
+    for (uint64_t at = 0, run; at < host->size_bytes; at += run) {
+        run = host_island_run(host, at, host->size_bytes - at);
+        struct order order = {DISK_READ, .offset = at, .length = run, .copy = bytes + at};
+        int outcome = machine_perform(machine, host, order);
+        REQUIRE(machine->world, !outcome, "the last read of disk %s failed with %d", host->name, outcome);
+    }
     if (host_is_durable(host)) {
         uint8_t *image = host_durable_image(host);
         struct view view = oracle_view_now(&host->oracle);

@@ -7,12 +7,13 @@ sim_library = static_library('sim',
     'medium.c',
     'model_store.c',
     'oracle.c',
+    'settings.c',
     'world.c',
   ),
   dependencies: disk)
 sim = declare_dependency(link_with: sim_library, dependencies: disk)
 
-simulator = executable('simulator', 'main.c', 'settings.c', 'workload.c', dependencies: sim)
+simulator = executable('simulator', 'main.c', 'workload.c', dependencies: sim)
 test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '250' : '80'], suite: 'sim', timeout: 300)
 test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1500' : '300'],
   suite: 'sim', timeout: 300)

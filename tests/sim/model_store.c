@@ -1,5 +1,7 @@
 #include "model_store.h"
 
+#include "cache/ranges.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -108,6 +110,38 @@ static void note_trouble(struct model_store *model, uint64_t began_ns, uint64_t 
     model->trouble_ended_ns = MAX(model->trouble_ended_ns, ended_ns);
 }
 
+/* The part of the medium that an operation reaches. */
+static struct span packed_span(const struct model_store *model, const struct store_io *io)
+{
+    return (struct span){islands_pack(model->settings.islands, io->offset),
+                         islands_pack(model->settings.islands, io->offset + io->length)};
+}
+
+static bool makes_hole(const struct model_store *model, const struct store_io *io)
+{
+    return io->op == STORE_TRIM || (io->op == STORE_ZERO && model->settings.zeroes_cheaply && !io->keep_allocated);
+}
+
+/* Returns false if a store that is nearly full has no room for the operation. */
+static bool take_room(struct model_store *model, const struct store_io *io)
+{
+    if (model->world->now_ns >= model->full_until_ns || !changes_bytes(io->op))
+        return true;
+    struct span span = packed_span(model, io);
+    uint64_t blank_pages = 0, used_pages = 0;
+    for (uint64_t page = round_down(span.start, FRAME_BYTES); page < span.end; page += FRAME_BYTES) {
+        uint64_t length = MIN(FRAME_BYTES, model->medium.size_bytes - page);
+        ++*(is_all_zero((const char *)model->medium.visible + page, length) ? &blank_pages : &used_pages);
+    }
+    if (makes_hole(model, io))
+        model->free_pages += used_pages;
+    else if (blank_pages <= model->free_pages)
+        model->free_pages -= blank_pages;
+    else
+        return false;
+    return true;
+}
+
 static int choose_error(const struct operation *operation)
 {
     struct model_store *model = operation->model;
@@ -120,39 +154,70 @@ static int choose_error(const struct operation *operation)
     if (is_hit && model->world->now_ns < model->fault.until_ns && (model->fault.ops & bit) &&
         random_chance(model->world, model->fault.percent))
         return model->fault.error;
+    if (!take_room(model, io))
+        return -ENOSPC;
     return operation->asked.op == STORE_FLUSH && operation->flush_number <= model->doomed_flush ? -EIO : 0;
+}
+
+static void read_visible(const struct model_store *model, uint64_t offset, uint8_t *bytes, uint64_t length)
+{
+    struct islands islands = model->settings.islands;
+    for (uint64_t done = 0, run; done < length; done += run) {
+        run = islands_run(islands, offset + done, length - done);
+        if (islands_is_gap(islands, offset + done))
+            memset(bytes + done, 0, run);
+        else
+            memcpy(bytes + done, model->medium.visible + islands_pack(islands, offset + done), run);
+    }
 }
 
 static void apply_read(const struct operation *operation)
 {
-    const uint8_t *bytes = operation->model->medium.visible + operation->asked.offset;
+    uint64_t offset = operation->asked.offset;
     for (int i = 0; i < operation->asked.segment_count; i++) {
         struct iovec segment = operation->asked.segments[i];
         if (operation->error)
             memset(segment.iov_base, 0xee, segment.iov_len);
         else
-            memcpy(segment.iov_base, bytes, segment.iov_len);
-        bytes += segment.iov_len;
+            read_visible(operation->model, offset, segment.iov_base, segment.iov_len);
+        offset += segment.iov_len;
     }
+}
+
+/* Moves a write's bytes together, leaving out any that fall in gaps. The caller frees the result. */
+static uint8_t *pack_bytes(const struct operation *operation)
+{
+    const struct store_io *io = &operation->asked;
+    struct islands islands = operation->model->settings.islands;
+    uint8_t *packed = allocate(io->length), *end = packed;
+    for (uint64_t done = 0, run; done < io->length; done += run) {
+        run = islands_run(islands, io->offset + done, io->length - done);
+        if (islands_is_gap(islands, io->offset + done))
+            require(operation->model, io, is_all_zero((const char *)operation->bytes + done, run),
+                    "puts data where no client wrote any");
+        else
+            end = mempcpy(end, operation->bytes + done, run);
+    }
+    return packed;
 }
 
 static void apply_change(struct operation *operation)
 {
     struct model_store *model = operation->model;
     const struct store_io *io = &operation->asked;
-    if (io->op == STORE_TRIM && model->settings.trim_effect == TRIM_KEEPS)
-        return;
-    uint64_t start = 0, end = io->length;
-    if (operation->error) {
+    struct span span = packed_span(model, io);
+    uint8_t *bytes = operation->bytes ? pack_bytes(operation) : NULL;
+    uint64_t start = 0, end = span.end - span.start;
+    if (io->op == STORE_TRIM && model->settings.trim_effect == TRIM_SCRAMBLES)
+        bytes = memset(allocate(end), 0xff, end);
+    if (end && operation->error) {
         start = round_down(random_below(model->world, end), MEDIUM_SECTOR_BYTES);
         end = round_down(random_between(model->world, start, end), MEDIUM_SECTOR_BYTES);
     }
-    uint8_t *junk = NULL;
-    if (io->op == STORE_TRIM && model->settings.trim_effect == TRIM_SCRAMBLES)
-        junk = memset(allocate(io->length), 0xff, io->length);
-    const uint8_t *bytes = operation->bytes ? operation->bytes + start : junk;
-    operation->unflushed = medium_write(&model->medium, io->offset + start, end - start, bytes);
-    free(junk);
+    if (start < end && !(io->op == STORE_TRIM && model->settings.trim_effect == TRIM_KEEPS))
+        operation->unflushed =
+            medium_write(&model->medium, span.start + start, end - start, bytes ? bytes + start : NULL);
+    free(bytes);
 }
 
 static void apply_flush(const struct operation *operation)
@@ -172,8 +237,12 @@ static void apply_flush(const struct operation *operation)
 static void apply_extent(struct operation *operation)
 {
     struct model_store *model = operation->model;
-    bool zero;
-    uint64_t length = medium_run(&model->medium, operation->asked.offset, operation->asked.length, &zero);
+    const struct store_io *io = &operation->asked;
+    struct islands islands = model->settings.islands;
+    bool zero = true;
+    uint64_t length = islands_run(islands, io->offset, io->length);
+    if (!islands_is_gap(islands, io->offset))
+        length = medium_run(&model->medium, islands_pack(islands, io->offset), length, &zero);
     operation->extent.length = random_chance(model->world, 20) ? random_between(model->world, 1, length) : length;
     operation->extent.flags = zero ? RANDOM_PICK(model->world, EXTENT_HOLE | EXTENT_ZERO, EXTENT_ZERO, 0) : 0;
 }
@@ -247,15 +316,26 @@ static void advance(struct event *event)
     }
 }
 
+/* How long the operation keeps the device from all others. */
+static uint64_t occupation_ns(struct model_store *model, const struct store_io *io)
+{
+    const struct store_limits *limits = &model->settings.limits;
+    if (model->settings.refused_ops & 1U << io->op)
+        return 0;
+    if (io->op == STORE_FLUSH || io->op == STORE_EXTENT || makes_hole(model, io))
+        return limits->request_ns;
+    uint64_t rate = io->op == STORE_ZERO ? limits->zero_bytes_per_second : model->settings.bytes_per_second;
+    uint64_t seek_ns = io->offset == model->head_offset ? 0 : limits->seek_ns;
+    model->head_offset = io->offset + io->length;
+    return MAX(limits->request_ns, seek_ns + (rate ? io->length * SECOND_NS / rate : 0));
+}
+
 static uint64_t completion_ns(struct model_store *model, const struct store_io *io)
 {
-    uint64_t transferred_ns = model->world->now_ns;
-    if (io->op == STORE_READ || io->op == STORE_WRITE) {
-        transferred_ns =
-            MAX(transferred_ns, model->busy_until_ns) + io->length * SECOND_NS / model->settings.bytes_per_second;
-        model->busy_until_ns = transferred_ns;
-    }
-    return transferred_ns + model->settings.latency_ns + random_between(model->world, 0, model->settings.jitter_ns);
+    uint64_t served_ns = model->world->now_ns, occupied_ns = occupation_ns(model, io);
+    if (occupied_ns)
+        served_ns = model->busy_until_ns = MAX(served_ns, model->busy_until_ns) + occupied_ns;
+    return served_ns + model->settings.latency_ns + random_between(model->world, 0, model->settings.jitter_ns);
 }
 
 static void submit(struct store *store, struct store_io *io)
@@ -329,11 +409,13 @@ static void land(struct operation *operation)
         struct orphan_segment segment = operation->orphan_segments[i];
         if (segment.arena_offset < 0)
             continue;
+        uint8_t *found = allocate(segment.length);
+        read_visible(model, io->offset + done_bytes, found, segment.length);
         ssize_t moved =
             io->op == STORE_WRITE
                 ? pread(operation->arena_fd, operation->bytes + done_bytes, segment.length, segment.arena_offset)
-                : pwrite(operation->arena_fd, model->medium.visible + io->offset + done_bytes, segment.length,
-                         segment.arena_offset);
+                : pwrite(operation->arena_fd, found, segment.length, segment.arena_offset);
+        free(found);
         require(model, io, moved == (ssize_t)segment.length, "cannot reach the arena");
     }
     if (changes_bytes(io->op))
@@ -368,10 +450,31 @@ void model_store_grow(struct model_store *model, uint64_t added_bytes)
     model->store.size_bytes = model->settings.size_bytes = model->medium.size_bytes;
 }
 
+void model_store_change(struct model_store *model, const struct store_settings *settings)
+{
+    model->slowest_page_ns = model_store_page_ns(model);
+    model->settings.bytes_per_second = settings->bytes_per_second;
+    model->settings.latency_ns = settings->latency_ns;
+    model->settings.jitter_ns = settings->jitter_ns;
+    model->settings.limits = settings->limits;
+    model->settings.refused_ops = settings->refused_ops;
+}
+
+void model_store_replace(struct model_store *model, const struct store_settings *settings)
+{
+    model_store_change(model, settings);
+    model->store.block_bytes = model->settings.block_bytes = settings->block_bytes;
+    model->store.max_io_bytes = model->settings.max_io_bytes = settings->max_io_bytes;
+    model->store.zeroes_cheaply = model->settings.zeroes_cheaply = settings->zeroes_cheaply;
+}
+
 uint64_t model_store_page_ns(const struct model_store *model)
 {
     const struct store_settings *settings = &model->settings;
-    return settings->latency_ns + settings->jitter_ns + 4 * KIB * SECOND_NS / settings->bytes_per_second;
+    const struct store_limits *limits = &settings->limits;
+    uint64_t rate = MIN(settings->bytes_per_second, limits->zero_bytes_per_second ?: UINT64_MAX);
+    uint64_t occupied_ns = MAX(limits->request_ns, limits->seek_ns + 4 * KIB * SECOND_NS / rate);
+    return MAX(model->slowest_page_ns, settings->latency_ns + settings->jitter_ns + occupied_ns);
 }
 
 void model_store_init(struct model_store *model, struct world *world, const struct store_settings *settings,
@@ -382,7 +485,7 @@ void model_store_init(struct model_store *model, struct world *world, const stru
         .store = {.ops = &ops,
                   .name = model->name,
                   .method = "simulated",
-                  .size_bytes = settings->size_bytes,
+                  .size_bytes = islands_spread_end(settings->islands, settings->size_bytes),
                   .block_bytes = settings->block_bytes,
                   .max_io_bytes = settings->max_io_bytes,
                   .zeroes_cheaply = settings->zeroes_cheaply},

@@ -10,27 +10,65 @@ static uint64_t choose_size(struct world *world, uint64_t least_bytes, uint64_t 
     return round_up(random_between(world, least_bytes, most_bytes), unit);
 }
 
-static void choose_store(struct store_settings *store, struct world *world, uint64_t least_bytes, uint64_t most_bytes)
+/* Most devices are limited by bandwidth alone. */
+static void choose_speed(struct store_settings *store, struct world *world)
 {
-    store->size_bytes = choose_size(world, least_bytes, MAX(least_bytes, most_bytes));
-    store->block_bytes = RANDOM_PICK(world, 512, 512, 4096);
-    store->max_io_bytes = RANDOM_PICK(world, 4 * KIB, 12 * KIB, 64 * KIB, MIB, 32 * MIB);
     store->bytes_per_second = RANDOM_PICK(world, 10 * MIB, 100 * MIB, 2 * GIB);
     store->latency_ns = RANDOM_PICK(world, 20, 200, 2000, 8000) * MICROSECOND_NS;
     store->jitter_ns = store->latency_ns * RANDOM_PICK(world, 0, 1, 4);
-    store->zeroes_cheaply = random_chance(world, 60);
-    store->trim_effect = RANDOM_PICK(world, TRIM_ZEROES, TRIM_KEEPS, TRIM_SCRAMBLES);
-    if (!store->zeroes_cheaply && random_chance(world, 50))
+    store->limits.request_ns = RANDOM_PICK(world, 0, 0, 0, 0, 300, 4000) * MICROSECOND_NS;
+    store->limits.seek_ns = RANDOM_PICK(world, 0, 0, 0, 0, 1, 8) * MILLISECOND_NS;
+    store->limits.zero_bytes_per_second = RANDOM_PICK(world, 0, 0, 2 * MIB, store->bytes_per_second);
+}
+
+void settings_choose_abilities(struct store_settings *store, struct world *world)
+{
+    store->block_bytes = RANDOM_PICK(world, 512, 512, 4096);
+    store->max_io_bytes = RANDOM_PICK(world, 4 * KIB, 12 * KIB, 64 * KIB, MIB, 32 * MIB);
+    choose_speed(store, world);
+    /* Nobody could wait for terabytes of zeroes to be written. */
+    bool must_make_holes = store->islands.gap_bytes;
+    store->zeroes_cheaply = must_make_holes || random_chance(world, 60);
+    store->refused_ops = 0;
+    if (!must_make_holes && random_chance(world, store->zeroes_cheaply ? 5 : 50))
         store->refused_ops |= 1U << STORE_ZERO;
     if (random_chance(world, 25))
         store->refused_ops |= 1U << STORE_TRIM;
     if (random_chance(world, 25))
         store->refused_ops |= 1U << STORE_EXTENT;
+    world_trace(world, "  block %u, max I/O %u, cheap zeroes %d, refuses %#x", store->block_bytes, store->max_io_bytes,
+                store->zeroes_cheaply, store->refused_ops);
     world_trace(world,
-                "  store of %" PRIu64 " bytes, block %u, max I/O %u, latency %" PRIu64
-                " ns, cheap zeroes %d, trim effect %d, refuses %#x",
-                store->size_bytes, store->block_bytes, store->max_io_bytes, store->latency_ns, store->zeroes_cheaply,
-                store->trim_effect, store->refused_ops);
+                "  %" PRIu64 " bytes/s, zeroes %" PRIu64 " bytes/s; latency %" PRIu64 ", request %" PRIu64
+                ", seek %" PRIu64 " ns",
+                store->bytes_per_second, store->limits.zero_bytes_per_second, store->latency_ns,
+                store->limits.request_ns, store->limits.seek_ns);
+}
+
+static void choose_store(struct store_settings *store, struct world *world, uint64_t least_bytes, uint64_t most_bytes)
+{
+    store->size_bytes = choose_size(world, least_bytes, MAX(least_bytes, most_bytes));
+    store->trim_effect = RANDOM_PICK(world, TRIM_ZEROES, TRIM_KEEPS, TRIM_SCRAMBLES);
+    world_trace(world, " store of %" PRIu64 " bytes, trim effect %d", store->size_bytes, store->trim_effect);
+    settings_choose_abilities(store, world);
+}
+
+/* Spreads the disk over a terabyte or two. Its members are alike, so each has its share of every island and gap. */
+static void choose_islands(struct disk_settings *disk, struct world *world, uint64_t most_bytes)
+{
+    unsigned members = MAX(disk->store_count, 1);
+    uint64_t row_bytes = members * MAX(disk->stripe_bytes, 4 * KIB), count = random_between(world, 2, 4);
+    disk->islands.island_bytes = round_up(random_between(world, 1, most_bytes / count), row_bytes);
+    disk->islands.gap_bytes = round_up(random_between(world, 1024 * GIB, 2048 * GIB) / (count - 1), row_bytes);
+    disk->size_bytes = count * disk->islands.island_bytes;
+    world_trace(world, "  islands of %" PRIu64 " bytes, gaps of %" PRIu64, disk->islands.island_bytes,
+                disk->islands.gap_bytes);
+    for (unsigned i = 0; i < disk->store_count; i++) {
+        disk->stores[i].islands =
+            (struct islands){disk->islands.island_bytes / members, disk->islands.gap_bytes / members};
+        choose_store(&disk->stores[i], world, 1, 1);
+        disk->stores[i].size_bytes = disk->size_bytes / members;
+    }
 }
 
 static void choose_journal(struct store_settings *journal, struct world *world, uint64_t most_bytes)
@@ -54,7 +92,7 @@ static void choose_disk(struct disk_settings *disk, struct world *world, bool de
     disk->delay_ns =
         (deferred ? RANDOM_PICK(world, 0, 1, 10, 50, 5000) : RANDOM_PICK(world, 0, 1, 50, 5000, 5000, 600000)) *
         MILLISECOND_NS;
-    disk->store_timeout_ns = RANDOM_PICK(world, 2, 10, 30) * SECOND_NS;
+    disk->store_timeout_ns = RANDOM_PICK(world, 4, 10, 30) * SECOND_NS;
     disk->poll_lag_ns = RANDOM_PICK(world, 0, 50, 2000) * MICROSECOND_NS;
     disk->max_rate = RANDOM_PICK(world, 0, 0, 0, 0, MIB, 20 * MIB);
     disk->pageout = random_chance(world, 40) ? PAGEOUT_S3_FIFO : random_below(world, PAGEOUT_POLICIES);
@@ -67,7 +105,9 @@ static void choose_disk(struct disk_settings *disk, struct world *world, bool de
                 "disk of %u stores, stripe %" PRIu64 ", durability %d, delay %" PRIu64 " ns, timeout %" PRIu64 " ns",
                 disk->store_count, disk->stripe_bytes, disk->durability, disk->delay_ns, disk->store_timeout_ns);
     world_trace(world, "  spill %d, max rate %" PRIu64, disk->spill, disk->max_rate);
-    for (unsigned i = 0; i < disk->store_count; i++)
+    if (random_chance(world, deferred ? 3 : 8))
+        choose_islands(disk, world, most_bytes);
+    for (unsigned i = 0; i < disk->store_count && !disk->islands.gap_bytes; i++)
         choose_store(&disk->stores[i], world, MAX(disk->stripe_bytes, 1), most_bytes / disk->store_count);
     if (disk->store_count && disk->durability == DURABILITY_DEFERRED)
         choose_journal(&disk->journal, world, most_bytes);

@@ -7,7 +7,8 @@
 enum { SIM_MAX_DISKS = 2, SIM_MAX_STORES = 3 };
 
 struct disk_settings {
-    uint64_t size_bytes; /* a memory disk's; stores decide that of any other */
+    uint64_t size_bytes;    /* a memory disk's; stores decide that of any other */
+    struct islands islands; /* with these, every size and offset in the simulator is a packed one */
     unsigned store_count;
     struct store_settings stores[SIM_MAX_STORES];
     struct store_settings journal; /* for deferred durability */
@@ -28,3 +29,6 @@ struct settings {
 
 /* `deferred` asks for one small disk with a journal, and a brief run. */
 void settings_choose(struct settings *settings, struct world *world, bool deferred);
+
+/* Chooses a store's speeds, its limits and the operations that it refuses. */
+void settings_choose_abilities(struct store_settings *store, struct world *world);

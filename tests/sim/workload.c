@@ -11,6 +11,8 @@ enum action {
     ACTION_HOLD,
     ACTION_FAIL_STORE,
     ACTION_HANG_STORE,
+    ACTION_FILL_STORE,
+    ACTION_CHANGE_STORE,
     ACTION_DOOM_WORKER,
     ACTION_KILL_WORKER,
     ACTION_CUT_POWER,
@@ -22,10 +24,14 @@ static const unsigned usual_weights[ACTION_COUNT] = {
     [DISK_READ] = 200,         [DISK_WRITE] = 400,       [DISK_ZERO] = 50,        [DISK_TRIM] = 40,
     [DISK_FLUSH] = 30,         [DISK_SYNC] = 8,          [DISK_PREFETCH] = 15,    [DISK_EXTENTS] = 40,
     [ACTION_PIN] = 50,         [ACTION_HOLD] = 3,        [ACTION_FAIL_STORE] = 6, [ACTION_HANG_STORE] = 2,
-    [ACTION_DOOM_WORKER] = 15, [ACTION_KILL_WORKER] = 3, [ACTION_CUT_POWER] = 2,
+    [ACTION_DOOM_WORKER] = 15, [ACTION_KILL_WORKER] = 3, [ACTION_CUT_POWER] = 2,  [ACTION_FILL_STORE] = 2,
+    [ACTION_CHANGE_STORE] = 2,
 };
 
 enum { STREAM_COUNT = 3, MAX_PINNED_FRAMES = 24, AIM_ACTIONS = 8 };
+
+/* A zero across a gap is a thousand store operations, so a run has few. */
+enum { MAX_GAP_ZEROES = 3 };
 
 struct workload {
     struct machine *machine;
@@ -71,11 +77,22 @@ static void choose_range(struct workload *workload, const struct host *host, str
     order->length = MIN(length, size_bytes - offset);
 }
 
+static bool may_cross_gaps(const struct host *host, const struct order *order)
+{
+    if (order->op == DISK_ZERO || order->op == DISK_TRIM)
+        return !(order->flags & DISK_NO_HOLE) && host->gap_zeroes < MAX_GAP_ZEROES;
+    return order->op == DISK_EXTENTS && host->settings.store_count < 2;
+}
+
 static void submit(struct workload *workload, struct host *host, enum disk_op op)
 {
     struct world *world = workload->world;
     struct order order = {.op = op};
     choose_range(workload, host, &order);
+    if (op == DISK_ZERO && random_chance(world, 30))
+        order.flags |= DISK_NO_HOLE;
+    if (!may_cross_gaps(host, &order))
+        order.length = host_island_run(host, order.offset, order.length);
     if (random_chance(world, 1))
         order.offset = RANDOM_PICK(world, host->size_bytes - order.length + 1, UINT64_MAX - order.length + 1);
     else if (op != DISK_EXTENTS && random_chance(world, 1))
@@ -84,8 +101,6 @@ static void submit(struct workload *workload, struct host *host, enum disk_op op
         order.fill = random_chance(world, 80) ? FILL_RANDOM : RANDOM_PICK(world, FILL_ZEROES, FILL_PATCHY);
     if ((op == DISK_WRITE || op == DISK_ZERO || op == DISK_TRIM) && random_chance(world, workload->fua_percent))
         order.flags |= DISK_FUA;
-    if (op == DISK_ZERO && random_chance(world, 30))
-        order.flags |= DISK_NO_HOLE;
     if ((op == DISK_READ || op == DISK_WRITE) && world->tally.requests % 4 == 0)
         order.flags |= DISK_BULK;
     if (random_chance(world, 10))
@@ -99,18 +114,24 @@ static void pin(struct workload *workload, struct host *host)
     choose_range(workload, host, &range);
     uint64_t hold_ns = random_between(workload->world, 0, 20 * workload->think_ns);
     if (host->pinned_frames < MAX_PINNED_FRAMES)
-        client_pin(host, range.offset, MIN(range.length, 64 * KIB), hold_ns);
+        client_pin(host, range.offset, host_island_run(host, range.offset, MIN(range.length, 64 * KIB)), hold_ns);
 }
 
-static void trouble_store(struct world *world, struct host *host, bool hang)
+static void trouble_store(struct world *world, struct host *host, enum action action)
 {
     if (!host->settings.store_count)
         return;
     struct model_store *store = &host->stores[random_below(world, host_model_count(host))];
     uint64_t most_ns = random_chance(world, 20) ? 2 * host->settings.store_timeout_ns : 30 * host_page_ns(host);
     uint64_t until_ns = world->now_ns + random_between(world, 0, most_ns);
-    world_trace(world, "%s %s until %.6f", store->name, hang ? "hangs" : "fails", (double)until_ns / SECOND_NS);
-    if (hang) {
+    const char *what = action == ACTION_HANG_STORE ? "hangs" : action == ACTION_FILL_STORE ? "is full" : "fails";
+    world_trace(world, "%s %s until %.6f", store->name, what, (double)until_ns / SECOND_NS);
+    if (action == ACTION_FILL_STORE) {
+        store->full_until_ns = until_ns;
+        store->free_pages = random_below(world, 8);
+        return;
+    }
+    if (action == ACTION_HANG_STORE) {
         store->hung_until_ns = MAX(store->hung_until_ns, until_ns);
         return;
     }
@@ -118,6 +139,19 @@ static void trouble_store(struct world *world, struct host *host, bool hang)
     store->fault.ops = random_chance(world, 40) ? EVERY_STORE_OP : random_between(world, 1, EVERY_STORE_OP);
     store->fault.percent = RANDOM_PICK(world, 10, 50, 100, 100);
     store->fault.error = -(int)RANDOM_PICK(world, EIO, ENOSPC, ENOTCONN);
+}
+
+/* A store in use slows down or speeds up, and begins or ceases to refuse zeroes, trims and extents. */
+static void change_store(struct world *world, struct host *host)
+{
+    if (!host->settings.store_count)
+        return;
+    struct model_store *store = &host->stores[random_below(world, host_model_count(host))];
+    struct store_settings settings = store->settings;
+    world_trace(world, "%s takes on the speeds and refusals of", store->name);
+    settings_choose_abilities(&settings, world);
+    model_store_change(store, &settings);
+    host->obstructed_ns = world->now_ns;
 }
 
 static void let_writes_go(struct event *event)
@@ -149,7 +183,11 @@ static void act(struct workload *workload, struct host *host, unsigned action)
         break;
     case ACTION_FAIL_STORE:
     case ACTION_HANG_STORE:
-        trouble_store(world, host, action == ACTION_HANG_STORE);
+    case ACTION_FILL_STORE:
+        trouble_store(world, host, action);
+        break;
+    case ACTION_CHANGE_STORE:
+        change_store(world, host);
         break;
     case ACTION_DOOM_WORKER:
         if (!workload->machine->worker.stores_to_live)
@@ -267,8 +305,10 @@ static void choose_mixture(struct workload *workload)
     machine->rebuild_death_percent = RANDOM_PICK(world, 0, 50);
     machine->check_percent = RANDOM_PICK(world, 2, 2, 10, 30);
     workload->long_bytes = 64 * KIB;
-    for (unsigned i = 0; i < machine->settings.disk_count; i++)
+    for (unsigned i = 0; i < machine->settings.disk_count; i++) {
         machine->hosts[i].recovery_cut_percent = RANDOM_PICK(world, 0, 50, 75);
+        machine->hosts[i].alteration_percent = RANDOM_PICK(world, 0, 0, 50);
+    }
     if (machine->settings.is_brief)
         make_brief(workload);
     for (unsigned action = 0; action < ACTION_COUNT; action++)
@@ -286,6 +326,7 @@ static void end_faults(struct workload *workload)
         for (unsigned member = 0; member < host_model_count(&machine->hosts[i]); member++) {
             const struct model_store *store = &machine->hosts[i].stores[member];
             healthy_ns = MAX(healthy_ns, MAX(store->fault.until_ns, store->hung_until_ns));
+            healthy_ns = MAX(healthy_ns, store->full_until_ns);
         }
     }
     if (workload->let_writes_go.armed)
@@ -299,6 +340,7 @@ static void race_flush(struct workload *workload, struct host *host)
 {
     int outcome;
     uint64_t most_writes = 200 + 8 * divide_up(host->size_bytes, ORACLE_PAGE_BYTES);
+    most_writes += 2 * host_gaps_ns(host) / host_page_ns(host);
     for (unsigned i = 0; i < 8; i++)
         submit(workload, host, DISK_WRITE);
     client_submit(host, (struct order){host_has_journal(host) ? DISK_SYNC : DISK_FLUSH, .outcome = &outcome});
