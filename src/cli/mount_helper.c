@@ -7,7 +7,6 @@
 #include "cli/mount_options.h"
 #include "cli/report.h"
 #include "device/mounting.h"
-#include "engine/config.h"
 #include "store/source.h"
 
 #include <errno.h>
@@ -139,7 +138,8 @@ static int carry_out(struct attach_request *request, const struct helper_call *c
     if (error)
         return error;
     if (mounted) {
-        error = request->settings.config_path ? config_read(&request->settings, failure) : 0;
+        request->settings.is_rehearsal = true;
+        error = settings_finish(&request->settings, failure);
         return error ? error : expect_done(request, found.record.name.text, failure);
     }
     if (is_excused(request, call)) {
