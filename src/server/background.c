@@ -2,8 +2,11 @@
 
 #include "base/log.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <libmount.h>
+#include <stdlib.h>
 #include <string.h>
 #include <syslog.h>
 #include <systemd/sd-daemon.h>
@@ -39,7 +42,87 @@ static void silence(int fd)
     close(nothing);
 }
 
-int background_fork(int *report_fd, struct failure *failure)
+void background_close_descriptors(descriptor_test *is_kept, const void *context)
+{
+    DIR *folder = opendir("/proc/self/fd");
+    if (!folder)
+        return;
+    for (struct dirent *entry; (entry = readdir(folder));) { /* NOLINT(concurrency-mt-unsafe): the stream is private */
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        if (fd > STDERR_FILENO && fd != dirfd(folder) && !is_kept(fd, context))
+            close(fd);
+    }
+    closedir(folder);
+}
+
+/* Whether a path or a URI goes through /dev/fd/FD or /proc/self/fd/FD. */
+static bool names_descriptor(const char *text, int fd)
+{
+    static const char marker[] = "/fd/";
+    for (const char *at = text; at && (at = strstr(at, marker)); at++)
+        if (strtol(at + strlen(marker), NULL, 10) == fd)
+            return true;
+    return false;
+}
+
+/* The file of --config is not among these, as it has been read by now. */
+static bool settings_name_descriptor(const struct settings *settings, int fd)
+{
+    bool is_named = names_descriptor(settings->socket_path, fd) || names_descriptor(settings->tls_psk_path, fd) ||
+                    names_descriptor(settings->tls_certificates_path, fd);
+    for (unsigned i = 0; i < settings->disk_count; i++) {
+        const struct disk_settings *disk = &settings->disks[i];
+        is_named |= names_descriptor(disk->journal, fd) || names_descriptor(disk->spill_path, fd) ||
+                    names_descriptor(disk->vhost_user_path, fd);
+        for (unsigned store = 0; store < disk->store_count; store++)
+            is_named |= names_descriptor(disk->stores[store], fd);
+    }
+    return is_named;
+}
+
+/*
+ * Weir opens its own descriptors with O_CLOEXEC, and one that came through exec cannot have that flag. The sockets of
+ * LISTEN_FDS are not kept: LISTEN_PID names the command, so the server would never accept on them.
+ */
+static bool is_servers(int fd, const void *settings)
+{
+    return (fcntl(fd, F_GETFD) & FD_CLOEXEC) || settings_name_descriptor(settings, fd);
+}
+
+/*
+ * autofs makes every process that touches its mount point wait for the mount, or for the unmount, except those of the
+ * automounter's process group. Returns whether this process is in that group, for this folder or one above it.
+ */
+static bool is_in_automounters_group(const char *directory)
+{
+    char option[32];
+    (void)snprintf(option, sizeof option, "pgrp=%d", getpgrp());
+    struct libmnt_table *table = mnt_new_table_from_file("/proc/self/mountinfo");
+    struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_FORWARD);
+    struct libmnt_fs *mount;
+    bool found = false;
+    while (table && iterator && !found && mnt_table_next_fs(table, iterator, &mount) == 0) {
+        const char *target = mnt_fs_get_target(mount);
+        size_t length = strlen(target);
+        found = mnt_fs_match_fstype(mount, "autofs") && mnt_fs_match_options(mount, option) &&
+                strncmp(directory, target, length) == 0 && (!directory[length] || directory[length] == '/');
+    }
+    mnt_free_iter(iterator);
+    mnt_unref_table(table);
+    return found;
+}
+
+static void leave_command(const struct settings *settings)
+{
+    background_close_descriptors(is_servers, settings);
+    const char *directory = settings->device ? settings->device->directory : NULL;
+    if (!directory || !is_in_automounters_group(directory))
+        setsid();
+    silence(STDIN_FILENO);
+    silence(STDOUT_FILENO);
+}
+
+int background_fork(const struct settings *settings, int *report_fd, struct failure *failure)
 {
     int ends[2];
     *report_fd = -1;
@@ -50,9 +133,7 @@ int background_fork(int *report_fd, struct failure *failure)
     if (pid == 0) {
         close(ends[0]);
         *report_fd = ends[1];
-        setsid();
-        silence(STDIN_FILENO);
-        silence(STDOUT_FILENO);
+        leave_command(settings);
         return 0;
     }
     int code = errno;
@@ -63,19 +144,29 @@ int background_fork(int *report_fd, struct failure *failure)
     return fail(failure, code, "cannot start a process: %s", strerror(code));
 }
 
+static bool log_to(int fd)
+{
+    if (fd < 0)
+        return false;
+    dup2(fd, STDERR_FILENO);
+    close(fd);
+    return true;
+}
+
+bool background_log_to_journal(void)
+{
+    silence(STDIN_FILENO);
+    silence(STDOUT_FILENO);
+    silence(STDERR_FILENO); /* in case no log opens */
+    return sd_booted() > 0 && log_to(sd_journal_stream_fd("weir", LOG_WARNING, false));
+}
+
 struct run_path background_open_log(const struct holdings *holdings)
 {
-    silence(STDERR_FILENO); /* in case no log opens */
-    struct run_path path = {""};
-    int fd = sd_booted() > 0 ? sd_journal_stream_fd("weir", LOG_WARNING, false) : -1;
-    if (fd < 0) {
-        path = run_folder_path(&holdings->folder, holdings->disks[0].claim.name.text, ".log");
-        fd = open(path.text, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_CLOEXEC, 0600);
-    }
-    if (fd >= 0) {
-        dup2(fd, STDERR_FILENO);
-        close(fd);
-    }
+    if (background_log_to_journal())
+        return (struct run_path){""};
+    struct run_path path = run_folder_path(&holdings->folder, holdings->disks[0].claim.name.text, ".log");
+    (void)log_to(open(path.text, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_CLOEXEC, 0600));
     return path;
 }
 

@@ -6,6 +6,7 @@
 #include "engine/spill.h"
 #include "server/background.h"
 #include "server/keeper.h"
+#include "server/scopes.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -92,6 +93,7 @@ static int serve(const struct settings *settings, int *report_fd, struct failure
         struct deposits deposits;
         struct keeper_config config = {&holdings, &ways, &deposits, signal_fd, *report_fd};
         report_on_backings(&holdings);
+        scopes_enter(&holdings, *report_fd >= 0);
         struct run_path log = {""};
         if (*report_fd >= 0) {
             log = background_open_log(&holdings);
@@ -114,7 +116,7 @@ int server_run(const struct settings *settings, struct failure *failure)
 int server_start_in_background(const struct settings *settings, struct failure *failure)
 {
     int report_fd;
-    int error = background_fork(&report_fd, failure);
+    int error = background_fork(settings, &report_fd, failure);
     if (report_fd < 0)
         return error;
     struct verdict verdict = {0};

@@ -1,0 +1,206 @@
+#include "server/guard.h"
+
+#include "base/log.h"
+#include "device/mount_sweep.h"
+#include "server/background.h"
+#include "server/manager.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <jansson.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/pidfd.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+/* For an instant between two jobs none is running, so one quiet look at systemd's jobs proves nothing. */
+enum { POLL_MS = 100, QUIET_POLLS = 3 };
+
+/* A request that a dying worker took is sent again. The bound is for one that kills workers. */
+enum { MAX_ATTEMPTS = 10 };
+
+/* A server that has drained needs only a moment to close its stores, whose mounts are the next to go. */
+enum { EXIT_PATIENCE_MS = 10000 };
+
+struct guard {
+    const struct guard_config *config;
+    struct run_folder folder; /* an absolute path */
+    int server_fd;            /* a pipe that hangs up when the server's last process ends */
+    int keeper_fd;            /* a pidfd */
+};
+
+static bool becomes_readable(int fd, int patience_ms)
+{
+    struct pollfd watch = {.fd = fd, .events = POLLIN};
+    return TEMP_FAILURE_RETRY(poll(&watch, 1, patience_ms)) > 0;
+}
+
+static bool server_ends_within(const struct guard *guard, int patience_ms)
+{
+    return becomes_readable(guard->server_fd, patience_ms);
+}
+
+/* Returns false if the server ends first. */
+static bool await_sigterm(const struct guard *guard)
+{
+    sigset_t wanted;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, SIGTERM);
+    struct pollfd watches[] = {
+        {.fd = guard->server_fd, .events = POLLIN},
+        {.fd = signalfd(-1, &wanted, SFD_CLOEXEC), .events = POLLIN},
+    };
+    (void)TEMP_FAILURE_RETRY(poll(watches, 2, -1));
+    return !watches[0].revents;
+}
+
+static void ask_keeper_to_stop(const struct guard *guard)
+{
+    (void)pidfd_send_signal(guard->keeper_fd, SIGTERM, NULL, 0);
+}
+
+/*
+ * Returns true once a shutdown is waiting for nothing but guards, or false if the server ends first. Until then a
+ * service that is stopping may yet write to the disk, even one that has nothing open on it now.
+ */
+static bool await_turn(const struct guard *guard)
+{
+    sd_bus *bus = NULL;
+    bool has_passed_signal_on = false;
+    for (unsigned quiet_polls = 0; quiet_polls < QUIET_POLLS;) {
+        int shutting_down = bus || manager_connect(&bus) == 0 ? manager_is_shutting_down(bus) : -ENOTCONN;
+        int job_count = shutting_down > 0 ? manager_count_running_jobs(bus, GUARD_UNITS) : shutting_down;
+        if (job_count < 0)
+            bus = sd_bus_close_unref(bus);
+        if (shutting_down == 0 && !has_passed_signal_on) {
+            ask_keeper_to_stop(guard);
+            has_passed_signal_on = true;
+        }
+
+        /* A manager that does not answer counts as quiet, since the data must be written in any case. */
+        quiet_polls = shutting_down != 0 && job_count <= 0 ? quiet_polls + 1 : 0;
+        if (server_ends_within(guard, POLL_MS))
+            break;
+    }
+    sd_bus_close_unref(bus);
+    return !server_ends_within(guard, 0);
+}
+
+/* Returns the reply, however long it takes, or NULL if the disk cannot be reached. */
+static json_t *ask(const struct guard *guard, const char *name, const char *command)
+{
+    json_t *reply = NULL;
+    for (int attempt = 0; attempt < MAX_ATTEMPTS && !reply; attempt++) {
+        int fd = listener_connect_unix(run_folder_path(&guard->folder, name, CONTROL_SUFFIX).text, 0);
+        if (fd < 0)
+            return NULL;
+        if (dprintf(fd, "{\"command\":\"%s\"}\n", command) > 0)
+            reply = json_loadfd(fd, JSON_DISABLE_EOF_CHECK, NULL);
+        close(fd);
+    }
+    return reply;
+}
+
+/* Logs a refusal, and returns false for it. */
+static bool order(const struct guard *guard, const char *name, const char *command)
+{
+    json_t *reply = ask(guard, name, command);
+    const char *refusal = json_string_value(json_object_get(reply, "error"));
+    bool is_done = !refusal;
+    if (refusal)
+        log_line("at shutdown, the %s of \"%s\" failed: %s", command, name, refusal);
+    json_decref(reply);
+    return is_done;
+}
+
+/* systemd takes a mount of the device for a local one, and would unmount it only after the network has gone. */
+static void unmount_device(const struct guard *guard, const char *name)
+{
+    json_t *status = ask(guard, name, "status");
+    const char *device = json_string_value(json_object_get(status, "device"));
+    if (device)
+        mount_sweep(device);
+    json_decref(status);
+}
+
+/* Returns false if the disk is known to be still running. */
+static bool secure_disk(const struct guard *guard, const char *name)
+{
+    if (!guard->config->only_syncs) {
+        unmount_device(guard, name);
+        if (order(guard, name, "stop"))
+            return true;
+    }
+    sync(); /* this reaches file systems on partitions, on volumes and in other namespaces too */
+    if (order(guard, name, "sync"))
+        log_line("\"%s\" is still running; what was written to it so far is durable, and the shutdown goes on", name);
+    return false;
+}
+
+static void secure_disks(const struct guard *guard)
+{
+    const struct holdings *holdings = guard->config->holdings;
+    bool any_refused = false;
+    for (unsigned i = 0; i < holdings->disk_count; i++)
+        any_refused |= !secure_disk(guard, holdings->disks[i].claim.name.text);
+    if (guard->config->only_syncs)
+        return;
+
+    /* A disk that is still in use now stops as soon as the rest of the shutdown has freed it. */
+    ask_keeper_to_stop(guard);
+    if (any_refused)
+        return;
+
+    /* A disk that gave no answer may only have lost its socket. Nothing but the keeper's end shows that all is written.
+     */
+    (void)becomes_readable(guard->keeper_fd, -1);
+    (void)server_ends_within(guard, EXIT_PATIENCE_MS);
+}
+
+static bool is_guards(int fd, const void *context)
+{
+    const struct guard *guard = context;
+    return fd == guard->server_fd || fd == guard->keeper_fd;
+}
+
+/* It lets go of the server's locks and of its caller's terminal, pipes and folder. */
+static _Noreturn void run_guard(const struct guard *guard)
+{
+    if (guard->config->leaves_session)
+        setsid();
+    background_close_descriptors(is_guards, guard);
+    background_log_to_journal();
+    (void)!chdir("/");
+    if (await_sigterm(guard) && await_turn(guard))
+        secure_disks(guard);
+    _exit(EXIT_SUCCESS);
+}
+
+int guard_fork(const struct guard_config *config, pid_t *pid, struct failure *failure)
+{
+    struct guard guard = {.config = config, .folder = config->holdings->folder};
+    char folder[PATH_MAX];
+    if (realpath(guard.folder.path, folder) && strlen(folder) < sizeof guard.folder.path)
+        memcpy(guard.folder.path, folder, strlen(folder) + 1);
+
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return fail(failure, errno, "cannot make a pipe: %s", strerror(errno));
+    guard.server_fd = ends[0];
+    guard.keeper_fd = pidfd_open(getpid(), 0);
+
+    /* The guard inherits the keeper's blocked signals, SIGTERM among them. */
+    *pid = guard.keeper_fd < 0 ? -1 : fork();
+    if (*pid == 0)
+        run_guard(&guard);
+    int error = *pid < 0 ? fail(failure, errno, "cannot start a process: %s", strerror(errno)) : 0;
+    close(ends[0]);
+    if (guard.keeper_fd >= 0)
+        close(guard.keeper_fd);
+    if (error)
+        close(ends[1]); /* otherwise it stays open for the life of the server */
+    return error;
+}
