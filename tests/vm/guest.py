@@ -1,13 +1,16 @@
-"""Runs a script in a QEMU guest on Debian's 6.12 kernel, under software emulation.
+"""Runs a script in a QEMU guest on Debian's 6.12 kernel, with KVM where that works and emulated elsewhere.
 
 The guest has no disk of its own. It sees the host's /usr and this checkout read-only, at the same paths, and $WEIR is
 the binary under test. The script runs under `bash -eux -o pipefail`, in a folder that the host can read and write.
 """
 
+import contextlib
+import functools
 import re
 import shlex
 import shutil
 import stat
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,10 +20,26 @@ HERE = Path(__file__).resolve().parent
 KERNEL = ROOT / "build/vm-kernel"
 CPUS, MEMORY = 2, "768M"
 PATIENCE_SECONDS = 300.0
+KVM_PATIENCE_SECONDS = 4.0
+QEMU = ["qemu-system-x86_64", "-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
+KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"
 
 
 def fetch_kernel() -> None:
     run(HERE / "fetch-kernel", KERNEL, timeout=None)
+
+
+@functools.cache
+def accelerator() -> list[str]:
+    """Inside another virtual machine /dev/kvm may open and yet run no kernel, so one is booted up to its panic."""
+    kvm = ["-accel", "kvm", "-cpu", "host"]
+    trial = [*QEMU, *kvm, "-m", MEMORY, "-kernel", KERNEL / "vmlinuz", "-append", KERNEL_OPTIONS]
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        console = run(*trial, status=None, stdin=subprocess.DEVNULL, timeout=KVM_PATIENCE_SECONDS).stdout
+        if "Unable to mount root fs" in console:
+            return kvm
+    # The emulator stalls on the string instructions with which the kernel would clear large pages.
+    return ["-accel", "tcg", "-cpu", "max,erms=off,fsrm=off"]
 
 
 def quote_option(value: Path) -> str:
@@ -51,20 +70,31 @@ def make_initramfs(tree: Path, script: str, shares: str) -> Path:
 
 
 class Guest:
-    """A booting guest. Each socket of `disks` is a vhost-user-blk device: /dev/vda, /dev/vdb and so on."""
+    """A booting guest. Each socket of `disks` is a vhost-user-blk device: /dev/vda, /dev/vdb and so on.
 
-    def __init__(self, rig: Rig, script: str, disks: Sequence[Path] = ()) -> None:
+    `options` go to QEMU, and `shared` are more folders to read. With `becomes_init` the script is process 1.
+    """
+
+    def __init__(
+        self,
+        rig: Rig,
+        script: str,
+        disks: Sequence[Path] = (),
+        *,
+        options: Sequence[str] = (),
+        shared: Sequence[Path] = (),
+        becomes_init: bool = False,
+    ) -> None:
         self.folder = rig.folder / f"guest{len(rig.processes)}"  # the script's working folder
         self.folder.mkdir()
-        command: list[Word] = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", CPUS, "-m", MEMORY]
-        command += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
+        command: list[Word] = [*QEMU, *accelerator(), "-smp", CPUS, "-m", MEMORY, *options]
         command += ["-object", f"memory-backend-memfd,id=ram,size={MEMORY},share=on"]
         command += ["-machine", "q35,memory-backend=ram"]
         for number, socket in enumerate(disks):
             command += ["-chardev", f"socket,id=disk{number},path={quote_option(socket)},reconnect=1"]
             command += ["-device", f"vhost-user-blk-pci,chardev=disk{number}"]
 
-        read_only = [Path("/usr"), ROOT] + ([] if WEIR.is_relative_to(ROOT) else [WEIR.parent])
+        read_only = [Path("/usr"), ROOT, *shared] + ([] if WEIR.is_relative_to(ROOT) else [WEIR.parent])
         shares = ""
         for number, folder in enumerate([*read_only, self.folder]):
             options = f"local,path={quote_option(folder)},mount_tag=share{number},security_model=none,multidevs=remap"
@@ -74,7 +104,7 @@ class Guest:
         prologue = f"export WEIR={shlex.quote(str(WEIR))}\ncd {shlex.quote(str(self.folder))}\n"
         initramfs = make_initramfs(self.folder.with_name(f"{self.folder.name}-root"), prologue + script, shares)
         command += ["-kernel", KERNEL / "vmlinuz", "-initrd", initramfs]
-        command += ["-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"]
+        command += ["-append", KERNEL_OPTIONS + (" becomes_init=1" if becomes_init else "")]
         self.qemu: Process = rig.spawn(*command)
 
     @property

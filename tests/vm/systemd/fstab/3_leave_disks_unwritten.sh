@@ -1,0 +1,26 @@
+# shellcheck shell=bash
+# Leaves the payload in the memory of each disk, and gives each unmount less time than its drain takes.
+for unit in mnt-{file,remote,auto}.mount; do
+    mkdir "/run/systemd/system/$unit.d"
+    printf '[Mount]\nTimeoutSec=2s\n' >"/run/systemd/system/$unit.d/short.conf"
+done
+systemctl daemon-reload
+mountpoint /mnt/file
+mountpoint /mnt/remote
+
+leave_unwritten /mnt/auto
+writes_when_stopped /mnt/file/payload 1 --property=RequiresMountsFor=/mnt/file
+
+# Nothing orders this service against the mount, so systemd's own unmount finds the mount busy.
+cat >/run/late-writer <<'END'
+cd /mnt/remote
+trap 'while systemctl list-jobs | grep -q mnt-remote.mount; do sleep 1; done; cp /payload .' TERM
+sleep infinity &
+wait
+END
+systemd-run --quiet --property=TimeoutStopSec=100 bash /run/late-writer
+
+systemctl start weir@unit.socket
+nbdcopy /payload 'nbd+unix:///unit?socket=/run/weir/unit.socket'
+test "$(unit_of "$(key unit keeper_pid)")" = weir@unit.service
+test "$(key unit dirty_bytes)" = "$(stat -c %s /payload)"
