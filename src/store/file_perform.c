@@ -14,7 +14,7 @@ static int check_length(const struct file_target *target)
     int64_t length = file_length(target->fd, target->device);
     if (length < 0)
         return (int)length;
-    return (uint64_t)length < target->size_bytes ? -EIO : 0;
+    return (uint64_t)length < target->size_bytes ? STORE_SHRUNK : 0;
 }
 
 /*
@@ -100,7 +100,9 @@ static int transfer(const struct file_target *target, const struct store_io *io,
     uint64_t direct_end = clamp(target->direct_bytes, io->offset, io->offset + io->length) - io->offset;
     struct route direct = {target->fd, 0, target->block_bytes};
     int error = move_bytes(io, direct, round_down(done_bytes, target->block_bytes), direct_end);
-    return error || direct_end == io->length ? error : move_buffered(target, io, direct_end);
+    if (!error && direct_end < io->length)
+        error = move_buffered(target, io, direct_end);
+    return error == -EIO && check_length(target) == STORE_SHRUNK ? STORE_SHRUNK : error;
 }
 
 static int allocate(const struct file_target *target, const struct store_io *io, int mode)

@@ -30,6 +30,7 @@ enum {
 enum {
     STORE_LOCK_LOST = -ENOLCK,
     STORE_DELETED = -EIDRM,        /* the file can still be read and written, but goes when it is closed */
+    STORE_SHRUNK = -ERANGE,        /* the file or device is shorter than it was, until somebody mends that */
     STORE_UNFENCED = -EINPROGRESS, /* changes sent over an earlier connection may still land */
 };
 
@@ -136,6 +137,8 @@ static inline const char *store_error_text(int error)
         return "Its lock was lost, so nothing more is written to it";
     case STORE_DELETED:
         return "It was deleted or replaced, so copy the disk out while it runs, with nbdcopy or from its device";
+    case STORE_SHRUNK:
+        return "It has become smaller than it was at start, so give it its old size again";
     case STORE_UNFENCED:
         return "Writes of its last connection are unanswered and cannot be fenced, so restart its server if that is "
                "stalled";

@@ -144,7 +144,7 @@ def test_a_store_that_has_shrunk_fails_in_a_new_worker_until_it_is_mended(rig):
     os.truncate(image, 0)
     server.connect().pwrite(DATA[:MIB], 0)
     weir("restart", server.name)
-    weir("sync", server.name, status=1)
+    assert "has become smaller" in weir("sync", server.name, status=1).stderr
     os.truncate(image, MIB)
     wait_until(lambda: weir("sync", server.name, status=None).returncode == 0, "a sync to succeed")
     assert image.read_bytes() == DATA[:MIB]

@@ -332,11 +332,11 @@ static void fails_once_the_file_has_shrunk(void **state)
     const off_t left = MIB + 100;
     scratch_resize(disk.image, left);
     assert_int_equal(rig_do(&disk.rig, STORE_READ, 0, MIB, disk.buffer), 0);
-    assert_int_equal(rig_do(&disk.rig, STORE_READ, MIB / 2, MIB, disk.buffer), -EIO);
-    assert_int_equal(rig_do(&disk.rig, STORE_WRITE, DISK_BYTES - PAGE_BYTES, PAGE_BYTES, disk.model), -EIO);
-    assert_int_equal(rig_do(&disk.rig, STORE_READ, MIB + MIB / 2, PAGE_BYTES, disk.buffer), -EIO);
-    assert_int_equal(rig_do(&disk.rig, STORE_EXTENT, MIB + MIB / 2, PAGE_BYTES, NULL), -EIO);
-    assert_int_equal(rig_do(&disk.rig, STORE_FLUSH, 0, 0, NULL), -EIO);
+    assert_int_equal(rig_do(&disk.rig, STORE_READ, MIB / 2, MIB, disk.buffer), STORE_SHRUNK);
+    assert_int_equal(rig_do(&disk.rig, STORE_WRITE, DISK_BYTES - PAGE_BYTES, PAGE_BYTES, disk.model), STORE_SHRUNK);
+    assert_int_equal(rig_do(&disk.rig, STORE_READ, MIB + MIB / 2, PAGE_BYTES, disk.buffer), STORE_SHRUNK);
+    assert_int_equal(rig_do(&disk.rig, STORE_EXTENT, MIB + MIB / 2, PAGE_BYTES, NULL), STORE_SHRUNK);
+    assert_int_equal(rig_do(&disk.rig, STORE_FLUSH, 0, 0, NULL), STORE_SHRUNK);
     struct stat status;
     assert_int_equal(stat(disk.image, &status), 0);
     assert_int_equal(status.st_size, left);
