@@ -150,6 +150,20 @@ int attached_clear_up(const struct run_folder *folder, const char *name, bool fo
     return error;
 }
 
+int attached_evict(const struct run_folder *folder, const char *name, struct failure *failure)
+{
+    struct attached found;
+    int error = attached_find_device_of(folder, name, &found) ? clear_device(folder, &found.record, true, failure) : 0;
+    if (error)
+        return error;
+    /* The lock file goes last, because a new server may take the name from then on. */
+    static const char *const suffixes[] = {CONTROL_SUFFIX, DIRECT_SUFFIX, ".nbd", LOCK_SUFFIX};
+    for (size_t i = 0; i < COUNT_OF(suffixes); i++)
+        unlink(run_folder_path(folder, name, suffixes[i]).text);
+    clear_name(folder, name);
+    return 0;
+}
+
 int attached_refuse_unknown(const char *target, struct failure *failure)
 {
     if (strchr(target, '/'))

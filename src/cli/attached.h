@@ -22,6 +22,9 @@ int attached_refuse_unknown(const char *target, struct failure *failure);
 /* Removes all that killed servers of that name have left: mounts, devices and files in the run folder. */
 int attached_clear_up(const struct run_folder *folder, const char *name, bool force, struct failure *failure);
 
+/* The same for a server of one disk that has been killed, but is stuck in the kernel and still holds its locks. */
+int attached_evict(const struct run_folder *folder, const char *name, struct failure *failure);
+
 /*
  * The target is a name, a tag, a directory or a device. Returns 1 with the name of the running disk that it stands for,
  * or 0 if it stood for what a killed server left, which has now been cleared up.

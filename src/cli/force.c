@@ -12,6 +12,7 @@
 
 /* For each answer, and for the end. A keeper needs over two seconds to answer for a worker that is stuck. */
 #define PATIENCE_NS (4 * SECOND_NS)
+#define DEATH_PATIENCE_NS SECOND_NS
 enum { RELEASE_PERIOD_US = 2000 };
 
 struct forcing {
@@ -77,25 +78,24 @@ static void cut_device_off(const struct client *client)
         route_cut_off(&found.record);
 }
 
+/* A process that has been killed never runs its own code again, so the disk has ended even if the process is stuck. */
 static int kill_server(const struct client *client, struct failure *failure)
 {
     const char *name = client->name.text;
     log_line("\"%s\" does not stop, so its server is being killed", name);
-    uint64_t deadline_ns = clock_now_ns() + PATIENCE_NS;
-    /* The keeper may fork between a search and the kill. */
-    for (bool found_any = true; found_any && clock_now_ns() < deadline_ns;) {
+    /* The keeper may fork between the first search and its death. */
+    for (int search = 0; search < 2; search++) {
         struct processes processes;
         processes_find(&processes, client);
-        found_any = processes.count > 0;
-        processes_kill(&processes, deadline_ns);
+        processes_kill(&processes, clock_now_ns() + DEATH_PATIENCE_NS);
         processes_close(&processes);
     }
-    if (ends_in_time(client))
+    if (name_is_released(client->watch_fd))
         return 0;
-    return fail(failure, EBUSY,
-                "the server of \"%s\" was killed and its unwritten changes are lost, but it is stuck in the kernel; "
-                "when that has ended, run \"weir stop %s\" to clear up",
-                name, name);
+    log_line("the server of \"%s\" is stuck in the kernel, and keeps its memory and its stores until that ends; it may "
+             "be waiting for another disk in its cgroup",
+             name);
+    return attached_evict(&client->folder, name, failure);
 }
 
 static int give_up(const struct forcing *forcing, const char *cause, struct failure *failure)

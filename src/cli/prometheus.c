@@ -27,8 +27,10 @@ static const struct metric disk_metrics[] = {
     {"dirty_limit_bytes", "dirty_limit_bytes", "The mark at which writers wait."},
     {"stop_pending", "stop_pending", "Whether the server has been told to stop as soon as it can."},
     {"connections", "connections", "NBD clients of the server."},
-    {"hit_bytes_total", "hit_bytes", "Data that clients read from RAM."},
-    {"miss_bytes_total", "miss_bytes", "Data that clients waited for a store to read."},
+    {"hit_bytes_total", "hit_bytes", "Data that clients read, and that was already in RAM."},
+    {"miss_bytes_total", "miss_bytes", "Data that clients read, and that a store had to read for them, also ahead."},
+    {"recent_hit_bytes", "recent_hit_bytes", "The hits of about the last ten seconds."},
+    {"recent_miss_bytes", "recent_miss_bytes", "The misses of about the last ten seconds."},
     {"written_bytes_total", "written_bytes", "Data that clients wrote."},
 };
 
@@ -92,7 +94,7 @@ static void print_states(const json_t *statuses)
 {
     size_t i;
     const json_t *status;
-    print_heading("up", "gauge", "Whether the disk's server answered.");
+    print_heading("up", "gauge", "Whether a worker serves the disk and answered.");
     json_array_foreach (statuses, i, status)
         print_sample("up", status, NULL, json_boolean(report_has_answered(status)));
     print_heading("disk_info", "gauge", "The disk's state and durability, as labels.");

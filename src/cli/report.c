@@ -55,3 +55,15 @@ bool report_is_durable(const json_t *status)
 {
     return *report_text(status, "durability");
 }
+
+double report_hit_percent(const json_t *status, const char *hit_key, const char *miss_key)
+{
+    uint64_t hit_bytes = report_count(status, hit_key);
+    uint64_t read_bytes = hit_bytes + report_count(status, miss_key);
+    return read_bytes > 0 ? 100 * (double)hit_bytes / (double)read_bytes : -1;
+}
+
+bool report_has_recent_reads(const json_t *status)
+{
+    return json_object_get(status, "recent_hit_bytes");
+}

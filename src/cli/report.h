@@ -20,3 +20,8 @@ const char *report_uri(const json_t *status); /* the first */
 bool report_has_answered(const json_t *status);
 bool report_has_stores(const json_t *status); /* the file of --spill counts */
 bool report_is_durable(const json_t *status);
+
+/* The share of these two counts that is hits, as a percentage; negative if nothing was read. */
+double report_hit_percent(const json_t *status, const char *hit_key, const char *miss_key);
+/* Whether the server counts recent reads. One that does not, counts what it read ahead as hits. */
+bool report_has_recent_reads(const json_t *status);

@@ -38,6 +38,8 @@ struct words words_for_unwritten(const json_t *status)
         add(&words, "%s of zeroes", report_size(status, "zeroing_bytes").text);
     if (is_failing(status))
         add(&words, "; not safe until the store is mended");
+    else if (json_is_number(json_object_get(status, "sync_seconds")) && has_zeroes)
+        add(&words, "; a sync would take about %s", report_duration(status, "sync_seconds").text);
     else if (json_is_number(json_object_get(status, "sync_seconds")))
         add(&words, "; a sync would take about %s, at %s/s", report_duration(status, "sync_seconds").text,
             report_size(status, "drain_bytes_per_second").text);
@@ -71,6 +73,22 @@ struct words words_for_age(const json_t *status)
     add(&words, "%s", report_duration(status, "oldest_dirty_seconds").text);
     if (json_is_object(json_object_get(status, "journal")))
         add(&words, "; a power cut would undo the last %s", report_duration(status, "behind_seconds").text);
+    return words;
+}
+
+struct words words_for_hit_ratio(const json_t *status)
+{
+    struct words words = {""};
+    double overall = report_hit_percent(status, "hit_bytes", "miss_bytes");
+    double recent = report_hit_percent(status, "recent_hit_bytes", "recent_miss_bytes");
+    if (overall < 0 || !report_has_stores(status))
+        return words;
+    if (!report_has_recent_reads(status))
+        add(&words, "%.1f%% overall, with read-ahead counted as hits", overall);
+    else if (recent < 0)
+        add(&words, "no recent reads; %.1f%% overall", overall);
+    else
+        add(&words, "%.1f%% recently; %.1f%% overall", recent, overall);
     return words;
 }
 

@@ -14,6 +14,7 @@ struct words words_for_memory(const json_t *status);
 /* These are empty where there is nothing to say. */
 struct words words_for_stop(const json_t *status);
 struct words words_for_age(const json_t *status);
+struct words words_for_hit_ratio(const json_t *status);
 struct words words_for_preload(const json_t *status);
 struct words words_for_latency(const json_t *status, const char *operation);
 

@@ -22,15 +22,11 @@ static void add_fact(struct table *table, const char *label, struct words words)
 
 static void add_traffic(struct table *table, const json_t *status)
 {
-    uint64_t hit_bytes = report_count(status, "hit_bytes");
-    uint64_t read_bytes = hit_bytes + report_count(status, "miss_bytes");
+    uint64_t read_bytes = report_count(status, "hit_bytes") + report_count(status, "miss_bytes");
     table_row(table, "clients");
     table_cell(table, "%s read, %s written; NBD connections: %" PRIu64, units_format_size(read_bytes).text,
                report_size(status, "written_bytes").text, report_count(status, "connections"));
-    if (read_bytes > 0 && report_has_stores(status)) {
-        table_row(table, "  hit ratio");
-        table_cell(table, "%.1f%%", 100.0 * (double)hit_bytes / (double)read_bytes);
-    }
+    add_fact(table, "  hit ratio", words_for_hit_ratio(status));
     for (size_t i = 0; i < COUNT_OF(report_operations); i++) {
         char label[16];
         (void)snprintf(label, sizeof label, "  %s", report_operations[i]);

@@ -26,11 +26,23 @@ static struct units_text latest(const struct disk_history *disk, enum series ser
     return units_format_size(history_sample(disk, series, 0));
 }
 
+/* For a server that does not count recent reads, the last two samples stand in. */
+static struct units_text hits_text(const struct disk_history *disk)
+{
+    struct units_text text = {"-"};
+    uint64_t read_rate = history_sample(disk, SERIES_READ, 0);
+    double percent = report_hit_percent(disk->status, "recent_hit_bytes", "recent_miss_bytes");
+    if (!report_has_recent_reads(disk->status) && read_rate > 0)
+        percent = 100 * (double)history_sample(disk, SERIES_HIT, 0) / (double)read_rate;
+    if (percent >= 0)
+        (void)snprintf(text.text, sizeof text.text, "%u%%", (unsigned)percent);
+    return text;
+}
+
 static struct units_text field_text(const struct disk_history *disk, enum field field)
 {
     const json_t *status = disk->status;
     struct units_text text = {"-"};
-    uint64_t read_rate = history_sample(disk, SERIES_READ, 0);
     if (field == STATE)
         (void)snprintf(text.text, sizeof text.text, "%s", report_text(status, "state"));
     if (!report_has_answered(status))
@@ -49,10 +61,7 @@ static struct units_text field_text(const struct disk_history *disk, enum field 
     case READ:
         return latest(disk, SERIES_READ);
     case HITS:
-        if (read_rate > 0)
-            (void)snprintf(text.text, sizeof text.text, "%u%%",
-                           (unsigned)(100 * history_sample(disk, SERIES_HIT, 0) / read_rate));
-        return text;
+        return hits_text(disk);
     case IN_RAM:
         return report_size(status, "resident_bytes");
     case SIZE:

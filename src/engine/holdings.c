@@ -88,6 +88,7 @@ void holdings_release(struct holdings *holdings, bool undo)
         if (holdings->disks[i].shapes)
             munmap(holdings->disks[i].shapes, sizeof(struct home_shapes));
     }
+    promise_withdraw(&holdings->settings->promise);
     /* Names go last: `weir stop` takes a free name to mean that all the rest is free. */
     for (unsigned i = 0; i < holdings->disk_count; i++)
         name_release(&holdings->folder, &holdings->disks[i].claim);

@@ -23,18 +23,33 @@ static int terminal_columns(void)
     return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : USUAL_COLUMNS;
 }
 
-void progress_draw(struct progress *progress, uint64_t left_bytes, uint64_t bytes_per_second)
+/* By time where that is known, since a byte of zeroes may cost nothing, or as much as a byte of data. */
+static unsigned percent_done(struct progress *progress, const struct progress_left *left)
 {
-    progress->total_bytes = MAX(progress->total_bytes, left_bytes);
-    uint64_t percent = 100 - divide_up(100 * left_bytes, MAX(progress->total_bytes, 1));
-    char time_left[64] = "";
-    if (bytes_per_second > 0 && left_bytes > 0)
-        (void)snprintf(time_left, sizeof time_left, ", about %s",
-                       units_format_duration(divide_up(left_bytes, bytes_per_second) * SECOND_NS).text);
+    uint64_t left_bytes = left->data_bytes + left->zeroing_bytes;
+    progress->most_bytes = MAX(progress->most_bytes, left_bytes);
+    if (left->sync_ns == NEVER_NS || left->sync_ns == 0)
+        return (unsigned)(100 - divide_up(100 * left_bytes, MAX(progress->most_bytes, 1)));
+    progress->longest_ns = MAX(progress->longest_ns, left->sync_ns);
+    return (unsigned)(100 - 100 * ((double)left->sync_ns / (double)progress->longest_ns));
+}
 
-    char line[160];
-    (void)snprintf(line, sizeof line, "writing %3u%% [%-*.*s] %s left%s", (unsigned)percent, BAR_COLUMNS,
-                   (int)(percent * BAR_COLUMNS / 100), full_bar, units_format_size(left_bytes).text, time_left);
+void progress_draw(struct progress *progress, const struct progress_left *left)
+{
+    unsigned percent = percent_done(progress, left);
+    char zeroes[64] = "", time_left[64] = "";
+    if (left->zeroing_bytes > 0)
+        (void)snprintf(zeroes, sizeof zeroes, " and %s of zeroes", units_format_size(left->zeroing_bytes).text);
+    if (left->sync_ns != NEVER_NS && left->sync_ns > 0)
+        (void)snprintf(time_left, sizeof time_left, ", about %s",
+                       units_format_duration(round_up(left->sync_ns, SECOND_NS)).text);
+
+    /* The bar gives way to the words, so that the time still fits on a terminal of the usual width. */
+    int bar_columns = left->zeroing_bytes > 0 ? BAR_COLUMNS / 3 : BAR_COLUMNS;
+    char line[256];
+    (void)snprintf(line, sizeof line, "writing %3u%% [%-*.*s] %s%s left%s", percent, bar_columns,
+                   (int)percent * bar_columns / 100, full_bar, units_format_size(left->data_bytes).text, zeroes,
+                   time_left);
     /* A line that wrapped could not be drawn over. */
     (void)fprintf(stderr, "\r%.*s" ERASE_REST_OF_LINE, terminal_columns() - 1, line);
     progress->drawn = true;

@@ -8,15 +8,20 @@
 /* Also the wait before the first drawing, so that a quick command shows no bar. */
 #define PROGRESS_INTERVAL_NS (100 * MILLISECOND_NS)
 
+/* What is still to be written. */
+struct progress_left {
+    uint64_t data_bytes, zeroing_bytes;
+    uint64_t sync_ns; /* NEVER_NS if it is not known */
+};
+
 /* Starts zeroed. */
 struct progress {
-    uint64_t total_bytes;
+    uint64_t most_bytes, longest_ns; /* that have been left at any time */
     bool drawn;
 };
 
 /* Whether standard error is a terminal that has this process in the foreground, or does no job control for it. */
 bool progress_is_wanted(void);
 
-/* bytes_per_second is 0 if it is not known. */
-void progress_draw(struct progress *progress, uint64_t left_bytes, uint64_t bytes_per_second);
+void progress_draw(struct progress *progress, const struct progress_left *left);
 void progress_erase(struct progress *progress);

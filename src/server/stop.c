@@ -32,16 +32,18 @@ static void answer_waiters(struct worker *worker, enum control_state state, json
     json_decref(reply);
 }
 
-static struct backlog total_backlog(const struct worker *worker)
+/* The disks drain side by side, so the slowest sets the time. */
+static struct progress_left total_backlog(const struct worker *worker)
 {
-    struct backlog total = {0};
+    struct progress_left total = {0};
     for (unsigned i = 0; i < worker->disk_count; i++) {
         if (!worker_serves(worker, i))
             continue;
         struct backlog backlog = status_backlog(worker->disks[i].home);
         total.data_bytes += backlog.data_bytes;
         total.zeroing_bytes += backlog.zeroing_bytes;
-        total.bytes_per_second += backlog.bytes_per_second;
+        uint64_t rate = backlog.bytes_per_second;
+        total.sync_ns = MAX(total.sync_ns, rate ? divide_up(backlog.data_bytes, rate) * SECOND_NS : NEVER_NS);
     }
     return total;
 }
@@ -49,9 +51,9 @@ static struct backlog total_backlog(const struct worker *worker)
 static void draw_progress(struct loop_timer *timer)
 {
     struct worker *worker = CONTAINER_OF(timer, struct worker, progress_timer);
-    struct backlog backlog = total_backlog(worker);
+    struct progress_left backlog = total_backlog(worker);
     if (progress_is_wanted())
-        progress_draw(&worker->progress, backlog.data_bytes, backlog.bytes_per_second);
+        progress_draw(&worker->progress, &backlog);
     loop_set_timer(worker->loop, timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
 }
 
@@ -70,7 +72,7 @@ static bool has_failing_store(const struct worker *worker)
 static void extend_timeout(struct loop_timer *timer)
 {
     struct worker *worker = CONTAINER_OF(timer, struct worker, extension_timer);
-    struct backlog backlog = total_backlog(worker);
+    struct progress_left backlog = total_backlog(worker);
     uint64_t backlog_bytes = backlog.data_bytes + backlog.zeroing_bytes;
     bool is_stalled =
         worker->pending.store_has_failed && has_failing_store(worker) && backlog_bytes >= worker->last_backlog_bytes;
@@ -253,9 +255,10 @@ void stop_on_signal(struct worker *worker)
     worker->signalled_ns = clock_now_ns();
     worker->lifeline->ledger->stop_is_pending = true;
     if (worker->state == WORKER_DRAINING && !repeated) {
+        struct progress_left backlog = total_backlog(worker);
         progress_erase(&worker->progress);
         log_line("still writing %s; to discard it, run \"weir stop --force %s\"",
-                 units_format_size(total_backlog(worker).data_bytes).text, name_of(worker));
+                 units_format_size(backlog.data_bytes + backlog.zeroing_bytes).text, name_of(worker));
     }
     worker->progress_timer.expired = draw_progress;
     loop_set_timer(worker->loop, &worker->progress_timer, clock_now_ns() + PROGRESS_INTERVAL_NS);

@@ -130,3 +130,24 @@ def test_force_ends_a_mount_whose_worker_is_wedged(rig, keeper):
     wait_until(lambda: state_of(keeper_pid) == state_of(worker_pid) == "Z", "the server to end")
     wait_until(lambda: not loop_devices(disk.name), "the device to go")
     assert disk.name not in weir("list").stdout and bystander.status()["restarts"] == 0
+
+
+@needs_devices
+def test_force_clears_up_after_a_server_that_cannot_even_die(rig):
+    """The freezer of cgroup v1 holds a process as reclaim can: SIGKILL takes effect only afterwards."""
+    paths = [line.split(":", 2)[2] for line in Path("/proc/self/cgroup").read_text().split() if ":freezer:" in line]
+    if not paths or not os.access(f"/sys/fs/cgroup/freezer{paths[0]}", os.W_OK):
+        pytest.skip("needs the freezer of cgroup v1")
+    group = Path(f"/sys/fs/cgroup/freezer{paths[0]}", rig.folder.name)
+    group.mkdir()
+    rig.callback(group.rmdir)
+    rig.callback(wait_until, lambda: not (group / "tasks").read_text(), "the server to end")
+    disk = mount(rig, "--size", "32M", "--via", "fuse")
+    for pid in disk.pids():
+        (group / "cgroup.procs").write_text(str(pid))
+    rig.callback((group / "freezer.state").write_text, "THAWED")
+    (group / "freezer.state").write_text("FROZEN")
+
+    assert "stuck in the kernel" in weir("stop", "--force", disk.name).stderr
+    assert mount_entry(disk.directory) is None and not loop_devices(disk.name) and weir("list").stdout == ""
+    assert rig.serve("--size", "1M", name=disk.name).status()["state"] == "serving"

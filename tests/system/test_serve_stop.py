@@ -195,6 +195,18 @@ def test_progress_on_a_terminal(rig, command):
     assert stuck.is_written()
 
 
+def test_progress_counts_zeroes(rig):
+    store = rig.nbdkit("memory", "64M")
+    server = rig.serve(store.uri, "--delay", "1h", "--store-timeout", "1h")
+    store.process.send_signal(signal.SIGSTOP)
+    rig.callback(store.process.send_signal, signal.SIGCONT)
+    server.connect().zero(32 * MIB, 0)
+    with on_terminal("sync", server.name) as (process, read_until):
+        assert b" 0% [" in read_until(b"32 MiB of zeroes left")
+        store.process.send_signal(signal.SIGCONT)
+        assert process.wait(PATIENCE_SECONDS) == 0
+
+
 def test_progress_on_the_servers_own_terminal(rig):
     image = rig.image("disk.img", 16 * MIB)
     with on_terminal("serve", image, "--store-timeout", "1h") as (process, read_until):

@@ -122,6 +122,11 @@ def test_disks_come_and_go_and_the_choice_stays(rig):
     top.expect("No disk is running", without="middle")
 
 
+def test_it_shows_a_disk_that_is_down(rig):
+    rig.serve("--size", "1M", name="dead").kill()
+    Top(rig, "dead").expect("down", "weir stop dead")
+
+
 def test_it_shows_throughput(rig):
     disk = rig.serve("--size", "8M").connect()
     top = Top(rig)
