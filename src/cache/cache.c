@@ -11,42 +11,23 @@ static void set_version(struct cache *cache, uint32_t frame, uint64_t version)
     arena_store(&cache->arena, &cache->arena.descriptors[frame].version, version);
 }
 
-static uint32_t *region_of(const struct cache *cache, uint64_t page)
-{
-    return &cache->region_frames[page >> cache->region_shift];
-}
-
-static uint64_t region_end(const struct cache *cache, uint64_t page)
-{
-    return ((page >> cache->region_shift) + 1) << cache->region_shift;
-}
-
 uint64_t cache_next_page(const struct cache *cache, struct span pages)
 {
-    uint64_t page = pages.start;
-    while (page < pages.end) {
-        if (!*region_of(cache, page))
-            page = region_end(cache, page);
-        else if (cache_find(cache, page) == NO_FRAME)
-            page++;
-        else
-            return page;
+    while (pages.start < pages.end) {
+        struct span chunk = occupancy_next(&cache->occupancy, pages);
+        for (uint64_t page = chunk.start; page < chunk.end; page++)
+            if (cache_find(cache, page) != NO_FRAME)
+                return page;
+        pages.start = chunk.end;
     }
     return pages.end;
 }
 
 uint64_t cache_bound_search(const struct cache *cache, struct span pages, uint64_t lookups)
 {
-    uint64_t page = pages.start;
-    while (page < pages.end && lookups) {
-        uint64_t step = region_end(cache, page) - page;
-        if (*region_of(cache, page)) {
-            step = MIN(step, lookups);
-            lookups -= step;
-        }
-        page += step;
-    }
-    return MIN(page, pages.end);
+    for (uint64_t chunks = divide_up(lookups, CHUNK_PAGES); chunks && pages.start < pages.end; chunks--)
+        pages.start = occupancy_next(&cache->occupancy, pages).end;
+    return MIN(pages.start, pages.end);
 }
 
 static bool evict(struct cache *cache, bool spares_active)
@@ -90,7 +71,7 @@ static void publish(struct cache *cache, uint32_t frame, struct tag tag)
     set_version(cache, frame, descriptor->sequence);
     arena_set_tag(&cache->arena, frame, tag);
     index_insert(&cache->index, frame);
-    ++*region_of(cache, tag.page);
+    occupancy_add(&cache->occupancy, tag.page);
 }
 
 uint32_t cache_add(struct cache *cache, uint64_t page, bool zeroed, uint64_t now_ns)
@@ -126,7 +107,7 @@ static void withdraw(struct cache *cache, uint32_t frame, struct tag replacement
 {
     struct tag tag = cache_tag(cache, frame);
     if (tag.flags & TAG_LIVE)
-        --*region_of(cache, tag.page);
+        occupancy_remove(&cache->occupancy, tag.page);
     pageout_remove(&cache->pageout, frame);
     replacement.flags |= tag.flags & TAG_IN_IO;
     arena_set_tag(&cache->arena, frame, replacement);

@@ -3,6 +3,7 @@
 
 #include "cache/budget.h"
 #include "cache/index.h"
+#include "cache/occupancy.h"
 #include "cache/pageout.h"
 #include "cache/pool.h"
 #include "cache/ranges.h"
@@ -23,6 +24,7 @@ struct cache_config {
 struct cache {
     struct arena arena;
     struct index index;
+    struct occupancy occupancy;
     struct pool pool;
     struct ranges ranges;
     struct pageout pageout;
@@ -32,10 +34,6 @@ struct cache {
     uint32_t pinned_frames;
     uint32_t inherited_frames; /* pinned until an earlier worker's writes are known to be over */
     _Atomic uint64_t last_touched_page;
-
-    /* Live frames in each stretch of the disk, so that a search can step over empty ones. */
-    uint32_t *region_frames;
-    unsigned region_shift;
 };
 
 /* `cache` is zeroed and its arena mapped. Rebuilds everything else from the descriptors. Close it even on failure. */

@@ -20,6 +20,8 @@ static const char *check_held_frame(const struct cache *cache, uint32_t frame)
         return "dirty sectors are valid";
     if (!is_indexed(cache, frame) || live != (cache_find(cache, tag.page) == frame))
         return "the index finds each page's one live frame";
+    if (live && occupancy_next(&cache->occupancy, (struct span){tag.page, tag.page + 1}).start != tag.page)
+        return "a search of a range finds each live frame";
     if (!live && !tag.dirty)
         return "a retained frame is dirty";
     if (!cache_use(cache, frame)->queue == (live && cache->has_store))

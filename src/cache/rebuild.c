@@ -4,8 +4,6 @@
  */
 #include "cache/cache.h"
 
-enum { MAX_REGIONS = 16384, MIN_REGION_SHIFT = 6 };
-
 /* A frame outlives whatever superseded it only if an earlier epoch has still to write it. */
 static bool outlives(const struct cache *cache, uint32_t frame, uint32_t successor_epoch)
 {
@@ -75,7 +73,7 @@ static void file_frame(struct cache *cache, uint32_t frame)
     if (atomic_load_explicit(&cache->arena.descriptors[frame].version, memory_order_relaxed))
         arena_store(&cache->arena, &cache->arena.descriptors[frame].version, arena_tick(&cache->arena));
     if (tag.flags & TAG_LIVE) {
-        cache->region_frames[tag.page >> cache->region_shift]++;
+        occupancy_add(&cache->occupancy, tag.page);
         if (cache->has_store)
             pageout_add(&cache->pageout, frame, tag.page);
     }
@@ -110,11 +108,7 @@ int cache_open(struct cache *cache, const struct cache_config *config, struct fa
     cache->has_store = config->layout;
     cache->last_touched_page = UINT64_MAX;
 
-    uint64_t pages = divide_up(arena->size_bytes, FRAME_BYTES);
-    for (cache->region_shift = MIN_REGION_SHIFT; pages >> cache->region_shift >= MAX_REGIONS;)
-        cache->region_shift++;
-    cache->region_frames = calloc((pages >> cache->region_shift) + 1, sizeof *cache->region_frames);
-    if (!cache->region_frames)
+    if (!occupancy_open(&cache->occupancy, divide_up(arena->size_bytes, FRAME_BYTES), arena->capacity_frames))
         return fail_out_of_memory(failure);
     int error = pool_open(&cache->pool, arena, config->wired, failure);
     if (error)
@@ -149,6 +143,6 @@ void cache_close(struct cache *cache)
     budget_leave(&cache->account);
     pageout_close(&cache->pageout);
     pool_close(&cache->pool);
-    free(cache->region_frames);
+    occupancy_close(&cache->occupancy);
     arena_unmap(&cache->arena);
 }
