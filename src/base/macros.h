@@ -36,3 +36,10 @@ static inline uint64_t clamp(uint64_t value, uint64_t least, uint64_t most)
 {
     return MAX(least, MIN(value, most));
 }
+
+/* How long so many bytes take at a rate. No bytes take no time at any rate, and no answer is above a few years. */
+static inline uint64_t transfer_ns(uint64_t bytes, uint64_t bytes_per_second)
+{
+    const double most_seconds = 1e8;
+    return bytes ? (uint64_t)(MIN((double)bytes / (double)bytes_per_second, most_seconds) * SECOND_NS) : 0;
+}

@@ -159,6 +159,7 @@ void pool_put(struct pool *pool, uint32_t frame)
 {
     struct frame_use *use = &pool->uses[frame];
     use->dirtied_ns = use->stage = use->queue = use->fill = 0;
+    use->ahead_pages = 0;
     atomic_store_explicit(&use->references, 0, memory_order_relaxed);
     bitset_add(&pool->spare, frame);
     pool->used--;

@@ -30,6 +30,17 @@ struct span ranges_member_span(const struct ranges *ranges, const struct range_r
                          layout_bytes_before(ranges->layout, member, record->end_page * FRAME_BYTES)};
 }
 
+/* A bit for each member that holds part of the record's pages. */
+static uint64_t members_under(const struct ranges *ranges, const struct range_record *record)
+{
+    uint64_t members = 0;
+    for (unsigned member = 0; member < ranges->layout->member_count; member++) {
+        struct span span = ranges_member_span(ranges, record, member);
+        members |= (uint64_t)(span.start < span.end) << member;
+    }
+    return members;
+}
+
 uint32_t ranges_add(struct ranges *ranges, struct span pages, enum range_kind kind)
 {
     uint32_t slot = ranges->slots[ranges->count];
@@ -40,12 +51,7 @@ uint32_t ranges_add(struct ranges *ranges, struct span pages, enum range_kind ki
     record->epoch = (uint32_t)atomic_load_explicit(&ranges->arena->header->open_epoch, memory_order_relaxed);
     record->kind = kind;
 
-    uint64_t members = 0;
-    for (unsigned member = 0; member < ranges->layout->member_count; member++) {
-        struct span span = ranges_member_span(ranges, record, member);
-        members |= (uint64_t)(span.start < span.end) << member;
-    }
-    arena_store(ranges->arena, &record->members, members);
+    arena_store(ranges->arena, &record->members, members_under(ranges, record));
     ranges->count++;
     return slot;
 }
@@ -87,8 +93,11 @@ uint64_t ranges_next_change(const struct ranges *ranges, uint64_t page, uint64_t
         if (record->first_page > page) {
             end = MIN(end, record->first_page);
         } else if (record->end_page > page) {
+            end = MIN(end, record->end_page);
+            /* Once some members have retired the record, it covers only the stripe's pieces on the others. */
             uint64_t run_pages = divide_up(layout_locate(ranges->layout, page * FRAME_BYTES).run_bytes, FRAME_BYTES);
-            end = MIN(end, MIN(record->end_page, page + run_pages));
+            if (members_of(record) != members_under(ranges, record))
+                end = MIN(end, page + run_pages);
         }
     }
     return end;

@@ -10,7 +10,8 @@ struct frame_use {
     struct frame_link {
         uint32_t previous, next;
     } links[2];
-    uint32_t pins;              /* while not 0, the valid bytes do not change and the frame is not reused */
+    uint32_t ahead_pages : 8;   /* with TAG_AHEAD: how many pages were read ahead in one piece, from this one on */
+    uint32_t pins : 24;         /* while not 0, the valid bytes do not change and the frame is not reused */
     uint8_t stage;              /* write-back's; 0 when it has no interest in the frame */
     uint8_t queue;              /* page-out's */
     uint8_t fill;               /* the read that will complete this frame, plus one; it keeps the frame cached */

@@ -98,7 +98,7 @@ bool disk_is_read_only(const struct disk *disk);
 enum disk_op {
     DISK_READ,
     DISK_WRITE,
-    DISK_ZERO,     /* always quick: it writes no data before it is acknowledged */
+    DISK_ZERO,     /* needs no memory; a long one goes at about the speed at which the stores can zero */
     DISK_TRIM,     /* a zero, except that a store which cannot zero cheaply may later show other bytes there */
     DISK_FLUSH,    /* what the durability mode promises; offset and length are ignored */
     DISK_SYNC,     /* all that was acknowledged before it is durable, in any mode */
@@ -110,6 +110,7 @@ enum {
     DISK_FUA = 1,     /* write, zero, trim: a flush follows before it is acknowledged */
     DISK_NO_HOLE = 2, /* zero: the store stays allocated */
     DISK_BULK = 4,    /* read, write: the home thread does most of it, since the caller's serves others too */
+    DISK_FAST = 8, /* zero: fail with -EOPNOTSUPP, and change nothing, if the stores might take as long as to write */
 };
 
 /*
@@ -131,6 +132,7 @@ struct disk_request {
     struct disk_progress { /* the disk's own; disk_submit resets it */
         TAILQ_ENTRY(disk_request) link;
         uint64_t began_ns, done_bytes, segment_start, ticket_ns, failing_since_ns, retry_ns, uncached_end;
+        uint64_t zeroed_pages;
         uint32_t segment;
         bool missed, advised, has_leave;
     } progress;
@@ -195,10 +197,12 @@ struct disk_stats {
     uint64_t reach_bytes;     /* what it could hold now, without taking from another disk */
     uint64_t dirty_bytes;     /* data that is not yet durable; 0 for a memory disk */
     uint64_t zeroing_bytes;   /* zeroes and trims that are not yet durable */
+    uint64_t zeroing_ns;      /* how long the stores should take for what they have yet to be given of those */
     uint64_t in_flight_bytes; /* writes */
     uint64_t oldest_dirty_ns; /* an age */
     uint64_t dirty_low_bytes, dirty_high_bytes, dirty_throttle_bytes, dirty_limit_bytes;
-    uint64_t hit_bytes, miss_bytes, written_bytes; /* by clients, since disk_open */
+    uint64_t hit_bytes, miss_bytes, written_bytes; /* by clients, since disk_open; what was read ahead is a miss */
+    uint64_t recent_hit_bytes, recent_miss_bytes;  /* in the last 10 to 15 seconds */
     unsigned device_count;
     struct device_stats devices[LAYOUT_MAX_MEMBERS];
 

@@ -40,25 +40,89 @@ static uint64_t next_override(const struct disk *disk, struct span pages)
     return pages.start;
 }
 
-/* A store that cannot say is taken to hold data, which is always safe. */
-static void answer(struct extent_query *query, int error, uint64_t now_ns)
+/* Where the stretch ends that the cache has left to the stores. */
+static uint64_t uncached_end(const struct disk_request *request)
+{
+    return MIN(request->progress.uncached_end, request->offset + request->length);
+}
+
+/* How far the disk has these flags from the request's position on, going by the answers that the members have given. */
+static uint64_t known_run_end(const struct extent_query *query, unsigned flags)
+{
+    const struct layout *layout = &query->disk->layout;
+    uint64_t start = request_position(query->request), end = uncached_end(query->request);
+    for (unsigned member = 0; member < layout->member_count; member++) {
+        uint64_t known_to = layout_bytes_before(layout, member, start);
+        if (query->answers[member].flags == flags)
+            known_to = MAX(known_to, query->answers[member].end);
+        if (known_to < layout_bytes_before(layout, member, end))
+            end = layout_disk_offset(layout, member, known_to);
+    }
+    return end;
+}
+
+static void finish(struct port_io *port_io, uint64_t now_ns);
+
+/* Asks about all of the member's part of the stretch, so that one answer serves for many pieces of a stripe. */
+static void ask_member(struct extent_query *query, struct place place, uint64_t now_ns)
+{
+    struct disk *disk = query->disk;
+    uint64_t end = layout_bytes_before(&disk->layout, place.member, uncached_end(query->request));
+    query->member = place.member;
+    query->port_io = (struct port_io){
+        .io = {.op = STORE_EXTENT, .offset = place.offset, .length = end - place.offset},
+        .finish = finish,
+    };
+    port_send(&disk->port, &query->port_io, disk->config.stores[place.member], now_ns);
+    disk->wants_poll = true;
+}
+
+/* Reports what the answers so far cover. Returns STEP_PARKED if it had to ask for another. */
+static enum step report_answers(struct extent_query *query, uint64_t now_ns)
 {
     struct disk_request *request = query->request;
-    const struct store_io *io = &query->port_io.io;
-    struct extent extent = error ? (struct extent){request->length - request->progress.done_bytes, 0} : io->extent;
+    while (request_position(request) < uncached_end(request)) {
+        struct place place = layout_locate(&query->disk->layout, request_position(request));
+        const struct member_extent *answer = &query->answers[place.member];
+        if (answer->end <= place.offset) {
+            ask_member(query, place, now_ns);
+            return STEP_PARKED;
+        }
+        if (!report(request, known_run_end(query, answer->flags), answer->flags))
+            return STEP_ENDED;
+    }
+    return STEP_AGAIN;
+}
+
+/* A store that cannot say is taken to hold data, which is always safe. */
+static void give_up(struct extent_query *query)
+{
+    report(query->request, UINT64_MAX, 0);
+    request_end(query->disk, query->request, 0);
     query->request = NULL;
-    if (report(request, request_position(request) + extent.length, extent.flags))
-        request_resume(query->disk, request, now_ns);
-    else
-        request_end(query->disk, request, 0);
 }
 
 static void finish(struct port_io *port_io, uint64_t now_ns)
 {
     struct extent_query *query = CONTAINER_OF(port_io, struct extent_query, port_io);
-    if (query->request)
-        answer(query, port_io->io.error, now_ns);
-    query->disk = NULL;
+    const struct store_io *io = &port_io->io;
+    if (query->request && io->error)
+        give_up(query);
+    struct disk *disk = query->disk;
+    struct disk_request *request = query->request;
+    if (!request) {
+        query->disk = NULL;
+        return;
+    }
+    query->answers[query->member] = (struct member_extent){io->offset + io->extent.length, io->extent.flags};
+    enum step step = report_answers(query, now_ns);
+    if (step == STEP_PARKED)
+        return;
+    *query = (struct extent_query){0};
+    if (step == STEP_AGAIN)
+        request_resume(disk, request, now_ns);
+    else
+        request_end(disk, request, 0);
 }
 
 static enum step ask_store(struct disk *disk, struct disk_request *request, uint64_t now_ns)
@@ -76,19 +140,8 @@ static enum step ask_store(struct disk *disk, struct disk_request *request, uint
     if (!query)
         return request_park(disk, request, WAIT_QUERY);
 
-    struct place place = layout_locate(&disk->layout, request_position(request));
-    uint64_t end = MIN(request->progress.uncached_end, request->offset + request->length);
-    *query = (struct extent_query){
-        .port_io = {.io = {.op = STORE_EXTENT,
-                           .offset = place.offset,
-                           .length = MIN(end - request_position(request), place.run_bytes)},
-                    .finish = finish},
-        .disk = disk,
-        .request = request,
-    };
-    port_send(&disk->port, &query->port_io, disk->config.stores[place.member], now_ns);
-    disk->wants_poll = true;
-    return STEP_PARKED;
+    *query = (struct extent_query){.disk = disk, .request = request};
+    return report_answers(query, now_ns);
 }
 
 enum step extents_step(struct disk *disk, struct disk_request *request, uint64_t now_ns)
@@ -125,7 +178,7 @@ uint64_t extents_watch(struct disk *disk, uint64_t now_ns)
     for (struct extent_query *query = disk->queries; query < disk->queries + EXTENT_QUERIES; query++) {
         uint64_t overdue_ns = query->port_io.sent_ns + disk->config.store_timeout_ns;
         if (query->request && now_ns >= overdue_ns) {
-            answer(query, -ETIMEDOUT, now_ns);
+            give_up(query);
             next_ns = now_ns;
         } else if (query->request) {
             next_ns = MIN(next_ns, overdue_ns);

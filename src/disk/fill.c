@@ -192,11 +192,15 @@ static uint64_t fill_run(struct disk *disk, struct span pages, enum fill_purpose
         if (frame == NO_FRAME && (frame = cache_add(cache, page, false, now_ns)) == NO_FRAME)
             break;
         cache_use(cache, frame)->fill = mark_of(fill);
-        if (purpose == FILL_AHEAD && page == pages.start)
-            cache_set_flag(cache, frame, TAG_AHEAD, true);
     }
-    if (fill->pages.end > pages.start)
-        send(disk, fill, now_ns);
+    if (fill->pages.end == pages.start)
+        return pages.start;
+    if (purpose == FILL_AHEAD) {
+        uint32_t first = cache_find(cache, pages.start);
+        cache_set_flag(cache, first, TAG_AHEAD, true);
+        cache_use(cache, first)->ahead_pages = (uint8_t)(fill->pages.end - pages.start);
+    }
+    send(disk, fill, now_ns);
     return fill->pages.end;
 }
 

@@ -74,6 +74,8 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
     disk_lock(disk);
     const struct writeback *writeback = &disk->writeback;
     uint64_t now_ns = disk_now_ns(disk), oldest_ns = writeback_oldest_in_stores_ns(writeback);
+    hits_settle(&disk->hits, now_ns);
+    struct hit_counts recent = hits_recent(&disk->hits);
     *stats = (struct disk_stats){
         .size_bytes = disk_size(disk),
         .memory_bytes = bytes_of(disk->cache.account.most_frames),
@@ -83,8 +85,10 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
         .dirty_high_bytes = bytes_of(writeback->marks.high_frames),
         .dirty_throttle_bytes = bytes_of(writeback->marks.throttle_frames),
         .dirty_limit_bytes = bytes_of(writeback->marks.limit_frames),
-        .hit_bytes = disk->hit_bytes + atomic_load_explicit(&disk->unlocked_hit_bytes, memory_order_relaxed),
-        .miss_bytes = disk->miss_bytes,
+        .hit_bytes = disk->hits.total.hit_bytes,
+        .miss_bytes = disk->hits.total.miss_bytes,
+        .recent_hit_bytes = recent.hit_bytes,
+        .recent_miss_bytes = recent.miss_bytes,
         .written_bytes = disk->written_bytes,
         .device_count = writeback->device_count,
         .journal_store = disk->config.journal,
@@ -92,6 +96,7 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
     if (!disk->config.spill) {
         stats->dirty_bytes = bytes_of(writeback->dirty_frames);
         stats->zeroing_bytes = zeroing_bytes(disk);
+        stats->zeroing_ns = zeroing_backlog_ns(writeback);
         stats->behind_ns = stats->oldest_dirty_ns = now_ns - MIN(now_ns, oldest_ns);
     }
     if (writeback->epochs)

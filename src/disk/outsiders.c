@@ -38,7 +38,8 @@ static void fold_slice(struct disk *disk, _Atomic uint64_t *words)
 void disk_fold_references(struct disk *disk, struct reference_map *map)
 {
     uint64_t hit_bytes = atomic_exchange_explicit(&map->hit_bytes, 0, memory_order_relaxed);
-    atomic_fetch_add_explicit(&disk->unlocked_hit_bytes, hit_bytes, memory_order_relaxed);
+    disk_age_hits(disk, disk_now_ns(disk));
+    hits_add_from_ram(&disk->hits, hit_bytes);
     if (atomic_exchange_explicit(&map->has_bits, 0, memory_order_relaxed) && disk_has_store(disk))
         for (unsigned at = 0; at < REFERENCE_WORDS; at += FOLD_SLICE_WORDS)
             fold_slice(disk, &map->words[at]);

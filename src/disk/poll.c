@@ -16,7 +16,7 @@ static void resume_all(struct disk *disk, enum wait wait, uint64_t now_ns)
 static void resume_throttled(struct disk *disk, uint64_t now_ns)
 {
     struct request_queue *queue = &disk->waiting[WAIT_THROTTLE];
-    while (!TAILQ_EMPTY(queue) && writeback_admits_at_ns(&disk->writeback) <= now_ns) {
+    while (!TAILQ_EMPTY(queue) && writeback_admits_at_ns(&disk->writeback, now_ns) <= now_ns) {
         struct disk_request *request = request_pop(queue);
         disk->admitted = request;
         request_resume(disk, request, now_ns);
@@ -38,6 +38,8 @@ static void deliver_verdict(struct disk *disk)
     int error = disk->writeback.verdict;
     if (!error)
         return;
+    if (!writeback_is_only_full(&disk->writeback))
+        request_end_all(disk, &disk->waiting[WAIT_RECORD], error);
     disk->writeback.verdict = 0;
     request_end_all(disk, &disk->waiting[WAIT_DURABLE], error);
     request_end_all(disk, &disk->waiting[WAIT_THROTTLE], error);
@@ -53,11 +55,15 @@ static uint64_t run_stores(struct disk *disk, uint64_t now_ns)
         .first_ticket_ns = TAILQ_EMPTY(flushes) ? 0 : TAILQ_FIRST(flushes)->progress.ticket_ns,
         .last_ticket_ns = TAILQ_EMPTY(flushes) ? 0 : TAILQ_LAST(flushes, request_queue)->progress.ticket_ns,
         .lacks_room = !TAILQ_EMPTY(&disk->waiting[WAIT_ROOM]) || !TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]) ||
+                      !TAILQ_EMPTY(&disk->waiting[WAIT_RECORD]) ||
                       (!TAILQ_EMPTY(&disk->waiting[WAIT_FILLER]) && !disk->fills.busy),
     };
     uint64_t write_ns = writeback_run(&disk->writeback, demand, now_ns);
     end_durable(disk);
     uint64_t fill_ns = fills_watch(disk, now_ns), query_ns = extents_watch(disk, now_ns);
+    /* Writers who were held back only to keep up with a healthy store get a round to go on before any verdict. */
+    if (disk->writeback.epochs && epochs_review_lag(disk->writeback.epochs, now_ns))
+        return now_ns;
     deliver_verdict(disk);
     return MIN(write_ns, MIN(fill_ns, query_ns));
 }
@@ -66,8 +72,11 @@ static uint64_t next_resume_ns(const struct disk *disk, uint64_t now_ns)
 {
     if (!TAILQ_EMPTY(&disk->waiting[WAIT_TURN]) || disk->cache.pageout.was_cut_short)
         return now_ns;
+    /* An epoch may have ended since these had their turn in this round. */
+    if (!TAILQ_EMPTY(&disk->waiting[WAIT_RECORD]) && writeback_admits_range(&disk->writeback, now_ns))
+        return now_ns;
     uint64_t next_ns =
-        TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]) ? NEVER_NS : writeback_wakes_writers_at_ns(&disk->writeback);
+        TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]) ? NEVER_NS : writeback_wakes_writers_at_ns(&disk->writeback, now_ns);
     const struct disk_request *request;
     TAILQ_FOREACH (request, &disk->waiting[WAIT_RETRY], progress.link)
         next_ns = MIN(next_ns, request->progress.retry_ns);
@@ -82,7 +91,7 @@ static uint64_t run_round(struct disk *disk, uint64_t now_ns)
     port_finish_completed(&disk->port, now_ns);
     uint64_t memory_ns = disk_manage_memory(disk, now_ns);
     /* Reads come first, and those who have waited for a frame before those who have not yet asked for one. */
-    static const enum wait order[] = {WAIT_FILLER, WAIT_RETRY, WAIT_QUERY, WAIT_ROOM, WAIT_TURN};
+    static const enum wait order[] = {WAIT_FILLER, WAIT_RETRY, WAIT_QUERY, WAIT_ROOM, WAIT_RECORD, WAIT_TURN};
     for (size_t at = 0; at < COUNT_OF(order); at++)
         resume_all(disk, order[at], now_ns);
     if (!disk->holds_writes)

@@ -18,7 +18,7 @@ void read_unlocked(struct disk *disk, struct disk_request *request)
         request->progress.done_bytes += piece.length;
     }
     if (request->progress.done_bytes)
-        atomic_fetch_add_explicit(&disk->unlocked_hit_bytes, request->progress.done_bytes, memory_order_relaxed);
+        hits_add_from_ram(&disk->hits, request->progress.done_bytes);
 }
 
 /* Where the piece's bytes are, or NULL if they must come from the store. */
@@ -59,6 +59,25 @@ static enum step miss(struct disk *disk, struct disk_request *request, uint64_t 
     return fill_await(disk, request, page, now_ns);
 }
 
+/* Gives a read its next piece, whose bytes are in `frame`, or are zeroes if that is NO_FRAME. */
+static void deliver(struct disk *disk, struct disk_request *request, const char *bytes, uint32_t frame, uint64_t now_ns)
+{
+    struct cache *cache = &disk->cache;
+    struct piece piece = request_piece(request);
+    request_scatter(request, bytes, piece.length);
+    if (frame != NO_FRAME)
+        cache_touch(cache, frame, piece.page);
+    if (frame != NO_FRAME && cache_tag(cache, frame).flags & TAG_AHEAD) {
+        cache_set_flag(cache, frame, TAG_AHEAD, false);
+        hits_reach_read_ahead(&disk->hits, (uint64_t)cache_use(cache, frame)->ahead_pages * FRAME_BYTES, now_ns);
+        read_ahead(disk, request, now_ns);
+    }
+    if (request->progress.missed)
+        hits_add_miss(&disk->hits, piece.length, now_ns);
+    else
+        hits_add_from_ram(&disk->hits, piece.length);
+}
+
 enum step read_step(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
     struct cache *cache = &disk->cache;
@@ -79,18 +98,9 @@ enum step read_step(struct disk *disk, struct disk_request *request, uint64_t no
         if (!bytes)
             return miss(disk, request, piece.page, divide_up(request->offset + length, FRAME_BYTES), now_ns);
         progress->failing_since_ns = 0;
-        if (request->op == DISK_READ) {
-            request_scatter(request, bytes, piece.length);
-            *(progress->missed ? &disk->miss_bytes : &disk->hit_bytes) += piece.length;
-        }
+        if (request->op == DISK_READ)
+            deliver(disk, request, bytes, frame, now_ns);
         progress->done_bytes += piece.length;
-        if (request->op != DISK_READ || frame == NO_FRAME)
-            continue;
-        cache_touch(cache, frame, piece.page);
-        if (cache_tag(cache, frame).flags & TAG_AHEAD) {
-            cache_set_flag(cache, frame, TAG_AHEAD, false);
-            read_ahead(disk, request, now_ns);
-        }
     }
     return STEP_ENDED;
 }
@@ -124,6 +134,8 @@ size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_p
     size_t done = 0;
     struct latency_sample sample = latency_draw(&disk->latency, LATENCY_READ);
     uint64_t began_ns = sample.weight ? disk_now_ns(disk) : 0;
+    if (sample.weight)
+        disk_age_hits(disk, began_ns);
     disk_lock(disk);
     while (done < length && !disk->is_retired && pins->segment_count < pins->room && pins->frame_count < pins->room) {
         struct piece piece = piece_at(offset + done, length - done);
@@ -139,7 +151,7 @@ size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_p
         append(pins, bytes, piece.length, done);
         done += piece.length;
     }
-    disk->hit_bytes += done;
+    hits_add_from_ram(&disk->hits, done);
     disk_unlock(disk);
     if (sample.weight && done == length)
         latency_record_sample(&disk->latency, sample, began_ns, disk_now_ns(disk));

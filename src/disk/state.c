@@ -16,6 +16,15 @@ void disk_unlock(struct disk *disk)
         disk->config.host->wake(disk->config.host);
 }
 
+void disk_age_hits(struct disk *disk, uint64_t now_ns)
+{
+    if (!hits_period_has_ended(&disk->hits, now_ns))
+        return;
+    disk_lock(disk);
+    hits_settle(&disk->hits, now_ns);
+    disk_unlock(disk);
+}
+
 uint64_t disk_size(const struct disk *disk)
 {
     return disk->cache.arena.size_bytes;

@@ -3,6 +3,7 @@
 
 #include "disk/disk.h"
 #include "disk/fill.h"
+#include "disk/hits.h"
 #include "disk/readahead.h"
 #include "writeback/writeback.h"
 
@@ -19,7 +20,8 @@ enum {
 /* What a parked request waits for. */
 enum wait {
     WAIT_TURN,     /* nothing but the lock */
-    WAIT_ROOM,     /* a frame or a range record to write to */
+    WAIT_ROOM,     /* a frame to write to */
+    WAIT_RECORD,   /* leave to add a range record */
     WAIT_THROTTLE, /* leave to dirty more memory; first come, first served */
     WAIT_FILLER,   /* a fill, and a frame for it */
     WAIT_RETRY,    /* the end of the pause after a failed read */
@@ -39,13 +41,18 @@ struct extent_query {
     struct port_io port_io;
     struct disk *disk; /* NULL while the query is free */
     struct disk_request *request;
+    unsigned member; /* the one that is being asked */
+    struct member_extent {
+        uint64_t end; /* an offset in the member */
+        unsigned flags;
+    } answers[LAYOUT_MAX_MEMBERS]; /* each member's latest, for this request */
 };
 
 struct disk {
     struct disk_config config; /* this and the layout never change */
     struct layout layout;
     atomic_bool is_retired; /* set under the lock, and read without */
-    _Atomic uint64_t unlocked_hit_bytes;
+    struct hits hits;
     struct latency latency; /* needs no lock */
 
     _Alignas(64) pthread_mutex_t lock;
@@ -62,7 +69,7 @@ struct disk {
     bool wants_poll, poll_is_requested;
     uint64_t release_ns; /* when to give free frames back */
     uint32_t reach_frames;
-    uint64_t hit_bytes, miss_bytes, written_bytes;
+    uint64_t written_bytes;
 };
 
 static inline bool disk_has_store(const struct disk *disk)
@@ -85,6 +92,9 @@ static inline void disk_report_health(void *disk, const struct store *store, int
 void disk_lock(struct disk *disk);
 /* Also wakes the home thread, if what was done under the lock needs it. */
 void disk_unlock(struct disk *disk);
+
+/* Without the lock, now and then while clients read: keeps the recent counts of hits in step with the clock. */
+void disk_age_hits(struct disk *disk, uint64_t now_ns);
 
 /* Free frames will go back to the system shortly. */
 void disk_release_soon(struct disk *disk, uint64_t now_ns);

@@ -24,13 +24,24 @@ static bool needs_durability(const struct disk *disk, const struct disk_request 
     return is_flush(request) && !disk->writeback.epochs;
 }
 
+static bool has_deleted_store(const struct disk *disk)
+{
+    for (unsigned member = 0; member < disk->config.store_count; member++)
+        if (store_is_deleted(disk->config.stores[member]))
+            return true;
+    return false;
+}
+
 /* The last step of a write, zero, trim, flush or sync. */
 static enum step await_durability(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
     if (disk->writeback.epochs && is_flush(request))
         epochs_note_flush(disk->writeback.epochs, now_ns);
-    if (!needs_durability(disk, request) || writeback_oldest_ns(&disk->writeback) == NEVER_NS)
+    if (!needs_durability(disk, request))
         return STEP_ENDED;
+    /* With nothing to write no store is sent a flush, which is how a deleted file would have come to light. */
+    if (writeback_oldest_ns(&disk->writeback) == NEVER_NS)
+        return has_deleted_store(disk) ? request_fail(request, STORE_DELETED) : STEP_ENDED;
     request->progress.ticket_ns = writeback_stamp(&disk->writeback, now_ns);
     return request_park(disk, request, WAIT_DURABLE);
 }
@@ -116,6 +127,8 @@ bool disk_submit(struct disk *disk, struct disk_request *request)
     struct latency_sample sample =
         kind == LATENCY_KINDS ? (struct latency_sample){0} : latency_draw(&disk->latency, kind);
     uint64_t began_ns = sample.weight ? disk_now_ns(disk) : 0;
+    if (sample.weight && kind == LATENCY_READ)
+        disk_age_hits(disk, began_ns);
     bool has_ended = run_until_parked(disk, request);
     if (has_ended && sample.weight)
         latency_record_sample(&disk->latency, sample, began_ns, disk_now_ns(disk));

@@ -18,7 +18,7 @@ static bool must_wait_to_dirty(const struct disk *disk, const struct disk_reques
         return !writeback_has_room(&disk->writeback);
     if (request != disk->admitted && !TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]))
         return true;
-    return writeback_admits_at_ns(&disk->writeback) > now_ns;
+    return writeback_admits_at_ns(&disk->writeback, now_ns) > now_ns;
 }
 
 /* Nearly all of a spilling disk may be dirty, so its few clean frames are often the ones in use. */
@@ -84,7 +84,8 @@ enum step write_piece(struct disk *disk, struct disk_request *request, const voi
 
     bool is_new = frame == NO_FRAME, retains = !is_new && cache_must_retain(cache, frame);
     bool zeroed = is_new && piece.length != FRAME_BYTES && cache_absent_is_zero(cache, piece.page);
-    if (disk_has_store(disk) && (is_new || retains || !cache_use(cache, frame)->stage) &&
+    bool adds_dirty_frame = is_new || retains || !cache_use(cache, frame)->stage;
+    if (disk_has_store(disk) && (adds_dirty_frame || writeback_is_late(&disk->writeback, now_ns)) &&
         must_wait_to_dirty(disk, request, now_ns))
         return request_park(disk, request, WAIT_THROTTLE);
     if (!zeroed && split_sectors(piece) & ~(is_new ? 0 : cache_tag(cache, frame).valid)) {

@@ -1,17 +1,24 @@
 /* Zeroes and trims. Whole pages lose their frames, under a range record if there is a store; the edges are written. */
 #include "disk/state.h"
 
+#include <errno.h>
+
 /* The longest record that a new one takes in. Each of its pages costs a lookup under the lock. */
 enum { NEIGHBOUR_PAGES = 256 };
+
+static bool zeroes_cheaply(const struct disk *disk)
+{
+    for (unsigned member = 0; member < disk->config.store_count; member++)
+        if (!disk->config.stores[member]->zeroes_cheaply)
+            return false;
+    return true;
+}
 
 static enum range_kind kind_of(const struct disk *disk, const struct disk_request *request)
 {
     if (request->op == DISK_ZERO)
         return request->flags & DISK_NO_HOLE ? RANGE_ZERO_ALLOCATED : RANGE_ZERO;
-    for (unsigned member = 0; member < disk->config.store_count; member++)
-        if (!disk->config.stores[member]->zeroes_cheaply)
-            return RANGE_TRIM;
-    return RANGE_ZERO;
+    return zeroes_cheaply(disk) ? RANGE_ZERO : RANGE_TRIM;
 }
 
 static bool holds_no_frame(const struct cache *cache, uint64_t start, uint64_t end)
@@ -44,12 +51,20 @@ static enum step zero_pages(struct disk *disk, struct disk_request *request, str
 {
     struct cache *cache = &disk->cache;
     bool needs_record = !cache_is_whole_disk(cache);
-    if (needs_record && cache->ranges.count == RANGE_SLOTS)
-        return request_park(disk, request, WAIT_ROOM);
+    enum range_kind kind = kind_of(disk, request);
+    if (needs_record) {
+        uint64_t slice_end = pages.start + zeroing_slice_pages(&disk->writeback, kind);
+        bool may_be_slow = slice_end < pages.end && !(kind == RANGE_ZERO && zeroes_cheaply(disk));
+        if (request->flags & DISK_FAST && may_be_slow && !request->progress.zeroed_pages)
+            return request_fail(request, -EOPNOTSUPP);
+        if (!writeback_admits_range(&disk->writeback, now_ns))
+            return request_park(disk, request, WAIT_RECORD);
+        pages.end = MIN(pages.end, slice_end);
+    }
 
     pages.end = cache_bound_search(cache, pages, SLICE_LOOKUPS);
+    request->progress.zeroed_pages += pages.end - pages.start;
     struct span recorded = pages;
-    enum range_kind kind = kind_of(disk, request);
     uint32_t neighbour = take_in_neighbour(disk, &recorded, kind);
     uint32_t slot = needs_record ? ranges_add(&cache->ranges, recorded, kind) : NO_RANGE;
     uint64_t oldest_ns = NEVER_NS;
@@ -59,20 +74,33 @@ static enum step zero_pages(struct disk *disk, struct disk_request *request, str
     }
     if (needs_record)
         writeback_range_added(&disk->writeback, slot, neighbour, oldest_ns, now_ns);
-    request->progress.done_bytes = MIN(pages.end * FRAME_BYTES - request->offset, request->length);
     return STEP_AGAIN;
 }
 
+/* The whole pages go first. On a full store they make the room that writing the edges needs. */
 enum step zero_step(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
     if (request_is_through(request))
         return STEP_ENDED;
-    struct piece piece = request_piece(request);
     uint64_t end = request->offset + request->length;
-    uint64_t end_page = end == disk_size(disk) ? divide_up(end, FRAME_BYTES) : end / FRAME_BYTES;
+    struct span whole = {divide_up(request->offset, FRAME_BYTES),
+                         end == disk_size(disk) ? divide_up(end, FRAME_BYTES) : end / FRAME_BYTES};
+    struct span rest = {whole.start + request->progress.zeroed_pages, whole.end};
+    if (rest.start < rest.end) {
+        enum step step = zero_pages(disk, request, rest, now_ns);
+        if (step != STEP_AGAIN || whole.start + request->progress.zeroed_pages < whole.end)
+            return step;
+    }
 
-    enum step step = piece.within || piece.page == end_page
-                         ? write_piece(disk, request, cache_zero_frame, now_ns)
-                         : zero_pages(disk, request, (struct span){piece.page, end_page}, now_ns);
-    return step == STEP_AGAIN && request_is_through(request) ? STEP_ENDED : step;
+    while (!request_is_through(request)) {
+        uint64_t page = request_piece(request).page;
+        if (page >= whole.start && page < whole.end) {
+            request->progress.done_bytes = MIN(whole.end * FRAME_BYTES - request->offset, request->length);
+            continue;
+        }
+        enum step step = write_piece(disk, request, cache_zero_frame, now_ns);
+        if (step != STEP_AGAIN)
+            return step;
+    }
+    return STEP_ENDED;
 }

@@ -100,20 +100,25 @@ static bool is_failing(const struct disk_stats *stats)
     return stats->journal.error;
 }
 
-static json_t *describe_time_to_sync(const struct home *home, const struct disk_stats *stats)
+/* NEVER_NS if it is not known. */
+static uint64_t time_to_sync_ns(const struct disk_stats *stats)
 {
     uint64_t bytes_per_second = drain_bytes_per_second(stats), latency_ns = 0;
-    if (home->backing->settings->store_count == 0)
-        return json_null();
     if (stats->dirty_bytes == 0 && stats->zeroing_bytes == 0)
-        return json_real(0);
-    if (is_failing(stats) || bytes_per_second == 0)
-        return json_null();
+        return 0;
+    if (is_failing(stats) || (stats->dirty_bytes > 0 && bytes_per_second == 0))
+        return NEVER_NS;
     for (unsigned i = 0; i < stats->device_count; i++)
         latency_ns = MAX(latency_ns, stats->devices[i].latency_ns);
     uint64_t journal_rate = stats->journal.bytes_per_second ? stats->journal.bytes_per_second : bytes_per_second;
-    return json_real((double)stats->dirty_bytes / (double)bytes_per_second +
-                     (double)stats->unjournaled_bytes / (double)journal_rate + seconds(latency_ns));
+    return transfer_ns(stats->dirty_bytes, bytes_per_second) + transfer_ns(stats->unjournaled_bytes, journal_rate) +
+           stats->zeroing_ns + latency_ns;
+}
+
+static json_t *describe_time_to_sync(const struct home *home, const struct disk_stats *stats)
+{
+    uint64_t sync_ns = time_to_sync_ns(stats);
+    return home->backing->settings->store_count == 0 || sync_ns == NEVER_NS ? json_null() : json_real(seconds(sync_ns));
 }
 
 static const char *state_name(const struct served_disk *served, const struct disk_stats *stats)
@@ -160,6 +165,8 @@ json_t *status_describe(const struct served_disk *served)
         {"dirty_limit_bytes", stats.dirty_limit_bytes},
         {"hit_bytes", stats.hit_bytes},
         {"miss_bytes", stats.miss_bytes},
+        {"recent_hit_bytes", stats.recent_hit_bytes},
+        {"recent_miss_bytes", stats.recent_miss_bytes},
         {"written_bytes", stats.written_bytes},
     };
     const char *durability = settings->store_count ? durability_name(settings->durability) : NULL;
@@ -183,7 +190,8 @@ struct backlog status_backlog(const struct home *home)
 {
     struct disk_stats stats;
     disk_get_stats(home->disk, &stats);
-    return (struct backlog){stats.dirty_bytes, stats.zeroing_bytes, drain_bytes_per_second(&stats)};
+    return (struct backlog){stats.dirty_bytes, stats.zeroing_bytes, drain_bytes_per_second(&stats),
+                            time_to_sync_ns(&stats)};
 }
 
 struct failure status_explain_unwritten(const struct home *home, int error)
@@ -192,7 +200,7 @@ struct failure status_explain_unwritten(const struct home *home, int error)
     disk_get_stats(home->disk, &stats);
     const char *store = "the store";
     for (unsigned i = 0; i < home->store_count; i++)
-        if (stats.devices[i].error || home->store_count == 1)
+        if (stats.devices[i].error || store_ruin(home->stores[i]) || home->store_count == 1)
             store = home->stores[i]->name;
     if (stats.journal.error)
         store = stats.journal_store->name;
@@ -201,7 +209,10 @@ struct failure status_explain_unwritten(const struct home *home, int error)
     if (stats.zeroing_bytes > 0)
         (void)snprintf(zeroes, sizeof zeroes, " and %s of zeroes", units_format_size(stats.zeroing_bytes).text);
     struct failure clause;
-    fail(&clause, -error, "%s of data%s could not be written to %.512s: %s", units_format_size(stats.dirty_bytes).text,
-         zeroes, store, store_error_text(error));
+    if (stats.dirty_bytes == 0 && stats.zeroing_bytes == 0)
+        fail(&clause, -error, "%.512s cannot keep its data: %s", store, store_error_text(error));
+    else
+        fail(&clause, -error, "%s of data%s could not be written to %.512s: %s",
+             units_format_size(stats.dirty_bytes).text, zeroes, store, store_error_text(error));
     return clause;
 }

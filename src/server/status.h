@@ -9,6 +9,7 @@ json_t *status_describe(const struct served_disk *served);
 /* What is not yet durable, and how quickly the stores take it. */
 struct backlog {
     uint64_t data_bytes, zeroing_bytes, bytes_per_second;
+    uint64_t sync_ns; /* how long a sync should take, zeroes included; NEVER_NS if that is not known */
 };
 
 struct backlog status_backlog(const struct home *home);

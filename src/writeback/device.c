@@ -130,9 +130,10 @@ static void redo_ranges(struct device *device)
 }
 
 /* Everything that is not durable goes back to UNSENT, to be written again after a pause. */
-static void fail_device(struct device *device, int error, uint64_t now_ns)
+static void fail_device(struct device *device, int error, bool was_for_frames, uint64_t now_ns)
 {
     struct writeback *writeback = device->writeback;
+    device->data_found_no_room = was_for_frames && error_means_full(error);
     writeback->barrier_ns = writeback_stamp(writeback, now_ns);
     redo_list(device, &device->written, device->written_oldest_ns);
     redo_list(device, &device->flushing, device->flushing_oldest_ns);
@@ -219,6 +220,7 @@ static void finish_frames(struct device *device, const struct transfer *transfer
 static void finish_range_piece(struct device *device, const struct transfer *transfer, uint64_t now_ns)
 {
     struct range_part *part = &device->ranges[transfer->range];
+    zeroing_measure(device, transfer, now_ns);
     if (--part->in_flight || part->sent_to < part->bytes.end)
         return;
     part->stage = STAGE_WRITTEN;
@@ -256,7 +258,7 @@ static void finish_transfer(struct port_io *port_io, uint64_t now_ns)
         note_refusal(device, transfer);
     } else if (io->error && io->op != STORE_TRIM) {
         set_aside(device, transfer);
-        fail_device(device, io->error, now_ns);
+        fail_device(device, io->error, transfer->range == NO_RANGE, now_ns);
     }
 
     device->busy_transfers &= ~(UINT64_C(1) << (transfer - device->transfers));
@@ -294,7 +296,7 @@ static void finish_flush(struct port_io *port_io, uint64_t now_ns)
     device->flush_in_flight = false;
     device->flushes++;
     if (port_io->io.error) {
-        fail_device(device, port_io->io.error, now_ns);
+        fail_device(device, port_io->io.error, device->flushing.count > 0, now_ns);
         return;
     }
     uint64_t took_ns = now_ns - port_io->sent_ns;

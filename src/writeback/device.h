@@ -16,6 +16,7 @@
 #include "writeback/health.h"
 #include "writeback/pacing.h"
 #include "writeback/port.h"
+#include "writeback/zeroing.h"
 
 enum stage { STAGE_NONE, STAGE_UNSENT, STAGE_WRITING, STAGE_WRITTEN, STAGE_FLUSHING, STAGE_SUSPECT };
 
@@ -61,11 +62,14 @@ struct device {
     struct pacer pacer;
     bool range_goes_first;
     bool refuses[RANGE_KINDS];
+    struct zeroing_meter zeroing_meters[RANGE_KINDS];
+    uint64_t last_piece_ended_ns;
 
     struct health health; /* it recovers once all that a failure undid is durable */
     uint64_t redo_through_ns;
     bool flushed_since_failure;
-    unsigned narrowing; /* writes are halved this many times, to close in on what fails */
+    bool data_found_no_room; /* the latest failure was that, and not one of a range record or of its flush */
+    unsigned narrowing;      /* writes are halved this many times, to close in on what fails */
 
     uint64_t writes, written_bytes, flushes;
 
@@ -84,6 +88,12 @@ struct device {
          rest &= rest - 1)
 
 void device_init(struct device *device, struct writeback *writeback, struct store *store, unsigned member);
+
+/* Whether the store fails only for lack of room, so that zeroes and trims may well succeed, and make some. */
+static inline bool device_is_full(const struct device *device)
+{
+    return device->health.error && device->data_found_no_room;
+}
 
 /* The oldest stamp that is unsent or being written, and the oldest in any stage; NEVER_NS if there is none. */
 uint64_t device_oldest_unwritten_ns(const struct device *device);

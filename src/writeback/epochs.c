@@ -43,6 +43,7 @@ int epochs_open(struct epochs *epochs, struct writeback *writeback, uint64_t now
 {
     const struct cache *cache = writeback->cache;
     epochs->writeback = writeback;
+    lag_init(&epochs->lag, writeback->config.delay_ns, writeback->config.max_rate, writeback->device_count);
     epochs->oldest = open_number(epochs);
     for (uint32_t at = 0; at < cache->ranges.count; at++)
         note_epoch(epochs, ranges_record(&cache->ranges, cache->ranges.slots[at])->epoch);
@@ -55,6 +56,7 @@ int epochs_open(struct epochs *epochs, struct writeback *writeback, uint64_t now
         note_epoch(epochs, (uint32_t)(committed - 1));
     epochs->phase = committed ? PHASE_APPLYING : PHASE_RESETTING;
     epochs->reset_ns = writeback_stamp(writeback, now_ns);
+    epochs->step_began_ns = now_ns;
     int error = journal_open(&epochs->journal, writeback, writeback->config.journal, writeback->config.run_id);
     if (!committed)
         journal_begin_retirement(&epochs->journal);
@@ -66,10 +68,30 @@ void epochs_close(struct epochs *epochs)
     journal_close(&epochs->journal);
 }
 
+/* Works out when the closed epochs should be through. It is called whenever one is added, or moves along. */
+static void forecast(struct epochs *epochs)
+{
+    struct lag *lag = &epochs->lag;
+    lag->step_ends_ns = lag->waiting_ns = 0;
+    for (uint32_t number = epochs->oldest; number != open_number(epochs); number++) {
+        const struct epoch *epoch = slot_of(epochs, number);
+        uint64_t commit_ns = epoch->spans_flush ? lag_step_ns(lag, LAG_COMMIT, epoch->work) : 0;
+        uint64_t apply_ns = lag_step_ns(lag, LAG_APPLY, epoch->work);
+        if (number != epochs->oldest || epochs->phase == PHASE_WAITING || epochs->phase == PHASE_RESETTING) {
+            lag->waiting_ns += commit_ns + apply_ns;
+        } else if (epochs->phase == PHASE_COMMITTING) {
+            lag->step_ends_ns = epochs->step_began_ns + commit_ns;
+            lag->waiting_ns += apply_ns;
+        } else {
+            lag->step_ends_ns = epochs->step_began_ns + apply_ns;
+        }
+    }
+}
+
 void epochs_inherit(struct epochs *epochs, uint32_t number, struct epoch contents)
 {
     bool is_open = number == open_number(epochs);
-    if (is_open && !contents.frames && !contents.ranges)
+    if (is_open && !contents.work.frames && !contents.ranges)
         return;
     /* Where its flushes fell is not known. */
     contents.spans_flush = contents.is_inherited = true;
@@ -77,6 +99,7 @@ void epochs_inherit(struct epochs *epochs, uint32_t number, struct epoch content
         contents.through_ns = 0;
     *slot_of(epochs, number) = contents;
     note_beginning(epochs, number, contents.first_ns);
+    forecast(epochs);
 }
 
 static bool can_close(const struct epochs *epochs)
@@ -94,16 +117,47 @@ static void close_open(struct epochs *epochs, uint64_t now_ns)
     arena_store(arena_of(epochs), began_of(epochs, open_number(epochs) + 1), 0);
     arena_store(arena_of(epochs), &arena_of(epochs)->header->open_epoch, open_number(epochs) + 1);
     epochs->writeback->wants_poll = true;
+    forecast(epochs);
+}
+
+static uint64_t open_work_ns(const struct epochs *epochs)
+{
+    const struct epoch *epoch = &epochs->slots[open_number(epochs) % EPOCH_SLOTS];
+    return lag_work_ns(&epochs->lag, epoch->work, epoch->spans_flush);
+}
+
+static struct lag_position position_of(const struct epochs *epochs, uint64_t now_ns)
+{
+    return (struct lag_position){open_work_ns(epochs), epochs_oldest_unsafe_ns(epochs), now_ns};
+}
+
+uint64_t epochs_admit_at_ns(const struct epochs *epochs, uint64_t now_ns)
+{
+    return lag_admits_at_ns(&epochs->lag, position_of(epochs, now_ns));
+}
+
+bool epochs_are_late(const struct epochs *epochs, uint64_t now_ns)
+{
+    return lag_is_late(&epochs->lag, epochs_oldest_unsafe_ns(epochs), now_ns);
+}
+
+bool epochs_review_lag(struct epochs *epochs, uint64_t now_ns)
+{
+    bool is_failing = writeback_is_failing(epochs->writeback);
+    epochs->step_met_failure |= is_failing;
+    return lag_review(&epochs->lag, position_of(epochs, now_ns), is_failing);
 }
 
 /* A third of the dirty limit is a quarter of the memory: one epoch drains and another waits while a third fills. */
 static bool is_ripe(const struct epochs *epochs, const struct epoch *epoch)
 {
-    return epoch->frames >= MIN(epochs->journal.capacity_frames, MAX(1, epochs->writeback->marks.limit_frames / 3)) ||
-           epoch->ranges >= RANGE_SLOTS / 2 || (epoch->spans_flush && epochs->unflushed_frames >= STREAM_FRAMES);
+    uint32_t most_frames = MIN(epochs->journal.capacity_frames, MAX(1, epochs->writeback->marks.limit_frames / 3));
+    return epoch->work.frames >= most_frames || epoch->ranges >= RANGE_SLOTS / 2 ||
+           (epoch->spans_flush && epochs->unflushed_frames >= STREAM_FRAMES) ||
+           lag_fills_epoch(&epochs->lag, open_work_ns(epochs));
 }
 
-void epochs_join(struct epochs *epochs, uint32_t frames, uint32_t ranges, uint64_t now_ns)
+uint64_t epochs_join(struct epochs *epochs, struct epoch_gain gain, uint64_t now_ns)
 {
     struct epoch *epoch = slot_of(epochs, open_number(epochs));
     if (!epoch->first_ns) {
@@ -111,12 +165,20 @@ void epochs_join(struct epochs *epochs, uint32_t frames, uint32_t ranges, uint64
         note_beginning(epochs, open_number(epochs), epoch->first_ns);
         epochs->writeback->wants_poll = true;
     }
-    epoch->frames += frames;
-    epoch->ranges += ranges;
     epoch->spans_flush |= epochs->follows_flush;
-    epochs->unflushed_frames = MIN(epochs->unflushed_frames + frames, STREAM_FRAMES);
+    uint64_t before_ns = open_work_ns(epochs);
+    epoch->work.frames += gain.frames;
+    /* A trim may have split a run without being counted for each part, so joining them must not go below one. */
+    epoch->work.runs = (uint32_t)MAX((int64_t)epoch->work.runs + gain.runs, 1);
+    epoch->work.zeroing_ns += gain.zeroing_ns;
+    epoch->ranges += gain.ranges;
+    epochs->unflushed_frames = MIN(epochs->unflushed_frames + gain.frames, STREAM_FRAMES);
+
+    struct lag_position position = position_of(epochs, now_ns);
+    uint64_t delay_ns = lag_delay_ns(&epochs->lag, position, position.open_ns - MIN(position.open_ns, before_ns));
     if (is_ripe(epochs, epoch))
         close_open(epochs, now_ns);
+    return delay_ns;
 }
 
 void epochs_note_flush(struct epochs *epochs, uint64_t now_ns)
@@ -129,7 +191,7 @@ void epochs_note_flush(struct epochs *epochs, uint64_t now_ns)
 
 bool epochs_are_full(const struct epochs *epochs)
 {
-    return epochs->slots[open_number(epochs) % EPOCH_SLOTS].frames >= epochs->journal.capacity_frames;
+    return epochs->slots[open_number(epochs) % EPOCH_SLOTS].work.frames >= epochs->journal.capacity_frames;
 }
 
 uint64_t epochs_sendable_through_ns(const struct epochs *epochs)
@@ -159,7 +221,7 @@ uint64_t epochs_unjournaled_frames(const struct epochs *epochs)
     uint64_t frames = 0;
     for (uint32_t number = oldest_uncommitted(epochs); number != open_number(epochs) + 1; number++) {
         const struct epoch *epoch = &epochs->slots[number % EPOCH_SLOTS];
-        frames += epoch->spans_flush ? epoch->frames : 0;
+        frames += epoch->spans_flush ? epoch->work.frames : 0;
     }
     return frames;
 }
@@ -174,10 +236,10 @@ uint64_t epochs_drain_rate(const struct epochs *epochs, uint64_t store_rate)
 {
     double frames = 1, journaled_frames = 0;
     for (const struct epoch *epoch = epochs->slots; epoch < epochs->slots + EPOCH_SLOTS; epoch++) {
-        frames += epoch->frames;
-        journaled_frames += epoch->spans_flush ? epoch->frames : 0;
+        frames += epoch->work.frames;
+        journaled_frames += epoch->spans_flush ? epoch->work.frames : 0;
     }
-    double journal_rate = (double)writeback_rate_of(epochs->writeback, &epochs->journal.pacer);
+    double journal_rate = (double)writeback_rate_of(epochs->writeback, &epochs->journal.pacer, WRITEBACK_GUESSED_RATE);
     return (uint64_t)(1 / (1 / (double)store_rate + journaled_frames / frames / journal_rate)) + 1;
 }
 
@@ -191,8 +253,22 @@ static void set_needed(struct epochs *epochs, bool is_needed)
     arena_store(arena_of(epochs), &arena_of(epochs)->header->journal_is_needed, is_needed);
 }
 
-static void start_oldest(struct epochs *epochs, const struct epoch *epoch)
+static void begin_step(struct epochs *epochs, uint64_t now_ns)
 {
+    epochs->step_began_ns = now_ns;
+    epochs->step_met_failure = false;
+}
+
+static void end_step(struct epochs *epochs, enum lag_step step, uint64_t now_ns)
+{
+    if (!epochs->step_met_failure)
+        lag_learn(&epochs->lag, step, slot_of(epochs, epochs->oldest)->work, now_ns - epochs->step_began_ns);
+    begin_step(epochs, now_ns);
+}
+
+static void start_oldest(struct epochs *epochs, const struct epoch *epoch, uint64_t now_ns)
+{
+    begin_step(epochs, now_ns);
     set_needed(epochs, epoch->spans_flush);
     epochs->phase = epoch->spans_flush ? PHASE_COMMITTING : PHASE_IN_PLACE;
     if (epoch->spans_flush)
@@ -200,14 +276,15 @@ static void start_oldest(struct epochs *epochs, const struct epoch *epoch)
                              (struct journal_epoch){epochs->oldest, epoch->through_ns, epoch->is_inherited});
 }
 
-static void end_oldest(struct epochs *epochs)
+static void end_oldest(struct epochs *epochs, uint64_t now_ns)
 {
+    end_step(epochs, LAG_APPLY, now_ns);
     *slot_of(epochs, epochs->oldest++) = (struct epoch){0};
     epochs->phase = PHASE_WAITING;
 }
 
 /* Moves to the next phase, if this one is over. */
-static void advance(struct epochs *epochs)
+static void advance(struct epochs *epochs, uint64_t now_ns)
 {
     const struct epoch *epoch = slot_of(epochs, epochs->oldest);
     if (epochs->journal.step != JOURNAL_IDLE)
@@ -219,10 +296,11 @@ static void advance(struct epochs *epochs)
         break;
     case PHASE_WAITING:
         if (epoch->through_ns)
-            start_oldest(epochs, epoch);
+            start_oldest(epochs, epoch, now_ns);
         break;
     case PHASE_COMMITTING:
         set_committed(epochs, (uint64_t)epochs->oldest + 1);
+        end_step(epochs, LAG_COMMIT, now_ns);
         epochs->phase = PHASE_APPLYING;
         break;
     case PHASE_APPLYING:
@@ -234,11 +312,11 @@ static void advance(struct epochs *epochs)
     case PHASE_RETIRING:
         set_committed(epochs, 0);
         set_needed(epochs, false);
-        end_oldest(epochs);
+        end_oldest(epochs, now_ns);
         break;
     case PHASE_IN_PLACE:
         if (writeback_oldest_in_stores_ns(epochs->writeback) > epoch->through_ns)
-            end_oldest(epochs);
+            end_oldest(epochs, now_ns);
         break;
     }
 }
@@ -267,8 +345,9 @@ uint64_t epochs_run(struct epochs *epochs, bool lacks_room, uint64_t now_ns)
         enum epoch_phase phase = epochs->phase;
         uint64_t close_ns = close_if_due(epochs, lacks_room, now_ns);
         uint64_t journal_ns = journal_run(&epochs->journal, now_ns);
-        advance(epochs);
+        advance(epochs, now_ns);
         if (epochs->phase == phase)
             return MIN(close_ns, journal_ns);
+        forecast(epochs);
     }
 }

@@ -13,12 +13,14 @@
 #pragma once
 
 #include "writeback/journal.h"
+#include "writeback/lag.h"
 
 enum epoch_phase { PHASE_WAITING, PHASE_COMMITTING, PHASE_APPLYING, PHASE_RETIRING, PHASE_IN_PLACE, PHASE_RESETTING };
 
 struct epoch {
     uint64_t first_ns, through_ns; /* stamps; 0 while it is empty, and while it is open */
-    uint32_t frames, ranges;       /* that have joined it, whether or not they are still there */
+    struct epoch_work work;        /* all that has joined it, whether or not that is still there */
+    uint32_t ranges;
     bool spans_flush, is_inherited;
 };
 
@@ -29,6 +31,10 @@ struct epochs {
     uint32_t oldest;                 /* the open epoch, if none is closed */
     enum epoch_phase phase;
     uint64_t reset_ns; /* a stamp for a new worker's first retirement */
+
+    struct lag lag;
+    uint64_t step_began_ns; /* when the oldest epoch began to be committed, or to be applied */
+    bool step_met_failure;
 
     uint32_t unflushed_frames; /* that have joined since a client's last flush */
     bool follows_flush;        /* the open epoch has writes, and a flush has come since the last of them */
@@ -41,8 +47,20 @@ void epochs_close(struct epochs *epochs);
 /* A dead worker's frames and records of this epoch have the stamps up to contents.through_ns. */
 void epochs_inherit(struct epochs *epochs, uint32_t number, struct epoch contents);
 
-/* The open epoch has been written to: so many frames or records are new to it, and perhaps none. */
-void epochs_join(struct epochs *epochs, uint32_t frames, uint32_t ranges, uint64_t now_ns);
+/* What a write or a zero adds to the open epoch, which may be nothing. */
+struct epoch_gain {
+    uint32_t frames, ranges;
+    int runs;
+    uint64_t zeroing_ns;
+};
+
+/* The open epoch has been written to. Returns how long that holds up the next writer. */
+uint64_t epochs_join(struct epochs *epochs, struct epoch_gain gain, uint64_t now_ns);
+
+/* These apply lag.h to the epochs as they stand. */
+uint64_t epochs_admit_at_ns(const struct epochs *epochs, uint64_t now_ns);
+bool epochs_are_late(const struct epochs *epochs, uint64_t now_ns);
+bool epochs_review_lag(struct epochs *epochs, uint64_t now_ns);
 
 void epochs_note_flush(struct epochs *epochs, uint64_t now_ns);
 

@@ -150,13 +150,17 @@ static bool is_capped(const struct device *device)
 /* Frames and range records take turns, so that a flood of either cannot starve the other. */
 static bool send_next(struct device *device, uint64_t write_bytes, bool *may_resweep, uint64_t now_ns)
 {
+    const struct epochs *epochs = device->writeback->epochs;
+    uint64_t through_ns = epochs ? epochs_sendable_through_ns(epochs) : NEVER_NS;
     device->range_goes_first = !device->range_goes_first;
-    if (device->range_goes_first && flusher_send_range(device, write_bytes, now_ns))
+    if (device->range_goes_first && zeroing_send_piece(device, through_ns, write_bytes, now_ns))
         return true;
-    return send_from_sweep(device, write_bytes, may_resweep, now_ns) || flusher_send_range(device, write_bytes, now_ns);
+    return send_from_sweep(device, write_bytes, may_resweep, now_ns) ||
+           zeroing_send_piece(device, through_ns, write_bytes, now_ns);
 }
 
-static uint64_t send_due(struct device *device, uint64_t now_ns)
+/* Unless only_ranges_through_ns is 0, it sends no frames, and only the range records that are stamped up to there. */
+static uint64_t send_due(struct device *device, uint64_t only_ranges_through_ns, uint64_t now_ns)
 {
     struct writeback *writeback = device->writeback;
     for (bool may_resweep = true; has_work(device) && !device_flush_is_overdue(device, now_ns);) {
@@ -174,7 +178,9 @@ static uint64_t send_due(struct device *device, uint64_t now_ns)
         write_bytes = MAX(round_down(write_bytes, FRAME_BYTES), FRAME_BYTES);
 
         uint64_t before_bytes = device->pacer.in_flight_bytes;
-        if (!send_next(device, write_bytes, &may_resweep, now_ns))
+        bool was_sent = only_ranges_through_ns ? zeroing_send_piece(device, only_ranges_through_ns, write_bytes, now_ns)
+                                               : send_next(device, write_bytes, &may_resweep, now_ns);
+        if (!was_sent)
             break;
         if (capped)
             pacer_charge(&device->pacer, device->pacer.in_flight_bytes - before_bytes, writeback->config.max_rate,
@@ -184,12 +190,35 @@ static uint64_t send_due(struct device *device, uint64_t now_ns)
     return NEVER_NS;
 }
 
+/*
+ * Each failure undoes all that is not yet flushed, so between attempts to write data to a full store, no trim would
+ * ever become durable. So range records go out alone during the pause, and the next attempt waits for their flush.
+ * Returns whether it must wait, and then sets when to look again.
+ */
+static bool make_room(struct device *device, uint64_t *next_ns, uint64_t now_ns)
+{
+    const struct epochs *epochs = device->writeback->epochs;
+    bool is_pausing = now_ns < device->health.retry_ns;
+    uint64_t through_ns = is_pausing ? NEVER_NS : device->health.retry_ns;
+    if (epochs)
+        through_ns = MIN(through_ns, epochs_sendable_through_ns(epochs));
+    if (!device_is_full(device) || !through_ns)
+        return false;
+    *next_ns = send_due(device, through_ns, now_ns);
+    if (is_pausing)
+        *next_ns = MIN(*next_ns, device->health.retry_ns);
+    return is_pausing || zeroing_is_under_way(device, through_ns);
+}
+
 uint64_t flusher_run(struct device *device, uint64_t now_ns)
 {
+    uint64_t next_ns;
+    if (make_room(device, &next_ns, now_ns))
+        return next_ns;
     if (now_ns < device->health.retry_ns)
         return device->health.retry_ns;
     bool was_sweeping = !is_sweep_over(device);
-    uint64_t next_ns = send_due(device, now_ns);
+    next_ns = send_due(device, 0, now_ns);
     /* Laundry is taken only between sweeps, and one that ends with nothing in flight brings no other poll. */
     if (was_sweeping && is_sweep_over(device) && !device->busy_transfers && !device->writeback->epochs &&
         pageout_next_laundry(&device->writeback->cache->pageout) != NO_FRAME)

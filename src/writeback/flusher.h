@@ -9,9 +9,6 @@ uint64_t flusher_run(struct device *device, uint64_t now_ns);
 /* Hands the frames that page-out wants cleaned to the devices that have finished their sweep. */
 void flusher_take_laundry(struct writeback *writeback);
 
-/* zeroing.c: sends a piece of the oldest range record; as data, at most write_bytes. Returns whether it did. */
-bool flusher_send_range(struct device *device, uint64_t write_bytes, uint64_t now_ns);
-
 /* cluster.c: sends the member's page with its unsent neighbours, up to write_bytes. Returns whether it did. */
 bool flusher_send_cluster(struct device *device, uint64_t member_page, uint64_t write_bytes, uint64_t now_ns);
 

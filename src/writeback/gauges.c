@@ -1,13 +1,8 @@
 /* Readings across all of a disk's stores, which the flusher and the epochs steer by. */
 #include "writeback/writeback.h"
 
-/* Stand in for a device's rate until it has been measured. Deferred durability promises a time, so it guesses low. */
-#define GUESSED_BYTES_PER_SECOND (100 * MIB)
-#define CAUTIOUS_BYTES_PER_SECOND (16 * MIB)
-
-uint64_t writeback_rate_of(const struct writeback *writeback, const struct pacer *pacer)
+uint64_t writeback_rate_of(const struct writeback *writeback, const struct pacer *pacer, uint64_t guess)
 {
-    uint64_t guess = writeback->epochs ? CAUTIOUS_BYTES_PER_SECOND : GUESSED_BYTES_PER_SECOND;
     uint64_t rate = pacer->bytes_per_second ? pacer->bytes_per_second : guess;
     return writeback->config.max_rate ? MIN(rate, writeback->config.max_rate) : rate;
 }
@@ -31,4 +26,21 @@ uint64_t writeback_oldest_in_stores_ns(const struct writeback *writeback)
         oldest_ns = MIN(oldest_ns, device_ns);
     }
     return oldest_ns;
+}
+
+bool writeback_is_failing(const struct writeback *writeback)
+{
+    for (unsigned member = 0; member < writeback->device_count; member++)
+        if (writeback->devices[member].health.error)
+            return true;
+    const struct epochs *epochs = writeback->epochs;
+    return writeback->verdict || (epochs && (epochs->journal.health.error || epochs->journal.witness_health.error));
+}
+
+bool writeback_is_only_full(const struct writeback *writeback)
+{
+    for (unsigned member = 0; member < writeback->device_count; member++)
+        if (writeback->devices[member].health.error && !device_is_full(&writeback->devices[member]))
+            return false;
+    return !writeback->epochs && error_means_full(writeback->verdict);
 }

@@ -3,6 +3,8 @@
 
 #include "store/store.h"
 
+#include <errno.h>
+
 struct writeback;
 
 struct health {
@@ -10,6 +12,11 @@ struct health {
     uint64_t failing_since_ns, retry_ns, backoff_ns, next_verdict_ns;
     uint64_t errors;
 };
+
+static inline bool error_means_full(int error)
+{
+    return error == -ENOSPC || error == -EDQUOT;
+}
 
 /* Sets the time of the next attempt, and write-back's verdict once the store has failed for too long. */
 void health_fail(struct health *health, struct writeback *writeback, const struct store *store, int error,

@@ -71,8 +71,8 @@ static bool met_no_queue(const struct pacer *pacer, uint64_t bytes, uint64_t lat
 {
     if (!pacer->bytes_per_second || bytes < MIN_WRITE_BYTES)
         return false;
-    uint64_t transfer_ns = (bytes - MIN_WRITE_BYTES) * SECOND_NS / pacer->bytes_per_second;
-    return latency_ns < pacer->latency_ns + pacer->latency_ns / 8 + transfer_ns + pacer->jitter_ns / 2;
+    uint64_t moving_ns = (bytes - MIN_WRITE_BYTES) * SECOND_NS / pacer->bytes_per_second;
+    return latency_ns < pacer->latency_ns + pacer->latency_ns / 8 + moving_ns + pacer->jitter_ns / 2;
 }
 
 /*

@@ -2,9 +2,6 @@
 
 #include "cache/arena.h"
 
-/* However wrong the measured rate, a writer is looked at again this soon; the limit still holds it. */
-#define MAX_DELAY_NS (50 * MILLISECOND_NS)
-
 /* Marking what one store flush covers as clean is a single step under the lock, of about a millisecond at this size. */
 enum { MAX_FLUSH_FRAMES = 16384 };
 
@@ -25,12 +22,19 @@ struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t mem
     };
 }
 
+uint64_t throttle_curve_ns(uint64_t level, uint64_t throttle, uint64_t limit, double cost_ns)
+{
+    if (level <= throttle)
+        return 0;
+    double above = (double)(level - throttle);
+    double below = (double)(limit - MIN(level, limit) + 1);
+    return (uint64_t)MIN(cost_ns * above / below, (double)THROTTLE_MAX_DELAY_NS);
+}
+
 uint64_t throttle_delay_ns(const struct dirty_marks *marks, uint32_t dirty_frames, uint64_t drain_bytes_per_second)
 {
     if (dirty_frames <= marks->throttle_frames)
         return 0;
-    double above = dirty_frames - marks->throttle_frames;
-    double below = marks->limit_frames - MIN(dirty_frames, marks->limit_frames) + 1;
-    double frame_ns = (double)FRAME_BYTES * SECOND_NS / (double)drain_bytes_per_second;
-    return (uint64_t)MIN(frame_ns * above / below, (double)MAX_DELAY_NS);
+    return throttle_curve_ns(dirty_frames, marks->throttle_frames, marks->limit_frames,
+                             (double)FRAME_BYTES * SECOND_NS / (double)drain_bytes_per_second);
 }

@@ -1,8 +1,12 @@
 /* How much of a disk's memory may be dirty, and how writers are slowed as they near that. */
 #pragma once
 
+#include "base/macros.h"
+
 #include <stdbool.h>
-#include <stdint.h>
+
+/* However wrong the measured rate, a writer is looked at again this soon; the limit still holds it. */
+#define THROTTLE_MAX_DELAY_NS (50 * MILLISECOND_NS)
 
 struct dirty_marks {
     uint32_t low_frames, high_frames; /* unsent data: the flusher wakes at the high mark and drains to the low one */
@@ -29,3 +33,6 @@ struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t mem
  * Half way between the marks the delay is the time that the stores take to write a frame, so writers settle there.
  */
 uint64_t throttle_delay_ns(const struct dirty_marks *marks, uint32_t dirty_frames, uint64_t drain_bytes_per_second);
+
+/* The same curve over any level, for work that costs the stores cost_ns. */
+uint64_t throttle_curve_ns(uint64_t level, uint64_t throttle, uint64_t limit, double cost_ns);

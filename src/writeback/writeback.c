@@ -5,8 +5,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-/* However short --delay is, epochs have this much memory; smaller ones would be all round trips. */
-#define LEAST_DEFERRED_BYTES (4 * MIB)
 /* Writers may run this far ahead of the throttle's schedule, so that one timer serves many frames. */
 #define THROTTLE_SLACK_NS MILLISECOND_NS
 
@@ -14,7 +12,7 @@ static void measure_drain_rate(struct writeback *writeback)
 {
     uint64_t rate = 0;
     for (unsigned member = 0; member < writeback->device_count; member++)
-        rate += writeback_rate_of(writeback, &writeback->devices[member].pacer);
+        rate += writeback_rate_of(writeback, &writeback->devices[member].pacer, WRITEBACK_GUESSED_RATE);
     writeback->drain_bytes_per_second = writeback->epochs ? epochs_drain_rate(writeback->epochs, rate) : rate;
 }
 
@@ -45,6 +43,17 @@ static void enqueue_range(struct writeback *writeback, uint32_t slot, uint64_t i
     writeback->wants_poll |= !writeback->epochs;
 }
 
+static uint64_t record_cost_ns(const struct writeback *writeback, uint32_t slot)
+{
+    const struct range_record *record = ranges_record(&writeback->cache->ranges, slot);
+    return zeroing_cost_ns(writeback, record->kind, record->end_page - record->first_page);
+}
+
+static bool is_dirty_in(const struct cache *cache, uint64_t page, uint32_t epoch)
+{
+    return cache_find_dirty(cache, page, epoch) != NO_FRAME;
+}
+
 /* Takes on what an earlier worker left of one epoch. */
 static void inherit(struct writeback *writeback, uint32_t epoch, uint64_t now_ns)
 {
@@ -54,12 +63,15 @@ static void inherit(struct writeback *writeback, uint32_t epoch, uint64_t now_ns
         if (ranges_record(&cache->ranges, cache->ranges.slots[at])->epoch == epoch) {
             enqueue_range(writeback, cache->ranges.slots[at], NEVER_NS, now_ns);
             contents.ranges++;
+            contents.work.runs++;
+            contents.work.zeroing_ns += record_cost_ns(writeback, cache->ranges.slots[at]);
         }
     }
     for (uint32_t frame = 0; frame < cache->pool.touched; frame++) {
         if (cache_is_dirty(cache, frame) && cache->arena.descriptors[frame].epoch == epoch) {
             enqueue(writeback, frame, now_ns);
-            contents.frames++;
+            contents.work.frames++;
+            contents.work.runs += !is_dirty_in(cache, cache_tag(cache, frame).page - 1, epoch);
         }
     }
     contents.through_ns = writeback->last_stamp_ns;
@@ -106,42 +118,70 @@ bool writeback_has_room(const struct writeback *writeback)
     return !writeback->epochs || !epochs_are_full(writeback->epochs);
 }
 
-uint64_t writeback_admits_at_ns(const struct writeback *writeback)
+/* When the limits on dirty memory and on a deferred disk's backlog let a writer pass, whatever the throttle's delay. */
+static uint64_t within_limits_at_ns(const struct writeback *writeback, uint64_t now_ns)
 {
     if (writeback->dirty_frames >= writeback->marks.limit_frames || !writeback_has_room(writeback))
         return NEVER_NS;
-    if (writeback->dirty_frames <= writeback->marks.throttle_frames)
-        return 0;
-    return writeback->writers_resume_ns - MIN(writeback->writers_resume_ns, THROTTLE_SLACK_NS);
+    return writeback->epochs ? epochs_admit_at_ns(writeback->epochs, now_ns) : 0;
 }
 
-uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback)
+static uint64_t throttled_until_ns(const struct writeback *writeback)
 {
-    uint64_t admits_ns = writeback_admits_at_ns(writeback);
-    return admits_ns && admits_ns != NEVER_NS ? writeback->writers_resume_ns : admits_ns;
+    bool may_be_throttled = writeback->epochs || writeback->dirty_frames > writeback->marks.throttle_frames;
+    return may_be_throttled ? writeback->writers_resume_ns : 0;
 }
 
-static void requeue(struct writeback *writeback, uint32_t frame, enum stage stage, uint64_t now_ns)
+uint64_t writeback_admits_at_ns(const struct writeback *writeback, uint64_t now_ns)
 {
-    if (stage == STAGE_NONE) {
-        uint64_t delay_ns =
-            throttle_delay_ns(&writeback->marks, writeback->dirty_frames, writeback->drain_bytes_per_second);
-        writeback->writers_resume_ns = MAX(writeback->writers_resume_ns, now_ns) + delay_ns;
-    }
-    writeback_forget(writeback, frame);
-    enqueue(writeback, frame, now_ns);
-    pageout_redirtied(&writeback->cache->pageout, frame);
-    writeback_check_marks(writeback);
+    uint64_t limits_ns = within_limits_at_ns(writeback, now_ns), throttled_ns = throttled_until_ns(writeback);
+    return MAX(limits_ns, throttled_ns - MIN(throttled_ns, THROTTLE_SLACK_NS));
+}
+
+uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback, uint64_t now_ns)
+{
+    uint64_t limits_ns = within_limits_at_ns(writeback, now_ns), throttled_ns = throttled_until_ns(writeback);
+    return MAX(limits_ns, throttled_ns);
+}
+
+bool writeback_admits_range(const struct writeback *writeback, uint64_t now_ns)
+{
+    return zeroing_has_room(writeback) &&
+           (!writeback->epochs || epochs_admit_at_ns(writeback->epochs, now_ns) <= now_ns);
+}
+
+/* By how much a page that is new to the open epoch changes its count of runs: it may start one, or join two. */
+static int count_new_runs(const struct cache *cache, uint64_t page)
+{
+    uint32_t epoch = cache_open_epoch(cache);
+    return 1 - is_dirty_in(cache, page - 1, epoch) - is_dirty_in(cache, page + 1, epoch);
 }
 
 void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns)
 {
-    enum stage stage = cache_use(writeback->cache, frame)->stage;
+    struct cache *cache = writeback->cache;
+    enum stage stage = cache_use(cache, frame)->stage;
+    uint64_t delay_ns = 0;
+    if (stage == STAGE_NONE)
+        delay_ns = throttle_delay_ns(&writeback->marks, writeback->dirty_frames, writeback->drain_bytes_per_second);
+
     /* No flush waits for a spill, so there a page that keeps being written goes to the back, and is never sent. */
-    if (stage != STAGE_UNSENT || (writeback->config.spills && !writeback->devices[0].health.error))
-        requeue(writeback, frame, stage, now_ns);
-    if (writeback->epochs)
-        epochs_join(writeback->epochs, stage == STAGE_NONE, 0, now_ns);
+    if (stage != STAGE_UNSENT || (writeback->config.spills && !writeback->devices[0].health.error)) {
+        writeback_forget(writeback, frame);
+        enqueue(writeback, frame, now_ns);
+        pageout_redirtied(&cache->pageout, frame);
+        writeback_check_marks(writeback);
+    }
+
+    if (writeback->epochs) {
+        struct epoch_gain gain = {0};
+        if (stage == STAGE_NONE)
+            gain = (struct epoch_gain){.frames = 1, .runs = count_new_runs(cache, cache_tag(cache, frame).page)};
+        uint64_t lag_ns = epochs_join(writeback->epochs, gain, now_ns);
+        delay_ns = MAX(delay_ns, lag_ns);
+    }
+    if (stage == STAGE_NONE)
+        writeback->writers_resume_ns = MAX(writeback->writers_resume_ns, now_ns) + delay_ns;
 }
 
 void writeback_replaced(struct writeback *writeback, uint32_t original, uint32_t copy)
@@ -170,10 +210,14 @@ void writeback_range_added(struct writeback *writeback, uint32_t slot, uint32_t 
                            uint64_t now_ns)
 {
     enqueue_range(writeback, slot, inherited_ns, now_ns);
-    if (replaced != NO_RANGE)
+    if (!writeback->epochs)
+        return;
+    struct epoch_gain gain = {.ranges = 1, .runs = 1, .zeroing_ns = record_cost_ns(writeback, slot)};
+    if (replaced != NO_RANGE) {
+        gain = (struct epoch_gain){.zeroing_ns = gain.zeroing_ns - record_cost_ns(writeback, replaced)};
         drop_range(writeback, replaced);
-    if (writeback->epochs)
-        epochs_join(writeback->epochs, 0, replaced == NO_RANGE, now_ns);
+    }
+    epochs_join(writeback->epochs, gain, now_ns);
 }
 
 uint64_t writeback_oldest_ns(const struct writeback *writeback)
@@ -189,11 +233,6 @@ uint64_t writeback_durable_before_ns(const struct writeback *writeback)
 
 void writeback_set_memory(struct writeback *writeback, uint32_t memory_frames)
 {
-    if (writeback->epochs) {
-        /* Writers settle at a little over half of this, so even the most that is let in drains in about --delay. */
-        double bytes = 1.5 * (double)writeback->drain_bytes_per_second * (double)writeback->config.delay_ns / SECOND_NS;
-        memory_frames = (uint32_t)MIN(memory_frames, MAX(bytes, LEAST_DEFERRED_BYTES) / FRAME_BYTES);
-    }
     writeback->marks =
         throttle_marks(&writeback->marks, memory_frames, writeback->dirty_frames, writeback->config.spills);
 }

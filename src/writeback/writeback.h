@@ -5,6 +5,9 @@
 #include "writeback/epochs.h"
 #include "writeback/throttle.h"
 
+/* Stands in for a store's rate until it has been measured. */
+#define WRITEBACK_GUESSED_RATE (100 * MIB)
+
 struct writeback_config {
     const struct layout *layout;
     struct store *const *stores;
@@ -74,10 +77,19 @@ static inline uint64_t writeback_retry_period_ns(const struct writeback *writeba
 bool writeback_has_room(const struct writeback *writeback);
 
 /* When a writer may dirty another frame: a time, or NEVER_NS until some have been cleaned. */
-uint64_t writeback_admits_at_ns(const struct writeback *writeback);
+uint64_t writeback_admits_at_ns(const struct writeback *writeback, uint64_t now_ns);
+
+/* Whether a deferred disk is so far behind that even a write to a frame that is already dirty must wait. */
+static inline bool writeback_is_late(const struct writeback *writeback, uint64_t now_ns)
+{
+    return writeback->epochs && epochs_are_late(writeback->epochs, now_ns);
+}
+
+/* Whether a zero or a trim may add a record now. If not, a later poll will find that it may. */
+bool writeback_admits_range(const struct writeback *writeback, uint64_t now_ns);
 
 /* When to wake a writer that waits for that: a little later, so that it then dirties many frames without waiting. */
-uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback);
+uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback, uint64_t now_ns);
 
 /* The live frame has been written to. */
 void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns);
@@ -104,8 +116,14 @@ uint64_t writeback_oldest_ns(const struct writeback *writeback);
 /* Every flush whose ticket is below this has been honoured. */
 uint64_t writeback_durable_before_ns(const struct writeback *writeback);
 
-/* The rate of background writing to the pacer's store: measured or else guessed, and capped. */
-uint64_t writeback_rate_of(const struct writeback *writeback, const struct pacer *pacer);
+/* The rate of background writing to the pacer's store: measured or else the guess, and capped. */
+uint64_t writeback_rate_of(const struct writeback *writeback, const struct pacer *pacer, uint64_t guess);
+
+/* Whether any store, or the journal, is failing or has stopped answering. */
+bool writeback_is_failing(const struct writeback *writeback);
+
+/* Whether the verdict is only that stores have no room for data, so that they are still sent zeroes and trims. */
+bool writeback_is_only_full(const struct writeback *writeback);
 
 /* Sets the marks for the memory that the disk may use now. */
 void writeback_set_memory(struct writeback *writeback, uint32_t memory_frames);
