@@ -19,8 +19,12 @@ static void finish(struct disk_request *request)
     if (load->wait_count < LOAD_MAX_WAITS)
         load->waits_us[load->wait_count++] = (uint32_t)((world->now_ns - load->sent_ns) / MICROSECOND_NS);
     load->done_bytes += load->request_bytes;
+    if (load->flush_period && load->done_bytes / load->request_bytes % load->flush_period == 0)
+        REQUIRE(world, disk_submit(load->disk->disk, &(struct disk_request){.op = DISK_FLUSH}), "a flush had to wait");
+    bool copies = load->op == DISK_READ || load->op == DISK_WRITE;
     world_schedule(world, &load->next,
-                   world->now_ns + REQUEST_NS + load->request_bytes / COPY_BYTES_PER_NS + load->pause_ns);
+                   world->now_ns + REQUEST_NS + (copies ? load->request_bytes / COPY_BYTES_PER_NS : 0) +
+                       load->pause_ns);
 }
 
 static void send_next(struct event *event)

@@ -12,6 +12,9 @@
 #define POLL_LAG_NS (50 * MICROSECOND_NS)
 #define SHARED_WRITE_BYTES (128 * KIB)
 
+/* The linker's wrapper below is given only a pacer, which may be a journal's. There is one testbed at a time. */
+static struct testbed *current_bed;
+
 static void failed(const char *text)
 {
     fprintf(stderr, "%s\n", text);
@@ -52,10 +55,10 @@ uint64_t __real_pacer_admit_bytes(struct pacer *pacer, uint64_t now_ns);
 
 uint64_t __wrap_pacer_admit_bytes(struct pacer *pacer, uint64_t now_ns)
 {
-    struct store *store = CONTAINER_OF(pacer, struct device, pacer)->store;
-    struct testbed *bed = CONTAINER_OF(CONTAINER_OF(store, struct timed_store, store)->world, struct testbed, world);
+    struct testbed *bed = current_bed;
     if (!bed->shared_window_bytes)
         return __real_pacer_admit_bytes(pacer, now_ns);
+    struct store *store = CONTAINER_OF(pacer, struct device, pacer)->store;
     uint64_t in_flight_bytes = pacer->in_flight_bytes;
     for (struct bed_disk *disk = bed->disks; disk < bed->disks + bed->disk_count; disk++)
         for (struct timed_store *other = disk->stores; other < disk->stores + TESTBED_STORES; other++)
@@ -66,7 +69,7 @@ uint64_t __wrap_pacer_admit_bytes(struct pacer *pacer, uint64_t now_ns)
 
 struct testbed *testbed_create(uint64_t memory_bytes, unsigned disk_count, uint64_t seed)
 {
-    struct testbed *bed = allocate(sizeof *bed);
+    struct testbed *bed = current_bed = allocate(sizeof *bed);
     world_init(&bed->world, seed, failed);
     bed->memory_bytes = memory_bytes;
     bed->budget = budget_create(memory_bytes, disk_count);
@@ -104,7 +107,11 @@ struct bed_disk *testbed_add_disk(struct testbed *bed, struct device_model model
     config.host = &disk->hooks;
     config.budget = bed->budget;
     config.arena_fd = disk->arena_fd;
-    config.delay_ns = TESTBED_DELAY_NS;
+    config.delay_ns = config.delay_ns ? config.delay_ns : TESTBED_DELAY_NS;
+    if (config.durability == DURABILITY_DEFERRED) {
+        timed_store_init(&disk->journal, &bed->world, NVME_DISK, GIB);
+        config.journal = &disk->journal.store;
+    }
     config.store_timeout_ns = 30 * SECOND_NS;
     REQUIRE(&bed->world, disk->arena_fd >= 0 && !disk_open(&config, &disk->disk, &failure), "%s", failure.text);
     poll_by(disk, 0);

@@ -15,6 +15,7 @@ struct bed_disk {
     struct testbed *bed;
     struct disk *disk;
     struct timed_store stores[TESTBED_STORES];
+    struct timed_store journal;
     struct event poll;
     int arena_fd;
 };
@@ -32,7 +33,7 @@ struct testbed {
 struct testbed *testbed_create(uint64_t memory_bytes, unsigned disk_count, uint64_t seed);
 void testbed_destroy(struct testbed *bed);
 
-/* Takes the policy, spill, rate and stripe from `config`. A stripe has two such devices. */
+/* Takes the policy, spill, rate, stripe, durability and any delay from `config`. A stripe has two such devices. */
 struct bed_disk *testbed_add_disk(struct testbed *bed, struct device_model model, struct disk_config config);
 
 void testbed_run_for(struct testbed *bed, uint64_t duration_ns);

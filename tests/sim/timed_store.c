@@ -15,7 +15,13 @@ static void complete(struct event *event)
     timed->counts.flushes += io->op == STORE_FLUSH;
     if (io->op == STORE_WRITE)
         timed->writing_bytes -= io->length;
-    io->error = io->op == STORE_EXTENT ? -EOPNOTSUPP : 0;
+    timed->counts.extent_queries += io->op == STORE_EXTENT;
+    io->extent = (struct extent){io->length, EXTENT_HOLE | EXTENT_ZERO};
+    io->error = 0;
+    if (io->op == STORE_WRITE && timed->is_full)
+        io->error = -ENOSPC;
+    if (io->op == STORE_ZERO && timed->model.refuses_zeroes)
+        io->error = -EOPNOTSUPP;
     io->done(io);
 }
 
@@ -45,6 +51,11 @@ static void submit(struct store *store, struct store_io *io)
         timed->busy_until_ns = transferred_ns;
         timed->head = io->offset + io->length;
     }
+    if ((io->op == STORE_ZERO || io->op == STORE_TRIM) && model->zero_bytes_per_second) {
+        transferred_ns =
+            MAX(transferred_ns, timed->busy_until_ns) + transfer_ns(io->length, model->zero_bytes_per_second);
+        timed->busy_until_ns = transferred_ns;
+    }
     struct timed_operation *operation = timed->operations;
     while (operation->event.armed)
         REQUIRE(timed->world, ++operation < timed->operations + STORE_MAX_IN_FLIGHT, "too many operations in flight");
@@ -65,7 +76,7 @@ void timed_store_init(struct timed_store *timed, struct world *world, struct dev
     static const struct store_ops ops = {.submit = submit, .close = abandon};
     *timed = (struct timed_store){
         .store = {&ops, model.name, "simulated", size_bytes, .block_bytes = 512, .max_io_bytes = 32 * MIB,
-                  .zeroes_cheaply = true},
+                  .zeroes_cheaply = !model.zero_bytes_per_second && !model.refuses_zeroes},
         .world = world,
         .model = model,
     };

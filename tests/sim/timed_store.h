@@ -12,6 +12,8 @@ struct device_model {
     uint64_t seek_ns;              /* and this much more, unless it starts where the last one ended */
     uint64_t jitter_ns;            /* up to this much is added to each latency */
     unsigned starved_flush_period; /* one flush in this many waits until no write is in flight, as behind an elevator */
+    uint64_t zero_bytes_per_second; /* of zeroes and trims; 0 makes holes, in no time */
+    bool refuses_zeroes;            /* so they must be written as data */
 };
 
 #define USB_STICK ((struct device_model){"USB stick", 10000000, 500 * MICROSECOND_NS, .command_ns = 300000})
@@ -21,10 +23,12 @@ struct device_model {
 #define DISTANT_DISK ((struct device_model){"distant disk", 50000000, .latency_ns = 30 * MILLISECOND_NS})
 #define ELEVATOR_DISK \
     ((struct device_model){"disk with an elevator", 100000000, 2 * MILLISECOND_NS, .starved_flush_period = 10})
+#define CLOUD_VOLUME \
+    ((struct device_model){"volume of 500 requests a second", 200000000, MILLISECOND_NS, .command_ns = 2000000})
 #define NVME_DISK ((struct device_model){"NVMe", 2000000000, 80 * MICROSECOND_NS, .command_ns = 1000})
 
 struct store_counts {
-    uint64_t reads, read_bytes, writes, written_bytes, flushes;
+    uint64_t reads, read_bytes, writes, written_bytes, flushes, extent_queries;
     uint64_t backward_writes; /* that start before the end of the one before */
 };
 
@@ -33,6 +37,7 @@ struct timed_store {
     struct world *world;
     struct device_model model;  /* the caller may change it at any time */
     struct store_counts counts; /* as submitted; the caller may clear them */
+    bool is_full;               /* writes fail; the caller may set it at any time */
     uint64_t writing_bytes;
     uint64_t busy_until_ns, head, write_end;
     struct timed_operation {
