@@ -8,11 +8,11 @@
 #include <unistd.h>
 
 /*
- * For each page of 4 KiB: a descriptor (32), its use (32), the index (8), a ghost (2), and in the kernel a page table
- * entry (8) and the memfd's tree (10). That is 2.25%.
+ * For each page of 4 KiB: a descriptor (32), its use (32), the index (8), a ghost (2), the map of occupied chunks
+ * (16), and in the kernel a page table entry (8) and the memfd's tree (10). That is under 2.7%.
  */
 #define PAGE_BYTES (4 * KIB)
-#define BOOKKEEPING_PER_PAGE_BYTES 92
+#define BOOKKEEPING_PER_PAGE_BYTES 108
 
 #define PROCESS_BYTES (4 * MIB) /* the keeper and the worker, in the kernel too */
 #define CORE_BYTES (384 * KIB)  /* an I/O thread's stack and receive buffer */

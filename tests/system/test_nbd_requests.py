@@ -180,3 +180,14 @@ def test_tcp_with_several_connections(rig):
     assert server.uri.startswith("nbd://127.0.0.1:")
     run("nbdcopy", "--connections=4", "--threads=4", source, server.uri)
     run("qemu-img", "compare", "-f", "raw", "-F", "raw", source, server.uri)
+
+
+@both_replies
+def test_a_fast_zero_that_would_be_slow_is_refused_and_changes_nothing(rig, structured):
+    store = rig.nbdkit("--filter=nozero", "memory", "4G")
+    handle = connect(rig.serve(store.uri, "--memory", "8M"), structured)
+    handle.pwrite(b"x" * 8192, 0)
+    with pytest.raises(nbd.Error) as refusal:
+        handle.zero(2048 * MIB, 100, nbd.CMD_FLAG_FAST_ZERO)
+    assert refusal.value.errno == "ENOTSUP"
+    assert handle.pread(8192, 0) == b"x" * 8192

@@ -107,6 +107,8 @@ static enum nbd_step issue_whole(struct nbd_command *command)
         piece->request.flags |= DISK_FUA;
     if (request->flags & NBD_CMD_FLAG_NO_HOLE)
         piece->request.flags |= DISK_NO_HOLE;
+    if (request->flags & NBD_CMD_FLAG_FAST_ZERO)
+        piece->request.flags |= DISK_FAST;
     nbd_piece_submit(piece);
     return NBD_STEP_MADE;
 }

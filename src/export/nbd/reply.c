@@ -4,8 +4,10 @@
 
 #include <errno.h>
 
-static uint32_t wire_error(int error)
+static uint32_t wire_error(const struct nbd_request *request, int error)
 {
+    if (error == -EOPNOTSUPP && request->flags & NBD_CMD_FLAG_FAST_ZERO)
+        return NBD_ENOTSUP;
     switch (-error) {
     case 0:
         return 0;
@@ -28,7 +30,7 @@ static uint32_t wire_error(int error)
 uint8_t *nbd_reply_put_simple(uint8_t *at, const struct nbd_request *request, int error)
 {
     at = wire_put32(at, NBD_SIMPLE_REPLY_MAGIC);
-    at = wire_put32(at, wire_error(error));
+    at = wire_put32(at, wire_error(request, error));
     return wire_put64(at, request->cookie);
 }
 
@@ -58,7 +60,7 @@ void nbd_reply_status(struct nbd_connection *connection, const struct nbd_reques
     bool would_carry_data = request->type == NBD_CMD_READ || request->type == NBD_CMD_BLOCK_STATUS;
     if (connection->terms.structured && would_carry_data) {
         uint8_t *at = add_last_chunk(connection, request, NBD_CHUNK_ERROR, 4 + 2);
-        at = wire_put32(at, wire_error(error));
+        at = wire_put32(at, wire_error(request, error));
         wire_put16(at, 0); /* the length of a message */
     } else {
         nbd_reply_put_simple(nbd_output_text(connection, NBD_SIMPLE_REPLY_BYTES), request, error);

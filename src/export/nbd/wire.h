@@ -88,7 +88,7 @@ enum {
 enum { NBD_CHUNK_FLAG_DONE = 1 };
 enum { NBD_CHUNK_OFFSET_DATA = 1, NBD_CHUNK_BLOCK_STATUS = 5, NBD_CHUNK_ERROR = (1 << 15) + 1 };
 
-enum { NBD_EPERM = 1, NBD_EIO = 5, NBD_ENOMEM = 12, NBD_EINVAL = 22, NBD_ENOSPC = 28 };
+enum { NBD_EPERM = 1, NBD_EIO = 5, NBD_ENOMEM = 12, NBD_EINVAL = 22, NBD_ENOSPC = 28, NBD_ENOTSUP = 95 };
 
 static inline uint16_t wire_get16(const uint8_t *at)
 {
