@@ -48,8 +48,9 @@ weir serve vm.img --memory 2G --vhost-user vm.sock
 
 ## weir serve [STORE...] [options]
 
-Runs a disk in the foreground, and prints its NBD URI once it listens. SIGTERM
-and SIGINT mean *weir stop*. It takes the *DISK OPTIONS*.
+Runs a disk in the foreground, and prints its NBD URI once it listens. It takes
+the *DISK OPTIONS*. SIGTERM and SIGINT mean *weir stop*, except that if a mount
+is busy or a store fails, the stop stays pending and finishes as soon as it can.
 
 ## weir attach [STORE...] [options]
 
@@ -71,10 +72,10 @@ earlier ones are undone. It takes the options of *weir attach*, and:
 	What to make: *ext4* (default) or *xfs*.
 
 *--mkfs*
-	Make a file system on a store that exists.
+	Make a file system on a store that exists and is blank.
 
 *--force*
-	Let *--mkfs* erase a file system or a partition table.
+	Let *--mkfs* erase a store that is not blank, whatever it holds.
 
 *--owner* _USER_[:_GROUP_]
 	The owner of the top folder.
@@ -87,7 +88,8 @@ earlier ones are undone. It takes the options of *weir attach*, and:
 
 ## weir list
 
-Prints a line for each of your running disks.
+Prints a line for each of your running disks. A disk whose server was killed is
+listed as *down*, until *weir stop* clears it.
 
 ## weir status [NAME] [options]
 
@@ -107,8 +109,8 @@ Shows the same live, with graphs. The arrow keys choose a disk, and *q* quits.
 ## weir sync NAME
 
 Returns when all that was written before it is durable, in any mode. That
-includes what the kernel still held for its device or mount, but not for a
-partition or a device stacked above it.
+includes what the kernel still held for its device, its partitions, the devices
+stacked on them, and their file systems.
 
 ## weir stop NAME|DIR|DEVICE [options]
 
@@ -117,7 +119,8 @@ use is refused. If the store fails, the disk keeps its data and keeps running.
 It also clears up after a server that was killed.
 
 *--force*
-	Stop at once, and *discard* what is not yet written.
+	Stop at once, and *discard* what is not yet written. A server that does not
+	answer is killed, unless it has other disks.
 
 ## weir restart NAME
 
@@ -169,12 +172,18 @@ or a block device, and is only read unless you give *--write*.
 	weir0, weir1, ...
 
 *--size* _SIZE_
-	The size of a memory disk, or of a file to create.
+	The size of a memory disk, or of a file to create. A memory disk's may be a
+	percentage of RAM, or of the cgroup's limit.
+
+*--sector-size* _SIZE_
+	The logical sector that the disk shows: 512, 1K, 2K or 4K. By default it is
+	the store's own if the store is blank or its contents are known to work with
+	that, and otherwise 512.
 
 *--memory* _SIZE_
 	The most data to hold in RAM. It may be a percentage of RAM, or of the
 	cgroup's limit. Default: a plain memory disk's size, up to half of RAM;
-	otherwise a quarter of RAM.
+	otherwise a quarter of RAM, or less beside other servers.
 
 *--wired*
 	Allocate and lock the memory now. Otherwise it is taken on use, and the
@@ -197,7 +206,7 @@ or a block device, and is only read unless you give *--write*.
 	The interleave of several stores. Default: that of their labels, or 64K.
 
 *--force*
-	Let a new stripe erase a member that holds a file system.
+	Let a new stripe erase members that are not blank.
 
 *--max-rate* _SIZE_
 	Cap background writing, per second and per store.

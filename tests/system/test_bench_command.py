@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import KIB, MIB, WEIR, wait_until, weir
+from test_restart import starve_workers, without_worker
 
 QUICK = ["--size", "1M", "--time", "1ms"]
 READING = {"dd_read_first", "dd_read_later", "dd_two_readers", "char_input", "block_input", "random_seeks"}
@@ -152,9 +153,8 @@ def test_a_mounted_disk_can_be_read_but_by_no_name_written(rig, route):
 def test_a_disk_with_no_worker_to_say_whether_it_is_mounted_is_refused(rig):
     image = rig.image("disk.img", DATA)
     server = rig.serve(image)
-    worker = server.status()["worker_pid"]
-    os.truncate(image, 0)
-    os.kill(worker, signal.SIGKILL)
+    with without_worker(server):
+        starve_workers(server)
     wait_until(lambda: (disk_status(server.name) or {}).get("state") == "restarting")
     assert "no worker" in refusal(server.name, "--write")
 

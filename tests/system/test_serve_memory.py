@@ -102,7 +102,10 @@ def test_a_memory_disk_is_never_killed_for_memory(rig, small_cgroup):
     assert "cgroup" in line and "128 MiB" in line
     cached = rig.serve(rig.image("disk.img", GIB), wrapper=small_cgroup)
     assert cached.status()["memory_bytes"] == 32 * MIB
-    assert rig.serve("--size", "1G", wrapper=small_cgroup).status()["memory_bytes"] == 64 * MIB
+    cached.stop()
+    plain = rig.serve("--size", "1G", wrapper=small_cgroup)
+    assert plain.status()["memory_bytes"] == 64 * MIB
+    plain.stop()
 
     largest = rig.serve("--size", "1G", "--memory", re.search(r"at most (\w+)", line)[1], wrapper=small_cgroup)
     assert fill_until_full(largest.connect()) > 64 * MIB
