@@ -79,7 +79,7 @@ def test_a_store_without_extents_is_sampled_at_a_bounded_cost(rig):
     put(image, TIB // 32 * 31, NOISE)
     assert "unknown format" in refusal_as_a_member(rig, drive.uri)
     counts = [int(line.split("count=")[1].split()[0], 16) for line in log.read_text().splitlines() if " Read " in line]
-    assert 0 < sum(counts) < 24 * MIB
+    assert 0 < sum(counts) < 32 * MIB  # the search for a stripe label reads some too
 
 
 def test_written_zeroes_are_blank_and_force_takes_the_rest(rig):
