@@ -172,6 +172,39 @@ bool deferred_is_committed(const struct host *host)
            journal_decode_state(medium->visible + JOURNAL_STATE_AT, &commit) == STATE_COMMITTED;
 }
 
+static void check_segments(struct host *host, const struct journal_commit *commit)
+{
+    const struct medium *medium = &host_journal(host)->medium;
+    uint64_t disk_pages = divide_up(host_spread_bytes(host), FRAME_BYTES);
+    struct journal_segment segment;
+    for (uint64_t at = JOURNAL_SEGMENTS_AT; at < commit->end_bytes; at += journal_segment_bytes(&segment)) {
+        REQUIRE(host->world,
+                journal_decode_segment(medium->durable + at, commit->end_bytes - at, &segment, &commit->stamp, at,
+                                       disk_pages),
+                "disk %s has written a commit whose segment at %" PRIu64 " is not durable", host->name, at);
+        REQUIRE(host->world, segment.count, "disk %s has committed an empty segment, or no witness", host->name);
+    }
+}
+
+void deferred_check_journal(struct host *host, bool has_sent_changes)
+{
+    const struct medium *medium = &host_journal(host)->medium;
+    enum cut_point point = deferred_cut_point(host);
+    struct journal_commit commit;
+    if (point == CUT_FLUSH_COMMIT &&
+        journal_decode_state(medium->visible + JOURNAL_STATE_AT, &commit) == STATE_COMMITTED)
+        check_segments(host, &commit);
+    if (point == CUT_APPLYING && has_sent_changes)
+        REQUIRE(host->world, journal_decode_state(medium->durable + JOURNAL_STATE_AT, &commit) == STATE_COMMITTED,
+                "disk %s applies an epoch whose commit is not durable", host->name);
+    if (deferred_is_committed(host))
+        REQUIRE(host->world, disk_arena_needs_journal(host->arena_fd),
+                "a forced stop of disk %s would remove a journal that holds a commit", host->name);
+    if (point <= CUT_FLUSH_SEGMENTS)
+        REQUIRE(host->world, !deferred_is_committed(host), "disk %s goes on before its retirement is durable",
+                host->name);
+}
+
 void deferred_check_image(struct host *host, uint64_t since_ns)
 {
     struct world *world = host->world;

@@ -21,6 +21,9 @@ void deferred_check_image(struct host *host, uint64_t since_ns);
 /* Whether the journal shows a commit, or would after a power cut. */
 bool deferred_is_committed(const struct host *host);
 
+/* After each poll, checks that the journal is as safe as the step needs. `has_sent_changes` is of the disk's stores. */
+void deferred_check_journal(struct host *host, bool has_sent_changes);
+
 /* The time from which the open disk admits that a power cut would lose writes. */
 uint64_t deferred_safe_before_ns(struct host *host);
 

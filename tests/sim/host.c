@@ -67,6 +67,49 @@ void host_allow_submissions(struct host *host, bool allow)
         host->stores[i].may_submit = allow;
 }
 
+static bool is_held(const struct host *host, uint64_t offset)
+{
+    const struct cache *cache = &host->disk->cache;
+    uint64_t page = islands_spread(host->settings.islands, offset) / FRAME_BYTES;
+    uint32_t frame = cache_find(cache, page);
+    return (frame != NO_FRAME && cache_tag(cache, frame).dirty) || ranges_find(&cache->ranges, page);
+}
+
+/* A page that the cache no longer holds as dirty must be safe whichever unflushed writes a store loses. */
+static void check_unflushed_is_held(struct host *host, unsigned member)
+{
+    const struct medium *medium = &host->stores[member].medium;
+    struct view view = oracle_view_now(&host->oracle);
+    for (const struct unflushed *write = TAILQ_FIRST(&medium->unflushed); write; write = TAILQ_NEXT(write, link)) {
+        uint64_t end = MIN(write->offset + write->length, host->layout.member_bytes[member]);
+        for (uint64_t at = round_down(write->offset, FRAME_BYTES); at < end; at += FRAME_BYTES) {
+            uint64_t offset = layout_disk_offset(&host->layout, member, at), length = MIN(FRAME_BYTES, end - at);
+            REQUIRE(host->world,
+                    is_held(host, offset) ||
+                        oracle_allowed(&host->oracle, view, offset, medium->durable + at, length) == length,
+                    "disk %s has let go of the page at %" PRIu64 ", which is not yet durable", host->name, offset);
+        }
+    }
+}
+
+/* It is the end of a flush that lets the cache forget anything. */
+static void check_after_flushes(struct host *host)
+{
+    for (unsigned member = 0; member < host->settings.store_count && host_is_durable(host); member++) {
+        if (host->stores[member].has_ended_flush)
+            check_unflushed_is_held(host, member);
+        host->stores[member].has_ended_flush = false;
+    }
+}
+
+static uint64_t count_changes(const struct host *host)
+{
+    uint64_t count = 0;
+    for (const struct model_store *store = host->stores; store < host->stores + host->settings.store_count; store++)
+        count += store->submitted[STORE_WRITE] + store->submitted[STORE_ZERO];
+    return count;
+}
+
 static void run_poll(struct event *event)
 {
     struct host *host = CONTAINER_OF(event, struct host, poll);
@@ -78,9 +121,13 @@ static void run_poll(struct event *event)
     }
     world_trace(host->world, "  %s polls", host->name);
     check_not_spinning(host);
+    uint64_t changes = count_changes(host);
     host_allow_submissions(host, true);
     uint64_t due_ns = disk_poll(host->disk);
     host_allow_submissions(host, false);
+    check_after_flushes(host);
+    if (host_has_journal(host))
+        deferred_check_journal(host, count_changes(host) > changes);
     poll_by(host, due_ns);
 }
 

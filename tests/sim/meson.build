@@ -18,7 +18,7 @@ test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '250' 
 test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1500' : '300'],
   suite: 'sim', timeout: 300)
 
-foreach name : ['rules', 'epochs', 'recovery']
+foreach name : ['rules', 'corners', 'epochs', 'journal', 'recovery']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, sim]),
     suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
 endforeach
@@ -29,7 +29,7 @@ testbed = declare_dependency(
     dependencies: disk),
   link_args: '-Wl,--wrap=pacer_admit_bytes', dependencies: [sim, cc.find_library('m')])
 executable('figures', 'figures.c', dependencies: testbed)
-foreach name : ['pacing', 'pageout']
+foreach name : ['pacing', 'pageout', 'lag']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, testbed]),
     suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 300)
 endforeach

@@ -289,6 +289,7 @@ static void complete(struct operation *operation)
     trace(operation, "completes");
     io->error = operation->error;
     io->extent = operation->extent;
+    operation->model->has_ended_flush |= io->op == STORE_FLUSH;
     if (io->error && io->error != -EOPNOTSUPP) {
         world->tally.store_errors++;
         note_trouble(operation->model, world->now_ns, world->now_ns);

@@ -55,6 +55,7 @@ struct model_store {
      */
     uint64_t full_until_ns, free_pages;
     bool may_submit;
+    bool has_ended_flush; /* since the caller last cleared this */
 
     uint64_t submitted[STORE_OP_COUNT], written_bytes;
     enum store_op last_op;

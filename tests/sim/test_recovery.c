@@ -111,8 +111,9 @@ static void a_torn_commit_is_dropped(void **state)
     struct rig *rig = *state;
     cut_at(rig, CUT_WRITE_COMMIT);
     char commit[JOURNAL_BLOCK_BYTES];
+    journal_encode_state(commit, NULL);
+    overwrite(host_journal(rig->host), JOURNAL_STATE_AT, SECTOR_BYTES, commit);
     journal_encode_state(commit, &(struct journal_commit){.end_bytes = SEGMENTS_END});
-    assert_false(recover(rig, usual).replayed);
     for (uint64_t tear = 8; tear < SECTOR_BYTES; tear += 8) {
         overwrite(host_journal(rig->host), JOURNAL_STATE_AT, tear, commit);
         assert_false(recover(rig, usual).replayed);
@@ -135,6 +136,27 @@ static void a_damaged_or_wiped_commit_is_refused(void **state)
     overwrite(journal, JOURNAL_STATE_AT, SECTOR_BYTES, NULL);
     assert_refused(rig, usual, -EBADMSG);
     overwrite(journal, JOURNAL_STATE_AT, SECTOR_BYTES, commit);
+    reboot_and_stop(rig);
+}
+
+static void segments_of_another_attempt_are_refused(void **state)
+{
+    struct rig *rig = *state;
+    cut_at(rig, CUT_APPLYING);
+    struct model_store *journal = host_journal(rig->host);
+    struct journal_commit ours;
+    journal_decode_state(journal->medium.durable + JOURNAL_STATE_AT, &ours);
+    struct journal_commit commits[] = {ours, ours, ours, ours};
+    commits[0].stamp.run_id++;
+    commits[1].stamp.epoch++;
+    commits[2].stamp.attempt++;
+    for (size_t at = 0; at < COUNT_OF(commits); at++) {
+        char block[JOURNAL_BLOCK_BYTES];
+        journal_encode_state(block, &commits[at]);
+        overwrite(journal, JOURNAL_STATE_AT, sizeof block, block);
+        if (at + 1 < COUNT_OF(commits))
+            assert_refused(rig, usual, -EBADMSG);
+    }
     reboot_and_stop(rig);
 }
 
@@ -356,6 +378,7 @@ int main(void)
         CASE(segments_without_a_commit_are_dropped),
         CASE(a_torn_commit_is_dropped),
         CASE(a_damaged_or_wiped_commit_is_refused),
+        CASE(segments_of_another_attempt_are_refused),
         CASE(a_damaged_retirement_hides_no_commit),
         CASE(an_epoch_of_zeroes_does_not_erase_a_backup),
         CASE(writes_over_a_trim_of_everything_do_not_spoil_a_backup),

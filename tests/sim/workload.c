@@ -81,7 +81,7 @@ static bool may_cross_gaps(const struct host *host, const struct order *order)
 {
     if (order->op == DISK_ZERO || order->op == DISK_TRIM)
         return !(order->flags & DISK_NO_HOLE) && host->gap_zeroes < MAX_GAP_ZEROES;
-    return order->op == DISK_EXTENTS && host->settings.store_count < 2;
+    return order->op == DISK_EXTENTS;
 }
 
 static void submit(struct workload *workload, struct host *host, enum disk_op op)

@@ -1,0 +1,94 @@
+/* Corners of the invariants that the random runs reach too seldom to be relied on. */
+#include "cache/budget.h"
+#include "rig.h"
+
+static void use_real_trims(struct rig *rig)
+{
+    rig->settings.disks[0].stores[0].zeroes_cheaply = false;
+    rig->settings.disks[0].stores[0].trim_effect = TRIM_SCRAMBLES;
+}
+
+static void a_write_waits_for_a_trim_in_flight(void **state)
+{
+    struct rig *rig = *state;
+    use_real_trims(rig);
+    start(rig);
+    perform(rig, DISK_TRIM, 0, 4 * PAGE);
+    run_until_sent(rig, STORE_TRIM);
+    hang(rig, MOMENT_NS);
+    perform(rig, DISK_ZERO, 0, PAGE);
+    perform(rig, DISK_WRITE, PAGE, PAGE);
+    perform(rig, DISK_FLUSH, 0, 0);
+    stop(rig);
+}
+
+static void write_through_waits_for_zeroes_and_trims(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.disks[0].durability = DURABILITY_THROUGH;
+    start(rig);
+    assert_true(perform(rig, DISK_ZERO, 0, 64 * PAGE) >= 2 * LATENCY_NS);
+    assert_true(perform(rig, DISK_TRIM, 64 * PAGE, 64 * PAGE) >= 2 * LATENCY_NS);
+    stop(rig);
+}
+
+static void reads_from_a_hung_store_leave_frames_for_writers(void **state)
+{
+    struct rig *rig = *state;
+    start(rig);
+    hang(rig, SECOND_NS);
+    int outcome;
+    park(rig, DISK_READ, 0, 2 * rig->settings.budget_bytes, &outcome);
+    assert_int_equal(perform(rig, DISK_WRITE, DISK_BYTES - 16 * PAGE, 16 * PAGE), 0);
+    stop(rig);
+}
+
+static void an_idle_disk_gives_memory_to_a_busy_one(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.disk_count = 2;
+    start(rig);
+    struct host *busy = &rig->machine.hosts[1];
+    perform(rig, DISK_READ, 0, DISK_BYTES);
+    machine_run_for(&rig->machine, 2 * DELAY_NS);
+    assert_true(stats_of(rig->host).resident_bytes > rig->settings.budget_bytes * 3 / 4);
+    assert_int_equal(machine_perform(&rig->machine, busy, (struct order){DISK_READ, .length = DISK_BYTES}), 0);
+    assert_true(stats_of(busy).resident_bytes >= rig->settings.budget_bytes * 7 / 16);
+    stop(rig);
+}
+
+static void ignore_wake(void *context)
+{
+    (void)context;
+}
+
+static void memory_that_was_given_back_waits_for_the_disk_that_is_short(void **state)
+{
+    (void)state;
+    enum { FRAMES = 1024 };
+    struct budget *budget = budget_create(FRAMES * PAGE, 2);
+    struct account greedy = {.most_frames = FRAMES, .wake = ignore_wake}, late = greedy;
+    budget_join(budget, &greedy, 0);
+    budget_join(budget, &late, 0);
+    assert_true(budget_take(&greedy, FRAMES, SECOND_NS));
+    assert_false(budget_take(&late, FRAMES, SECOND_NS));
+    budget_keep(&greedy, FRAMES / 2);
+    assert_false(budget_take(&greedy, FRAMES, SECOND_NS));
+    assert_true(budget_take(&late, FRAMES, SECOND_NS));
+    assert_int_equal(late.granted, FRAMES / 2);
+    budget_leave(&greedy);
+    budget_leave(&late);
+    budget_destroy(budget);
+}
+
+int main(void)
+{
+    const struct CMUnitTest cases[] = {
+        CASE(a_write_waits_for_a_trim_in_flight),
+        CASE(write_through_waits_for_zeroes_and_trims),
+        CASE(reads_from_a_hung_store_leave_frames_for_writers),
+        CASE(an_idle_disk_gives_memory_to_a_busy_one),
+        CASE(memory_that_was_given_back_waits_for_the_disk_that_is_short),
+    };
+    return cmocka_run_group_tests(cases, NULL, NULL);
+}
