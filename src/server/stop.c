@@ -42,8 +42,7 @@ static struct progress_left total_backlog(const struct worker *worker)
         struct backlog backlog = status_backlog(worker->disks[i].home);
         total.data_bytes += backlog.data_bytes;
         total.zeroing_bytes += backlog.zeroing_bytes;
-        uint64_t rate = backlog.bytes_per_second;
-        total.sync_ns = MAX(total.sync_ns, rate ? divide_up(backlog.data_bytes, rate) * SECOND_NS : NEVER_NS);
+        total.sync_ns = MAX(total.sync_ns, backlog.sync_ns);
     }
     return total;
 }

@@ -61,6 +61,22 @@ def test_latency_tells_hits_from_a_slow_store(rig):
     assert re.search(r"^  flush +p50 .*, p99 .*, p99\.9 ", weir("status").stdout, re.MULTILINE)
 
 
+def test_the_hit_ratio_counts_read_ahead_as_misses(rig):
+    server = rig.serve(rig.image("disk.img", b"x" * 8 * MIB), "--memory", "32M")
+    disk = server.connect()
+
+    def read_all():
+        for offset in range(0, 8 * MIB, 64 * KIB):
+            disk.pread(64 * KIB, offset)
+        found = re.search(r"hit ratio +([\d.]+)% recently; ([\d.]+)% overall", weir("status").stdout)
+        return float(found[1]), float(found[2])
+
+    assert max(read_all()) < 5
+    recent, overall = read_all()
+    assert recent > 45 and 45 < overall < 55
+    assert metrics()[f'weir_recent_hit_bytes{{disk="{server.name}"}}'] > 0
+
+
 def test_status_answers_while_writers_wait_for_a_dead_store(rig):
     store = rig.nbdkit("memory", "64M")
     server = rig.serve(store.uri, "--memory", "1M", "--store-timeout", "100ms")

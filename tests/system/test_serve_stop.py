@@ -200,9 +200,9 @@ def test_progress_counts_zeroes(rig):
     server = rig.serve(store.uri, "--delay", "1h", "--store-timeout", "1h")
     store.process.send_signal(signal.SIGSTOP)
     rig.callback(store.process.send_signal, signal.SIGCONT)
-    server.connect().zero(32 * MIB, 0)
+    server.connect().zero(MIB, 0)
     with on_terminal("sync", server.name) as (process, read_until):
-        assert b" 0% [" in read_until(b"32 MiB of zeroes left")
+        assert b" 0% [" in read_until(b"1 MiB of zeroes left")
         store.process.send_signal(signal.SIGCONT)
         assert process.wait(PATIENCE_SECONDS) == 0
 

@@ -41,7 +41,7 @@ def hanging(path):
 def shrunk(path):
     size = path.stat().st_size
     os.truncate(path, size // 2)
-    yield ""
+    yield "smaller"
     os.truncate(path, size)
 
 
