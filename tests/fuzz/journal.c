@@ -1,5 +1,5 @@
 /*
- * Recovery from any journal, onto a two-member stripe in memory.
+ * Recovery from any journal, onto one store or a two-member stripe in memory.
  *
  * The first byte says whether to put checksums right, which lets the fuzzer past them. The rest is cut into sectors,
  * and each starts one block of the journal.
@@ -111,7 +111,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         .driver = &world->driver,
         .journal = open_store(world, &world->journal, JOURNAL_MIN_BYTES),
         .stores = stores,
-        .store_count = 2,
+        .store_count = data[0] & 16 ? 1 : 2,
         .stripe_bytes = 16 * KIB,
         .identity = "fuzz",
         .may_have_moved = data[0] & 2,

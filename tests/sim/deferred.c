@@ -10,6 +10,12 @@
 /* Stamps are made unique, so they run a nanosecond a write ahead of the clock. */
 #define STAMP_SLACK_NS (10 * MICROSECOND_NS)
 
+/* The promise of twice the delay counts a shorter one as this. */
+#define LEAST_DELAY_NS (250 * MILLISECOND_NS)
+#define GUESSED_BYTES_PER_SECOND (16 * MIB)
+/* What the promise leaves out: an epoch's own round trips, each of which may queue behind the clients' reads. */
+enum { ROUND_TRIPS = 64 };
+
 const char *const cut_point_names[CUT_POINT_COUNT] = {
     [CUT_WAITING] = "waiting",
     [CUT_IN_PLACE] = "writing in place",
@@ -225,14 +231,44 @@ uint64_t deferred_safe_before_ns(struct host *host)
     return host->world->now_ns - stats.behind_ns - STAMP_SLACK_NS;
 }
 
+/* Whether the disk has had an unhindered run, on stores of steady speed, since it last had nothing to write. */
+static bool is_undisturbed(const struct host *host, uint64_t hindered_ns)
+{
+    for (unsigned i = 0; i < host_model_count(host); i++)
+        if (host->stores[i].slowest_page_ns)
+            return false;
+    return host->caught_up_ns >= hindered_ns;
+}
+
+/* A store that streams more slowly than the throttle first guesses may be given two epochs of the whole disk. */
+static uint64_t surprise_ns(const struct host *host)
+{
+    uint64_t slowest = GUESSED_BYTES_PER_SECOND;
+    for (unsigned i = 0; i < host_model_count(host); i++) {
+        const struct store_settings *store = &host->stores[i].settings;
+        slowest = MIN(slowest, MIN(store->bytes_per_second, store->limits.zero_bytes_per_second ?: UINT64_MAX));
+        uint64_t request_ns = MAX(store->limits.request_ns, store->latency_ns / JOURNAL_WRITES);
+        slowest = MIN(slowest, store->max_io_bytes / 2 * SECOND_NS / request_ns);
+    }
+    return 2 * (transfer_ns(host->size_bytes, slowest) - transfer_ns(host->size_bytes, GUESSED_BYTES_PER_SECOND));
+}
+
 void deferred_check_lag(struct host *host)
 {
-    /* Where the delay is only a few round trips, add the time to read, journal and write what memory holds. */
-    uint64_t pages = MIN(host->memory_bytes, 3 * host->size_bytes) / ORACLE_PAGE_BYTES;
-    uint64_t most_ns = 2 * host->settings.delay_ns + (64 + 4 * pages) * host_page_ns(host) + host_gaps_ns(host);
-    uint64_t since_ns = deferred_safe_before_ns(host), hindered_ns = host_hindered_ns(host);
+    uint64_t delay_ns = host->settings.delay_ns, page_ns = host_page_ns(host), hindered_ns = host_hindered_ns(host);
     /* The longest pause between attempts on a store that has failed. */
-    since_ns = MAX(since_ns, host->world->tally.store_errors ? hindered_ns + SECOND_NS : hindered_ns);
+    if (host->world->tally.store_errors)
+        hindered_ns += SECOND_NS;
+
+    /* After any trouble the memory may be full, and all of it has to be read, journaled and written. */
+    uint64_t pages = MIN(host->memory_bytes, 3 * host->size_bytes) / ORACLE_PAGE_BYTES;
+    uint64_t most_ns = 2 * delay_ns + (64 + 4 * pages) * page_ns + host_gaps_ns(host);
+    if (is_undisturbed(host, hindered_ns))
+        most_ns = MIN(most_ns, 2 * MAX(delay_ns, LEAST_DELAY_NS) + ROUND_TRIPS * page_ns + surprise_ns(host));
+
+    uint64_t since_ns = deferred_safe_before_ns(host);
+    since_ns = MAX(since_ns, hindered_ns);
     REQUIRE(host->world, host->world->now_ns <= since_ns + most_ns,
-            "disk %s is %" PRIu64 " ns behind on healthy stores", host->name, host->world->now_ns - since_ns);
+            "disk %s is %" PRIu64 " ns behind on healthy stores, and may be only %" PRIu64, host->name,
+            host->world->now_ns - since_ns, most_ns);
 }

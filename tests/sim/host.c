@@ -128,6 +128,8 @@ static void run_poll(struct event *event)
     check_after_flushes(host);
     if (host_has_journal(host))
         deferred_check_journal(host, count_changes(host) > changes);
+    if (host_has_journal(host) && writeback_oldest_ns(&host->disk->writeback) == NEVER_NS)
+        host->caught_up_ns = host->world->now_ns;
     poll_by(host, due_ns);
 }
 

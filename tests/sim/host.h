@@ -27,6 +27,7 @@ struct host {
     struct disk *disk; /* NULL between workers */
 
     uint64_t safe_before_ns; /* with a journal: what the disk last said that a power cut would spare */
+    uint64_t caught_up_ns;   /* with a journal: when every epoch was last seen to be retired */
 
     struct event poll;
     bool fenced; /* the last worker's I/O may still land, so there has been no disk_poll yet */

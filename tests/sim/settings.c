@@ -78,14 +78,16 @@ static void choose_journal(struct store_settings *journal, struct world *world, 
     journal->starts_blank = true;
 }
 
-static void choose_disk(struct disk_settings *disk, struct world *world, bool deferred)
+static void choose_disk(struct disk_settings *disk, struct world *world, const struct settings *settings)
 {
+    bool deferred = settings->is_brief || settings->is_flood;
     uint64_t most_bytes = RANDOM_PICK(world, 20 * KIB, 160 * KIB, 400 * KIB, 400 * KIB, MIB, 3 * MIB);
     disk->store_count = RANDOM_PICK(world, 0, 1, 1, 1, 1, 2, 2, 3);
     disk->durability =
         RANDOM_PICK(world, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_THROUGH, DURABILITY_DEFERRED);
     if (deferred) {
-        most_bytes = RANDOM_PICK(world, 20 * KIB, 48 * KIB, 100 * KIB, 160 * KIB, 320 * KIB);
+        most_bytes =
+            settings->is_flood ? 3 * MIB : RANDOM_PICK(world, 20 * KIB, 48 * KIB, 100 * KIB, 160 * KIB, 320 * KIB);
         disk->store_count = MAX(disk->store_count, 1);
         disk->durability = DURABILITY_DEFERRED;
     }
@@ -117,8 +119,11 @@ void settings_choose(struct settings *settings, struct world *world, bool deferr
 {
     *settings = (struct settings){.is_brief = deferred, .disk_count = !deferred && random_chance(world, 20) ? 2 : 1};
     uint64_t spare_bytes = RANDOM_PICK(world, 0, 0, 20 * KIB, 64 * KIB, 192 * KIB, MIB, 8 * MIB);
+    settings->is_flood = !deferred && settings->disk_count == 1 && random_chance(world, 12);
+    if (settings->is_flood)
+        spare_bytes = 8 * MIB;
     settings->budget_bytes = settings->disk_count * DISK_MIN_MEMORY_BYTES + spare_bytes;
     world_trace(world, "budget of %" PRIu64 " bytes", settings->budget_bytes);
     for (unsigned i = 0; i < settings->disk_count; i++)
-        choose_disk(&settings->disks[i], world, deferred);
+        choose_disk(&settings->disks[i], world, settings);
 }

@@ -22,6 +22,7 @@ struct disk_settings {
 
 struct settings {
     bool is_brief; /* a short run with many power cuts */
+    bool is_flood; /* a disk with a journal and much memory, and no faults: only the throttle keeps it from lagging */
     uint64_t budget_bytes;
     unsigned disk_count;
     struct disk_settings disks[SIM_MAX_DISKS];

@@ -285,6 +285,16 @@ static void make_brief(struct workload *workload)
     take_aim(workload);
 }
 
+/* Many requests, and nothing that would excuse a lag. */
+static void make_flood(struct workload *workload)
+{
+    for (unsigned action = ACTION_PIN; action < ACTION_COUNT; action++)
+        workload->weights[action] = 0;
+    workload->weights[DISK_SYNC] = 0;
+    workload->actions_left = 600;
+    workload->machine->check_percent = 2;
+}
+
 static void choose_mixture(struct workload *workload)
 {
     struct world *world = workload->world;
@@ -311,6 +321,8 @@ static void choose_mixture(struct workload *workload)
     }
     if (machine->settings.is_brief)
         make_brief(workload);
+    if (machine->settings.is_flood)
+        make_flood(workload);
     for (unsigned action = 0; action < ACTION_COUNT; action++)
         workload->total_weight += workload->weights[action];
 }
