@@ -28,8 +28,12 @@ static void end_durable(struct disk *disk)
 {
     struct request_queue *queue = &disk->waiting[WAIT_DURABLE];
     uint64_t before_ns = TAILQ_EMPTY(queue) ? 0 : writeback_durable_before_ns(&disk->writeback);
+    if (TAILQ_EMPTY(queue) || TAILQ_FIRST(queue)->progress.ticket_ns >= before_ns)
+        return;
+    /* A member that had nothing to write was sent no flush. */
+    int error = disk_has_deleted_store(disk) ? STORE_DELETED : 0;
     while (!TAILQ_EMPTY(queue) && TAILQ_FIRST(queue)->progress.ticket_ns < before_ns)
-        request_end(disk, request_pop(queue), 0);
+        request_end(disk, request_pop(queue), error);
 }
 
 /* A store has failed for too long: all who depend on write-back get its error. */
@@ -73,11 +77,12 @@ static uint64_t next_resume_ns(const struct disk *disk, uint64_t now_ns)
     if (!TAILQ_EMPTY(&disk->waiting[WAIT_TURN]) || disk->cache.pageout.was_cut_short)
         return now_ns;
     /* An epoch may have ended since these had their turn in this round. */
-    if (!TAILQ_EMPTY(&disk->waiting[WAIT_RECORD]) && writeback_admits_range(&disk->writeback, now_ns))
-        return now_ns;
+    const struct disk_request *request;
+    TAILQ_FOREACH (request, &disk->waiting[WAIT_RECORD], progress.link)
+        if (zero_may_go_on(disk, request, now_ns))
+            return now_ns;
     uint64_t next_ns =
         TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]) ? NEVER_NS : writeback_wakes_writers_at_ns(&disk->writeback, now_ns);
-    const struct disk_request *request;
     TAILQ_FOREACH (request, &disk->waiting[WAIT_RETRY], progress.link)
         next_ns = MIN(next_ns, request->progress.retry_ns);
     return MAX(next_ns, now_ns);

@@ -25,6 +25,14 @@ void disk_age_hits(struct disk *disk, uint64_t now_ns)
     disk_unlock(disk);
 }
 
+bool disk_has_deleted_store(const struct disk *disk)
+{
+    for (unsigned member = 0; member < disk->config.store_count; member++)
+        if (store_is_deleted(disk->config.stores[member]))
+            return true;
+    return false;
+}
+
 uint64_t disk_size(const struct disk *disk)
 {
     return disk->cache.arena.size_bytes;

@@ -89,6 +89,9 @@ static inline void disk_report_health(void *disk, const struct store *store, int
         host->health_changed(host, store, error);
 }
 
+/* Whether a store's file has been deleted, so that not even what was flushed to it is durable. */
+bool disk_has_deleted_store(const struct disk *disk);
+
 void disk_lock(struct disk *disk);
 /* Also wakes the home thread, if what was done under the lock needs it. */
 void disk_unlock(struct disk *disk);
@@ -164,6 +167,9 @@ enum step read_step(struct disk *disk, struct disk_request *request, uint64_t no
 enum step write_step(struct disk *disk, struct disk_request *request, uint64_t now_ns);
 enum step zero_step(struct disk *disk, struct disk_request *request, uint64_t now_ns);
 enum step extents_step(struct disk *disk, struct disk_request *request, uint64_t now_ns);
+
+/* Whether a zero or a trim may add a range record now. */
+bool zero_may_go_on(const struct disk *disk, const struct disk_request *request, uint64_t now_ns);
 
 /* Parks the request until the page, which needs a fill, has had one. */
 enum step fill_await(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t now_ns);

@@ -24,14 +24,6 @@ static bool needs_durability(const struct disk *disk, const struct disk_request 
     return is_flush(request) && !disk->writeback.epochs;
 }
 
-static bool has_deleted_store(const struct disk *disk)
-{
-    for (unsigned member = 0; member < disk->config.store_count; member++)
-        if (store_is_deleted(disk->config.stores[member]))
-            return true;
-    return false;
-}
-
 /* The last step of a write, zero, trim, flush or sync. */
 static enum step await_durability(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
@@ -41,7 +33,7 @@ static enum step await_durability(struct disk *disk, struct disk_request *reques
         return STEP_ENDED;
     /* With nothing to write no store is sent a flush, which is how a deleted file would have come to light. */
     if (writeback_oldest_ns(&disk->writeback) == NEVER_NS)
-        return has_deleted_store(disk) ? request_fail(request, STORE_DELETED) : STEP_ENDED;
+        return disk_has_deleted_store(disk) ? request_fail(request, STORE_DELETED) : STEP_ENDED;
     request->progress.ticket_ns = writeback_stamp(&disk->writeback, now_ns);
     return request_park(disk, request, WAIT_DURABLE);
 }

@@ -21,6 +21,11 @@ static enum range_kind kind_of(const struct disk *disk, const struct disk_reques
     return zeroes_cheaply(disk) ? RANGE_ZERO : RANGE_TRIM;
 }
 
+bool zero_may_go_on(const struct disk *disk, const struct disk_request *request, uint64_t now_ns)
+{
+    return writeback_admits_range(&disk->writeback, kind_of(disk, request), now_ns);
+}
+
 static bool holds_no_frame(const struct cache *cache, uint64_t start, uint64_t end)
 {
     return start >= end || cache_next_page(cache, (struct span){start, end}) == end;
@@ -57,7 +62,7 @@ static enum step zero_pages(struct disk *disk, struct disk_request *request, str
         bool may_be_slow = slice_end < pages.end && !(kind == RANGE_ZERO && zeroes_cheaply(disk));
         if (request->flags & DISK_FAST && may_be_slow && !request->progress.zeroed_pages)
             return request_fail(request, -EOPNOTSUPP);
-        if (!writeback_admits_range(&disk->writeback, now_ns))
+        if (!zero_may_go_on(disk, request, now_ns))
             return request_park(disk, request, WAIT_RECORD);
         pages.end = MIN(pages.end, slice_end);
     }

@@ -147,14 +147,15 @@ static void socket_ready(struct loop_watch *watch, uint32_t events)
         (void)nbd_aio_notify_write(nbd->link.handle);
     }
     follow_link(nbd);
-    if (!TAILQ_EMPTY(&nbd->ended))
-        loop_post(nbd->loop, &nbd->advance);
+    loop_post(nbd->loop, &nbd->advance);
 }
 
 static void send_lane(struct nbd_store *nbd, struct nbd_lane *lane)
 {
     struct nbd_command *command;
-    while (nbd->link.handle && (command = TAILQ_FIRST(&lane->waiting)) && nbd_command_reserve(command)) {
+    /* Only while libnbd has nothing left to send, so that the ledger knows which changes have gone whole. */
+    while (nbd->link.handle && nbd_aio_is_ready(nbd->link.handle) && (command = TAILQ_FIRST(&lane->waiting)) &&
+           nbd_command_reserve(command)) {
         nbd_command_move(command, &nbd->sent);
         nbd_command_send(command, &nbd->link);
         follow_link(nbd);

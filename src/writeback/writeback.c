@@ -144,9 +144,9 @@ uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback, uint64
     return MAX(limits_ns, throttled_ns);
 }
 
-bool writeback_admits_range(const struct writeback *writeback, uint64_t now_ns)
+bool writeback_admits_range(const struct writeback *writeback, enum range_kind kind, uint64_t now_ns)
 {
-    return zeroing_has_room(writeback) &&
+    return zeroing_has_room(writeback, kind) &&
            (!writeback->epochs || epochs_admit_at_ns(writeback->epochs, now_ns) <= now_ns);
 }
 

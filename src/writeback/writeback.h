@@ -86,7 +86,7 @@ static inline bool writeback_is_late(const struct writeback *writeback, uint64_t
 }
 
 /* Whether a zero or a trim may add a record now. If not, a later poll will find that it may. */
-bool writeback_admits_range(const struct writeback *writeback, uint64_t now_ns);
+bool writeback_admits_range(const struct writeback *writeback, enum range_kind kind, uint64_t now_ns);
 
 /* When to wake a writer that waits for that: a little later, so that it then dirties many frames without waiting. */
 uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback, uint64_t now_ns);

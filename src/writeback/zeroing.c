@@ -126,10 +126,22 @@ uint64_t zeroing_backlog_ns(const struct writeback *writeback)
     return backlog_ns;
 }
 
-bool zeroing_has_room(const struct writeback *writeback)
+/* A zero that a full store refuses is a backlog without end, which must not keep out the records that make room. */
+static bool would_make_room(const struct writeback *writeback, enum range_kind kind)
 {
+    for (const struct device *device = writeback->devices; device < writeback->devices + writeback->device_count;
+         device++)
+        if (error_means_full(device->health.error) && kind != RANGE_ZERO_ALLOCATED && !device->refuses[kind])
+            return !writeback->epochs;
+    return false;
+}
+
+bool zeroing_has_room(const struct writeback *writeback, enum range_kind kind)
+{
+    if (writeback->cache->ranges.count == RANGE_SLOTS)
+        return false;
     /* A little over one slice, so that the next is ready when a store finishes the one before. */
-    return writeback->cache->ranges.count < RANGE_SLOTS && zeroing_backlog_ns(writeback) < SLICE_NS + SLICE_NS / 8;
+    return zeroing_backlog_ns(writeback) < SLICE_NS + SLICE_NS / 8 || would_make_room(writeback, kind);
 }
 
 bool zeroing_is_under_way(const struct device *device, uint64_t through_ns)

@@ -37,4 +37,4 @@ uint64_t zeroing_cost_ns(const struct writeback *writeback, enum range_kind kind
 uint64_t zeroing_backlog_ns(const struct writeback *writeback);
 
 /* Whether the table has a free slot, and the stores are nearly through with the records in it. */
-bool zeroing_has_room(const struct writeback *writeback);
+bool zeroing_has_room(const struct writeback *writeback, enum range_kind kind);

@@ -210,6 +210,22 @@ static void mark_ended(struct disk_request *request)
     request->done = NULL;
 }
 
+static void a_zero_that_a_full_store_refuses_keeps_no_trim_out(void **state)
+{
+    (void)state;
+    struct bed_disk *disk = one_disk(8 * MIB, CLOUD_DISK, (struct disk_config){0});
+    disk->stores[0].is_full = true;
+    struct disk_request zero = {DISK_ZERO, DISK_NO_HOLE, .length = 64 * MIB, .done = mark_ended};
+    assert_false(disk_submit(disk->disk, &zero));
+    testbed_run_for(disk->bed, 40 * SECOND_NS);
+    assert_int_equal(zero.error, -ENOSPC);
+    EXPECT_WITHIN("trim", testbed_perform(disk, DISK_TRIM, GIB, MIB), 0, 0);
+    uint64_t pending_bytes = testbed_stats(disk).zeroing_bytes;
+    testbed_run_for(disk->bed, 5 * SECOND_NS);
+    assert_int_equal(testbed_stats(disk).zeroing_bytes, pending_bytes - MIB);
+    testbed_destroy(disk->bed);
+}
+
 static void an_empty_stripe_is_mapped_with_one_query_for_each_member(void **state)
 {
     (void)state;
@@ -267,6 +283,7 @@ int main(void)
         cmocka_unit_test(a_fast_zero_is_refused_if_it_would_be_slow),
         cmocka_unit_test(the_time_left_counts_zeroes),
         cmocka_unit_test(a_full_store_takes_trims),
+        cmocka_unit_test(a_zero_that_a_full_store_refuses_keeps_no_trim_out),
         cmocka_unit_test(an_empty_stripe_is_mapped_with_one_query_for_each_member),
         cmocka_unit_test(read_ahead_counts_as_misses_and_old_reads_leave_the_recent_counts),
     };

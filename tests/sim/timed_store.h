@@ -37,7 +37,7 @@ struct timed_store {
     struct world *world;
     struct device_model model;  /* the caller may change it at any time */
     struct store_counts counts; /* as submitted; the caller may clear them */
-    bool is_full;               /* writes fail; the caller may set it at any time */
+    bool is_full;               /* writes fail, and zeroes that keep their space; the caller may set it at any time */
     uint64_t writing_bytes;
     uint64_t busy_until_ns, head, write_end;
     struct timed_operation {

@@ -77,6 +77,16 @@ def test_a_deleted_member_is_refused_with_nothing_left_to_write(rig, options):
     assert server.connect().pread(MIB, 0) == DATA[:MIB]
 
 
+def test_a_deleted_member_is_refused_when_only_another_has_something_to_write(rig):
+    members = [rig.image(name, MIB) for name in "ab"]
+    server = rig.serve(*members, "--store-timeout", "200ms", "--delay", "1h")
+    members[0].unlink()
+    server.connect().pwrite(DATA[: 4 * KIB], 64 * KIB)
+    assert "deleted" in weir("sync", server.name, status=1).stderr
+    server.connect().pwrite(DATA[: 4 * KIB], 64 * KIB)
+    assert "deleted" in weir("stop", server.name, status=1).stderr
+
+
 def test_a_deleted_journal_commits_nothing(rig):
     image, journal = rig.image("disk.img", MIB), rig.folder / "journal"
     server = rig.serve(image, *DEFERRED, "--journal", journal, "--delay", "1h", "--store-timeout", "200ms")

@@ -1,10 +1,13 @@
 """A dead worker's write to qemu-nbd, which shuts a half-closed socket down without waiting for its requests."""
 
+import contextlib
 import os
 import random
 import signal
 import socket
+import struct
 import sys
+import threading
 import time
 
 import pytest
@@ -102,3 +105,72 @@ def test_a_write_that_cannot_be_fenced_is_reported_and_waited_out(rig):
     server.stop()
     assert store.image.read_bytes()[: len(NEW)] == NEW
     assert "cannot be fenced" in server.log
+
+
+class CongestedStore:
+    """An NBD server on TCP that, once told to, reads a few writes slowly and then no more, and answers none of them."""
+
+    def __init__(self, listener):
+        self.listener, self.held = listener, []
+        self.congest, self.is_congested, self.go_on = threading.Event(), threading.Event(), threading.Event()
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 * KIB)
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=self.serve, args=(self.listener.accept()[0],), daemon=True).start()
+
+    def serve(self, peer):
+        def receive():
+            _, _, command, cookie, _, length = struct.unpack(">IHHQQI", peer.recv(28, socket.MSG_WAITALL))
+            if command == 1 and len(peer.recv(length, socket.MSG_WAITALL)) < length:
+                raise TimeoutError
+            return command, struct.pack(">IIQ", 0x67446698, 0, cookie) + bytes(length if command == 0 else 0)
+
+        def send(reply):
+            with lock, contextlib.suppress(OSError):
+                peer.sendall(reply)
+
+        lock = threading.Lock()
+        with peer, contextlib.suppress(OSError, struct.error):
+            send(b"NBDMAGIC" + struct.pack(">QQI", 0x420281861253, 64 * MIB, 5) + bytes(124))
+            while (request := receive())[0] != 1 or not self.congest.is_set():
+                threading.Timer(0.03, send, [request[1]]).start()  # the latency widens Weir's window
+            self.congest.clear()
+            replies = [request[1]]
+            time.sleep(0.3)
+            replies += [receive()[1] for _ in range(2)]
+            time.sleep(0.3)
+            self.is_congested.set()
+            self.go_on.wait()
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 300000))
+            with contextlib.suppress(OSError, struct.error):
+                while True:
+                    replies.append(receive()[1])
+            send(b"".join(replies[:-1]))
+            self.held.append(lambda: send(replies[-1]))
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
+            while peer.recv(MIB):
+                pass
+
+
+def test_a_write_that_went_out_whole_behind_a_backlog_is_waited_for(rig):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        store = CongestedStore(listener)
+        server = rig.serve(f"nbd://127.0.0.1:{listener.getsockname()[1]}", "--memory", "128M")
+        disk = server.connect()
+        for _ in range(6):
+            disk.pwrite(b"w" * 16 * MIB, 0)
+            disk.flush()
+        store.congest.set()
+        disk.pwrite(b"o" * 16 * MIB, 0)
+        disk.aio_flush()
+        wait_until(store.is_congested.is_set, "the store to stop reading")
+        kill_worker(server)
+        store.go_on.set()
+        wait_until(lambda: store.held, "the store to hold one reply back")
+        time.sleep(2)
+        assert "cannot be fenced" not in server.log and server.status()["stores"][0]["writes"] == 0
+        store.held[0]()
+        server.stop()
