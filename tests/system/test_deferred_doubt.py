@@ -10,17 +10,22 @@ from test_deferred import BEFORE, DEFERRED, DISK_BYTES, Crash, commit_twice, is_
 from test_released_formats import note_name
 
 NOBODY = 65534
+# A longer zero is taken on a slice at a time, and would wait for the store.
+SMALL_BYTES = MIB // 2
 
 
-@pytest.mark.parametrize("backup", [random.Random(3).randbytes(DISK_BYTES), b"\xff" * DISK_BYTES], ids=["any", "0xff"])
+@pytest.mark.parametrize(
+    "backup", [random.Random(3).randbytes(SMALL_BYTES), b"\xff" * SMALL_BYTES], ids=["any", "0xff"]
+)
 def test_an_epoch_of_zeroes_does_not_erase_a_backup(rig, backup):
-    image, journal = rig.image("disk.img", BEFORE), rig.folder / "journal"
+    before = BEFORE[:SMALL_BYTES]
+    image, journal = rig.image("disk.img", before), rig.folder / "journal"
     store = rig.model_disk(image)
     server = rig.serve(store.uri, *DEFERRED, "--journal", journal, "--delay", "1h")
     store.set_fault("full")
     disk = server.connect()
     for _ in range(2):
-        disk.zero(DISK_BYTES, 0)
+        disk.zero(SMALL_BYTES, 0)
         disk.flush()
     rig.spawn(WEIR, "sync", server.name)
     wait_until(lambda: is_committed(journal), "the commit")
@@ -30,9 +35,9 @@ def test_an_epoch_of_zeroes_does_not_erase_a_backup(rig, backup):
     patch(image, 0, backup)
     assert "has been written to since" in weir("recover", store.uri, "--journal", journal, status=1).stderr
     assert image.read_bytes() == backup
-    patch(image, 0, BEFORE)
+    patch(image, 0, before)
     weir("recover", store.uri, "--journal", journal)
-    assert image.read_bytes() == bytes(DISK_BYTES)
+    assert image.read_bytes() == bytes(SMALL_BYTES)
 
 
 @pytest.mark.parametrize("offset, data", [(0, b"x"), (12, b"damage"), (100, b"x"), (0, bytes(4096))], ids=range(4))
