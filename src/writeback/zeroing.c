@@ -126,22 +126,27 @@ uint64_t zeroing_backlog_ns(const struct writeback *writeback)
     return backlog_ns;
 }
 
-/* A zero that a full store refuses is a backlog without end, which must not keep out the records that make room. */
-static bool would_make_room(const struct writeback *writeback, enum range_kind kind)
+static bool needs_space(const struct writeback *writeback, enum range_kind kind)
 {
-    for (const struct device *device = writeback->devices; device < writeback->devices + writeback->device_count;
-         device++)
-        if (error_means_full(device->health.error) && kind != RANGE_ZERO_ALLOCATED && !device->refuses[kind])
-            return !writeback->epochs;
-    return false;
+    for (unsigned member = 0; member < writeback->device_count; member++)
+        if (method_of(&writeback->devices[member], kind) == METHOD_WRITE)
+            return true;
+    return kind == RANGE_ZERO_ALLOCATED;
 }
 
 bool zeroing_has_room(const struct writeback *writeback, enum range_kind kind)
 {
-    if (writeback->cache->ranges.count == RANGE_SLOTS)
+    uint32_t count = writeback->cache->ranges.count;
+    if (count == RANGE_SLOTS)
         return false;
     /* A little over one slice, so that the next is ready when a store finishes the one before. */
-    return zeroing_backlog_ns(writeback) < SLICE_NS + SLICE_NS / 8 || would_make_room(writeback, kind);
+    if (zeroing_backlog_ns(writeback) < SLICE_NS + SLICE_NS / 8)
+        return true;
+    /*
+     * The backlog of a failing store does not shrink, so waiting for that would only end in an error. Half of the
+     * table is kept for the records that could make room in a store that is full.
+     */
+    return writeback_is_failing(writeback) && (count < RANGE_SLOTS / 2 || !needs_space(writeback, kind));
 }
 
 bool zeroing_is_under_way(const struct device *device, uint64_t through_ns)

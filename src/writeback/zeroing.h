@@ -36,5 +36,5 @@ uint64_t zeroing_cost_ns(const struct writeback *writeback, enum range_kind kind
 /* How long the stores should take for all that they have yet to be given of the records. */
 uint64_t zeroing_backlog_ns(const struct writeback *writeback);
 
-/* Whether the table has a free slot, and the stores are nearly through with the records in it. */
+/* Whether the table has a free slot, and the stores are nearly through with the records in it, or are failing. */
 bool zeroing_has_room(const struct writeback *writeback, enum range_kind kind);

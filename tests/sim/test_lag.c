@@ -215,10 +215,11 @@ static void a_zero_that_a_full_store_refuses_keeps_no_trim_out(void **state)
     (void)state;
     struct bed_disk *disk = one_disk(8 * MIB, CLOUD_DISK, (struct disk_config){0});
     disk->stores[0].is_full = true;
-    struct disk_request zero = {DISK_ZERO, DISK_NO_HOLE, .length = 64 * MIB, .done = mark_ended};
+    struct disk_request zero = {DISK_ZERO, DISK_NO_HOLE, .length = GIB, .done = mark_ended};
     assert_false(disk_submit(disk->disk, &zero));
     testbed_run_for(disk->bed, 40 * SECOND_NS);
     assert_int_equal(zero.error, -ENOSPC);
+    assert_in_range(testbed_stats(disk).zeroing_bytes, 256 * MIB, 512 * MIB);
     EXPECT_WITHIN("trim", testbed_perform(disk, DISK_TRIM, GIB, MIB), 0, 0);
     uint64_t pending_bytes = testbed_stats(disk).zeroing_bytes;
     testbed_run_for(disk->bed, 5 * SECOND_NS);
