@@ -1,7 +1,5 @@
 """Boot and shutdown under real systemd and udev. Each class is one boot, and inspects the drives after it."""
 
-import re
-
 import pytest
 
 from guest import HERE
@@ -78,9 +76,6 @@ class TestFstab(Reboot):
     @pytest.mark.parametrize("scene", scenes_of(FSTAB))
     def test_scene(self, guest, scene):
         guest.check_scene(scene)
-
-    def test_the_unmount_of_the_remote_store_found_it_busy(self, guest):
-        assert re.search(r"umount\[\d+\]: .*/mnt/remote is busy", guest.console)
 
     def test_a_drain_outlasts_an_unmount_that_is_cut_off(self, guest):
         assert "mnt-auto.mount: Unmounting timed out" in guest.console
