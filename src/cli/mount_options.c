@@ -274,6 +274,19 @@ static bool is_ambiguous(const char *source)
     return !strpbrk(source, "/.:") && access(source, F_OK) < 0;
 }
 
+/* The source is the first member of a stripe, and those that the options have named follow it. */
+static int take_first_store(struct attach_request *request, const char *source, struct failure *failure)
+{
+    int error = attach_request_set(request, "store", source, failure);
+    if (error)
+        return error;
+    struct disk_settings *disk = &request->settings.disks[0];
+    char *first = disk->stores[disk->store_count - 1];
+    memmove(disk->stores + 1, disk->stores, (disk->store_count - 1) * sizeof *disk->stores);
+    disk->stores[0] = first;
+    return 0;
+}
+
 int mount_line_take_source(const struct mount_line *line, struct attach_request *request, struct failure *failure)
 {
     if (mount_line_is_memory(line))
@@ -284,7 +297,7 @@ int mount_line_take_source(const struct mount_line *line, struct attach_request 
             "the source \"%.200s\" is ambiguous, as it names no file; write tmpfs or none for a memory disk, or "
             "a path such as ./%.200s for a store",
             line->source, line->source);
-    int error = attach_request_set(request, "store", line->source, failure);
+    int error = take_first_store(request, line->source, failure);
     if (!error && mounting_options_are_read_only(line->options))
         error = attach_request_set(request, "read-only", "true", failure);
     return error;

@@ -97,6 +97,12 @@ def test_a_bare_word_is_a_store_only_if_it_exists(line):
         assert (line.folder / source).stat().st_size == 8 * MIB
 
 
+def test_the_source_is_the_first_member_of_a_stripe(line):
+    line.mount("a.img", "store=b.img,store=c.img,size=8M")
+    members = [Path(store["name"]).name for store in status_of(line.name)["stores"]]
+    assert members == ["a.img", "b.img", "c.img"]
+
+
 def test_a_read_only_memory_disk(line):
     line.mount("tmpfs", "ro,size=8M,uid=5")
     assert line.is_read_only() and line.top() == (5, 0, 0o1777) and not list(line.place.iterdir())
