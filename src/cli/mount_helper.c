@@ -100,7 +100,9 @@ static int expect_same_disk(const struct attach_request *request, const struct a
 static int remount(struct attach_request *request, const struct helper_call *call, struct attachment *running,
                    struct failure *failure)
 {
-    if (!mount_line_is_memory(&call->line) && mounting_options_discard(request->device.options))
+    /* Without a line in fstab, mount(8) passes what the table of mounts shows, and that has Weir's own "discard". */
+    bool is_from_table = strcmp(call->line.source, running->device) == 0;
+    if (!is_from_table && !mount_line_is_memory(&call->line) && mounting_options_discard(request->device.options))
         attach_request_note(request, "discard", "true");
     int error = expect_same_disk(request, running, failure);
     if (error || call->fake)

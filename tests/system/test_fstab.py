@@ -119,6 +119,16 @@ def test_a_remount_refuses_what_cannot_change(line):
         assert f"{option.partition('=')[0]} cannot change" in said and not line.is_read_only()
 
 
+@pytest.mark.parametrize("source", ["none", "disk.img"])
+def test_a_remount_with_the_options_of_the_mount_table(line, source):
+    """Without a line in fstab, mount(8) passes the device and the options that the kernel shows."""
+    line.mount(source, "size=8M")
+    options = mount_entry(line.place)["options"]
+    assert "discard" in options
+    line.mount(status_of(line.name)["device"], "remount,ro,relatime,discard")
+    assert line.is_read_only()
+
+
 def test_nofail_excuses_only_a_missing_store(line, rig):
     line.mount("absent.img", "rw", status=FAILURE)
     assert "does not exist" in line.mount("absent.img", "nofail").stderr
