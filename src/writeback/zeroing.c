@@ -90,10 +90,13 @@ uint64_t zeroing_slice_pages(const struct writeback *writeback, enum range_kind 
 
 uint64_t zeroing_cost_ns(const struct writeback *writeback, enum range_kind kind, uint64_t pages)
 {
-    uint64_t rate = UINT64_MAX;
-    for (unsigned member = 0; member < writeback->device_count; member++)
-        rate = MIN(rate, rate_of(&writeback->devices[member], kind));
-    return transfer_ns(pages * FRAME_BYTES / writeback->device_count, rate);
+    uint64_t cost_ns = 0;
+    for (unsigned member = 0; member < writeback->device_count; member++) {
+        uint64_t member_bytes = pages * FRAME_BYTES / writeback->device_count;
+        uint64_t member_ns = transfer_ns(member_bytes, rate_of(&writeback->devices[member], kind));
+        cost_ns = MAX(cost_ns, member_ns);
+    }
+    return cost_ns;
 }
 
 static uint64_t device_backlog_ns(const struct device *device)
