@@ -133,7 +133,7 @@ struct disk_request {
         TAILQ_ENTRY(disk_request) link;
         uint64_t began_ns, done_bytes, segment_start, ticket_ns, failing_since_ns, retry_ns, uncached_end;
         uint64_t zeroed_pages;
-        uint32_t segment;
+        uint32_t segment, extent_steps;
         bool missed, advised, has_leave;
     } progress;
 };

@@ -6,8 +6,8 @@
 
 #include <errno.h>
 
-/* An answer may be short; this bounds the work of one request. */
-enum { MAX_EXTENTS = 4096 };
+/* An answer may be short; these bound the work of one request. */
+enum { MAX_EXTENTS = 4096, MAX_STEPS = 512 };
 
 /* Extends the answer to `end`. Returns false if it has no room for another extent. */
 static bool report(struct disk_request *request, uint64_t end, unsigned flags)
@@ -147,7 +147,7 @@ static enum step ask_store(struct disk *disk, struct disk_request *request, uint
 enum step extents_step(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
     const struct cache *cache = &disk->cache;
-    if (request_is_through(request))
+    if (request_is_through(request) || (request->extent_count && ++request->progress.extent_steps > MAX_STEPS))
         return STEP_ENDED;
     if (request_position(request) < request->progress.uncached_end)
         return ask_store(disk, request, now_ns);

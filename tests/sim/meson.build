@@ -15,6 +15,8 @@ sim = declare_dependency(link_with: sim_library, dependencies: disk)
 
 simulator = executable('simulator', 'main.c', 'workload.c', dependencies: sim)
 test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '250' : '80'], suite: 'sim', timeout: 300)
+# This seed maps a stripe under a zero that only some members have retired.
+test('seed 5065', simulator, args: ['5065', '1'], suite: 'sim')
 test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1500' : '300'],
   suite: 'sim', timeout: 300)
 
