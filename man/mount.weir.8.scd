@@ -65,7 +65,9 @@ type changed.
 	As *wired*, which takes all the memory at once.
 
 *inode32*, *inode64*, *huge=never* and *mpol=default* are accepted. Other values
-of *huge* and *mpol*, *casefold* and the quota options are refused.
+of *huge* and *mpol*, *casefold* and the quota options are refused. With
+*fs=xfs* or the source *none*, *quota*, *usrquota* and *grpquota* go to the file
+system.
 
 # FLAGS
 

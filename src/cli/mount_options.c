@@ -126,35 +126,45 @@ static const struct tmpfs_option {
     const char *name;
     tmpfs_taker *take;
     enum { SWITCH, VALUE, EITHER } form;
-    bool xfs_has_it;
+    enum { ONLY_TMPFS, ALSO_XFS, ALSO_XFS_AND_EXT4 } known_to;
 } tmpfs_options[] = {
-    {"size", take_size, VALUE, false},
-    {"nr_blocks", take_block_count, VALUE, false},
-    {"nr_inodes", take_inode_count, VALUE, false},
-    {"uid", take_user, VALUE, false},
-    {"gid", take_group, VALUE, false},
-    {"huge", take_huge, VALUE, false},
-    {"mpol", take_numa_policy, VALUE, false},
-    {"noswap", take_no_swap, SWITCH, false},
-    {"inode32", take_inode_width, SWITCH, true},
-    {"inode64", take_inode_width, SWITCH, true},
-    {"quota", refuse_feature, SWITCH, true},
-    {"usrquota", refuse_feature, SWITCH, true},
-    {"grpquota", refuse_feature, SWITCH, true},
-    {"usrquota_block_hardlimit", refuse_feature, VALUE, false},
-    {"usrquota_inode_hardlimit", refuse_feature, VALUE, false},
-    {"grpquota_block_hardlimit", refuse_feature, VALUE, false},
-    {"grpquota_inode_hardlimit", refuse_feature, VALUE, false},
-    {"casefold", refuse_feature, EITHER, false},
-    {"strict_encoding", refuse_feature, SWITCH, false},
+    {"size", take_size, VALUE, ONLY_TMPFS},
+    {"nr_blocks", take_block_count, VALUE, ONLY_TMPFS},
+    {"nr_inodes", take_inode_count, VALUE, ONLY_TMPFS},
+    {"uid", take_user, VALUE, ONLY_TMPFS},
+    {"gid", take_group, VALUE, ONLY_TMPFS},
+    {"huge", take_huge, VALUE, ONLY_TMPFS},
+    {"mpol", take_numa_policy, VALUE, ONLY_TMPFS},
+    {"noswap", take_no_swap, SWITCH, ONLY_TMPFS},
+    {"inode32", take_inode_width, SWITCH, ALSO_XFS},
+    {"inode64", take_inode_width, SWITCH, ALSO_XFS},
+    {"quota", refuse_feature, SWITCH, ALSO_XFS_AND_EXT4},
+    {"usrquota", refuse_feature, SWITCH, ALSO_XFS_AND_EXT4},
+    {"grpquota", refuse_feature, SWITCH, ALSO_XFS_AND_EXT4},
+    {"usrquota_block_hardlimit", refuse_feature, VALUE, ONLY_TMPFS},
+    {"usrquota_inode_hardlimit", refuse_feature, VALUE, ONLY_TMPFS},
+    {"grpquota_block_hardlimit", refuse_feature, VALUE, ONLY_TMPFS},
+    {"grpquota_inode_hardlimit", refuse_feature, VALUE, ONLY_TMPFS},
+    {"casefold", refuse_feature, EITHER, ONLY_TMPFS},
+    {"strict_encoding", refuse_feature, SWITCH, ONLY_TMPFS},
 };
 
-static const struct tmpfs_option *find_tmpfs_option(const struct attach_request *request, const char *name)
+/*
+ * Returns NULL for an option that is left to the file system. ext4's quota options only allow quotas to be turned on
+ * later, so on a line that was written for tmpfs they would not do what was meant.
+ */
+static const struct tmpfs_option *find_tmpfs_option(const struct mount_line *line, const struct attach_request *request,
+                                                    const char *name)
 {
     bool is_xfs = request->device.filesystem && strcmp(request->device.filesystem, "xfs") == 0;
-    for (const struct tmpfs_option *option = tmpfs_options; option < tmpfs_options + COUNT_OF(tmpfs_options); option++)
-        if (strcmp(name, option->name) == 0)
-            return is_xfs && option->xfs_has_it ? NULL : option;
+    for (const struct tmpfs_option *option = tmpfs_options; option < tmpfs_options + COUNT_OF(tmpfs_options);
+         option++) {
+        if (strcmp(name, option->name) != 0)
+            continue;
+        if (is_xfs)
+            return option->known_to == ONLY_TMPFS ? option : NULL;
+        return option->known_to == ALSO_XFS_AND_EXT4 && strcmp(line->source, "tmpfs") != 0 ? NULL : option;
+    }
     return NULL;
 }
 
@@ -216,7 +226,8 @@ static int take_tmpfs_option(const struct mount_line *line, struct attach_reques
 static int take_option(const struct mount_line *line, struct attach_request *request, const struct mount_option *option,
                        struct failure *failure)
 {
-    const struct tmpfs_option *known = mount_line_is_memory(line) ? find_tmpfs_option(request, option->name) : NULL;
+    const struct tmpfs_option *known =
+        mount_line_is_memory(line) ? find_tmpfs_option(line, request, option->name) : NULL;
     if (known)
         return take_tmpfs_option(line, request, known, option, failure);
 

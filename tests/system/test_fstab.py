@@ -83,6 +83,11 @@ def test_an_option_that_cannot_be_honoured_is_an_error(line, option, status):
     assert mount_entry(line.place) is None and loop_devices(line.name) == []
 
 
+def test_quota_options_reach_ext4_unless_the_line_was_written_for_tmpfs(line):
+    line.mount("none", "size=16M,usrquota")
+    assert "usrquota" in run("findmnt", "--noheadings", "--output", "OPTIONS", line.place).stdout
+
+
 def test_sloppy_turns_that_into_a_warning(line):
     assert "huge=always" in line.mount("tmpfs", "size=8M,huge=always", "-s").stderr
     assert mount_entry(line.place)
