@@ -21,6 +21,7 @@ _weir_value() {
         ;;
     --fs) choices=(ext4 xfs) ;;
     --pageout) choices=(s3-fifo one-pass second-lap) ;;
+    --sector-size) choices=(512 1K 2K 4K) ;;
     --via) choices=(auto ublk fuse kernel) ;;
     esac
     case $2 in
