@@ -55,7 +55,7 @@ test-vm:
 
 test-package:
 	@scripts/install-packages build test deb
-	@PYTHONPATH=tests/system /usr/bin/python3 -m pytest --quiet --junitxml=build-package/results/package.xml tests/package
+	@PYTHONPATH=tests/system/support /usr/bin/python3 -m pytest --quiet --junitxml=build-package/results/package.xml tests/package
 
 test-compilers:
 	@scripts/install-packages build compilers
@@ -70,11 +70,11 @@ bench:
 	@scripts/install-packages build bench ceph
 	@scripts/configure build
 	@scripts/build-rbd-module
-	@PYTHONPATH=tests/system:tests/ceph /usr/bin/python3 -m bench $(ONLY) $(ROUNDS:%=--rounds=%) $(RUNTIME:%=--runtime=%)
+	@PYTHONPATH=tests/system/support:tests/ceph /usr/bin/python3 -m bench $(ONLY) $(ROUNDS:%=--rounds=%) $(RUNTIME:%=--runtime=%)
 
 bench-report:
 	@scripts/install-packages bench
-	@PYTHONPATH=tests/system:tests/ceph /usr/bin/python3 -m bench --report-only
+	@PYTHONPATH=tests/system/support:tests/ceph /usr/bin/python3 -m bench --report-only
 
 lint:
 	@scripts/install-packages build test lint

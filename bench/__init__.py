@@ -1,1 +1,1 @@
-"""Weir beside its peers. `make bench` runs it; docs/performance.md has the method."""
+"""Weir beside its peers. `make bench` runs it; docs/reference/performance.md has the method."""

@@ -1,7 +1,7 @@
 /*
  * Usage: vhost_reads MEMORY_FD KICK_FD CALL_FD DESCRIPTORS AVAILABLE USED BUFFERS DISK_BYTES DEPTH SECONDS
  *
- * The quick half of tests/system/vhost_client.py, which sets up an unused ring of 128 with the event index and hands it
+ * The quick half of tests/system/support/vhost_client.py, which sets up an unused ring of 128 with the event index and hands it
  * over. Keeps DEPTH random 4 KiB reads outstanding and prints how many end in a second. Like a guest's driver, it kicks
  * only when asked to, and sleeps when nothing has ended. Each page of the disk must begin with its own offset.
  */

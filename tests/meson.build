@@ -3,4 +3,4 @@ subdir('unit')
 subdir('sim')
 
 executable('canary', 'canary.c', dependencies: threads, build_by_default: false)
-executable('library_stress', 'system/library_stress.c', dependencies: [libweir, dependency('libnbd')])
+executable('library_stress', 'system/support/library_stress.c', dependencies: [libweir, dependency('libnbd')])

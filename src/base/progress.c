@@ -1,4 +1,4 @@
-#include "server/progress.h"
+#include "base/progress.h"
 
 #include "base/units.h"
 

@@ -1,4 +1,4 @@
-#include "device/attachment.h"
+#include "blockdev/attachment.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -4,9 +4,9 @@
  */
 #pragma once
 
-#include "device/tuning.h"
-#include "engine/device_settings.h"
-#include "engine/run_folder.h"
+#include "blockdev/tuning.h"
+#include "config/config.h"
+#include "runtime/run_folder/run_folder.h"
 
 struct attachment {
     struct disk_name name;

@@ -1,7 +1,7 @@
-#include "device/filesystem.h"
+#include "blockdev/filesystem.h"
 
-#include "base/macros.h"
-#include "device/program.h"
+#include "base/base.h"
+#include "blockdev/program.h"
 
 #include <blkid.h>
 #include <errno.h>

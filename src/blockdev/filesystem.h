@@ -1,8 +1,8 @@
-/* Finding or making the file system on a device. docs/devices.md has the rules. */
+/* Finding or making the file system on a device. docs/guide/devices.md has the rules. */
 #pragma once
 
-#include "device/attachment.h"
-#include "store/signature.h"
+#include "blockdev/attachment.h"
+#include "store/contents/contents.h"
 
 struct filesystem_disk {
     const char *description;          /* for a sentence */

@@ -1,6 +1,6 @@
-#include "device/layers.h"
+#include "blockdev/layers.h"
 
-#include "device/tuning.h"
+#include "blockdev/tuning.h"
 
 #include <errno.h>
 #include <fcntl.h>

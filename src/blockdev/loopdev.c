@@ -1,9 +1,8 @@
-#include "device/loopdev.h"
+#include "blockdev/loopdev.h"
 
-#include "base/clock.h"
-#include "base/macros.h"
-#include "device/page_cache.h"
-#include "device/users.h"
+#include "base/base.h"
+#include "blockdev/page_cache.h"
+#include "blockdev/users.h"
 
 #include <errno.h>
 #include <fcntl.h>

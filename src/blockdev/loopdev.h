@@ -1,7 +1,7 @@
 /* Loop devices. The name of the file beneath holds the attachment's tag, and that is how one is known for ours. */
 #pragma once
 
-#include "device/attachment.h"
+#include "blockdev/attachment.h"
 
 /* Whether this process could attach one. A failure's text is only the cause. */
 int loopdev_check(struct failure *failure);

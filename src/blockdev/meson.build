@@ -1,5 +1,5 @@
-device_needs = [engine, dependency('blkid'), dependency('mount')]
-device_library = static_library('device',
+blockdev_needs = [runtime, dependency('blkid'), dependency('mount')]
+blockdev_library = static_library('blockdev',
   files(
     'attachment.c',
     'filesystem.c',
@@ -14,5 +14,5 @@ device_library = static_library('device',
     'tuning.c',
     'users.c',
   ),
-  c_args: strict_warnings, dependencies: device_needs)
-device = declare_dependency(link_with: device_library, dependencies: device_needs)
+  c_args: strict_warnings, dependencies: blockdev_needs)
+blockdev = declare_dependency(link_with: blockdev_library, dependencies: blockdev_needs)

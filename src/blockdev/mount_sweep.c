@@ -1,4 +1,4 @@
-#include "device/mount_sweep.h"
+#include "blockdev/mount_sweep.h"
 
 #include <libmount.h>
 #include <stdbool.h>

@@ -1,7 +1,7 @@
-#include "device/mounting.h"
+#include "blockdev/mounting.h"
 
-#include "device/layers.h"
-#include "device/page_cache.h"
+#include "blockdev/layers.h"
+#include "blockdev/page_cache.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* Mounting an attachment's device on its directory. The device must still be the attachment's own. */
 #pragma once
 
-#include "device/attachment.h"
+#include "blockdev/attachment.h"
 
 /* What a list of options comes to, where the last of ro and rw wins, and the last of discard and nodiscard. */
 bool mounting_options_are_read_only(const char *options);

@@ -1,6 +1,6 @@
-#include "device/page_cache.h"
+#include "blockdev/page_cache.h"
 
-#include "device/layers.h"
+#include "blockdev/layers.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 void page_cache_note_loss(struct failure *loss, const char *path, int code);
 

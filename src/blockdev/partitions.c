@@ -1,8 +1,7 @@
-#include "device/partitions.h"
+#include "blockdev/partitions.h"
 
-#include "base/log.h"
-#include "base/macros.h"
-#include "device/layers.h"
+#include "base/base.h"
+#include "blockdev/layers.h"
 
 #include <blkid.h>
 #include <errno.h>

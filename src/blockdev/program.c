@@ -1,6 +1,6 @@
-#include "device/program.h"
+#include "blockdev/program.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>

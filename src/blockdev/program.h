@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 /*
  * Runs a system program to its end, with no shell and no input. It is sought on PATH and then in the sbin folders.

@@ -1,6 +1,6 @@
-#include "device/rights.h"
+#include "blockdev/rights.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <fcntl.h>
 #include <linux/capability.h>

@@ -1,7 +1,7 @@
 /* What the process that serves a block device needs to be allowed. */
 #pragma once
 
-#include "engine/settings.h"
+#include "config/config.h"
 
 bool rights_allow_devices(void);
 

@@ -1,6 +1,6 @@
-#include "device/tuning.h"
+#include "blockdev/tuning.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

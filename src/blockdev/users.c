@@ -1,7 +1,6 @@
-#include "device/users.h"
+#include "blockdev/users.h"
 
-#include "base/clock.h"
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>

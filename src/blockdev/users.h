@@ -1,7 +1,7 @@
 /* Who uses a block device, for a driver that would remove it from under them. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 /*
  * Returns a descriptor that keeps others from mounting it. Fails with -EBUSY if it or a partition is mounted or claimed

@@ -1,8 +1,6 @@
-#include "base/log.h"
-#include "base/macros.h"
-#include "base/spelling.h"
-#include "cli/command.h"
-#include "cli/mount_helper.h"
+#include "base/base.h"
+#include "cli/arguments/arguments.h"
+#include "cli/commands/commands.h"
 
 #include <errno.h>
 #include <fcntl.h>

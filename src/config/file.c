@@ -1,9 +1,8 @@
-#include "engine/config.h"
+#include "config/file.h"
 
-#include "base/macros.h"
-#include "base/spelling.h"
-#include "engine/config_syntax.h"
-#include "store/source.h"
+#include "base/base.h"
+#include "config/syntax.h"
+#include "store/store.h"
 
 #include <ctype.h>
 #include <errno.h>

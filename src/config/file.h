@@ -1,7 +1,7 @@
-/* The file of --config: docs/config.md has its rules. */
+/* The file of --config: docs/reference/config.md has its rules. */
 #pragma once
 
-#include "engine/settings.h"
+#include "config/settings.h"
 
 /*
  * Replaces the one empty disk of the command line with the disks of settings->config_path, and takes from the file each

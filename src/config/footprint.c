@@ -1,8 +1,8 @@
-#include "engine/footprint.h"
+#include "config/footprint.h"
 
-#include "base/macros.h"
-#include "engine/engine.h"
-#include "store/rbd.h"
+#include "base/base.h"
+#include "runtime/runtime.h"
+#include "store/rbd/rbd.h"
 
 #include <string.h>
 #include <unistd.h>

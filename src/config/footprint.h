@@ -1,7 +1,7 @@
-/* The most memory that a server may use, given its budget. docs/architecture.md has the table. */
+/* The most memory that a server may use, given its budget. docs/internals/architecture.md has the table. */
 #pragma once
 
-#include "engine/settings.h"
+#include "config/settings.h"
 
 /* The budget, its bookkeeping, and the buffers of the server and of each disk. */
 uint64_t footprint_bytes(const struct settings *settings, uint64_t budget_bytes);

@@ -1,8 +1,7 @@
-#include "engine/settings_budget.h"
+#include "config/memory_plan.h"
 
-#include "base/macros.h"
-#include "base/units.h"
-#include "engine/footprint.h"
+#include "base/base.h"
+#include "config/footprint.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
-/* Choosing a server's budget, and cutting it into pools. docs/config.md explains the result. */
+/* Choosing a server's budget, and cutting it into pools. docs/reference/config.md explains the result. */
 #pragma once
 
-#include "engine/settings.h"
+#include "config/settings.h"
 
 /* Fills in the server's memory_bytes, and each disk's `share`. */
 int settings_plan_budget(struct settings *settings, struct failure *failure);

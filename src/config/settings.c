@@ -1,10 +1,8 @@
-#include "engine/settings.h"
+#include "config/settings.h"
 
-#include "base/macros.h"
-#include "base/memory_limit.h"
-#include "base/units.h"
-#include "engine/listener.h"
-#include "store/label.h"
+#include "base/base.h"
+#include "runtime/run_folder/run_folder.h"
+#include "store/stripe/stripe.h"
 
 #include <errno.h>
 #include <stdio.h>

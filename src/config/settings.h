@@ -1,10 +1,10 @@
 /* What a server is asked to do. Every source of options goes through one table and one function. */
 #pragma once
 
-#include "base/failure.h"
-#include "disk/disk.h"
-#include "engine/device_settings.h"
-#include "engine/promise.h"
+#include "base/base.h"
+#include "core/disk/disk.h"
+#include "config/device_settings.h"
+#include "runtime/run_folder/run_folder.h"
 
 #include <netdb.h>
 

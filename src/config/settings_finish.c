@@ -1,7 +1,7 @@
 /* The rules that involve more than one option, or the machine. */
-#include "engine/config.h"
-#include "engine/listener.h"
-#include "engine/settings_budget.h"
+#include "config/file.h"
+#include "runtime/run_folder/run_folder.h"
+#include "config/memory_plan.h"
 
 #include <errno.h>
 #include <string.h>

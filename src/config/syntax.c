@@ -3,7 +3,7 @@
  * does not report empty sections; indentation, which it takes to continue a value; and comments, which it would also
  * find inside quotes.
  */
-#include "engine/config_syntax.h"
+#include "config/syntax.h"
 
 #include <errno.h>
 #include <ini.h>

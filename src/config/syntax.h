@@ -1,7 +1,7 @@
 /* An INI file as headings and keys, without their meaning. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,6 @@
 #include "library/channels.h"
 
-#include "base/clock.h"
-#include "base/passing.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "engine/direct_message.h"
-#include "engine/listener.h"
+#include "export/direct/direct.h"
+#include "runtime/run_folder/run_folder.h"
 
 /* Calls beyond this many at once wait for a turn. */
 enum { CHANNELS_MAX = 16 };

@@ -1,5 +1,5 @@
 /* weir_connect: a client that reads the arena itself, and asks the server for all else. */
-#include "cache/lease.h"
+#include "core/arena/arena.h"
 #include "library/channels.h"
 #include "library/handle.h"
 #include "library/lanes.h"

@@ -1,5 +1,5 @@
 /* weir_open: the engine inside the caller's process. */
-#include "engine/engine.h"
+#include "runtime/runtime.h"
 #include "library/handle.h"
 
 #include <errno.h>

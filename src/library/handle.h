@@ -1,7 +1,7 @@
 /* What the two kinds of handle have in common. calls.c checks every argument before it comes here. */
 #pragma once
 
-#include "engine/direct_message.h"
+#include "export/direct/direct.h"
 
 #include <weir.h>
 

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "cache/references.h"
+#include "core/arena/arena.h"
 
 enum {
     LANE_BITS = 7,

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "cache/reader.h"
+#include "core/arena/arena.h"
 
 enum {
     WINDOW_SETS = 16, /* threads beyond this many at once wait for a turn */

@@ -1,6 +1,6 @@
-#include "engine/holdings.h"
+#include "runtime/disk_table.h"
 
-#include "engine/config.h"
+#include "config/config.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "engine/home.h"
-#include "engine/listener.h"
+#include "runtime/disk_thread.h"
+#include "runtime/run_folder/run_folder.h"
 
 struct disk_holdings {
     struct name_claim claim;

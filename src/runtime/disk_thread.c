@@ -1,8 +1,8 @@
-#include "engine/home.h"
+#include "runtime/disk_thread.h"
 
-#include "base/clock.h"
-#include "engine/spill.h"
-#include "store/job.h"
+#include "base/base.h"
+#include "runtime/spill.h"
+#include "store/store.h"
 
 #include <errno.h>
 #include <stdlib.h>

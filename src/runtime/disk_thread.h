@@ -6,10 +6,10 @@
  */
 #pragma once
 
-#include "engine/backing.h"
-#include "engine/herald.h"
-#include "engine/lazy_store.h"
-#include "engine/preload.h"
+#include "runtime/resources.h"
+#include "runtime/health_log.h"
+#include "store/lazy/lazy.h"
+#include "runtime/preload.h"
 
 #include <pthread.h>
 #include <semaphore.h>

@@ -1,7 +1,7 @@
-#include "engine/engine.h"
+#include "runtime/engine.h"
 
-#include "base/clock.h"
-#include "cache/budget.h"
+#include "base/base.h"
+#include "core/cache/cache.h"
 
 #include <sched.h>
 #include <stdlib.h>

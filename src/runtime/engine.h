@@ -7,8 +7,8 @@
  */
 #pragma once
 
-#include "engine/holdings.h"
-#include "engine/home.h"
+#include "runtime/disk_table.h"
+#include "runtime/disk_thread.h"
 
 enum { ENGINE_MAX_LOOPS = 64 };
 

@@ -1,7 +1,6 @@
-#include "engine/herald.h"
+#include "runtime/health_log.h"
 
-#include "base/clock.h"
-#include "base/macros.h"
+#include "base/base.h"
 
 /* A store may have this many changes told at once, and after that one in each period. */
 enum { BURST = 6 };

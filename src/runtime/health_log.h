@@ -5,7 +5,6 @@
  */
 #pragma once
 
-#include "store/layout.h"
 #include "store/store.h"
 
 #include <pthread.h>

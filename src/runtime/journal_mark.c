@@ -1,6 +1,6 @@
-#include "engine/journal_mark.h"
+#include "runtime/journal_mark.h"
 
-#include "writeback/journal_format.h"
+#include "core/journal/journal.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "store/source.h"
+#include "store/store.h"
 
 #include <limits.h>
 

@@ -1,4 +1,4 @@
-#include "engine/journaling.h"
+#include "runtime/journaling.h"
 
 #include <errno.h>
 #include <stdio.h>

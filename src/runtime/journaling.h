@@ -1,9 +1,9 @@
 /* Finding, replaying, holding and clearing away a disk's journal. */
 #pragma once
 
-#include "engine/journal_mark.h"
-#include "engine/settings.h"
-#include "writeback/recovery.h"
+#include "runtime/journal_mark.h"
+#include "config/config.h"
+#include "core/journal/journal.h"
 
 struct journaling {
     const struct disk_settings *settings;

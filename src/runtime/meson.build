@@ -1,26 +1,18 @@
-engine_needs = [base, store, disk, dependency('inih')]
-engine_library = static_library('engine',
+runtime_needs = [config]
+runtime_library = static_library('runtime',
   files(
-    'backing.c',
-    'config.c',
-    'config_syntax.c',
-    'direct_message.c',
+    'disk_table.c',
+    'disk_thread.c',
     'engine.c',
-    'footprint.c',
-    'herald.c',
-    'holdings.c',
-    'home.c',
+    'health_log.c',
     'journal_mark.c',
     'journaling.c',
-    'lazy_store.c',
-    'listener.c',
     'preload.c',
-    'promise.c',
-    'run_folder.c',
-    'settings.c',
-    'settings_budget.c',
-    'settings_finish.c',
+    'resources.c',
+    'run_folder/listener.c',
+    'run_folder/promise.c',
+    'run_folder/run_folder.c',
     'spill.c',
   ),
-  c_args: strict_warnings, dependencies: engine_needs)
-engine = declare_dependency(link_with: engine_library, dependencies: engine_needs)
+  c_args: strict_warnings, dependencies: runtime_needs)
+runtime = declare_dependency(link_with: runtime_library, dependencies: runtime_needs)

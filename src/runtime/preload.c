@@ -1,6 +1,6 @@
-#include "engine/preload.h"
+#include "runtime/preload.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 /* Enough to keep a store busy; a client's read may have to wait behind this much. */
 #define STEP_BYTES (2 * MIB)

@@ -1,8 +1,8 @@
 /* --preload: reads a disk into its cache from the start, in the background, until memory is full. */
 #pragma once
 
-#include "base/loop.h"
-#include "disk/disk.h"
+#include "base/base.h"
+#include "core/disk/disk.h"
 
 struct preload {
     struct loop *loop;

@@ -1,9 +1,9 @@
-#include "engine/backing.h"
+#include "runtime/resources.h"
 
-#include "base/macros.h"
-#include "engine/spill.h"
-#include "store/stripe.h"
-#include "writeback/journal_format.h"
+#include "base/base.h"
+#include "runtime/spill.h"
+#include "store/stripe/stripe.h"
+#include "core/journal/journal.h"
 
 #include <errno.h>
 #include <inttypes.h>

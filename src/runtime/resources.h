@@ -1,10 +1,10 @@
 /* What holds a disk's bytes: its arena, and its claims on its stores. It outlasts any one engine. */
 #pragma once
 
-#include "base/loop.h"
-#include "engine/journaling.h"
-#include "engine/settings.h"
-#include "store/signature.h"
+#include "base/base.h"
+#include "runtime/journaling.h"
+#include "config/config.h"
+#include "store/contents/contents.h"
 
 struct backing {
     const struct disk_settings *settings;

@@ -1,8 +1,7 @@
-#include "engine/spill.h"
+#include "runtime/spill.h"
 
-#include "base/macros.h"
-#include "base/units.h"
-#include "store/file.h"
+#include "base/base.h"
+#include "store/file/file.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 /* The store of a memory disk with --spill: a sparse file with no name, which ends with its last descriptor. */
 #pragma once
 
-#include "base/loop.h"
-#include "engine/settings.h"
+#include "base/base.h"
+#include "config/config.h"
 
 /* Returns a descriptor for spill_open, or a negative errno. */
 int spill_create(const struct disk_settings *settings, struct failure *failure);

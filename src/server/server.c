@@ -1,12 +1,9 @@
 #include "server/server.h"
 
-#include "base/log.h"
-#include "base/macros.h"
-#include "base/units.h"
-#include "engine/spill.h"
-#include "server/background.h"
-#include "server/keeper.h"
-#include "server/scopes.h"
+#include "base/base.h"
+#include "runtime/runtime.h"
+#include "server/daemon/daemon.h"
+#include "server/keeper/keeper.h"
 
 #include <errno.h>
 #include <signal.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/settings.h"
+#include "config/config.h"
 
 /*
  * Serves until it is stopped, and takes over the process's signals. The settings are finished. An error means that it

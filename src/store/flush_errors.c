@@ -1,4 +1,4 @@
-#include "store/setbacks.h"
+#include "store/flush_errors.h"
 
 static void note(struct setbacks *setbacks, int error, bool owed)
 {

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "store/store.h"
+#include "store/store_inner.h"
 
 /* Zeroed at first. */
 struct setbacks {

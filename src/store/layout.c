@@ -1,7 +1,7 @@
 #include "store/layout.h"
 
-#include "base/macros.h"
-#include "store/store.h"
+#include "base/base.h"
+#include "store/store_inner.h"
 
 void layout_init(struct layout *layout, const uint64_t *member_bytes, unsigned count, uint64_t stripe_bytes)
 {

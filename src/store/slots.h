@@ -1,7 +1,7 @@
 /* For stores that take no vectors: a buffer of 64 slots, a bit for each, through which an operation's data passes. */
 #pragma once
 
-#include "store/store.h"
+#include "store/store_inner.h"
 
 /* The bits of the first `count` neighbours that are free, or 0. `count` is from 1 to 63. */
 static inline uint64_t slots_find(uint64_t taken, uint64_t count)

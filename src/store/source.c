@@ -1,9 +1,9 @@
 #include "store/source.h"
 
-#include "base/macros.h"
-#include "store/file_source.h"
-#include "store/nbd.h"
-#include "store/rbd.h"
+#include "base/base.h"
+#include "store/file/file.h"
+#include "store/nbd/nbd.h"
+#include "store/rbd/rbd.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -6,9 +6,8 @@
  */
 #pragma once
 
-#include "base/failure.h"
-#include "base/loop.h"
-#include "store/store.h"
+#include "base/base.h"
+#include "store/store_inner.h"
 
 struct source_options {
     const char *text;      /* outlives the source */

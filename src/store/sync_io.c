@@ -1,6 +1,6 @@
-#include "store/job.h"
+#include "store/sync_io.h"
 
-#include "base/clock.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <string.h>

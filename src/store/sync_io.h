@@ -1,10 +1,8 @@
 /* Store operations that are waited for: reading labels and replaying journals, before a disk is served. */
 #pragma once
 
-#include "base/failure.h"
-#include "base/loop.h"
-#include "base/macros.h"
-#include "store/store.h"
+#include "base/base.h"
+#include "store/store_inner.h"
 
 #include <stddef.h>
 

@@ -1,6 +1,6 @@
 #include "store/visit.h"
 
-#include "base/clock.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <string.h>

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "store/job.h"
+#include "store/sync_io.h"
 #include "store/source.h"
 
 struct visit {

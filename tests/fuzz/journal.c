@@ -4,8 +4,7 @@
  * The first byte says whether to put checksums right, which lets the fuzzer past them. The rest is cut into sectors,
  * and each starts one block of the journal.
  */
-#include "writeback/journal_format.h"
-#include "writeback/recovery.h"
+#include "core/journal/journal.h"
 
 #include <endian.h>
 #include <stdlib.h>
@@ -76,7 +75,7 @@ static void put_checksum(char *at, uint64_t checksum)
     memcpy(at, &checksum, sizeof checksum);
 }
 
-/* As docs/formats.md gives them. */
+/* As docs/reference/formats.md gives them. */
 static void mend_checksums(char *journal)
 {
     char *state = journal + JOURNAL_STATE_AT;

@@ -4,4 +4,4 @@ foreach target, way_in : {'nbd': export_nbd, 'vhost_messages': export_vhost, 'vh
     dependencies: way_in, link_args: '-fsanitize=fuzzer', build_by_default: false)
 endforeach
 executable('label', 'label.c', dependencies: store, link_args: '-fsanitize=fuzzer', build_by_default: false)
-executable('journal', 'journal.c', dependencies: writeback, link_args: '-fsanitize=fuzzer', build_by_default: false)
+executable('journal', 'journal.c', dependencies: core, link_args: '-fsanitize=fuzzer', build_by_default: false)

@@ -3,8 +3,8 @@
  *
  * The first byte says how the client behaves, and the rest is what it sends.
  */
-#include "base/macros.h"
-#include "export/nbd/server.h"
+#include "base/base.h"
+#include "export/nbd/nbd.h"
 #include "world.h"
 
 #include <sys/socket.h>

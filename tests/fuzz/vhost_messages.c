@@ -3,8 +3,8 @@
  *
  * The input is a series of steps: a byte that says what to do, a byte of length, and that many bytes to send or store.
  */
-#include "base/macros.h"
-#include "export/vhost/server.h"
+#include "base/base.h"
+#include "export/vhost/vhost.h"
 #include "world.h"
 
 #include <string.h>

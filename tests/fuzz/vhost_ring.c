@@ -4,7 +4,7 @@
  *
  * The first byte says how the queue is set up; then come the in-flight ledger, the ring and the rest of the memory.
  */
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/vhost/queue.h"
 #include "world.h"
 

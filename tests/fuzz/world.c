@@ -1,7 +1,7 @@
 #include "world.h"
 
-#include "base/macros.h"
-#include "cache/budget.h"
+#include "base/base.h"
+#include "core/cache/cache.h"
 
 #include <err.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 /* A memory disk and a loop for the targets that fuzz a way in, all on one thread. */
 #pragma once
 
-#include "base/loop.h"
-#include "disk/disk.h"
+#include "base/base.h"
+#include "core/disk/disk.h"
 
 struct world {
     struct disk_host host;

@@ -10,7 +10,7 @@
 #define NBDKIT_API_VERSION 2
 #define THREAD_MODEL NBDKIT_THREAD_MODEL_PARALLEL
 
-#include "base/clock.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>

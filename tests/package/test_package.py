@@ -112,7 +112,7 @@ def test_the_manual_completion_and_units_are_in_place(prefix):
     for page in "weir.1", "libweir.3", "weir.conf.5", "mount.weir.8", "umount.weir.8":
         found = run("man", "-M", prefix / "share/man", "--warnings", page)
         assert "SYNOPSIS" in found.stdout and not found.stderr
-    for path in "share/bash-completion/completions/weir", "share/doc/weir/commands.md":
+    for path in "share/bash-completion/completions/weir", "share/doc/weir/reference/commands.md":
         assert (prefix / path).is_file()
     units = {path.name: path.read_text() for path in (prefix / "lib/systemd/system").iterdir()}
     assert set(units) == {"weir@.service", "weir@.socket"}

@@ -1,6 +1,6 @@
 #include "deferred.h"
 
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "host.h"
-#include "writeback/recovery.h"
+#include "core/journal/journal.h"
 
 extern const char *const cut_point_names[CUT_POINT_COUNT];
 

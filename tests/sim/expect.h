@@ -1,7 +1,7 @@
 /* cmocka, and a range check that shows fractions. */
 #pragma once
 
-#include "base/failure.h" /* before cmocka, which defines a macro named fail */
+#include "base/base.h" /* before cmocka, which defines a macro named fail */
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,7 +1,7 @@
 #include "host.h"
 
 #include "deferred.h"
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "machine.h"
 
-#include "cache/budget.h"
+#include "core/cache/cache.h"
 #include "deferred.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 #include "model_store.h"
 
-#include "cache/ranges.h"
+#include "core/cache/cache.h"
 
 #include <errno.h>
 #include <inttypes.h>

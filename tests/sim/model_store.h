@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "cache/arena.h"
+#include "core/arena/arena.h"
 #include "islands.h"
 #include "medium.h"
 #include "store/store.h"

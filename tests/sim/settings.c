@@ -1,6 +1,6 @@
 #include "settings.h"
 
-#include "writeback/journal_format.h"
+#include "core/journal/journal.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 /* What a simulated machine is made of. */
 #pragma once
 
-#include "disk/disk.h"
+#include "core/disk/disk.h"
 #include "model_store.h"
 
 enum { SIM_MAX_DISKS = 2, SIM_MAX_STORES = 3 };

@@ -1,6 +1,6 @@
 /* Failures at each step of the journal. What a failed flush or a power cut spares is random, so each has many tries. */
 #include "rig.h"
-#include "writeback/journal_format.h"
+#include "core/journal/journal.h"
 
 enum { TRIES = 12 };
 

@@ -1,7 +1,7 @@
 #include "testbed.h"
 
-#include "cache/budget.h"
-#include "writeback/device.h"
+#include "core/cache/cache.h"
+#include "core/writeback/pipeline.h"
 
 #include <stdio.h>
 #include <stdlib.h>

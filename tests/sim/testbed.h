@@ -1,7 +1,7 @@
 /* Disks on timed stores, for questions of time and counts. The bytes are left to the random runs. */
 #pragma once
 
-#include "disk/disk.h"
+#include "core/disk/disk.h"
 #include "timed_store.h"
 
 #define PAGE (4 * KIB)

@@ -1,7 +1,7 @@
 /* Virtual time and chance. Whatever happens in a run is an event here, and all that is random comes from one seed. */
 #pragma once
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <stdbool.h>
 #include <sys/queue.h>

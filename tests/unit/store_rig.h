@@ -3,8 +3,8 @@
 
 #include "scratch.h"
 
-#include "base/macros.h"
-#include "store/file.h"
+#include "base/base.h"
+#include "store/file/file.h"
 
 struct rig {
     struct loop *loop;

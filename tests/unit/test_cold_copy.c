@@ -1,4 +1,4 @@
-#include "cache/cold_copy.h"
+#include "core/arena/cold_copy.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -4,10 +4,9 @@
  * Each page has one writer, which numbers its changes. A page's bytes follow from its own number and that generation,
  * so a reader can tell whether they are whole, and whether they were the page's contents at any time during the read.
  */
-#include "base/clock.h"
-#include "base/loop.h"
-#include "cache/budget.h"
-#include "disk/disk.h"
+#include "base/base.h"
+#include "core/cache/cache.h"
+#include "core/disk/disk.h"
 
 #include <errno.h>
 #include <pthread.h>

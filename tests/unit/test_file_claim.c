@@ -1,7 +1,7 @@
 #include "store_rig.h"
 
-#include "store/file_fence.h"
-#include "store/job.h"
+#include "store/file/fence.h"
+#include "store/store.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,5 +1,5 @@
-#include "base/macros.h"
-#include "disk/latency.h"
+#include "base/base.h"
+#include "core/disk/latency.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,7 +1,7 @@
 #include "scratch.h"
 
-#include "base/macros.h"
-#include "store/layout.h"
+#include "base/base.h"
+#include "store/store.h"
 
 #include <stdlib.h>
 

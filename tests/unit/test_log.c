@@ -1,6 +1,6 @@
 #include "scratch.h"
 
-#include "base/log.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <limits.h>

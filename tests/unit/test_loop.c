@@ -1,5 +1,4 @@
-#include "base/clock.h"
-#include "base/loop.h"
+#include "base/base.h"
 
 #include <pthread.h>
 #include <sched.h>

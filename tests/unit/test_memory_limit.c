@@ -1,8 +1,7 @@
 /* The cgroup trees here are plain folders, named by a made-up mountinfo. */
 #include "scratch.h"
 
-#include "base/macros.h"
-#include "base/memory_limit.h"
+#include "base/base.h"
 
 #include <sys/sysinfo.h>
 

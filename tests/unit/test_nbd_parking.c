@@ -1,10 +1,9 @@
 /* The NBD server over a store that stalls and fails on demand. One thread plays client, server and store in turn. */
-#include "base/loop.h"
-#include "base/macros.h"
-#include "cache/budget.h"
-#include "disk/disk.h"
+#include "base/base.h"
+#include "core/cache/cache.h"
+#include "core/disk/disk.h"
 #include "export/nbd/bounds.h"
-#include "export/nbd/server.h"
+#include "export/nbd/nbd.h"
 #include "export/nbd/wire.h"
 
 #include <errno.h>

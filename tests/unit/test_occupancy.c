@@ -1,5 +1,5 @@
 /* The record of which chunks hold frames, against a plain list of pages. */
-#include "cache/occupancy.h"
+#include "core/cache/occupancy.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

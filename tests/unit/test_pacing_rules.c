@@ -1,8 +1,8 @@
 /* The plain functions behind write-back: the throttle, the window, read-ahead and page-out's scan. */
-#include "cache/pageout.h"
-#include "disk/readahead.h"
-#include "writeback/pacing.h"
-#include "writeback/throttle.h"
+#include "core/cache/pageout.h"
+#include "core/disk/readahead.h"
+#include "store/pacing/pacing.h"
+#include "core/writeback/throttle.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,9 +1,9 @@
 /* The opener's side of an RBD store, with the test as its client, so that it chooses when that dies. */
 #include "store_rig.h"
 
-#include "base/passing.h"
-#include "store/rbd.h"
-#include "store/rbd_wire.h"
+#include "base/base.h"
+#include "store/rbd/rbd.h"
+#include "store/rbd/wire.h"
 
 #include <stdlib.h>
 #include <sys/socket.h>

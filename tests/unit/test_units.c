@@ -1,7 +1,6 @@
 #include "scratch.h"
 
-#include "base/macros.h"
-#include "base/units.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <string.h>

@@ -1,6 +1,6 @@
-#include "cli/arguments.h"
+#include "cli/arguments/arguments_inner.h"
 
-#include "base/spelling.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <getopt.h>

@@ -1,7 +1,7 @@
 /* The commands of `weir`, one a file. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 enum { HELP_SHOWN = 1 };
 

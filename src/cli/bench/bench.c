@@ -1,5 +1,5 @@
-#include "base/units.h"
-#include "cli/arguments.h"
+#include "base/base.h"
+#include "cli/arguments/arguments.h"
 #include "cli/bench/results.h"
 
 #include <errno.h>

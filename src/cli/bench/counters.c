@@ -1,6 +1,6 @@
 #include "cli/bench/counters.h"
 
-#include "base/clock.h"
+#include "base/base.h"
 
 #include <glob.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "cli/bench/phases.h"
 
-#include "base/clock.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,10 +1,8 @@
 #include "cli/bench/plan.h"
 
-#include "base/memory_limit.h"
-#include "base/units.h"
-#include "cli/client.h"
-#include "cli/report.h"
-#include "server/route.h"
+#include "base/base.h"
+#include "cli/client/client.h"
+#include "server/frontend/frontend.h"
 
 #include <errno.h>
 #include <string.h>

@@ -1,8 +1,7 @@
 /* What `weir bench` is to measure: the user's options, and the subjects that follow from them. */
 #pragma once
 
-#include "base/failure.h"
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <limits.h>
 #include <stdbool.h>

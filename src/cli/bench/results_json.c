@@ -1,6 +1,6 @@
 #include "cli/bench/results.h"
 
-#include "server/json_text.h"
+#include "server/control/control.h"
 
 static json_t *describe_count(uint64_t count)
 {

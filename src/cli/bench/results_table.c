@@ -1,7 +1,7 @@
 #include "cli/bench/results.h"
 
-#include "base/units.h"
-#include "cli/table.h"
+#include "base/base.h"
+#include "cli/status/status.h"
 
 #include <stdio.h>
 #include <string.h>

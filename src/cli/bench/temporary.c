@@ -1,11 +1,10 @@
 #include "cli/bench/temporary.h"
 
-#include "base/clock.h"
-#include "cli/attach_request.h"
-#include "cli/client.h"
-#include "cli/report.h"
-#include "device/rights.h"
-#include "server/route.h"
+#include "base/base.h"
+#include "cli/commands/commands.h"
+#include "cli/client/client.h"
+#include "blockdev/blockdev.h"
+#include "server/frontend/frontend.h"
 #include "server/server.h"
 
 #include <errno.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/bench/plan.h"
-#include "engine/run_folder.h"
+#include "runtime/run_folder/run_folder.h"
 
 struct temporary {
     struct disk_name name;

@@ -1,11 +1,9 @@
 #include "cli/bench/trial.h"
 
-#include "base/log.h"
+#include "base/base.h"
 #include "cli/bench/temporary.h"
-#include "cli/client.h"
-#include "cli/report.h"
-#include "server/progress.h"
-#include "store/source.h"
+#include "cli/client/client.h"
+#include "store/store.h"
 
 #include <errno.h>
 #include <signal.h>

@@ -1,11 +1,10 @@
-#include "cli/attached.h"
+#include "cli/client/attached.h"
 
-#include "base/log.h"
-#include "base/macros.h"
-#include "device/mounting.h"
-#include "engine/direct_message.h"
-#include "engine/holdings.h"
-#include "server/route.h"
+#include "base/base.h"
+#include "blockdev/blockdev.h"
+#include "export/direct/direct.h"
+#include "runtime/runtime.h"
+#include "server/frontend/frontend.h"
 
 #include <errno.h>
 #include <stdlib.h>

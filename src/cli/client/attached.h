@@ -1,7 +1,7 @@
 /* Finding a disk by its block device or its mount, and clearing up after one whose server was killed. */
 #pragma once
 
-#include "device/attachment.h"
+#include "blockdev/blockdev.h"
 
 struct attached {
     struct attachment record;

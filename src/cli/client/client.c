@@ -1,10 +1,10 @@
-#include "cli/client.h"
+#include "cli/client/client_inner.h"
 
-#include "cli/arguments.h"
-#include "cli/attached.h"
-#include "cli/down.h"
-#include "cli/report.h"
-#include "engine/holdings.h"
+#include "cli/arguments/arguments.h"
+#include "cli/client/attached.h"
+#include "cli/client/down.h"
+#include "cli/client/report.h"
+#include "runtime/runtime.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -1,10 +1,10 @@
-#include "cli/down.h"
+#include "cli/client/down.h"
 
-#include "cli/attached.h"
-#include "cli/report.h"
-#include "engine/holdings.h"
-#include "server/json_text.h"
-#include "server/route.h"
+#include "cli/client/attached.h"
+#include "cli/client/report.h"
+#include "runtime/runtime.h"
+#include "server/control/control.h"
+#include "server/frontend/frontend.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "engine/run_folder.h"
+#include "runtime/run_folder/run_folder.h"
 
 #include <jansson.h>
 

@@ -1,11 +1,10 @@
-#include "cli/force.h"
+#include "cli/client/force.h"
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "cli/attached.h"
-#include "cli/processes.h"
-#include "cli/report.h"
-#include "server/route.h"
+#include "base/base.h"
+#include "cli/client/attached.h"
+#include "cli/client/processes.h"
+#include "cli/client/report.h"
+#include "server/frontend/frontend.h"
 
 #include <errno.h>
 #include <unistd.h>

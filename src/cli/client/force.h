@@ -10,6 +10,6 @@
  */
 #pragma once
 
-#include "cli/client.h"
+#include "cli/client/client_inner.h"
 
 int force_stop(const struct client *client, struct failure *failure);

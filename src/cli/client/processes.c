@@ -1,7 +1,7 @@
-#include "cli/processes.h"
+#include "cli/client/processes.h"
 
-#include "base/clock.h"
-#include "engine/holdings.h"
+#include "base/base.h"
+#include "runtime/runtime.h"
 
 #include <dirent.h>
 #include <fcntl.h>

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "cli/client.h"
+#include "cli/client/client_inner.h"
 
 /* A keeper, a worker and an errand, with room for dead workers that have not gone yet. */
 enum { PROCESSES_MAX = 16 };

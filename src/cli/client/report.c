@@ -1,6 +1,6 @@
-#include "cli/report.h"
+#include "cli/client/report.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 const char *const report_operations[] = {"read", "write", "flush"};
 

@@ -1,7 +1,7 @@
 /* Reading a disk's status. A key that is missing, as from a server of another version, reads as 0 or "". */
 #pragma once
 
-#include "base/units.h"
+#include "base/base.h"
 
 #include <jansson.h>
 #include <stdbool.h>

@@ -1,9 +1,9 @@
 /* Reading the options that `weir attach` and `weir mount` have beside those of `weir serve`. */
-#include "base/macros.h"
-#include "cli/arguments.h"
-#include "cli/attach_request.h"
-#include "device/filesystem.h"
-#include "server/route.h"
+#include "base/base.h"
+#include "cli/arguments/arguments.h"
+#include "cli/commands/attach_request.h"
+#include "blockdev/blockdev.h"
+#include "server/frontend/frontend.h"
 
 #include <errno.h>
 #include <grp.h>

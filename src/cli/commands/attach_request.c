@@ -1,11 +1,9 @@
 /* The rules that a block device adds to those of a server. */
-#include "cli/attach_request.h"
+#include "cli/commands/attach_request.h"
 
-#include "base/macros.h"
-#include "base/units.h"
-#include "cli/attached.h"
-#include "device/mounting.h"
-#include "device/rights.h"
+#include "base/base.h"
+#include "cli/client/client.h"
+#include "blockdev/blockdev.h"
 #include "server/server.h"
 
 #include <errno.h>

@@ -1,9 +1,8 @@
 /* What `weir attach`, `weir mount` and mount.weir have in common. It starts zeroed, and must not move. */
 #pragma once
 
-#include "cli/command.h"
-#include "engine/device_settings.h"
-#include "engine/settings.h"
+#include "cli/arguments/arguments.h"
+#include "config/config.h"
 
 #include <limits.h>
 

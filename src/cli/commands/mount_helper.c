@@ -1,13 +1,11 @@
 /* What mount(8) and umount(8) run for the file system type "weir". Both are links to this program. */
-#include "cli/mount_helper.h"
+#include "cli/commands/mount_helper.h"
 
-#include "base/log.h"
-#include "cli/attached.h"
-#include "cli/client.h"
-#include "cli/mount_options.h"
-#include "cli/report.h"
-#include "device/mounting.h"
-#include "store/source.h"
+#include "base/base.h"
+#include "cli/client/client.h"
+#include "cli/commands/mount_options.h"
+#include "blockdev/blockdev.h"
+#include "store/store.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 /* The whole program under the names mount.weir and umount.weir. They return as a command's `run` does. */
 int mount_helper_mount(int argc, char **argv, struct failure *failure);

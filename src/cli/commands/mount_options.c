@@ -1,9 +1,7 @@
-#include "cli/mount_options.h"
+#include "cli/commands/mount_options.h"
 
-#include "base/log.h"
-#include "base/macros.h"
-#include "base/units.h"
-#include "device/mounting.h"
+#include "base/base.h"
+#include "blockdev/blockdev.h"
 
 #include <errno.h>
 #include <libmount.h>

@@ -1,6 +1,6 @@
-#include "base/units.h"
-#include "cli/arguments.h"
-#include "engine/backing.h"
+#include "base/base.h"
+#include "cli/arguments/arguments.h"
+#include "runtime/runtime.h"
 
 #include <errno.h>
 #include <stdio.h>

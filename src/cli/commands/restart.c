@@ -1,5 +1,4 @@
-#include "cli/client.h"
-#include "cli/report.h"
+#include "cli/client/client.h"
 
 #include <errno.h>
 

@@ -1,4 +1,4 @@
-#include "cli/arguments.h"
+#include "cli/arguments/arguments.h"
 #include "server/server.h"
 
 _Static_assert((int)SETTINGS_MAX <= (int)FLAGS_MAX, "every setting is a flag");

@@ -1,8 +1,6 @@
-#include "base/macros.h"
-#include "cli/arguments.h"
-#include "cli/attached.h"
-#include "cli/client.h"
-#include "cli/force.h"
+#include "base/base.h"
+#include "cli/arguments/arguments.h"
+#include "cli/client/client.h"
 
 static int take_force(void *force, const char *name, const char *value, struct failure *failure)
 {

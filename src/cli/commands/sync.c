@@ -1,7 +1,6 @@
-#include "base/clock.h"
-#include "cli/attached.h"
-#include "cli/client.h"
-#include "device/mounting.h"
+#include "base/base.h"
+#include "cli/client/client.h"
+#include "blockdev/blockdev.h"
 
 #include <errno.h>
 #include <pthread.h>

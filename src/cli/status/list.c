@@ -1,10 +1,7 @@
-#include "base/log.h"
-#include "base/macros.h"
-#include "cli/arguments.h"
-#include "cli/client.h"
-#include "cli/down.h"
-#include "cli/report.h"
-#include "cli/table.h"
+#include "base/base.h"
+#include "cli/arguments/arguments.h"
+#include "cli/client/client.h"
+#include "cli/status/table.h"
 
 static const struct column columns[] = {
     {"NAME", false},     {"STATE", false}, {"SIZE", true},   {"IN RAM", true},

@@ -1,7 +1,7 @@
-#include "cli/prometheus.h"
+#include "cli/status/prometheus.h"
 
-#include "base/macros.h"
-#include "cli/report.h"
+#include "base/base.h"
+#include "cli/client/client.h"
 
 #include <string.h>
 

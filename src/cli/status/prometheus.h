@@ -1,4 +1,4 @@
-/* Disks' statuses in the text format of Prometheus. docs/monitoring.md lists the metrics. */
+/* Disks' statuses in the text format of Prometheus. docs/reference/monitoring.md lists the metrics. */
 #pragma once
 
 #include <jansson.h>

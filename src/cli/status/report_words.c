@@ -1,6 +1,6 @@
-#include "cli/report_words.h"
+#include "cli/status/report_words.h"
 
-#include "cli/report.h"
+#include "cli/client/client.h"
 
 #include <stdarg.h>
 #include <string.h>

@@ -1,12 +1,9 @@
-#include "base/log.h"
-#include "base/macros.h"
-#include "cli/arguments.h"
-#include "cli/client.h"
-#include "cli/down.h"
-#include "cli/prometheus.h"
-#include "cli/report.h"
-#include "cli/report_words.h"
-#include "cli/table.h"
+#include "base/base.h"
+#include "cli/arguments/arguments.h"
+#include "cli/client/client.h"
+#include "cli/status/prometheus.h"
+#include "cli/status/report_words.h"
+#include "cli/status/table.h"
 
 #include <errno.h>
 #include <inttypes.h>

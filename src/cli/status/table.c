@@ -1,4 +1,4 @@
-#include "cli/table.h"
+#include "cli/status/table.h"
 
 #include <libsmartcols.h>
 #include <stdarg.h>

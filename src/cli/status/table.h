@@ -1,7 +1,7 @@
 /* A table for people, filled cell by cell. Odd characters are escaped. Errors are kept until table_print. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 #include <stdbool.h>
 #include <stddef.h>

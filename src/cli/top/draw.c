@@ -1,7 +1,6 @@
-#include "cli/top_draw.h"
+#include "cli/top/draw.h"
 
-#include "base/macros.h"
-#include "base/units.h"
+#include "base/base.h"
 
 #include <langinfo.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Text and graphs on the curses screen. Whatever does not fit is cut off. */
 #pragma once
 
-#include "cli/top_history.h"
+#include "cli/top/history.h"
 
 #include <curses.h>
 

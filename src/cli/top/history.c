@@ -1,7 +1,7 @@
-#include "cli/top_history.h"
+#include "cli/top/history.h"
 
-#include "base/macros.h"
-#include "cli/report.h"
+#include "base/base.h"
+#include "cli/client/client.h"
 
 #include <stdlib.h>
 #include <string.h>

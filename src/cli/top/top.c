@@ -1,10 +1,8 @@
-#include "base/clock.h"
-#include "cli/arguments.h"
-#include "cli/client.h"
-#include "cli/down.h"
-#include "cli/report.h"
-#include "cli/top_draw.h"
-#include "cli/top_view.h"
+#include "base/base.h"
+#include "cli/arguments/arguments.h"
+#include "cli/client/client.h"
+#include "cli/top/draw.h"
+#include "cli/top/view.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -1,9 +1,9 @@
-#include "cli/top_view.h"
+#include "cli/top/view.h"
 
-#include "base/macros.h"
-#include "cli/report.h"
-#include "cli/report_words.h"
-#include "cli/top_draw.h"
+#include "base/base.h"
+#include "cli/client/client.h"
+#include "cli/status/status.h"
+#include "cli/top/draw.h"
 
 #include <string.h>
 

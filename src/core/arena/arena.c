@@ -1,4 +1,4 @@
-#include "cache/arena.h"
+#include "core/arena/arena_inner.h"
 
 #include <errno.h>
 #include <fcntl.h>

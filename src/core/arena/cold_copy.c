@@ -2,7 +2,7 @@
  * One core's copy from memory is limited by how many lines it has on their way at once, and memcpy leaves that to the
  * hardware's prefetcher, which starts slowly and follows one stream. This asks for lines ahead, in two streams.
  */
-#include "cache/cold_copy.h"
+#include "core/arena/cold_copy.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "cache/arena.h"
+#include "core/arena/arena_inner.h"
 
 /* How far a search without the lock follows a chain before it gives up. */
 enum { INDEX_MAX_PROBES = 32 };

@@ -1,4 +1,4 @@
-#include "cache/lease.h"
+#include "core/arena/lease.h"
 
 #include <unistd.h>
 

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "cache/arena.h"
+#include "core/arena/arena_inner.h"
 
 #include <linux/futex.h>
 

@@ -1,7 +1,7 @@
-#include "cache/reader.h"
+#include "core/arena/reader.h"
 
-#include "cache/cold_copy.h"
-#include "cache/index.h"
+#include "core/arena/cold_copy.h"
+#include "core/arena/index.h"
 
 #include <string.h>
 

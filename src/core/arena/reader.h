@@ -1,7 +1,7 @@
 /* Reading an arena with no lock and no store: note the version, copy, check the version. */
 #pragma once
 
-#include "cache/arena.h"
+#include "core/arena/arena_inner.h"
 
 /* A longer run spreads the cost of a lookup further, and loses more work to a writer that disturbs it. */
 enum { READER_RUN_FRAMES = 32 };

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "cache/reader.h"
+#include "core/arena/reader.h"
 
 enum { REFERENCE_GROUP_FRAMES = 32, REFERENCE_WORDS = 4096 };
 

@@ -1,7 +1,7 @@
 /* A set of frames that finds its lowest member quickly. Untouched parts take no memory. */
 #pragma once
 
-#include "cache/arena.h"
+#include "core/arena/arena.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
-#include "cache/budget.h"
+#include "core/cache/budget.h"
 
-#include "cache/arena.h"
+#include "core/arena/arena.h"
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "cache/cache.h"
+#include "core/cache/cache_inner.h"
 
 #include <string.h>
 

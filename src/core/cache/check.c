@@ -1,5 +1,5 @@
 /* The cache's structures, checked against each other. */
-#include "cache/cache.h"
+#include "core/cache/cache_inner.h"
 
 static bool is_indexed(const struct cache *cache, uint32_t frame)
 {

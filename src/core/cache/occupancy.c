@@ -1,4 +1,4 @@
-#include "cache/occupancy.h"
+#include "core/cache/occupancy.h"
 
 #include <stdlib.h>
 

@@ -9,7 +9,7 @@
  */
 #pragma once
 
-#include "cache/ranges.h"
+#include "core/cache/ranges.h"
 
 enum { CHUNK_PAGES = 64 };
 

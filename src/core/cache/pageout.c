@@ -1,4 +1,4 @@
-#include "cache/pageout.h"
+#include "core/cache/pageout.h"
 
 #include <stdlib.h>
 

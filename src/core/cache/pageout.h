@@ -7,13 +7,13 @@
  *            laundry --> write-back
  *
  * A page that is used once never leaves the inactive queue, so a long scan cannot push out the working set.
- * docs/writeback.md compares the policies.
+ * docs/internals/writeback.md compares the policies.
  */
 #pragma once
 
-#include "cache/pageout_ghosts.h"
-#include "cache/pageout_policy.h"
-#include "cache/use.h"
+#include "core/cache/pageout_ghosts.h"
+#include "core/cache/pageout_policy.h"
+#include "core/cache/use.h"
 
 enum pageout_queue {
     QUEUE_NONE,

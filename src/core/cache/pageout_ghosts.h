@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <stdbool.h>
 

@@ -1,6 +1,6 @@
-#include "cache/pool.h"
+#include "core/cache/pool.h"
 
-#include "base/units.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <linux/mman.h>

@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "cache/bitset.h"
-#include "cache/use.h"
+#include "core/cache/bitset.h"
+#include "core/cache/use.h"
 
 struct pool {
     const struct arena *arena;

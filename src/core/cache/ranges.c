@@ -1,4 +1,4 @@
-#include "cache/ranges.h"
+#include "core/cache/ranges.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* The range table: zeroes and trims that are not yet durable. A page under one, with no frame, is zeroes. */
 #pragma once
 
-#include "cache/arena.h"
-#include "store/layout.h"
+#include "core/arena/arena.h"
+#include "store/store.h"
 
 struct ranges {
     const struct arena *arena;

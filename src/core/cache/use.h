@@ -1,7 +1,7 @@
 /* What only the running worker knows of a frame, and the lists that it is on. All zero for a free frame. */
 #pragma once
 
-#include "cache/arena.h"
+#include "core/arena/arena.h"
 
 enum frame_chain { PAGEOUT_CHAIN, WRITEBACK_CHAIN };
 

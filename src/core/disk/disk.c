@@ -1,6 +1,6 @@
 /* Opening and closing a disk. */
-#include "base/units.h"
-#include "disk/state.h"
+#include "base/base.h"
+#include "core/disk/state.h"
 
 #include <errno.h>
 #include <stdlib.h>

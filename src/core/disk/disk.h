@@ -6,10 +6,9 @@
  */
 #pragma once
 
-#include "base/failure.h"
-#include "cache/pageout_policy.h"
-#include "disk/latency.h"
-#include "store/layout.h"
+#include "base/base.h"
+#include "core/cache/cache.h"
+#include "core/disk/latency.h"
 #include "store/store.h"
 
 #include <stddef.h>

@@ -2,7 +2,7 @@
  * Which parts of the disk hold data. The cache is consulted before the store is asked: whatever was acknowledged before
  * the request is then either seen here as not yet durable, or is already in the store's answer.
  */
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 #include <errno.h>
 

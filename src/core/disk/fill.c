@@ -1,4 +1,4 @@
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 #include <errno.h>
 #include <string.h>

@@ -5,9 +5,9 @@
  */
 #pragma once
 
-#include "cache/cache.h"
-#include "disk/disk.h"
-#include "writeback/port.h"
+#include "core/cache/cache.h"
+#include "core/disk/disk.h"
+#include "store/pacing/pacing.h"
 
 enum {
     FILL_SLOTS = 64,

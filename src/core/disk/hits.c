@@ -1,6 +1,6 @@
-#include "disk/hits.h"
+#include "core/disk/hits.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #define PERIOD_NS (5 * SECOND_NS)
 

@@ -1,5 +1,5 @@
 /* Looking at a disk without changing it: statistics and checks. */
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 static struct device_stats writing_stats(const struct pacer *pacer, const struct health *health, uint64_t now_ns)
 {

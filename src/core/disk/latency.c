@@ -1,6 +1,6 @@
-#include "disk/latency.h"
+#include "core/disk/latency.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <sched.h>
 

@@ -1,6 +1,6 @@
 /* What the disk does for readers in other processes. Nothing that they write is trusted. */
-#include "cache/references.h"
-#include "disk/state.h"
+#include "core/arena/arena.h"
+#include "core/disk/state.h"
 
 /* The lock is held for this many words of a map at a time. */
 enum { FOLD_SLICE_WORDS = 64 };

@@ -1,5 +1,5 @@
 /* How much memory a disk may use, and giving back the rest. */
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 /* Free frames are kept this long in case they are wanted again, and so that one round gives many back. */
 #define RELEASE_DELAY_NS (100 * MILLISECOND_NS)

@@ -1,5 +1,5 @@
 /* The home thread's round: finish store operations, resume requests, send more, and say when to come back. */
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 static void resume_all(struct disk *disk, enum wait wait, uint64_t now_ns)
 {

@@ -1,6 +1,6 @@
 /* Reading: without the lock, with it, and by pinning. */
-#include "cache/reader.h"
-#include "disk/state.h"
+#include "core/arena/arena.h"
+#include "core/disk/state.h"
 
 /* A miss starts fills for the rest of its request, but no further than this. */
 enum { DEMAND_PAGES = 512 };

@@ -1,4 +1,4 @@
-#include "disk/readahead.h"
+#include "core/disk/readahead.h"
 
 enum {
     FIRST_WINDOW_PAGES = 16,

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "cache/ranges.h"
+#include "core/cache/cache.h"
 
 enum { READAHEAD_STREAMS = 32 };
 

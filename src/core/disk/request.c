@@ -1,5 +1,5 @@
 /* What every kind of request needs: parking, ending, and reaching its bytes. */
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 #include <string.h>
 

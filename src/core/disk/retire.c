@@ -1,6 +1,6 @@
 /* Ending a disk while the threads that use it run on. */
-#include "cache/budget.h"
-#include "disk/state.h"
+#include "core/cache/cache.h"
+#include "core/disk/state.h"
 
 #include <errno.h>
 

@@ -1,5 +1,5 @@
 /* A disk's lock, and what is read or set in one step. */
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 void disk_lock(struct disk *disk)
 {

@@ -1,11 +1,11 @@
 /* The inside of a disk, for the files of this folder. All of it is under `lock` unless it says otherwise. */
 #pragma once
 
-#include "disk/disk.h"
-#include "disk/fill.h"
-#include "disk/hits.h"
-#include "disk/readahead.h"
-#include "writeback/writeback.h"
+#include "core/disk/disk.h"
+#include "core/disk/fill.h"
+#include "core/disk/hits.h"
+#include "core/disk/readahead.h"
+#include "core/writeback/writeback.h"
 
 #include <pthread.h>
 

@@ -1,5 +1,5 @@
 /* Running a request: it is checked, and then handed to its kind a slice at a time. */
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 #include <errno.h>
 

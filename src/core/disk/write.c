@@ -1,5 +1,5 @@
 /* Writing, a page at a time. */
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 #include <errno.h>
 

@@ -1,5 +1,5 @@
 /* Zeroes and trims. Whole pages lose their frames, under a range record if there is a store; the edges are written. */
-#include "disk/state.h"
+#include "core/disk/state.h"
 
 #include <errno.h>
 

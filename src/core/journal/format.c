@@ -1,4 +1,4 @@
-#include "writeback/journal_format.h"
+#include "core/journal/format.h"
 
 #include <endian.h>
 #include <string.h>

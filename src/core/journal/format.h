@@ -1,5 +1,5 @@
 /*
- * The journal's bytes, as docs/formats.md describes them. All numbers are little-endian.
+ * The journal's bytes, as docs/reference/formats.md describes them. All numbers are little-endian.
  *
  *   block 0: header | block 1: state | from block 2: the segments of one epoch
  *
@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "cache/arena.h"
+#include "core/arena/arena.h"
 
 #define JOURNAL_BLOCK_BYTES UINT64_C(4096)
 #define JOURNAL_STATE_AT JOURNAL_BLOCK_BYTES

@@ -1,8 +1,8 @@
-#include "writeback/recovery.h"
+#include "core/journal/recovery.h"
 
-#include "base/units.h"
-#include "cache/ranges.h"
-#include "writeback/journal_format.h"
+#include "base/base.h"
+#include "core/cache/cache.h"
+#include "core/journal/format.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* What is done with a journal before a disk is opened on a new arena. A worker that takes over an arena skips it. */
 #pragma once
 
-#include "base/failure.h"
-#include "store/job.h"
+#include "base/base.h"
+#include "store/store.h"
 
 enum journal_contents { JOURNAL_IS_BLANK, JOURNAL_IS_RETIRED, JOURNAL_IS_COMMITTED };
 

@@ -1,5 +1,5 @@
 /* Write-back's structures, checked against each other and the cache. */
-#include "writeback/writeback.h"
+#include "core/writeback/writeback.h"
 
 static const char *check_list(const struct writeback *writeback, const struct frame_list *list, enum stage stage)
 {

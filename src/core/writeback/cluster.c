@@ -1,6 +1,6 @@
 /* Merging neighbouring frames into one write. Neighbours are those on the member, so a stripe's pieces merge too. */
-#include "writeback/flusher.h"
-#include "writeback/writeback.h"
+#include "core/writeback/flusher.h"
+#include "core/writeback/writeback.h"
 
 uint32_t flusher_unsent_frame(const struct device *device, uint64_t member_page)
 {

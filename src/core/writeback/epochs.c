@@ -1,4 +1,4 @@
-#include "writeback/writeback.h"
+#include "core/writeback/writeback.h"
 
 /*
  * A run of this many frames with no flush is taken for a stream, and kept apart from the flushes around it, so that it

@@ -12,8 +12,8 @@
  */
 #pragma once
 
-#include "writeback/journal.h"
-#include "writeback/lag.h"
+#include "core/writeback/journal.h"
+#include "core/writeback/lag.h"
 
 enum epoch_phase { PHASE_WAITING, PHASE_COMMITTING, PHASE_APPLYING, PHASE_RETIRING, PHASE_IN_PLACE, PHASE_RESETTING };
 

@@ -1,6 +1,6 @@
-#include "writeback/flusher.h"
+#include "core/writeback/flusher.h"
 
-#include "writeback/writeback.h"
+#include "core/writeback/writeback.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* What a device writes next. */
 #pragma once
 
-#include "writeback/device.h"
+#include "core/writeback/pipeline.h"
 
 /* Sends all that is due and that the device's window and rate allow. Returns when time alone will allow more. */
 uint64_t flusher_run(struct device *device, uint64_t now_ns);

@@ -1,5 +1,5 @@
 /* Readings across all of a disk's stores, which the flusher and the epochs steer by. */
-#include "writeback/writeback.h"
+#include "core/writeback/writeback.h"
 
 uint64_t writeback_rate_of(const struct writeback *writeback, const struct pacer *pacer, uint64_t guess)
 {

@@ -7,10 +7,8 @@
  */
 #pragma once
 
-#include "writeback/health.h"
-#include "writeback/journal_format.h"
-#include "writeback/pacing.h"
-#include "writeback/port.h"
+#include "store/pacing/pacing.h"
+#include "core/journal/journal.h"
 
 enum { JOURNAL_WRITES = 16 };
 

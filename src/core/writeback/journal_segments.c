@@ -1,5 +1,5 @@
 /* Turning a closed epoch into segments: its witnesses, its range records in order, and then its pages. */
-#include "writeback/writeback.h"
+#include "core/writeback/writeback.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
-#include "writeback/lag.h"
+#include "core/writeback/lag.h"
 
-#include "cache/arena.h"
-#include "writeback/throttle.h"
+#include "core/arena/arena.h"
+#include "core/writeback/throttle.h"
 
 /* However short --delay is, there may be this much backlog; with less, epochs would be all round trips. */
 #define LEAST_BACKLOG_NS (250 * MILLISECOND_NS)

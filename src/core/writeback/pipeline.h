@@ -12,11 +12,9 @@
  */
 #pragma once
 
-#include "cache/cache.h"
-#include "writeback/health.h"
-#include "writeback/pacing.h"
-#include "writeback/port.h"
-#include "writeback/zeroing.h"
+#include "core/cache/cache.h"
+#include "store/pacing/pacing.h"
+#include "core/writeback/zeroing.h"
 
 enum stage { STAGE_NONE, STAGE_UNSENT, STAGE_WRITING, STAGE_WRITTEN, STAGE_FLUSHING, STAGE_SUSPECT };
 

@@ -1,6 +1,6 @@
-#include "writeback/throttle.h"
+#include "core/writeback/throttle.h"
 
-#include "cache/arena.h"
+#include "core/arena/arena.h"
 
 /* Marking what one store flush covers as clean is a single step under the lock, of about a millisecond at this size. */
 enum { MAX_FLUSH_FRAMES = 16384 };

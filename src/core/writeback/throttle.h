@@ -1,7 +1,7 @@
 /* How much of a disk's memory may be dirty, and how writers are slowed as they near that. */
 #pragma once
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <stdbool.h>
 

@@ -1,6 +1,6 @@
-#include "writeback/writeback.h"
+#include "core/writeback/writeback.h"
 
-#include "writeback/flusher.h"
+#include "core/writeback/flusher.h"
 
 #include <errno.h>
 #include <stdlib.h>

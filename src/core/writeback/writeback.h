@@ -1,9 +1,9 @@
 /* One disk's write-back: from a dirty frame or range record to a durable one. Everything here needs the disk's lock. */
 #pragma once
 
-#include "writeback/device.h"
-#include "writeback/epochs.h"
-#include "writeback/throttle.h"
+#include "core/writeback/pipeline.h"
+#include "core/writeback/epochs.h"
+#include "core/writeback/throttle.h"
 
 /* Stands in for a store's rate until it has been measured. */
 #define WRITEBACK_GUESSED_RATE (100 * MIB)

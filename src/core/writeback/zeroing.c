@@ -1,6 +1,6 @@
-#include "writeback/zeroing.h"
+#include "core/writeback/zeroing.h"
 
-#include "writeback/writeback.h"
+#include "core/writeback/writeback.h"
 
 /* A write over a record waits for up to two slices. Shorter ones would cost more store flushes, and more epochs. */
 #define SLICE_NS (150 * MILLISECOND_NS)

@@ -1,7 +1,6 @@
 #include "export/direct/connection.h"
 
-#include "base/clock.h"
-#include "base/passing.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 /* One client's socket and mailbox. It has at most one request, so what it can cost the server is fixed. */
 #pragma once
 
-#include "base/loop.h"
-#include "engine/direct_message.h"
+#include "base/base.h"
+#include "export/direct/message.h"
 
 struct direct_connection;
 

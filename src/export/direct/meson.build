@@ -1,7 +1,8 @@
 export_direct_library = static_library('export_direct',
   files(
     'connection.c',
+    'message.c',
     'server.c',
   ),
-  c_args: strict_warnings, dependencies: engine)
-export_direct = declare_dependency(link_with: export_direct_library, dependencies: engine)
+  c_args: strict_warnings, dependencies: core)
+export_direct = declare_dependency(link_with: export_direct_library, dependencies: core)

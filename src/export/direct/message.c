@@ -1,4 +1,4 @@
-#include "engine/direct_message.h"
+#include "export/direct/message.h"
 
 enum disk_op direct_disk_op(enum direct_op op)
 {

@@ -9,8 +9,8 @@
  */
 #pragma once
 
-#include "cache/references.h"
-#include "disk/disk.h"
+#include "core/arena/arena.h"
+#include "core/disk/disk.h"
 
 #define DIRECT_SUFFIX ".direct"
 #define DIRECT_MAGIC UINT64_C(0x5249445f52494557) /* "WEIR_DIR" */

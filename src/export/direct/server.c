@@ -1,7 +1,6 @@
 #include "export/direct/server.h"
 
-#include "base/acceptor.h"
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/direct/connection.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* The server of one disk's libweir clients. engine/direct_message.h has the protocol. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 #include <stdbool.h>
 

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 #include <stdbool.h>
 #include <stddef.h>

@@ -1,5 +1,5 @@
 /* The file system: a root folder and one file. It keeps no state, so a new server needs none from the last. */
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/fuse/state.h"
 
 #include <errno.h>

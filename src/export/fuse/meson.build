@@ -1,4 +1,4 @@
-export_fuse_needs = [disk, dependency('fuse3')]
+export_fuse_needs = [core, dependency('fuse3')]
 export_fuse_library = static_library('export_fuse',
   files(
     'channel.c',

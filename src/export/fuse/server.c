@@ -1,5 +1,4 @@
-#include "base/clock.h"
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/fuse/state.h"
 
 #include <errno.h>

@@ -1,4 +1,4 @@
-/* Serves a disk as the one file of a FUSE mount. docs/devices.md has its limits. */
+/* Serves a disk as the one file of a FUSE mount. docs/guide/devices.md has its limits. */
 #pragma once
 
 #include "export/fuse/channel.h"

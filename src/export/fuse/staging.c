@@ -1,6 +1,6 @@
 #include "export/fuse/staging.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <string.h>

@@ -9,8 +9,8 @@
 
 #define FUSE_USE_VERSION 35
 
-#include "base/loop.h"
-#include "disk/disk.h"
+#include "base/base.h"
+#include "core/disk/disk.h"
 #include "export/fuse/server.h"
 #include "export/fuse/staging.h"
 

@@ -1,5 +1,5 @@
 /* The requests that reach the disk. A loop device takes a short answer for a whole one, so each is whole or fails. */
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/fuse/state.h"
 
 #include <errno.h>

@@ -1,5 +1,5 @@
 /*
- * What clients may cost. docs/nbd.md repeats these figures.
+ * What clients may cost. docs/reference/nbd.md repeats these figures.
  *
  * A connection keeps memory for three things: input that it cannot act on yet, pieces of requests that are with the
  * disk, and output that the socket would not take. All of it counts against its export's allowance. Once that is

@@ -1,6 +1,6 @@
 #include "export/nbd/command.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/nbd/reply.h"
 
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "export/nbd/connection.h"
 
-#include "base/clock.h"
+#include "base/base.h"
 #include "export/nbd/command.h"
 #include "export/nbd/handshake.h"
 

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "base/loop.h"
+#include "base/base.h"
 #include "export/nbd/bounds.h"
 #include "export/nbd/input.h"
 #include "export/nbd/output.h"

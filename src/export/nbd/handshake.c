@@ -1,6 +1,6 @@
 #include "export/nbd/handshake.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/nbd/wire.h"
 
 #include <errno.h>

@@ -1,4 +1,4 @@
-export_nbd_needs = [disk, dependency('gnutls')]
+export_nbd_needs = [core, dependency('gnutls')]
 export_nbd_library = static_library('export_nbd',
   files(
     'command.c',

@@ -1,6 +1,6 @@
 #include "export/nbd/output.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/nbd/connection.h"
 #include "export/nbd/reply.h"
 

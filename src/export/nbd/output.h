@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "disk/disk.h"
+#include "core/disk/disk.h"
 
 struct nbd_connection;
 

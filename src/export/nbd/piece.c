@@ -1,6 +1,6 @@
 #include "export/nbd/command.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <stdlib.h>

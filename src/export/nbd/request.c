@@ -1,6 +1,6 @@
 #include "export/nbd/request.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/nbd/bounds.h"
 #include "export/nbd/wire.h"
 

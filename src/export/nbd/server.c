@@ -1,7 +1,6 @@
 #include "export/nbd/server.h"
 
-#include "base/acceptor.h"
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/nbd/connection.h"
 #include "export/nbd/wire.h"
 

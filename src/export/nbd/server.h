@@ -1,7 +1,7 @@
-/* The NBD server. docs/nbd.md lists its features and limits. */
+/* The NBD server. docs/reference/nbd.md lists its features and limits. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 #include <stddef.h>
 #include <stdint.h>

@@ -1,7 +1,7 @@
-/* What a server proves itself with, and checks its clients against. docs/tls.md has the file layouts. */
+/* What a server proves itself with, and checks its clients against. docs/guide/tls.md has the file layouts. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 #include <gnutls/gnutls.h>
 

@@ -1,6 +1,6 @@
 #include "export/nbd/transport_tls.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/nbd/tls.h"
 
 #include <errno.h>

@@ -1,7 +1,6 @@
 #include "export/ublk/control.h"
 
-#include "base/clock.h"
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/ublk/wire.h"
 
 #include <errno.h>

@@ -9,7 +9,7 @@
  */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,4 +1,4 @@
-export_ublk_needs = [disk, dependency('liburing')]
+export_ublk_needs = [core, dependency('liburing')]
 export_ublk_library = static_library('export_ublk',
   files(
     'control.c',

@@ -1,6 +1,6 @@
 #include "export/ublk/queue.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 #include "export/ublk/wire.h"
 
 #include <errno.h>

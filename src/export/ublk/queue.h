@@ -5,8 +5,8 @@
  */
 #pragma once
 
-#include "base/loop.h"
-#include "disk/disk.h"
+#include "base/base.h"
+#include "core/disk/disk.h"
 
 struct ublk_queue;
 

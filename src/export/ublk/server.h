@@ -1,8 +1,8 @@
 /* Serves a disk as a ublk device (control.h), with each queue on one of the caller's loops. */
 #pragma once
 
-#include "base/loop.h"
-#include "disk/disk.h"
+#include "base/base.h"
+#include "core/disk/disk.h"
 #include "export/ublk/control.h"
 
 struct ublk_server;

@@ -1,6 +1,6 @@
 #include "export/vhost/block.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <endian.h>
 #include <errno.h>

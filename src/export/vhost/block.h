@@ -1,7 +1,7 @@
 /* virtio-blk: what the device says of itself, and how a chain becomes a disk request. */
 #pragma once
 
-#include "disk/disk.h"
+#include "core/disk/disk.h"
 #include "export/vhost/ring.h"
 
 #include <linux/virtio_blk.h>

@@ -1,6 +1,6 @@
 #include "export/vhost/device.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>

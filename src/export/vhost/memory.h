@@ -1,7 +1,7 @@
 /* The files that a front end shares, and the guest's addresses in them. They change only while every queue rests. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 #include "export/vhost/wire.h"
 
 #include <stdatomic.h>

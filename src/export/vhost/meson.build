@@ -9,5 +9,5 @@ export_vhost_library = static_library('export_vhost',
     'ring.c',
     'server.c',
   ),
-  c_args: strict_warnings, dependencies: disk)
-export_vhost = declare_dependency(link_with: export_vhost_library, dependencies: disk)
+  c_args: strict_warnings, dependencies: core)
+export_vhost = declare_dependency(link_with: export_vhost_library, dependencies: core)

@@ -1,7 +1,7 @@
 /* One message with its descriptors, on a non-blocking socket. */
 #pragma once
 
-#include "base/passing.h"
+#include "base/base.h"
 #include "export/vhost/wire.h"
 
 #include <stddef.h>

@@ -1,6 +1,6 @@
 #include "export/vhost/queue.h"
 
-#include "base/clock.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -11,7 +11,7 @@
  */
 #pragma once
 
-#include "base/loop.h"
+#include "base/base.h"
 #include "export/vhost/block.h"
 #include "export/vhost/inflight.h"
 

@@ -1,7 +1,6 @@
 #include "export/vhost/server.h"
 
-#include "base/acceptor.h"
-#include "base/clock.h"
+#include "base/base.h"
 #include "export/vhost/device.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
-/* A vhost-user-blk back end for one disk and one front end at a time: see docs/vhost-user.md. */
+/* A vhost-user-blk back end for one disk and one front end at a time: see docs/guide/vhost-user.md. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 #include <stdbool.h>
 #include <stdint.h>

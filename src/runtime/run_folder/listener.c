@@ -1,4 +1,4 @@
-#include "engine/listener.h"
+#include "runtime/run_folder/listener.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 /* Listening sockets, non-blocking. */
 #pragma once
 
-#include "base/failure.h"
-#include "engine/run_folder.h"
+#include "base/base.h"
+#include "runtime/run_folder/run_folder_inner.h"
 
 #include <netdb.h>
 #include <sys/un.h>

@@ -1,8 +1,7 @@
-#include "engine/promise.h"
+#include "runtime/run_folder/promise.h"
 
-#include "base/clock.h"
-#include "base/macros.h"
-#include "engine/run_folder.h"
+#include "base/base.h"
+#include "runtime/run_folder/run_folder_inner.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -8,8 +8,7 @@
  */
 #pragma once
 
-#include "base/failure.h"
-#include "base/memory_limit.h"
+#include "base/base.h"
 
 enum { PROMISE_MAX_CGROUPS = 15 }; /* nested ones that have a limit */
 

@@ -1,4 +1,4 @@
-#include "engine/run_folder.h"
+#include "runtime/run_folder/run_folder_inner.h"
 
 #include <dirent.h>
 #include <errno.h>

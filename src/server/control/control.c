@@ -1,7 +1,7 @@
-#include "server/control.h"
+#include "server/control/control_inner.h"
 
-#include "base/clock.h"
-#include "server/json_text.h"
+#include "base/base.h"
+#include "server/control/json_text.h"
 
 #include <errno.h>
 #include <inttypes.h>

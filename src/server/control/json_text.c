@@ -1,4 +1,4 @@
-#include "server/json_text.h"
+#include "server/control/json_text.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,6 @@
-#include "server/syncer.h"
+#include "server/control/syncer.h"
 
-#include "base/clock.h"
+#include "base/base.h"
 
 /* Longer than a home waits between two tries to open a store, so that one which has just been mended is seen. */
 #define TROUBLE_PERIOD_NS (3 * HOME_REOPEN_PERIOD_NS)

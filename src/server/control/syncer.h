@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "base/loop.h"
-#include "engine/home.h"
+#include "base/base.h"
+#include "runtime/runtime.h"
 
 struct sync_waiter {
     void (*done)(struct sync_waiter *waiter, int error);

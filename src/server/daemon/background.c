@@ -1,6 +1,6 @@
-#include "server/background.h"
+#include "server/daemon/background.h"
 
-#include "base/log.h"
+#include "base/base.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,8 +1,8 @@
 /* A server that outlives the command which starts it, and tells that command how the start went. */
 #pragma once
 
-#include "server/lifeline.h"
-#include "server/ways.h"
+#include "server/ipc/ipc.h"
+#include "server/frontend/frontend.h"
 
 /*
  * In the command, returns once the server has reported, with *report_fd at -1. In the server it returns 0 at once.

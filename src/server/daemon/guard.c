@@ -1,9 +1,9 @@
-#include "server/guard.h"
+#include "server/daemon/guard.h"
 
-#include "base/log.h"
-#include "device/mount_sweep.h"
-#include "server/background.h"
-#include "server/manager.h"
+#include "base/base.h"
+#include "blockdev/blockdev.h"
+#include "server/daemon/background.h"
+#include "server/daemon/manager.h"
 
 #include <errno.h>
 #include <fcntl.h>

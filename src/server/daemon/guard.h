@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "engine/holdings.h"
+#include "runtime/runtime.h"
 
 /* A glob for the scopes of all guards. */
 #define GUARD_UNITS "weir-guard-*.scope"

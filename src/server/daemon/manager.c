@@ -1,7 +1,6 @@
-#include "server/manager.h"
+#include "server/daemon/manager.h"
 
-#include "base/clock.h"
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <fnmatch.h>

@@ -1,7 +1,7 @@
 /* Calls to systemd's system manager. Each returns a negative errno on failure. */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 #include <stdbool.h>
 #include <systemd/sd-bus.h>

@@ -1,10 +1,8 @@
-#include "server/scopes.h"
+#include "server/daemon/scopes.h"
 
-#include "base/log.h"
-#include "base/macros.h"
-#include "base/memory_limit.h"
-#include "server/guard.h"
-#include "server/manager.h"
+#include "base/base.h"
+#include "server/daemon/guard.h"
+#include "server/daemon/manager.h"
 
 #include <errno.h>
 #include <fnmatch.h>

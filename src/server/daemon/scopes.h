@@ -1,5 +1,5 @@
 /*
- * A server's place among systemd's units. docs/systemd.md has the user's side.
+ * A server's place among systemd's units. docs/guide/systemd.md has the user's side.
  *
  * A login session is frozen before a suspend, and a session or a mount unit is killed when its stop times out. So the
  * server moves to weir-server-NAME-PID.scope, which a shutdown leaves alone until it kills all that is left.
@@ -10,7 +10,7 @@
  */
 #pragma once
 
-#include "engine/holdings.h"
+#include "runtime/runtime.h"
 
 /*
  * Call it before the server forks or fills its memory. It does nothing without systemd or without root, and a failure

@@ -1,4 +1,4 @@
-#include "server/activation.h"
+#include "server/frontend/activation.h"
 
 #include <errno.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Listening sockets that were handed over by systemd, or by a client that started the server, as nbdcopy does. */
 #pragma once
 
-#include "engine/listener.h"
+#include "runtime/run_folder/run_folder.h"
 
 /*
  * Returns how many listeners it filled in, 0 without LISTEN_FDS, or a negative errno. Closing them removes no file.

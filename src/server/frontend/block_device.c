@@ -1,11 +1,8 @@
 /* A block device, and perhaps a file system on it, as a way in. route.h has the routes to the device. */
-#include "base/log.h"
-#include "device/filesystem.h"
-#include "device/mounting.h"
-#include "device/partitions.h"
-#include "device/rights.h"
-#include "server/json_text.h"
-#include "server/route.h"
+#include "base/base.h"
+#include "blockdev/blockdev.h"
+#include "server/control/control.h"
+#include "server/frontend/driver.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,8 +1,7 @@
 /* libweir's clients as a way in. The keeper holds each disk's socket and its lease; clients reconnect by themselves. */
-#include "cache/lease.h"
-#include "engine/direct_message.h"
-#include "export/direct/server.h"
-#include "server/way_in.h"
+#include "core/arena/arena.h"
+#include "export/direct/direct.h"
+#include "server/frontend/ops.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
-#include "server/route.h"
+#include "server/frontend/driver.h"
 
-#include "base/macros.h"
-#include "device/mounting.h"
+#include "base/base.h"
+#include "blockdev/blockdev.h"
 
 #include <errno.h>
 #include <string.h>

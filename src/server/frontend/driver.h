@@ -7,8 +7,8 @@
  */
 #pragma once
 
-#include "device/attachment.h"
-#include "server/way_in.h"
+#include "blockdev/blockdev.h"
+#include "server/frontend/ops.h"
 
 struct route {
     const char *name;

@@ -1,7 +1,7 @@
 /* The disk as a FUSE file, under a direct-I/O loop device. */
-#include "device/loopdev.h"
-#include "export/fuse/server.h"
-#include "server/route.h"
+#include "blockdev/blockdev.h"
+#include "export/fuse/fuse.h"
+#include "server/frontend/driver.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* A loop device straight on a memfd. The disk's arena stays empty, and the server only answers for it. */
-#include "device/loopdev.h"
-#include "server/route.h"
+#include "blockdev/blockdev.h"
+#include "server/frontend/driver.h"
 
 #include <errno.h>
 #include <stdlib.h>

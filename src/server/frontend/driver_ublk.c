@@ -1,10 +1,8 @@
 /* The disk as a ublk device. The keeper adds it, each worker serves its queues, and an errand starts it. */
-#include "base/log.h"
-#include "device/page_cache.h"
-#include "device/users.h"
-#include "export/ublk/server.h"
-#include "export/ublk/wire.h"
-#include "server/route.h"
+#include "base/base.h"
+#include "blockdev/blockdev.h"
+#include "export/ublk/ublk.h"
+#include "server/frontend/driver.h"
 
 #include <errno.h>
 #include <linux/fs.h>

@@ -1,6 +1,6 @@
-#include "server/ways.h"
+#include "server/frontend/frontends.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 /* The block device is last: it is set up when all else stands, and taken down first. */
 static const struct way_in_ops *const table[] = {

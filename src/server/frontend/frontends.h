@@ -1,7 +1,7 @@
 /* The ways in that a server has. Each call goes to all of them; way_in.h says where and when. */
 #pragma once
 
-#include "server/way_in.h"
+#include "server/frontend/ops.h"
 
 enum { WAYS_MAX = 8 };
 

@@ -1,6 +1,6 @@
-#include "server/errand.h"
+#include "server/frontend/helper_process.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,9 +1,9 @@
 /* Runs ways_attach or ways_detach in a process of its own, and reports on a loop. way_in.h says why. */
 #pragma once
 
-#include "base/loop.h"
-#include "server/lifeline.h"
-#include "server/ways.h"
+#include "base/base.h"
+#include "server/ipc/ipc.h"
+#include "server/frontend/frontends.h"
 
 typedef int errand_job(struct ways *ways, struct failure *failure);
 

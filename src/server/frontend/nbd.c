@@ -1,10 +1,9 @@
 /* NBD as a way in. The keeper holds the listening sockets; connections end with their worker. */
-#include "engine/footprint.h"
-#include "export/nbd/server.h"
-#include "export/nbd/tls.h"
-#include "server/activation.h"
-#include "server/uri.h"
-#include "server/way_in.h"
+#include "config/config.h"
+#include "export/nbd/nbd.h"
+#include "server/frontend/activation.h"
+#include "server/frontend/uri.h"
+#include "server/frontend/ops.h"
 
 #include <stdlib.h>
 

@@ -13,8 +13,7 @@
  */
 #pragma once
 
-#include "engine/engine.h"
-#include "engine/holdings.h"
+#include "runtime/runtime.h"
 
 #include <jansson.h>
 

@@ -1,6 +1,6 @@
-#include "server/uri.h"
+#include "server/frontend/uri.h"
 
-#include "base/percent.h"
+#include "base/base.h"
 
 #include <stdio.h>
 #include <stdlib.h>

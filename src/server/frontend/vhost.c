@@ -2,10 +2,10 @@
  * vhost-user-blk as a way in. The keeper holds the listening sockets. A connection ends with its worker, and the front
  * end brings all that the next one needs when it reconnects, so a planned restart has nothing to wait for.
  */
-#include "base/log.h"
-#include "export/vhost/server.h"
-#include "server/json_text.h"
-#include "server/way_in.h"
+#include "base/base.h"
+#include "export/vhost/vhost.h"
+#include "server/control/control.h"
+#include "server/frontend/ops.h"
 
 #include <inttypes.h>
 #include <signal.h>

@@ -1,4 +1,4 @@
-#include "server/lifeline.h"
+#include "server/ipc/channel.h"
 
 #include <errno.h>
 #include <sys/mman.h>

@@ -1,7 +1,7 @@
 /* What joins a keeper and its worker: shared memory for what must outlast the worker, and a socket for news. */
 #pragma once
 
-#include "engine/settings.h"
+#include "config/config.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

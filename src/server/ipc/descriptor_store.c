@@ -1,6 +1,6 @@
-#include "server/deposits.h"
+#include "server/ipc/descriptor_store.h"
 
-#include "base/passing.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 
 enum { DEPOSIT_KEY_BYTES = 80, DEPOSITS_MAX = 16384 };
 

@@ -1,6 +1,6 @@
-#include "server/backoff.h"
+#include "server/keeper/backoff.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <string.h>

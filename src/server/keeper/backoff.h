@@ -1,7 +1,7 @@
 /* A run of workers that failed: why the last one did, and how long the next should wait. */
 #pragma once
 
-#include "server/lifeline.h"
+#include "server/ipc/ipc.h"
 
 /* In place of a status of waitpid's, for a worker that cannot be waited for. */
 enum { STATUS_UNKNOWN = -1 };

@@ -1,7 +1,7 @@
-#include "server/stand_in.h"
+#include "server/keeper/fallback_control.h"
 
-#include "base/macros.h"
-#include "server/json_text.h"
+#include "base/base.h"
+#include "server/control/control.h"
 
 #include <errno.h>
 #include <stdlib.h>

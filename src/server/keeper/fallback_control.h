@@ -1,9 +1,9 @@
 /* The keeper answers the control sockets itself when no worker has served for a while, so that people can still act. */
 #pragma once
 
-#include "engine/holdings.h"
-#include "server/control.h"
-#include "server/lifeline.h"
+#include "runtime/runtime.h"
+#include "server/control/control.h"
+#include "server/ipc/ipc.h"
 
 struct stand_in {
     /* The caller sets these and zeroes the rest. */

@@ -1,13 +1,12 @@
-#include "server/keeper.h"
+#include "server/keeper/keeper.h"
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "cache/arena.h"
-#include "server/background.h"
-#include "server/backoff.h"
-#include "server/errand.h"
-#include "server/stand_in.h"
-#include "server/worker.h"
+#include "base/base.h"
+#include "core/arena/arena.h"
+#include "server/daemon/daemon.h"
+#include "server/keeper/backoff.h"
+#include "server/frontend/frontend.h"
+#include "server/keeper/fallback_control.h"
+#include "server/worker/worker.h"
 
 #include <errno.h>
 #include <signal.h>

@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "server/deposits.h"
-#include "server/ways.h"
+#include "server/ipc/ipc.h"
+#include "server/frontend/frontend.h"
 
 struct keeper_config {
     struct holdings *holdings;

@@ -1,10 +1,10 @@
-#include "server/commands.h"
+#include "server/worker/commands.h"
 
-#include "base/clock.h"
-#include "server/departure.h"
-#include "server/status.h"
-#include "server/stop.h"
-#include "server/trouble.h"
+#include "base/base.h"
+#include "server/worker/removal.h"
+#include "server/worker/status.h"
+#include "server/worker/stop.h"
+#include "server/worker/trouble.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,10 +1,9 @@
-#include "server/pending_stop.h"
+#include "server/worker/pending_stop.h"
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "server/json_text.h"
-#include "server/trouble.h"
-#include "server/worker.h"
+#include "base/base.h"
+#include "server/control/control.h"
+#include "server/worker/trouble.h"
+#include "server/worker/worker.h"
 
 #include <string.h>
 #include <systemd/sd-daemon.h>

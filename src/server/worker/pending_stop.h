@@ -11,8 +11,7 @@
  */
 #pragma once
 
-#include "base/failure.h"
-#include "base/loop.h"
+#include "base/base.h"
 
 #include <jansson.h>
 

@@ -1,9 +1,8 @@
-#include "server/departure.h"
+#include "server/worker/removal.h"
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "server/stop.h"
-#include "server/trouble.h"
+#include "base/base.h"
+#include "server/worker/stop.h"
+#include "server/worker/trouble.h"
 
 #include <unistd.h>
 

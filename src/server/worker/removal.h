@@ -10,7 +10,7 @@
  */
 #pragma once
 
-#include "server/worker.h"
+#include "server/worker/worker.h"
 
 /* Whether the server has no other disk left, so that stopping this one stops the server. */
 bool departure_is_last(const struct served_disk *served);

@@ -1,7 +1,7 @@
-#include "server/status.h"
+#include "server/worker/status.h"
 
-#include "base/units.h"
-#include "server/json_text.h"
+#include "base/base.h"
+#include "server/control/control.h"
 
 #include <string.h>
 #include <unistd.h>

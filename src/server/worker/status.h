@@ -1,7 +1,7 @@
-/* How a disk is doing. docs/monitoring.md lists the keys. */
+/* How a disk is doing. docs/reference/monitoring.md lists the keys. */
 #pragma once
 
-#include "server/worker.h"
+#include "server/worker/worker.h"
 
 /* Returns NULL when out of memory. */
 json_t *status_describe(const struct served_disk *served);

@@ -1,10 +1,8 @@
-#include "server/stop.h"
+#include "server/worker/stop.h"
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "base/units.h"
-#include "server/status.h"
-#include "server/trouble.h"
+#include "base/base.h"
+#include "server/worker/status.h"
+#include "server/worker/trouble.h"
 
 #include <errno.h>
 #include <systemd/sd-daemon.h>

@@ -11,7 +11,7 @@
  */
 #pragma once
 
-#include "server/worker.h"
+#include "server/worker/worker.h"
 
 /* Clients in CONTROL_AWAITING_STOP get the outcome. The stop goes on if they leave. */
 void stop_when_durable(struct worker *worker);

@@ -1,8 +1,8 @@
-#include "server/trouble.h"
+#include "server/worker/trouble.h"
 
-#include "base/clock.h"
-#include "server/json_text.h"
-#include "server/status.h"
+#include "base/base.h"
+#include "server/control/control.h"
+#include "server/worker/status.h"
 
 struct failure trouble_explain_sync(const struct home *home, int error)
 {

@@ -1,7 +1,7 @@
 /* Telling people why a disk's data cannot reach its stores: one fails, or this worker has not been able to open it. */
 #pragma once
 
-#include "engine/home.h"
+#include "runtime/runtime.h"
 
 #include <jansson.h>
 

@@ -1,9 +1,9 @@
-#include "server/worker.h"
+#include "server/worker/worker.h"
 
-#include "base/log.h"
-#include "server/background.h"
-#include "server/commands.h"
-#include "server/stop.h"
+#include "base/base.h"
+#include "server/daemon/daemon.h"
+#include "server/worker/commands.h"
+#include "server/worker/stop.h"
 
 #include <errno.h>
 #include <signal.h>

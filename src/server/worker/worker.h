@@ -4,13 +4,11 @@
  */
 #pragma once
 
-#include "engine/engine.h"
-#include "engine/holdings.h"
-#include "server/control.h"
-#include "server/errand.h"
-#include "server/pending_stop.h"
-#include "server/progress.h"
-#include "server/ways.h"
+#include "runtime/runtime.h"
+#include "server/control/control.h"
+#include "server/frontend/frontend.h"
+#include "server/worker/pending_stop.h"
+#include "base/base.h"
 
 struct served_disk {
     struct worker *worker;

@@ -2,11 +2,11 @@
  * Formats are recognised at a disk's two ends. libblkid reads only descriptors, so it is shown a sparse copy of those.
  * If both ends are blank, the rest is searched for data, at a cost that does not grow with the disk's size.
  */
-#include "store/signature.h"
+#include "store/contents/contents.h"
 
-#include "base/macros.h"
-#include "store/label.h"
-#include "store/signature_format.h"
+#include "base/base.h"
+#include "store/stripe/stripe.h"
+#include "store/contents/formats.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -1,11 +1,10 @@
 /*
  * What a store holds: nothing, a format that has a name, or unknown data. Whatever is not blank is somebody's data.
- * docs/config.md says how far the search for data goes.
+ * docs/reference/config.md says how far the search for data goes.
  */
 #pragma once
 
-#include "store/layout.h"
-#include "store/visit.h"
+#include "store/store.h"
 
 enum signature_kind {
     SIGNATURE_BLANK,

@@ -1,7 +1,7 @@
-#include "store/signature_format.h"
+#include "store/contents/formats.h"
 
-#include "base/macros.h"
-#include "store/label.h"
+#include "base/base.h"
+#include "store/stripe/stripe.h"
 
 #include <blkid.h>
 #include <endian.h>

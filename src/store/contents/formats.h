@@ -1,7 +1,7 @@
 /* Names a disk's format from a sparse copy of the few places that show it. Only signature.c uses this. */
 #pragma once
 
-#include "store/signature.h"
+#include "store/contents/contents.h"
 
 enum { SIGNATURE_LEAST_SECTOR_BYTES = 512, SIGNATURE_MOST_SECTOR_BYTES = 4096, SIGNATURE_MAX_CLUES = 8 };
 

@@ -1,10 +1,10 @@
 /* Takes a file or a device for one server. The locks that file_fence.c uses are left free. */
-#include "store/file.h"
+#include "store/file/file_inner.h"
 
-#include "base/units.h"
-#include "store/file_fence.h"
-#include "store/file_holder.h"
-#include "store/file_kernel.h"
+#include "base/base.h"
+#include "store/file/fence.h"
+#include "store/file/holder.h"
+#include "store/file/kernel.h"
 
 #include <errno.h>
 #include <fcntl.h>

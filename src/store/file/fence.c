@@ -5,9 +5,9 @@
  * `cached_fd` needs no lock: it is used only in blocking calls, and a process keeps all its descriptors until its last
  * thread has left the kernel.
  */
-#include "store/file_fence.h"
+#include "store/file/fence.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>

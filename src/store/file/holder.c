@@ -1,6 +1,6 @@
-#include "store/file_holder.h"
+#include "store/file/holder.h"
 
-#include "store/file_kernel.h"
+#include "store/file/kernel.h"
 
 #include <dirent.h>
 #include <errno.h>

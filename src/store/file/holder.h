@@ -1,7 +1,7 @@
 /* Finds users of a store that take no file lock. Private to the file store; a user is -EBUSY. */
 #pragma once
 
-#include "store/file.h"
+#include "store/file/file_inner.h"
 
 #include <sys/stat.h>
 

@@ -1,4 +1,4 @@
-#include "store/file_kernel.h"
+#include "store/file/kernel.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* Each store operation as blocking system calls. */
-#include "base/macros.h"
-#include "store/file_kernel.h"
-#include "store/file_target.h"
+#include "base/base.h"
+#include "store/file/kernel.h"
+#include "store/file/target.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
-#include "store/file_pool.h"
+#include "store/file/pool.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <errno.h>
 #include <pthread.h>

@@ -1,7 +1,7 @@
 /* Threads that make a store's blocking calls. Private to the file store. */
 #pragma once
 
-#include "store/file_target.h"
+#include "store/file/target.h"
 
 struct file_pool;
 

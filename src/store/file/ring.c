@@ -1,6 +1,6 @@
-#include "store/file_ring.h"
+#include "store/file/ring.h"
 
-#include "base/clock.h"
+#include "base/base.h"
 
 #include <liburing.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Direct reads and writes through io_uring. Private to the file store. */
 #pragma once
 
-#include "store/file_target.h"
+#include "store/file/target.h"
 
 struct file_ring;
 

@@ -1,7 +1,7 @@
-#include "store/file_source.h"
+#include "store/file/source.h"
 
-#include "store/file.h"
-#include "store/file_kernel.h"
+#include "store/file/file_inner.h"
+#include "store/file/kernel.h"
 
 #include <errno.h>
 #include <stdlib.h>

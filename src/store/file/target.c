@@ -1,8 +1,8 @@
 /* Opens a claimed store and finds out what it can do, changing none of its bytes. */
-#include "store/file_target.h"
+#include "store/file/target.h"
 
-#include "base/macros.h"
-#include "store/file_kernel.h"
+#include "base/base.h"
+#include "store/file/kernel.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* An open file or device: what it can do, and the blocking calls that do it. Private to the file store. */
 #pragma once
 
-#include "store/file.h"
+#include "store/file/file_inner.h"
 
 #include <stddef.h>
 

@@ -1,6 +1,6 @@
-#include "engine/lazy_store.h"
+#include "store/lazy/lazy.h"
 
-#include "base/clock.h"
+#include "base/base.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "base/failure.h"
+#include "base/base.h"
 #include "store/store.h"
 
 #include <limits.h>

@@ -1,8 +1,8 @@
 /* Takes an export for one server. NBD has no locks, so this keeps out only other Weir servers on this machine. */
-#include "store/nbd.h"
+#include "store/nbd/nbd.h"
 
-#include "base/percent.h"
-#include "store/nbd_remote.h"
+#include "base/base.h"
+#include "store/nbd/remote.h"
 
 #include <ctype.h>
 #include <errno.h>

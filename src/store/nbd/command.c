@@ -1,6 +1,6 @@
-#include "store/nbd_command.h"
+#include "store/nbd/command.h"
 
-#include "store/slots.h"
+#include "store/store.h"
 
 #include <errno.h>
 #include <string.h>

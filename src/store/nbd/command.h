@@ -1,8 +1,8 @@
 /* Turns store operations into libnbd commands. Private to the NBD store. */
 #pragma once
 
-#include "base/macros.h"
-#include "store/nbd_remote.h"
+#include "base/base.h"
+#include "store/nbd/remote.h"
 
 /* libnbd takes no vectors, so scattered data passes through slots. Only those that were ever used take memory. */
 #define NBD_SLOT_BYTES (128 * KIB)

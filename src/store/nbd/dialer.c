@@ -1,4 +1,4 @@
-#include "store/nbd_dialer.h"
+#include "store/nbd/dialer.h"
 
 #include <errno.h>
 #include <sys/eventfd.h>

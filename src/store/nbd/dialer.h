@@ -1,7 +1,7 @@
 /* Makes one attempt to connect, on a thread, since resolving a name and the fence block. Private to the NBD store. */
 #pragma once
 
-#include "store/nbd_remote.h"
+#include "store/nbd/remote.h"
 
 #include <pthread.h>
 

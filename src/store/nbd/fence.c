@@ -1,9 +1,7 @@
-#include "store/nbd_fence.h"
+#include "store/nbd/fence.h"
 
-#include "base/clock.h"
-#include "base/macros.h"
-#include "base/passing.h"
-#include "store/unix_peer.h"
+#include "base/base.h"
+#include "store/nbd/unix_peer.h"
 
 #include <errno.h>
 #include <linux/sockios.h>

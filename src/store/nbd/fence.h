@@ -16,7 +16,7 @@
  */
 #pragma once
 
-#include "store/nbd_ledger.h"
+#include "store/nbd/ledger.h"
 
 struct nbd_fence {
     int ends[2];

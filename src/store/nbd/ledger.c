@@ -1,6 +1,6 @@
-#include "store/nbd_ledger.h"
+#include "store/nbd/ledger.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <endian.h>
 #include <sys/socket.h>

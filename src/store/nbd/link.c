@@ -1,6 +1,5 @@
-#include "base/clock.h"
-#include "base/units.h"
-#include "store/nbd_remote.h"
+#include "base/base.h"
+#include "store/nbd/remote.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -5,10 +5,10 @@
  *      |                          ^                        are sent while connected,
  *      +--------------------------+                        fail with the cause while away
  */
-#include "base/clock.h"
-#include "store/nbd_command.h"
-#include "store/nbd_dialer.h"
-#include "store/setbacks.h"
+#include "base/base.h"
+#include "store/nbd/command.h"
+#include "store/nbd/dialer.h"
+#include "store/store.h"
 
 #include <assert.h>
 #include <errno.h>

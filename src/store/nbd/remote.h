@@ -1,9 +1,9 @@
 /* A claimed export, and the blocking calls that connect to it. Private to the NBD store. */
 #pragma once
 
-#include "base/macros.h"
-#include "store/nbd_fence.h"
-#include "store/source.h"
+#include "base/base.h"
+#include "store/nbd/fence.h"
+#include "store/store.h"
 
 #include <libnbd.h>
 

@@ -1,4 +1,4 @@
-#include "store/unix_peer.h"
+#include "store/nbd/unix_peer.h"
 
 #include <errno.h>
 #include <linux/inet_diag.h>

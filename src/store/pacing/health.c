@@ -1,4 +1,4 @@
-#include "writeback/writeback.h"
+#include "core/writeback/writeback.h"
 
 #include <errno.h>
 

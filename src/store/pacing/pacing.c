@@ -1,6 +1,6 @@
-#include "writeback/pacing.h"
+#include "store/pacing/pacing_inner.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 /* Windows, in bandwidth-latency products. The narrow one bounds a read's wait; the wide one rides out jitter. */
 #define GAIN_WITH_READERS 1.4

@@ -1,6 +1,6 @@
-#include "writeback/port.h"
+#include "store/pacing/queue.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 void port_init(struct port *port, void (*wake)(void *context), void *context)
 {

@@ -4,12 +4,11 @@
  * Operations wait for the greeting, and then for slots. Reads have slots of their own, so a flood of writes does not
  * hold them back. librados rides out a cluster's absence by itself, so a session ends only when the client dies.
  */
-#include "store/rbd.h"
+#include "store/rbd/rbd.h"
 
-#include "base/passing.h"
-#include "store/rbd_wire.h"
-#include "store/setbacks.h"
-#include "store/slots.h"
+#include "base/base.h"
+#include "store/rbd/wire.h"
+#include "store/store.h"
 
 #include <errno.h>
 #include <stdlib.h>

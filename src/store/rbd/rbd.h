@@ -1,7 +1,7 @@
 /* An image of a Ceph cluster as a store, named rbd:POOL/IMAGE. rbd_wire.h shows the parts. */
 #pragma once
 
-#include "store/source.h"
+#include "store/store.h"
 
 extern const struct source_kind rbd_store_kind;
 

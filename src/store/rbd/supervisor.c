@@ -1,4 +1,4 @@
-#include "store/rbd_warden.h"
+#include "store/rbd/supervisor.h"
 
 #include "rbd_paths.h"
 

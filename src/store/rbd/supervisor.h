@@ -1,7 +1,7 @@
 /* The process that keeps a client of the cluster running for one claimed image. */
 #pragma once
 
-#include "store/rbd_wire.h"
+#include "store/rbd/wire.h"
 
 /* How long a client may take to let go of the image, once the door is shut. */
 enum { RBD_FAREWELL_MS = 5000 };

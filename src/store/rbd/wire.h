@@ -17,8 +17,7 @@
  */
 #pragma once
 
-#include "base/failure.h"
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>

@@ -1,6 +1,6 @@
-#include "store/label.h"
+#include "store/stripe/label.h"
 
-#include "base/macros.h"
+#include "base/base.h"
 
 #include <endian.h>
 #include <string.h>

@@ -1,7 +1,7 @@
-/* The label at the end of each member of a stripe. docs/formats.md has its bytes. */
+/* The label at the end of each member of a stripe. docs/reference/formats.md has its bytes. */
 #pragma once
 
-#include "store/layout.h"
+#include "store/store.h"
 
 #include <stdbool.h>
 

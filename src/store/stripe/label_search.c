@@ -1,4 +1,4 @@
-#include "store/label_search.h"
+#include "store/stripe/label_search.h"
 
 /* These bound the search, which costs a spinning drive a few seconds, once, when it joins a new stripe. */
 enum { MAX_ROUND_SIZES = 1024, MAX_EXTENT_QUERIES = 256, READS_AT_ONCE = 16 };

@@ -5,11 +5,10 @@
  *
  * A member that has grown keeps its label where it was, and goes on at the size that the labels record.
  */
-#include "store/stripe.h"
+#include "store/stripe/stripe_inner.h"
 
-#include "base/macros.h"
-#include "base/units.h"
-#include "store/label_search.h"
+#include "base/base.h"
+#include "store/stripe/label_search.h"
 
 #include <errno.h>
 #include <inttypes.h>

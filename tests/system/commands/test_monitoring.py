@@ -117,7 +117,7 @@ def test_promtool_accepts_the_metrics(rig):
 
 
 def test_the_manual_lists_every_key_and_metric(rig):
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/monitoring.md").read_text()
     status = rig.serve(rig.image("disk.img", MIB), "--preload").status()
     names = [*status, *status["stores"][0], *status["latency"]["read"], *status["preload"]]
     names += re.findall(r"^# TYPE weir_(\w+)", weir("status", "--format", "prometheus").stdout, re.MULTILINE)

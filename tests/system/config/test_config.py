@@ -108,7 +108,7 @@ def test_the_command_line_overrides_the_server_but_not_a_disk(rig):
 
 
 def test_the_example_in_the_manual(rig):
-    example = re.search(r"```ini\n(.*?)```", (ROOT / "docs/config.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```ini\n(.*?)```", (ROOT / "docs/reference/config.md").read_text(), re.DOTALL)[1]
     rig.image("data.img", MIB)
     rig.image("usb.img", MIB)
     server = rig.serve("--config", write_config(rig, example), "--memory", "16M")

@@ -158,7 +158,7 @@ def test_a_request_in_flight_when_the_worker_dies(rig, resends):
     environment = dict(os.environ)
     if not resends:
         environment["LD_PRELOAD"] = str(rig.folder / "hide_resend.so")
-        run("cc", "-shared", "-fPIC", "-o", environment["LD_PRELOAD"], ROOT / "tests/system/hide_resend.c")
+        run("cc", "-shared", "-fPIC", "-o", environment["LD_PRELOAD"], ROOT / "tests/system/support/hide_resend.c")
     store = rig.nbdkit("memory", "1M")
     disk = attach(rig, store.uri, "--durability", "through", env=environment)
     if resends and not disk.status()["resends"]:

@@ -170,7 +170,7 @@ def test_a_signal_from_the_opening_never_reaches_the_program(rig):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
         with libweir.fails_with({errno.EFBIG}):
             libweir.embed("--size", "8M")"""
-    run(sys.executable, "-B", "-c", program, cwd=Path(__file__).parent)
+    run(sys.executable, "-B", "-c", program, cwd=Path(libweir.__file__).parent)
 
 
 def test_an_embedded_hit_never_sleeps():

@@ -1,4 +1,4 @@
-"""The server under clients that break the rules of src/engine/direct_message.h."""
+"""The server under clients that break the rules of src/export/direct/message.h."""
 
 import contextlib
 import errno

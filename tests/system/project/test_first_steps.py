@@ -71,7 +71,7 @@ def test_the_demo_succeeds_and_leaves_nothing(rig):
 
 
 def bench(rig, *arguments, status=0):
-    environment = os.environ | {"WEIR": str(WEIR), "PYTHONPATH": str(ROOT / "tests/system")}
+    environment = os.environ | {"WEIR": str(WEIR), "PYTHONPATH": str(ROOT / "tests/system/support")}
     command = sys.executable, "-m", "bench", *arguments, f"--output={rig.folder}"
     return run(*command, cwd=ROOT, env=environment, status=status)
 

@@ -24,7 +24,7 @@ def test_every_mutant_has_one_place_in_the_source():
 
 
 def test_each_invariant_and_each_step_of_the_journal_has_three():
-    section = (ROOT / "docs/architecture.md").read_text().partition("## Invariants")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/internals/architecture.md").read_text().partition("## Invariants")[2].partition("\n## ")[0]
     subjects = [f"{number}-" for number in re.findall(r"^(\d+)\. ", section, re.MULTILINE)]
     assert len(subjects) >= 7
     subjects += [f"journal-{number}-{step}" for number, step in enumerate(JOURNAL_STEPS, 1)]

@@ -37,7 +37,7 @@ def unpack(rig, samples, *names):
 
 
 def note_name(store):
-    """As docs/formats.md gives it."""
+    """As docs/reference/formats.md gives it."""
     checksum = ctypes.CDLL("libxxhash.so.0").XXH3_64bits
     checksum.argtypes, checksum.restype = (ctypes.c_char_p, ctypes.c_size_t), ctypes.c_uint64
     return f"{checksum(store.encode(), len(store.encode())):016x}.journal-mark"

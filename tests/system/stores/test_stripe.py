@@ -9,7 +9,7 @@ import pytest
 
 from harness import KIB, MIB, run, weir
 
-FIXTURES = Path(__file__).parents[1] / "fuzz/corpus/label"
+FIXTURES = Path(__file__).parents[2] / "fuzz/corpus/label"
 LABEL = 4 * KIB
 
 

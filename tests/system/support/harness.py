@@ -26,7 +26,7 @@ from urllib.parse import quote, unquote
 import nbd
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 WEIR = Path(os.environ.get("WEIR", ROOT / "build/weir")).resolve()
 
 # Generous, for a loaded machine under a sanitizer. Only a failure waits this long.

@@ -1,6 +1,6 @@
 /* The module's entry: holds the image, and performs the requests of one session after another. */
-#include "base/passing.h"
-#include "store/rbd_module/lock.h"
+#include "base/base.h"
+#include "store/rbd/module/lock.h"
 #include "store/store.h"
 
 #include <errno.h>

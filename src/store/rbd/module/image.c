@@ -1,4 +1,4 @@
-#include "store/rbd_module/image.h"
+#include "store/rbd/module/image.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 /* One client's connection to its image. Every call may block for as long as the cluster is away. */
 #pragma once
 
-#include "store/rbd_wire.h"
+#include "store/rbd/wire.h"
 
 #include <rbd/librbd.h>
 

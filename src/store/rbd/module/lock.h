@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "store/rbd_module/image.h"
+#include "store/rbd/module/image.h"
 
 /* For a source's first client. A reader takes nothing, but is refused too (-EBUSY) while a writer is there. */
 int lock_take(struct image *image, struct failure *failure);

@@ -1,0 +1,4 @@
+#pragma once
+
+#include "core/journal/format.h"
+#include "core/journal/recovery.h"

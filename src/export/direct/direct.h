@@ -1,0 +1,4 @@
+#pragma once
+
+#include "export/direct/message.h"
+#include "export/direct/server.h"

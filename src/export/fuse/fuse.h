@@ -1,0 +1,3 @@
+#pragma once
+
+#include "export/fuse/server.h"

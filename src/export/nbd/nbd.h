@@ -1,0 +1,4 @@
+#pragma once
+
+#include "export/nbd/server.h"
+#include "export/nbd/tls.h"

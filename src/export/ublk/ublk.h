@@ -1,0 +1,4 @@
+#pragma once
+
+#include "export/ublk/server.h"
+#include "export/ublk/wire.h"

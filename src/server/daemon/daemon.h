@@ -1,0 +1,4 @@
+#pragma once
+
+#include "server/daemon/background.h"
+#include "server/daemon/scopes.h"

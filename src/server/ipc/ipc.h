@@ -1,0 +1,4 @@
+#pragma once
+
+#include "server/ipc/channel.h"
+#include "server/ipc/descriptor_store.h"
