@@ -1,9 +1,9 @@
 /*
  * Usage: vhost_reads MEMORY_FD KICK_FD CALL_FD DESCRIPTORS AVAILABLE USED BUFFERS DISK_BYTES DEPTH SECONDS
  *
- * The quick half of tests/system/support/vhost_client.py, which sets up an unused ring of 128 with the event index and hands it
- * over. Keeps DEPTH random 4 KiB reads outstanding and prints how many end in a second. Like a guest's driver, it kicks
- * only when asked to, and sleeps when nothing has ended. Each page of the disk must begin with its own offset.
+ * The quick half of tests/system/support/vhost_client.py, which sets up an unused ring of 128 with the event index and
+ * hands it over. Keeps DEPTH random 4 KiB reads outstanding and prints how many end in a second. Like a guest's driver,
+ * it kicks only when asked to, and sleeps when nothing has ended. Each page of the disk must begin with its own offset.
  */
 #include "seconds.h"
 
@@ -20,7 +20,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-enum { RING_SIZE = 128, CHAIN = 3, PAGE_BYTES = 4096, SECTOR_BYTES = 512, PATIENCE_MS = 60000 };
+enum { RING_SIZE = 128, CHAIN = 3, PAGE_BYTES = 4096, SECTOR_BYTES = 512, TIMEOUT_MS = 60000 };
 enum { MEMORY_FD = 1, KICK_FD, CALL_FD, DESCRIPTORS, AVAILABLE, USED, BUFFERS, DISK_BYTES, DEPTH, SECONDS, WORDS };
 
 struct request {
@@ -66,7 +66,7 @@ static uint16_t await_answers(struct driver *driver)
         *shared(&driver->ring.avail->ring[RING_SIZE]) = driver->reaped;
         if (*shared(&driver->ring.used->idx) != driver->reaped)
             break;
-        if (poll(&(struct pollfd){.fd = driver->call_fd, .events = POLLIN}, 1, PATIENCE_MS) != 1)
+        if (poll(&(struct pollfd){.fd = driver->call_fd, .events = POLLIN}, 1, TIMEOUT_MS) != 1)
             errx(1, "the back end does not answer");
         eventfd_read(driver->call_fd, &(eventfd_t){0});
     }

@@ -23,9 +23,9 @@ static inline uint64_t clock_now_ns(void)
 }
 
 /* For pthread_timedjoin_np, which goes by the wall clock. */
-static inline struct timespec clock_join_deadline(uint64_t patience_ns)
+static inline struct timespec clock_join_deadline(uint64_t timeout_ns)
 {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    return clock_timespec_of(clock_ns_of(now) + patience_ns);
+    return clock_timespec_of(clock_ns_of(now) + timeout_ns);
 }

@@ -97,7 +97,7 @@ void attachment_forget(const struct attachment *attachment, const struct run_fol
 
 static bool is_sound(const struct attachment *record, const char *file_name)
 {
-    return IS_TEXT(record->name.text) && IS_TEXT(record->tag) && IS_TEXT(record->route) && IS_TEXT(record->device) &&
+    return IS_TEXT(record->name.text) && IS_TEXT(record->tag) && IS_TEXT(record->driver) && IS_TEXT(record->device) &&
            IS_TEXT(record->directory) && IS_TEXT(record->filesystem) && IS_TEXT(record->options) &&
            IS_TEXT(record->disk_options) && strcmp(file_name_of(record).text, file_name) == 0;
 }

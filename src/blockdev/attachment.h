@@ -11,7 +11,7 @@
 struct attachment {
     struct disk_name name;
     char tag[DISK_NAME_MAX + 32]; /* unique, and borne by the device, whose number may since have gone to another */
-    char route[16];
+    char driver[16];
     char device[32]; /* empty until one is chosen */
     struct tuning_state usual_tuning;
 

@@ -17,7 +17,7 @@
 enum { ATTACH_TRIES = 64 };
 
 /* udev and blkid open every device for a moment. */
-#define DETACH_PATIENCE_NS SECOND_NS
+#define DETACH_TIMEOUT_NS SECOND_NS
 
 static int open_control(struct failure *failure)
 {
@@ -144,7 +144,7 @@ static int await_detach(const struct attachment *attachment, int error, const st
                         bool force, struct failure *failure)
 {
     if (!error) {
-        uint64_t deadline_ns = clock_now_ns() + DETACH_PATIENCE_NS;
+        uint64_t deadline_ns = clock_now_ns() + DETACH_TIMEOUT_NS;
         while (loopdev_exists(attachment) && clock_now_ns() < deadline_ns)
             usleep(2000);
         if (force || !loopdev_exists(attachment))

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* udev and blkid open every device for a moment. */
-#define PATIENCE_NS SECOND_NS
+#define TIMEOUT_NS SECOND_NS
 enum { PAUSE_US = 20000 };
 
 /* By name, since a stat would wait for any file system that hangs. */
@@ -55,7 +55,7 @@ static int try_claim(const char *device, struct failure *failure)
 
 int users_claim_device(const char *device, struct failure *failure)
 {
-    uint64_t deadline_ns = clock_now_ns() + PATIENCE_NS;
+    uint64_t deadline_ns = clock_now_ns() + TIMEOUT_NS;
     int result;
     while ((result = try_claim(device, failure)) == -EBUSY && clock_now_ns() < deadline_ns)
         usleep(PAUSE_US);

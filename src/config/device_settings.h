@@ -12,7 +12,7 @@
 enum { MOUNT_OPTIONS_MAX = 2048, DISK_OPTIONS_MAX = 8192 };
 
 struct device_settings {
-    const char *route;          /* NULL: the first that works */
+    const char *driver;         /* NULL: the first that works */
     bool alone;                 /* the route excludes every other way in */
     bool quiet;                 /* do not print the device */
     uint64_t dirty_limit_bytes; /* for the page cache above the device; 0 is no limit */

@@ -62,7 +62,7 @@ uint64_t footprint_client_bytes(const struct settings *settings, uint64_t budget
 static uint64_t device_bytes(const struct device_settings *device, const struct disk_settings *disk)
 {
     uint64_t fuse_bytes = FUSE_BYTES + (settings_is_plain(disk) ? 0 : FUSE_WAITING_BYTES);
-    bool may_be_ublk = device->route ? strcmp(device->route, "ublk") == 0 : access("/dev/ublk-control", F_OK) == 0;
+    bool may_be_ublk = device->driver ? strcmp(device->driver, "ublk") == 0 : access("/dev/ublk-control", F_OK) == 0;
     uint64_t ublk_bytes = may_be_ublk ? MIN(engine_count_cores(), UBLK_MOST_QUEUES) * UBLK_QUEUE_BYTES : 0;
     return MAX(fuse_bytes, ublk_bytes);
 }

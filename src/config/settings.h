@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/base.h"
-#include "core/disk/disk.h"
 #include "config/device_settings.h"
+#include "core/disk/disk.h"
 #include "runtime/run_folder/run_folder.h"
 
 #include <netdb.h>

@@ -1,7 +1,7 @@
 /* The rules that involve more than one option, or the machine. */
 #include "config/file.h"
-#include "runtime/run_folder/run_folder.h"
 #include "config/memory_plan.h"
+#include "runtime/run_folder/run_folder.h"
 
 #include <errno.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* weir_open: the engine inside the caller's process. */
-#include "runtime/runtime.h"
 #include "library/handle.h"
+#include "runtime/runtime.h"
 
 #include <errno.h>
 #include <semaphore.h>
@@ -10,12 +10,12 @@
 #include <unistd.h>
 
 /* How long weir_close waits for I/O that is stuck in the kernel. */
-enum { HALT_PATIENCE_SECONDS = 10 };
+enum { HALT_TIMEOUT_SECONDS = 10 };
 
 /* Apart from the handle, so that it can outlive one whose store is stuck. */
 struct machinery {
     struct settings settings;
-    struct backing backing;
+    struct resources resources;
     struct engine engine;
 };
 
@@ -69,10 +69,10 @@ static int get_embedded_stats(struct weir_disk *handle, struct direct_stats *of_
 
 static int dismantle(struct machinery *machinery, bool undo)
 {
-    if (!engine_halt(&machinery->engine, HALT_PATIENCE_SECONDS))
+    if (!engine_halt(&machinery->engine, HALT_TIMEOUT_SECONDS))
         return -ETIMEDOUT;
     engine_destroy(&machinery->engine);
-    backing_release(&machinery->backing, undo);
+    resources_release(&machinery->resources, undo);
     settings_free(&machinery->settings);
     free(machinery);
     return 0;
@@ -140,16 +140,16 @@ struct opening {
 static int assemble(struct machinery *machinery, const char *const *arguments, struct failure *failure)
 {
     struct settings *settings = &machinery->settings;
-    machinery->backing.arena_fd = -1;
+    machinery->resources.arena_fd = -1;
     int error = read_settings(settings, arguments, failure);
     if (error)
         return error;
     const struct disk_settings *disk = &settings->disks[0];
-    error = backing_take(&machinery->backing, disk, disk->share.most_bytes, failure);
+    error = resources_take(&machinery->resources, disk, disk->share.most_bytes, failure);
     if (!error)
         error = engine_create(&machinery->engine, 1, 0, failure);
     if (!error)
-        error = engine_add_disk(&machinery->engine, disk->name ? disk->name : "embedded", &machinery->backing, NULL,
+        error = engine_add_disk(&machinery->engine, disk->name ? disk->name : "embedded", &machinery->resources, NULL,
                                 failure);
     return error;
 }
@@ -168,7 +168,7 @@ static void *run_opening(void *argument)
         (void)dismantle(embedded->machinery, true);
         return NULL;
     }
-    embedded->disk = embedded->machinery->engine.homes[0].disk;
+    embedded->disk = embedded->machinery->engine.disk_threads[0].disk;
     embedded->handle.size_bytes = disk_size(embedded->disk);
     embedded->handle.read_only = disk_is_read_only(embedded->disk);
     return NULL;

@@ -17,23 +17,23 @@ static void name_the_holder(const struct run_folder *folder, const char *path, s
              path, name.text, pid, name.text);
 }
 
-static int record_stores(const struct holdings *holdings, const struct disk_holdings *disk, struct failure *failure)
+static int record_stores(const struct disk_table *disk_table, const struct disk_entry *disk, struct failure *failure)
 {
-    for (unsigned i = 0; i < disk->backing.claim_count; i++) {
+    for (unsigned i = 0; i < disk->resources.claim_count; i++) {
         struct stat store;
-        int error = fstat(disk->backing.sources[i].fd, &store) < 0 ? -errno : name_record_store(&disk->claim, &store);
+        int error = fstat(disk->resources.sources[i].fd, &store) < 0 ? -errno : name_record_store(&disk->claim, &store);
         if (error)
-            return fail(failure, -error, "cannot write to the run folder %s: %s", holdings->folder.path,
+            return fail(failure, -error, "cannot write to the run folder %s: %s", disk_table->folder.path,
                         strerror(-error));
     }
     return 0;
 }
 
-static int take_disk(struct holdings *holdings, const struct disk_settings *settings, struct failure *failure)
+static int take_disk(struct disk_table *disk_table, const struct disk_settings *settings, struct failure *failure)
 {
-    const struct run_folder *folder = &holdings->folder;
-    struct disk_holdings *disk = &holdings->disks[holdings->disk_count++];
-    *disk = (struct disk_holdings){.claim.fd = -1, .control.fd = -1, .backing.arena_fd = -1};
+    const struct run_folder *folder = &disk_table->folder;
+    struct disk_entry *disk = &disk_table->disks[disk_table->disk_count++];
+    *disk = (struct disk_entry){.claim.fd = -1, .control.fd = -1, .resources.arena_fd = -1};
 
     void *shapes = mmap(NULL, sizeof *disk->shapes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shapes == MAP_FAILED)
@@ -43,56 +43,56 @@ static int take_disk(struct holdings *holdings, const struct disk_settings *sett
     int error = name_claim(folder, settings->name, &disk->claim, failure);
     if (error)
         return error;
-    error = backing_take(&disk->backing, settings, settings->share.most_bytes, failure);
-    if (error == -EBUSY && disk->backing.claim_count < settings->store_count)
-        name_the_holder(folder, settings->stores[disk->backing.claim_count], failure);
+    error = resources_take(&disk->resources, settings, settings->share.most_bytes, failure);
+    if (error == -EBUSY && disk->resources.claim_count < settings->store_count)
+        name_the_holder(folder, settings->stores[disk->resources.claim_count], failure);
     if (!error)
-        error = record_stores(holdings, disk, failure);
+        error = record_stores(disk_table, disk, failure);
     if (error)
         return error;
     struct run_path control = run_folder_path(folder, disk->claim.name.text, CONTROL_SUFFIX);
     return listener_open_unix(&disk->control, folder, control.text, failure);
 }
 
-int holdings_take(struct holdings *holdings, const struct settings *settings, struct failure *failure)
+int disk_table_take(struct disk_table *disk_table, const struct settings *settings, struct failure *failure)
 {
-    *holdings = (struct holdings){.settings = settings};
-    holdings->disks = calloc(settings->disk_count, sizeof *holdings->disks);
-    if (!holdings->disks)
+    *disk_table = (struct disk_table){.settings = settings};
+    disk_table->disks = calloc(settings->disk_count, sizeof *disk_table->disks);
+    if (!disk_table->disks)
         return fail_out_of_memory(failure);
 
-    int error = run_folder_find(&holdings->folder, true, failure);
+    int error = run_folder_find(&disk_table->folder, true, failure);
     for (unsigned i = 0; i < settings->disk_count && !error; i++) {
-        error = take_disk(holdings, &settings->disks[i], failure);
+        error = take_disk(disk_table, &settings->disks[i], failure);
         if (error)
             config_blame_disk(settings, &settings->disks[i], error, failure);
     }
     if (error)
-        holdings_release(holdings, true);
+        disk_table_release(disk_table, true);
     return error;
 }
 
-void holdings_release_disk(struct holdings *holdings, unsigned index)
+void disk_table_release_disk(struct disk_table *disk_table, unsigned index)
 {
-    struct disk_holdings *disk = &holdings->disks[index];
+    struct disk_entry *disk = &disk_table->disks[index];
     listener_close(&disk->control);
-    backing_release(&disk->backing, false);
-    name_release(&holdings->folder, &disk->claim);
+    resources_release(&disk->resources, false);
+    name_release(&disk_table->folder, &disk->claim);
 }
 
-void holdings_release(struct holdings *holdings, bool undo)
+void disk_table_release(struct disk_table *disk_table, bool undo)
 {
-    for (unsigned i = 0; i < holdings->disk_count; i++) {
-        listener_close(&holdings->disks[i].control);
-        backing_release(&holdings->disks[i].backing, undo);
-        if (holdings->disks[i].shapes)
-            munmap(holdings->disks[i].shapes, sizeof(struct home_shapes));
+    for (unsigned i = 0; i < disk_table->disk_count; i++) {
+        listener_close(&disk_table->disks[i].control);
+        resources_release(&disk_table->disks[i].resources, undo);
+        if (disk_table->disks[i].shapes)
+            munmap(disk_table->disks[i].shapes, sizeof(struct disk_thread_shapes));
     }
-    promise_withdraw(&holdings->settings->promise);
+    promise_withdraw(&disk_table->settings->promise);
     /* Names go last: `weir stop` takes a free name to mean that all the rest is free. */
-    for (unsigned i = 0; i < holdings->disk_count; i++)
-        name_release(&holdings->folder, &holdings->disks[i].claim);
-    free(holdings->disks);
-    holdings->disks = NULL;
-    holdings->disk_count = 0;
+    for (unsigned i = 0; i < disk_table->disk_count; i++)
+        name_release(&disk_table->folder, &disk_table->disks[i].claim);
+    free(disk_table->disks);
+    disk_table->disks = NULL;
+    disk_table->disk_count = 0;
 }

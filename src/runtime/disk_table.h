@@ -7,27 +7,27 @@
 #include "runtime/disk_thread.h"
 #include "runtime/run_folder/run_folder.h"
 
-struct disk_holdings {
+struct disk_entry {
     struct name_claim claim;
     struct listener control;
-    struct backing backing;
-    struct home_shapes *shapes; /* shared with every worker */
+    struct resources resources;
+    struct disk_thread_shapes *shapes; /* shared with every worker */
 };
 
-struct holdings {
+struct disk_table {
     const struct settings *settings;
     struct run_folder folder;
-    struct disk_holdings *disks;
+    struct disk_entry *disks;
     unsigned disk_count;
 };
 
 #define CONTROL_SUFFIX ".control"
 
 /* The settings are finished, and outlive the holdings. A failure leaves nothing behind; -EINVAL is wrong usage. */
-int holdings_take(struct holdings *holdings, const struct settings *settings, struct failure *failure);
+int disk_table_take(struct disk_table *disk_table, const struct settings *settings, struct failure *failure);
 
 /* Lets go of one disk. Its place stays, with its name and no descriptor. */
-void holdings_release_disk(struct holdings *holdings, unsigned index);
+void disk_table_release_disk(struct disk_table *disk_table, unsigned index);
 
 /* `undo` also removes the files that were created as stores, for a start that failed. */
-void holdings_release(struct holdings *holdings, bool undo);
+void disk_table_release(struct disk_table *disk_table, bool undo);

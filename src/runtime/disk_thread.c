@@ -11,7 +11,7 @@
 
 /* Lives on the stack of home_start, which waits for it. */
 struct opening {
-    struct home *home;
+    struct disk_thread *disk_thread;
     struct failure *failure;
     int error;
     sem_t ended;
@@ -25,14 +25,14 @@ static uint64_t host_now_ns(struct disk_host *host)
 
 static void host_wake(struct disk_host *host)
 {
-    struct home *home = CONTAINER_OF(host, struct home, host);
-    loop_post(home->loop, &home->poll_task);
+    struct disk_thread *disk_thread = CONTAINER_OF(host, struct disk_thread, host);
+    loop_post(disk_thread->loop, &disk_thread->poll_task);
 }
 
 static void host_health_changed(struct disk_host *host, const struct store *store, int error)
 {
-    struct home *home = CONTAINER_OF(host, struct home, host);
-    herald_note(&home->herald, store, error);
+    struct disk_thread *disk_thread = CONTAINER_OF(host, struct disk_thread, host);
+    health_log_note(&disk_thread->health_log, store, error);
 }
 
 static int host_before_commit(struct disk_host *host)
@@ -40,12 +40,12 @@ static int host_before_commit(struct disk_host *host)
     /* The disk can blame only its journal, so the true cause is told as a topic of its own. */
     static const struct store_ops no_ops;
     static const struct store marking = {.ops = &no_ops, .name = "marking the stores as needing their journal"};
-    struct home *home = CONTAINER_OF(host, struct home, host);
-    if (home->marked)
+    struct disk_thread *disk_thread = CONTAINER_OF(host, struct disk_thread, host);
+    if (disk_thread->marked)
         return 0;
-    int error = journaling_mark_stores(&home->backing->journaling, &(struct failure){""});
-    herald_note(&home->herald, &marking, error);
-    home->marked = !error;
+    int error = journaling_mark_stores(&disk_thread->resources->journaling, &(struct failure){""});
+    health_log_note(&disk_thread->health_log, &marking, error);
+    disk_thread->marked = !error;
     return error ? -EIO : 0;
 }
 
@@ -55,116 +55,117 @@ static unsigned count_data_stores(const struct disk_settings *settings)
 }
 
 /* The index is that of struct home_shapes. */
-static int open_store(struct home *home, unsigned index, struct store **store, struct failure *failure)
+static int open_store(struct disk_thread *disk_thread, unsigned index, struct store **store, struct failure *failure)
 {
-    const struct backing *backing = home->backing;
-    if (index < backing->settings->store_count)
-        return backing_open_store(backing, index, home->loop, store, failure);
-    if (index < count_data_stores(backing->settings))
-        return spill_open(backing->settings, backing->spill_fd, home->loop, store, failure);
-    return source_open(&backing->journaling.source, home->loop, store, failure);
+    const struct resources *resources = disk_thread->resources;
+    if (index < resources->settings->store_count)
+        return resources_open_store(resources, index, disk_thread->loop, store, failure);
+    if (index < count_data_stores(resources->settings))
+        return spill_open(resources->settings, resources->spill_fd, disk_thread->loop, store, failure);
+    return source_open(&resources->journaling.source, disk_thread->loop, store, failure);
 }
 
-static bool try_to_open(struct home *home, unsigned index)
+static bool try_to_open(struct disk_thread *disk_thread, unsigned index)
 {
-    struct lazy_store *lazy = &home->lazy_stores[index];
+    struct lazy_store *lazy = &disk_thread->lazy_stores[index];
     if (lazy->real)
         return true;
     struct store *real = NULL;
     struct failure failure;
     lazy_store_begin_opening(lazy);
-    int error = open_store(home, index, &real, &failure);
+    int error = open_store(disk_thread, index, &real, &failure);
     return lazy_store_end_opening(lazy, real, error, &failure) == 0;
 }
 
 /* Opens and fences the lazy stores. Returns how long to wait before the next try, or 0 once the disk may use them. */
-static uint64_t prepare_stores(struct home *home)
+static uint64_t prepare_stores(struct disk_thread *disk_thread)
 {
     uint64_t pause_ns = 0;
-    for (unsigned i = 0; i < home->lazy_count; i++) {
-        struct store *store = &home->lazy_stores[i].store;
-        if (!try_to_open(home, i))
-            pause_ns = HOME_REOPEN_PERIOD_NS;
+    for (unsigned i = 0; i < disk_thread->lazy_count; i++) {
+        struct store *store = &disk_thread->lazy_stores[i].store;
+        if (!try_to_open(disk_thread, i))
+            pause_ns = DISK_THREAD_REOPEN_PERIOD_NS;
         else if (!store_fence(store))
             pause_ns = MAX(pause_ns, STORE_FENCE_PERIOD_NS);
-        herald_note(&home->herald, store, lazy_store_trouble(store).error);
+        health_log_note(&disk_thread->health_log, store, lazy_store_trouble(store).error);
     }
-    home->fenced = pause_ns == 0;
+    disk_thread->fenced = pause_ns == 0;
     return pause_ns;
 }
 
 /* A first worker has nothing in memory to serve meanwhile, so it waits. */
-static int await_fence(struct home *home, struct failure *failure)
+static int await_fence(struct disk_thread *disk_thread, struct failure *failure)
 {
-    int error = home->journal ? store_await_fence(home->journal, failure) : 0;
-    for (unsigned i = 0; i < home->store_count && !error; i++)
-        error = store_await_fence(home->stores[i], failure);
-    home->fenced = !error;
+    int error = disk_thread->journal ? store_await_fence(disk_thread->journal, failure) : 0;
+    for (unsigned i = 0; i < disk_thread->store_count && !error; i++)
+        error = store_await_fence(disk_thread->stores[i], failure);
+    disk_thread->fenced = !error;
     return error;
 }
 
 static void poll_disk(struct loop_task *task)
 {
-    struct home *home = CONTAINER_OF(task, struct home, poll_task);
-    if (home->is_retired)
+    struct disk_thread *disk_thread = CONTAINER_OF(task, struct disk_thread, poll_task);
+    if (disk_thread->is_retired)
         return;
     /* Every request that parks wakes the disk, which must not turn into a try to open a store each time. */
-    if (!home->fenced && clock_now_ns() >= home->next_try_ns)
-        home->next_try_ns = clock_now_ns() + prepare_stores(home);
-    loop_set_timer(home->loop, &home->poll_timer, home->fenced ? disk_poll(home->disk) : home->next_try_ns);
+    if (!disk_thread->fenced && clock_now_ns() >= disk_thread->next_try_ns)
+        disk_thread->next_try_ns = clock_now_ns() + prepare_stores(disk_thread);
+    loop_set_timer(disk_thread->loop, &disk_thread->poll_timer,
+                   disk_thread->fenced ? disk_poll(disk_thread->disk) : disk_thread->next_try_ns);
 }
 
 static void poll_is_due(struct loop_timer *timer)
 {
-    poll_disk(&CONTAINER_OF(timer, struct home, poll_timer)->poll_task);
+    poll_disk(&CONTAINER_OF(timer, struct disk_thread, poll_timer)->poll_task);
 }
 
-static void keep_store(struct home *home, struct store *store)
+static void keep_store(struct disk_thread *disk_thread, struct store *store)
 {
-    if (home->store_count < count_data_stores(home->backing->settings))
-        home->stores[home->store_count++] = store;
+    if (disk_thread->store_count < count_data_stores(disk_thread->resources->settings))
+        disk_thread->stores[disk_thread->store_count++] = store;
     else
-        home->journal = store;
+        disk_thread->journal = store;
 }
 
-static int open_stores_now(struct home *home, unsigned count, struct failure *failure)
+static int open_stores_now(struct disk_thread *disk_thread, unsigned count, struct failure *failure)
 {
     for (unsigned i = 0; i < count; i++) {
         struct store *store;
-        int error = open_store(home, i, &store, failure);
+        int error = open_store(disk_thread, i, &store, failure);
         if (error)
             return error;
-        keep_store(home, store);
-        if (home->shapes)
-            store_shape_record(&home->shapes->all[i], store);
+        keep_store(disk_thread, store);
+        if (disk_thread->shapes)
+            store_shape_record(&disk_thread->shapes->all[i], store);
     }
-    return await_fence(home, failure);
+    return await_fence(disk_thread, failure);
 }
 
-static int make_lazy_stores(struct home *home, unsigned count, struct failure *failure)
+static int make_lazy_stores(struct disk_thread *disk_thread, unsigned count, struct failure *failure)
 {
-    home->lazy_stores = calloc(count, sizeof *home->lazy_stores);
-    if (!home->lazy_stores)
+    disk_thread->lazy_stores = calloc(count, sizeof *disk_thread->lazy_stores);
+    if (!disk_thread->lazy_stores)
         return fail_out_of_memory(failure);
-    for (; home->lazy_count < count; home->lazy_count++) {
-        struct lazy_store *lazy = &home->lazy_stores[home->lazy_count];
-        lazy_store_init(lazy, &home->shapes->all[home->lazy_count]);
-        keep_store(home, &lazy->store);
+    for (; disk_thread->lazy_count < count; disk_thread->lazy_count++) {
+        struct lazy_store *lazy = &disk_thread->lazy_stores[disk_thread->lazy_count];
+        lazy_store_init(lazy, &disk_thread->shapes->all[disk_thread->lazy_count]);
+        keep_store(disk_thread, &lazy->store);
     }
     return 0;
 }
 
-static int open_disk(struct home *home, struct failure *failure)
+static int open_disk(struct disk_thread *disk_thread, struct failure *failure)
 {
-    const struct disk_settings *settings = home->backing->settings;
+    const struct disk_settings *settings = disk_thread->resources->settings;
     struct disk_config config = {
-        .host = &home->host,
-        .budget = home->budget,
-        .arena_fd = home->backing->arena_fd,
+        .host = &disk_thread->host,
+        .budget = disk_thread->budget,
+        .arena_fd = disk_thread->resources->arena_fd,
         .wired = settings->wired,
         .read_only = settings->read_only,
         .store_count = count_data_stores(settings),
-        .stripe_bytes = home->backing->stripe_bytes,
+        .stripe_bytes = disk_thread->resources->stripe_bytes,
         .spill = settings->spill_path != NULL,
         .pageout = settings->pageout,
         .max_rate = settings->max_rate,
@@ -172,133 +173,134 @@ static int open_disk(struct home *home, struct failure *failure)
         .delay_ns = settings->delay_ns,
         .store_timeout_ns = settings->store_timeout_ns,
     };
-    unsigned count = config.store_count + home->backing->journaling.is_held;
-    bool is_lazy = home->backing->inherited && count > 0;
-    int error = is_lazy ? make_lazy_stores(home, count, failure) : open_stores_now(home, count, failure);
+    unsigned count = config.store_count + disk_thread->resources->journaling.is_held;
+    bool is_lazy = disk_thread->resources->inherited && count > 0;
+    int error = is_lazy ? make_lazy_stores(disk_thread, count, failure) : open_stores_now(disk_thread, count, failure);
     if (error)
         return error;
-    for (unsigned i = 0; i < home->store_count; i++)
-        config.stores[i] = home->stores[i];
-    config.journal = home->journal;
+    for (unsigned i = 0; i < disk_thread->store_count; i++)
+        config.stores[i] = disk_thread->stores[i];
+    config.journal = disk_thread->journal;
     if (config.journal)
         arc4random_buf(&config.run_id, sizeof config.run_id);
 
     struct disk *disk;
     error = disk_open(&config, &disk, failure);
     if (!error)
-        home->disk = disk;
+        disk_thread->disk = disk;
     return error;
 }
 
-static void *run_home(void *argument)
+static void *run_disk_thread(void *argument)
 {
     struct opening *opening = argument;
-    struct home *home = opening->home;
+    struct disk_thread *disk_thread = opening->disk_thread;
     pthread_setname_np(pthread_self(), "weir-home");
-    opening->error = open_disk(home, opening->failure);
-    const struct disk_settings *settings = home->backing->settings;
-    if (home->disk && settings->preload)
-        preload_start(&home->preload, home->loop, home->disk, settings->share.preload_bytes);
+    opening->error = open_disk(disk_thread, opening->failure);
+    const struct disk_settings *settings = disk_thread->resources->settings;
+    if (disk_thread->disk && settings->preload)
+        preload_start(&disk_thread->preload, disk_thread->loop, disk_thread->disk, settings->share.preload_bytes);
     sem_post(&opening->ended);
 
-    if (home->disk) {
-        poll_disk(&home->poll_task);
-        sem_post(&home->stores_tried);
-        loop_run(home->loop);
+    if (disk_thread->disk) {
+        poll_disk(&disk_thread->poll_task);
+        sem_post(&disk_thread->stores_tried);
+        loop_run(disk_thread->loop);
     }
-    herald_stop(&home->herald);
-    for (unsigned i = 0; i < home->store_count; i++)
-        store_close(home->stores[i]);
-    if (home->journal)
-        store_close(home->journal);
+    health_log_stop(&disk_thread->health_log);
+    for (unsigned i = 0; i < disk_thread->store_count; i++)
+        store_close(disk_thread->stores[i]);
+    if (disk_thread->journal)
+        store_close(disk_thread->journal);
     return NULL;
 }
 
-int home_start(struct home *home, struct failure *failure)
+int disk_thread_start(struct disk_thread *disk_thread, struct failure *failure)
 {
-    home->host = (struct disk_host){
+    disk_thread->host = (struct disk_host){
         .now_ns = host_now_ns,
         .wake = host_wake,
         .health_changed = host_health_changed,
         .before_commit = host_before_commit,
     };
-    home->poll_task.run = poll_disk;
-    home->poll_timer.expired = poll_is_due;
+    disk_thread->poll_task.run = poll_disk;
+    disk_thread->poll_timer.expired = poll_is_due;
 
-    struct opening opening = {.home = home, .failure = failure};
+    struct opening opening = {.disk_thread = disk_thread, .failure = failure};
     sem_init(&opening.ended, 0, 0);
-    sem_init(&home->stores_tried, 0, 0);
-    int error = loop_create(&home->loop);
+    sem_init(&disk_thread->stores_tried, 0, 0);
+    int error = loop_create(&disk_thread->loop);
     if (!error)
-        error = herald_start(&home->herald, home->name, home->health_changed);
+        error = health_log_start(&disk_thread->health_log, disk_thread->name, disk_thread->health_changed);
     if (!error)
-        error = -pthread_create(&home->thread, NULL, run_home, &opening);
-    home->running = !error;
-    if (home->running)
+        error = -pthread_create(&disk_thread->thread, NULL, run_disk_thread, &opening);
+    disk_thread->running = !error;
+    if (disk_thread->running)
         (void)TEMP_FAILURE_RETRY(sem_wait(&opening.ended));
     sem_destroy(&opening.ended);
     if (error)
-        return fail(failure, -error, "cannot start a thread for the disk \"%s\": %s", home->name, strerror(-error));
+        return fail(failure, -error, "cannot start a thread for the disk \"%s\": %s", disk_thread->name,
+                    strerror(-error));
     return opening.error;
 }
 
-void home_await_stores(struct home *home, const struct timespec *deadline)
+void disk_thread_await_stores(struct disk_thread *disk_thread, const struct timespec *deadline)
 {
-    if (home->disk)
-        (void)TEMP_FAILURE_RETRY(sem_timedwait(&home->stores_tried, deadline));
+    if (disk_thread->disk)
+        (void)TEMP_FAILURE_RETRY(sem_timedwait(&disk_thread->stores_tried, deadline));
 }
 
-struct store_trouble home_trouble(const struct home *home)
+struct store_trouble disk_thread_trouble(const struct disk_thread *disk_thread)
 {
     struct store_trouble oldest = {0};
-    for (unsigned i = 0; i < home->lazy_count; i++) {
-        struct store_trouble trouble = lazy_store_trouble(&home->lazy_stores[i].store);
+    for (unsigned i = 0; i < disk_thread->lazy_count; i++) {
+        struct store_trouble trouble = lazy_store_trouble(&disk_thread->lazy_stores[i].store);
         if (trouble.error && (!oldest.error || trouble.since_ns < oldest.since_ns))
             oldest = trouble;
     }
     return oldest;
 }
 
-bool home_is_failing(const struct home *home)
+bool disk_thread_is_failing(const struct disk_thread *disk_thread)
 {
     struct disk_stats stats;
-    disk_get_stats(home->disk, &stats);
-    bool is_failing = stats.journal.error || home_trouble(home).error;
+    disk_get_stats(disk_thread->disk, &stats);
+    bool is_failing = stats.journal.error || disk_thread_trouble(disk_thread).error;
     for (unsigned i = 0; i < stats.device_count; i++)
-        is_failing |= stats.devices[i].error || store_ruin(home->stores[i]);
+        is_failing |= stats.devices[i].error || store_permanent_error(disk_thread->stores[i]);
     return is_failing;
 }
 
 static void retire_disk(struct loop_task *task)
 {
-    struct home *home = CONTAINER_OF(task, struct home, retire_task);
-    home->is_retired = true;
-    disk_retire(home->disk);
-    loop_stop(home->loop);
+    struct disk_thread *disk_thread = CONTAINER_OF(task, struct disk_thread, retire_task);
+    disk_thread->is_retired = true;
+    disk_retire(disk_thread->disk);
+    loop_stop(disk_thread->loop);
 }
 
-void home_retire(struct home *home)
+void disk_thread_retire(struct disk_thread *disk_thread)
 {
-    home->is_retiring = true;
-    home->retire_task.run = retire_disk;
-    loop_post(home->loop, &home->retire_task);
+    disk_thread->is_retiring = true;
+    disk_thread->retire_task.run = retire_disk;
+    loop_post(disk_thread->loop, &disk_thread->retire_task);
 }
 
-bool home_halt(struct home *home, const struct timespec *deadline)
+bool disk_thread_halt(struct disk_thread *disk_thread, const struct timespec *deadline)
 {
-    if (home->running) {
-        if (!home->is_retiring)
-            loop_stop(home->loop);
-        home->running = pthread_timedjoin_np(home->thread, NULL, deadline) != 0;
+    if (disk_thread->running) {
+        if (!disk_thread->is_retiring)
+            loop_stop(disk_thread->loop);
+        disk_thread->running = pthread_timedjoin_np(disk_thread->thread, NULL, deadline) != 0;
     }
-    return !home->running;
+    return !disk_thread->running;
 }
 
-void home_close(struct home *home)
+void disk_thread_close(struct disk_thread *disk_thread)
 {
-    herald_stop(&home->herald);
-    if (home->disk)
-        disk_close(home->disk);
-    loop_destroy(home->loop);
-    free(home->lazy_stores);
+    health_log_stop(&disk_thread->health_log);
+    if (disk_thread->disk)
+        disk_close(disk_thread->disk);
+    loop_destroy(disk_thread->loop);
+    free(disk_thread->lazy_stores);
 }

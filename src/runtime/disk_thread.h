@@ -6,30 +6,30 @@
  */
 #pragma once
 
-#include "runtime/resources.h"
 #include "runtime/health_log.h"
-#include "store/lazy/lazy.h"
 #include "runtime/preload.h"
+#include "runtime/resources.h"
+#include "store/lazy/lazy.h"
 
 #include <pthread.h>
 #include <semaphore.h>
 #include <time.h>
 
 /* Between two tries to open a store. */
-#define HOME_REOPEN_PERIOD_NS (100 * MILLISECOND_NS)
+#define DISK_THREAD_REOPEN_PERIOD_NS (100 * MILLISECOND_NS)
 
 /* A disk's stores, or its file of --spill, and then its journal. */
-struct home_shapes {
+struct disk_thread_shapes {
     struct store_shape all[LAYOUT_MAX_MEMBERS + 1];
 };
 
-struct home {
+struct disk_thread {
     /* The caller sets these and zeroes the rest. */
     const char *name;
-    const struct backing *backing;
+    const struct resources *resources;
     struct budget *budget;
-    health_callback *health_changed; /* optional; see herald.h */
-    struct home_shapes *shapes;      /* a first worker fills them in for its successors; NULL if there will be none */
+    health_callback *health_changed;   /* optional; see herald.h */
+    struct disk_thread_shapes *shapes; /* a first worker fills them in for its successors; NULL if there will be none */
 
     /* Once it has started, any thread may use the disk and read the stores' descriptions. */
     struct disk *disk;
@@ -46,7 +46,7 @@ struct home {
     sem_t stores_tried;
 
     struct disk_host host;
-    struct herald herald;
+    struct health_log health_log;
     struct loop *loop;
     struct loop_task poll_task, retire_task;
     struct loop_timer poll_timer;
@@ -56,21 +56,21 @@ struct home {
 };
 
 /* Whatever it returns, end with home_halt and home_close. */
-int home_start(struct home *home, struct failure *failure);
+int disk_thread_start(struct disk_thread *disk_thread, struct failure *failure);
 
 /* Waits until the thread has tried once to open the stores, at most until the deadline, on CLOCK_REALTIME. */
-void home_await_stores(struct home *home, const struct timespec *deadline);
+void disk_thread_await_stores(struct disk_thread *disk_thread, const struct timespec *deadline);
 
 /* From any thread: the oldest trouble of a store or journal that cannot be opened or fenced. */
-struct store_trouble home_trouble(const struct home *home);
+struct store_trouble disk_thread_trouble(const struct disk_thread *disk_thread);
 
 /* From any thread: whether a store or the journal is failing now. */
-bool home_is_failing(const struct home *home);
+bool disk_thread_is_failing(const struct disk_thread *disk_thread);
 
 /* Asks the thread to retire the disk (disk_retire) and end. home_halt then only waits for that. */
-void home_retire(struct home *home);
+void disk_thread_retire(struct disk_thread *disk_thread);
 
 /* Returns false if a store has not closed by the deadline, on CLOCK_REALTIME; the home must then stay allocated. */
-bool home_halt(struct home *home, const struct timespec *deadline);
+bool disk_thread_halt(struct disk_thread *disk_thread, const struct timespec *deadline);
 
-void home_close(struct home *home);
+void disk_thread_close(struct disk_thread *disk_thread);

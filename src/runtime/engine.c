@@ -19,9 +19,9 @@ int engine_create(struct engine *engine, unsigned disk_count, unsigned loop_coun
 {
     *engine = (struct engine){
         .pools = calloc(disk_count, sizeof(struct budget *)),
-        .homes = calloc(disk_count, sizeof *engine->homes),
+        .disk_threads = calloc(disk_count, sizeof *engine->disk_threads),
     };
-    if (!engine->pools || !engine->homes)
+    if (!engine->pools || !engine->disk_threads)
         return fail_out_of_memory(failure);
     engine->pool_room = disk_count;
     for (; engine->loop_count < loop_count; engine->loop_count++) {
@@ -41,39 +41,39 @@ static struct budget *find_pool(struct engine *engine, const struct memory_share
     return *pool;
 }
 
-static int add_home(struct engine *engine, const struct home *settings, struct failure *failure)
+static int add_disk_thread(struct engine *engine, const struct disk_thread *settings, struct failure *failure)
 {
-    struct budget *pool = find_pool(engine, &settings->backing->settings->share);
+    struct budget *pool = find_pool(engine, &settings->resources->settings->share);
     if (!pool)
         return fail_out_of_memory(failure);
-    struct home *home = &engine->homes[engine->home_count++];
-    *home = *settings;
-    home->budget = pool;
-    return home_start(home, failure);
+    struct disk_thread *disk_thread = &engine->disk_threads[engine->disk_thread_count++];
+    *disk_thread = *settings;
+    disk_thread->budget = pool;
+    return disk_thread_start(disk_thread, failure);
 }
 
-int engine_add_disk(struct engine *engine, const char *name, const struct backing *backing,
+int engine_add_disk(struct engine *engine, const char *name, const struct resources *resources,
                     health_callback *health_changed, struct failure *failure)
 {
-    return add_home(engine, &(struct home){.name = name, .backing = backing, .health_changed = health_changed},
-                    failure);
+    return add_disk_thread(
+        engine, &(struct disk_thread){.name = name, .resources = resources, .health_changed = health_changed}, failure);
 }
 
-int engine_add_held_disk(struct engine *engine, const struct disk_holdings *held, health_callback *health_changed,
+int engine_add_held_disk(struct engine *engine, const struct disk_entry *held, health_callback *health_changed,
                          struct failure *failure)
 {
-    const struct home settings = {.name = held->claim.name.text,
-                                  .backing = &held->backing,
-                                  .health_changed = health_changed,
-                                  .shapes = held->shapes};
-    return add_home(engine, &settings, failure);
+    const struct disk_thread settings = {.name = held->claim.name.text,
+                                         .resources = &held->resources,
+                                         .health_changed = health_changed,
+                                         .shapes = held->shapes};
+    return add_disk_thread(engine, &settings, failure);
 }
 
-void engine_await_stores(struct engine *engine, uint64_t patience_ns)
+void engine_await_stores(struct engine *engine, uint64_t timeout_ns)
 {
-    const struct timespec deadline = clock_join_deadline(patience_ns);
-    for (unsigned i = 0; i < engine->home_count; i++)
-        home_await_stores(&engine->homes[i], &deadline);
+    const struct timespec deadline = clock_join_deadline(timeout_ns);
+    for (unsigned i = 0; i < engine->disk_thread_count; i++)
+        disk_thread_await_stores(&engine->disk_threads[i], &deadline);
 }
 
 int engine_skip_disk(struct engine *engine, const char *name, const struct memory_share *share, struct failure *failure)
@@ -82,7 +82,7 @@ int engine_skip_disk(struct engine *engine, const char *name, const struct memor
     if (!pool)
         return fail_out_of_memory(failure);
     budget_forget_disk(pool);
-    engine->homes[engine->home_count++] = (struct home){.name = name};
+    engine->disk_threads[engine->disk_thread_count++] = (struct disk_thread){.name = name};
     return 0;
 }
 
@@ -104,28 +104,28 @@ int engine_run(struct engine *engine, struct failure *failure)
     return 0;
 }
 
-bool engine_halt(struct engine *engine, unsigned patience_seconds)
+bool engine_halt(struct engine *engine, unsigned timeout_seconds)
 {
     for (unsigned i = 0; i < engine->thread_count; i++)
         loop_stop(engine->loops[i]);
     while (engine->thread_count > 0)
         pthread_join(engine->threads[--engine->thread_count], NULL);
 
-    const struct timespec deadline = clock_join_deadline(patience_seconds * SECOND_NS);
+    const struct timespec deadline = clock_join_deadline(timeout_seconds * SECOND_NS);
     bool halted = true;
-    for (unsigned i = 0; i < engine->home_count; i++)
-        halted &= home_halt(&engine->homes[i], &deadline);
+    for (unsigned i = 0; i < engine->disk_thread_count; i++)
+        halted &= disk_thread_halt(&engine->disk_threads[i], &deadline);
     return halted;
 }
 
 void engine_destroy(struct engine *engine)
 {
-    for (unsigned i = 0; i < engine->home_count; i++)
-        home_close(&engine->homes[i]);
+    for (unsigned i = 0; i < engine->disk_thread_count; i++)
+        disk_thread_close(&engine->disk_threads[i]);
     for (unsigned i = 0; i < engine->loop_count; i++)
         loop_destroy(engine->loops[i]);
     for (unsigned i = 0; i < engine->pool_room; i++)
         budget_destroy(engine->pools[i]);
     free(engine->pools);
-    free(engine->homes);
+    free(engine->disk_threads);
 }

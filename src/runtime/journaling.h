@@ -1,9 +1,9 @@
 /* Finding, replaying, holding and clearing away a disk's journal. */
 #pragma once
 
-#include "runtime/journal_mark.h"
 #include "config/config.h"
 #include "core/journal/journal.h"
+#include "runtime/journal_mark.h"
 
 struct journaling {
     const struct disk_settings *settings;

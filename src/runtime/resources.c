@@ -1,9 +1,9 @@
 #include "runtime/resources.h"
 
 #include "base/base.h"
+#include "core/journal/journal.h"
 #include "runtime/spill.h"
 #include "store/stripe/stripe.h"
-#include "core/journal/journal.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -11,30 +11,31 @@
 #include <unistd.h>
 
 /* At start, a disk may have to spin up. */
-#define LEAST_PATIENCE_NS (10 * SECOND_NS)
+#define LEAST_TIMEOUT_NS (10 * SECOND_NS)
 
-static int claim_stores(struct backing *backing, struct failure *failure)
+static int claim_stores(struct resources *resources, struct failure *failure)
 {
-    const struct disk_settings *settings = backing->settings;
-    for (; backing->claim_count < settings->store_count; backing->claim_count++) {
+    const struct disk_settings *settings = resources->settings;
+    for (; resources->claim_count < settings->store_count; resources->claim_count++) {
         struct source_options options = {
-            .text = settings->stores[backing->claim_count],
+            .text = settings->stores[resources->claim_count],
             .disk_name = settings->name,
             .read_only = settings->read_only,
             .discard = settings->discard,
             .create_bytes = settings->read_only ? 0 : settings->size_bytes,
         };
-        int error = source_claim(&backing->sources[backing->claim_count], &options, failure);
+        int error = source_claim(&resources->sources[resources->claim_count], &options, failure);
         if (error)
             return error;
     }
     return 0;
 }
 
-static int check_sizes(const struct backing *backing, struct failure *failure)
+static int check_sizes(const struct resources *resources, struct failure *failure)
 {
-    uint64_t wanted_bytes = backing->settings->size_bytes;
-    for (const struct source *source = backing->sources; source < backing->sources + backing->claim_count; source++)
+    uint64_t wanted_bytes = resources->settings->size_bytes;
+    for (const struct source *source = resources->sources; source < resources->sources + resources->claim_count;
+         source++)
         if (wanted_bytes && wanted_bytes != source->size_bytes)
             return fail(failure, EINVAL,
                         "%s already has %" PRIu64 " bytes, not the %" PRIu64 " of --size; leave --size out to serve it",
@@ -48,30 +49,31 @@ static bool is_journal(const void *first_block)
     return journal_decode_header(first_block, &header) != HEADER_FOREIGN;
 }
 
-static uint64_t patience_ns_of(const struct backing *backing)
+static uint64_t timeout_ns_of(const struct resources *resources)
 {
-    return MAX(backing->settings->store_timeout_ns, LEAST_PATIENCE_NS);
+    return MAX(resources->settings->store_timeout_ns, LEAST_TIMEOUT_NS);
 }
 
-static struct stripe_request stripe_request_of(struct backing *backing)
+static struct stripe_request stripe_request_of(struct resources *resources)
 {
     return (struct stripe_request){
-        .sources = backing->sources,
-        .count = backing->claim_count,
-        .stripe_bytes = backing->settings->stripe_bytes,
-        .force = backing->settings->force,
-        .must_exist = backing->settings->must_exist,
-        .patience_ns = patience_ns_of(backing),
+        .sources = resources->sources,
+        .count = resources->claim_count,
+        .stripe_bytes = resources->settings->stripe_bytes,
+        .force = resources->settings->force,
+        .must_exist = resources->settings->must_exist,
+        .timeout_ns = timeout_ns_of(resources),
         .is_journal = is_journal,
     };
 }
 
-static int assemble_stores(struct backing *backing, struct layout *layout, struct failure *failure)
+static int assemble_stores(struct resources *resources, struct layout *layout, struct failure *failure)
 {
-    struct stripe_request request = stripe_request_of(backing);
-    const struct source *marked = journal_mark_find(backing->sources, backing->claim_count, &(struct journal_name){""});
+    struct stripe_request request = stripe_request_of(resources);
+    const struct source *marked =
+        journal_mark_find(resources->sources, resources->claim_count, &(struct journal_name){""});
     request.must_exist |= marked != NULL;
-    int error = check_sizes(backing, failure);
+    int error = check_sizes(resources, failure);
     if (!error)
         error = stripe_assemble(&request, layout, failure);
     if (error == -ENOMEDIUM && marked)
@@ -80,25 +82,26 @@ static int assemble_stores(struct backing *backing, struct layout *layout, struc
                     marked->options.text);
     if (error)
         return error;
-    backing->stripe_bytes = layout->member_count > 1 ? layout->stripe_bytes : 0;
+    resources->stripe_bytes = layout->member_count > 1 ? layout->stripe_bytes : 0;
     return 0;
 }
 
-int backing_open_store(const struct backing *backing, unsigned index, struct loop *loop, struct store **store,
-                       struct failure *failure)
+int resources_open_store(const struct resources *resources, unsigned index, struct loop *loop, struct store **store,
+                         struct failure *failure)
 {
-    int error = source_open(&backing->sources[index], loop, store, failure);
-    if (!error && backing->stripe_bytes)
-        (*store)->size_bytes = label_offset(backing->sources[index].size_bytes);
+    int error = source_open(&resources->sources[index], loop, store, failure);
+    if (!error && resources->stripe_bytes)
+        (*store)->size_bytes = label_offset(resources->sources[index].size_bytes);
     return error;
 }
 
-static int open_and_recover(struct backing *backing, struct loop *loop, struct store **stores, struct failure *failure)
+static int open_and_recover(struct resources *resources, struct loop *loop, struct store **stores,
+                            struct failure *failure)
 {
-    unsigned count = backing->claim_count;
-    int error = source_open(&backing->journaling.source, loop, &stores[count], failure);
+    unsigned count = resources->claim_count;
+    int error = source_open(&resources->journaling.source, loop, &stores[count], failure);
     for (unsigned member = 0; member < count && !error; member++)
-        error = backing_open_store(backing, member, loop, &stores[member], failure);
+        error = resources_open_store(resources, member, loop, &stores[member], failure);
     for (unsigned at = 0; at <= count && !error; at++)
         error = store_await_fence(stores[at], failure);
     if (error)
@@ -110,22 +113,22 @@ static int open_and_recover(struct backing *backing, struct loop *loop, struct s
         .journal = stores[count],
         .stores = stores,
         .store_count = count,
-        .stripe_bytes = backing->stripe_bytes,
+        .stripe_bytes = resources->stripe_bytes,
     };
-    return journaling_recover(&backing->journaling, &config, failure);
+    return journaling_recover(&resources->journaling, &config, failure);
 }
 
 /* Finds the journal and replays it, before any worker opens the stores. It leaves no thread, so a fork may follow. */
-static int recover(struct backing *backing, uint64_t memory_bytes, struct failure *failure)
+static int recover(struct resources *resources, uint64_t memory_bytes, struct failure *failure)
 {
-    struct journaling *journaling = &backing->journaling;
-    int error = journaling_claim(journaling, backing->settings, backing->sources, memory_bytes, failure);
+    struct journaling *journaling = &resources->journaling;
+    int error = journaling_claim(journaling, resources->settings, resources->sources, memory_bytes, failure);
     if (error || !journaling->is_held)
         return error;
 
     /* A stripe's member may well start with zeroes, and only its label shows that it is no blank journal. */
     const struct stripe_request alone = {
-        .sources = &journaling->source, .count = 1, .patience_ns = patience_ns_of(backing)};
+        .sources = &journaling->source, .count = 1, .timeout_ns = timeout_ns_of(resources)};
     error = stripe_assemble(&alone, &(struct layout){0}, failure);
     if (error)
         return error;
@@ -135,37 +138,37 @@ static int recover(struct backing *backing, uint64_t memory_bytes, struct failur
     if (error)
         return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));
     struct store *stores[LAYOUT_MAX_MEMBERS + 1] = {0};
-    error = open_and_recover(backing, loop, stores, failure);
+    error = open_and_recover(resources, loop, stores, failure);
     for (size_t at = 0; at < COUNT_OF(stores); at++)
         if (stores[at])
             store_close(stores[at]);
     loop_destroy(loop);
 
-    if (!error && !journaling_is_wanted(backing->settings))
+    if (!error && !journaling_is_wanted(resources->settings))
         journaling_release(journaling, false);
     /* To callers, -EINVAL means wrong usage. */
     return error == -EINVAL ? -EIO : error;
 }
 
-static int examine_contents(struct backing *backing, const struct layout *layout, struct failure *failure)
+static int examine_contents(struct resources *resources, const struct layout *layout, struct failure *failure)
 {
     struct visit visits[LAYOUT_MAX_MEMBERS];
     unsigned count = 0;
     int error = 0;
-    for (; count < backing->claim_count && !error; count++)
-        error = visit_begin(&visits[count], &backing->sources[count], patience_ns_of(backing), failure);
+    for (; count < resources->claim_count && !error; count++)
+        error = visit_begin(&visits[count], &resources->sources[count], timeout_ns_of(resources), failure);
     if (!error)
-        error = signature_of_disk(visits, layout, is_journal, &backing->contents, failure);
+        error = signature_of_disk(visits, layout, is_journal, &resources->contents, failure);
     for (unsigned i = 0; i < count; i++)
         visit_end(&visits[i]);
     return error;
 }
 
 /* A stripe is never used without Weir, so its members' sectors do not matter. */
-static uint32_t sector_of_store(const struct backing *backing)
+static uint32_t sector_of_store(const struct resources *resources)
 {
-    const struct source *source = &backing->sources[0];
-    bool is_usable = backing->claim_count == 1 && source->sector_bytes > SETTINGS_LEAST_SECTOR_BYTES &&
+    const struct source *source = &resources->sources[0];
+    bool is_usable = resources->claim_count == 1 && source->sector_bytes > SETTINGS_LEAST_SECTOR_BYTES &&
                      source->sector_bytes <= SETTINGS_MOST_SECTOR_BYTES &&
                      source->size_bytes % source->sector_bytes == 0;
     return is_usable ? source->sector_bytes : SETTINGS_LEAST_SECTOR_BYTES;
@@ -176,45 +179,46 @@ static uint32_t sector_of_store(const struct backing *backing)
  * something that was made for 512-byte sectors, as Weir once showed for every store. So the larger sector is shown only
  * to contents that are known to work with it. The smaller one is the safe guess, as it allows every request.
  */
-static uint32_t choose_sector(const struct backing *backing)
+static uint32_t choose_sector(const struct resources *resources)
 {
-    const struct disk_settings *settings = backing->settings;
+    const struct disk_settings *settings = resources->settings;
     if (settings->sector_bytes)
         return settings->sector_bytes;
-    uint32_t own_bytes = sector_of_store(backing);
-    return settings->is_erased || backing->contents.sector_bytes >= own_bytes ? own_bytes : SETTINGS_LEAST_SECTOR_BYTES;
+    uint32_t own_bytes = sector_of_store(resources);
+    return settings->is_erased || resources->contents.sector_bytes >= own_bytes ? own_bytes
+                                                                                : SETTINGS_LEAST_SECTOR_BYTES;
 }
 
 /* This follows the journal's replay, which may change the contents. */
-static int find_contents_and_sector(struct backing *backing, const struct layout *layout, struct failure *failure)
+static int find_contents_and_sector(struct resources *resources, const struct layout *layout, struct failure *failure)
 {
-    const struct disk_settings *settings = backing->settings;
+    const struct disk_settings *settings = resources->settings;
     if (settings->sector_bytes && layout->size_bytes % settings->sector_bytes != 0)
         return fail(failure, EINVAL,
                     "--sector-size: the disk's %" PRIu64 " bytes are no whole number of %" PRIu32
                     "-byte sectors; change its size, or leave the option out",
                     layout->size_bytes, settings->sector_bytes);
-    bool has_choice = !settings->sector_bytes && sector_of_store(backing) > SETTINGS_LEAST_SECTOR_BYTES;
+    bool has_choice = !settings->sector_bytes && sector_of_store(resources) > SETTINGS_LEAST_SECTOR_BYTES;
     bool contents_matter = settings->is_mounted || has_choice;
-    int error = settings->store_count > 0 && contents_matter ? examine_contents(backing, layout, failure) : 0;
-    backing->sector_bytes = choose_sector(backing);
+    int error = settings->store_count > 0 && contents_matter ? examine_contents(resources, layout, failure) : 0;
+    resources->sector_bytes = choose_sector(resources);
     return error;
 }
 
-int backing_take(struct backing *backing, const struct disk_settings *settings, uint64_t budget_bytes,
-                 struct failure *failure)
+int resources_take(struct resources *resources, const struct disk_settings *settings, uint64_t budget_bytes,
+                   struct failure *failure)
 {
-    *backing = (struct backing){.settings = settings, .arena_fd = -1};
+    *resources = (struct resources){.settings = settings, .arena_fd = -1};
     struct layout layout = {.size_bytes = settings->size_bytes};
-    int error = claim_stores(backing, failure);
+    int error = claim_stores(resources, failure);
     if (!error && settings->store_count > 0)
-        error = assemble_stores(backing, &layout, failure);
+        error = assemble_stores(resources, &layout, failure);
     uint64_t size_bytes = layout.size_bytes;
     /* An epoch is a quarter of the memory at most, and holds each page once. */
     if (!error && settings->store_count > 0)
-        error = recover(backing, MIN(budget_bytes, 4 * size_bytes), failure);
+        error = recover(resources, MIN(budget_bytes, 4 * size_bytes), failure);
     if (!error)
-        error = find_contents_and_sector(backing, &layout, failure);
+        error = find_contents_and_sector(resources, &layout, failure);
     if (error)
         return error;
 
@@ -224,32 +228,33 @@ int backing_take(struct backing *backing, const struct disk_settings *settings, 
     int fd = disk_create_arena(settings->name ? settings->name : "weir", size_bytes, budget_bytes, failure);
     if (fd < 0)
         return fd;
-    backing->arena_fd = fd;
-    backing->spill_fd = settings->spill_path ? spill_create(settings, failure) : -1;
-    return settings->spill_path ? MIN(backing->spill_fd, 0) : 0;
+    resources->arena_fd = fd;
+    resources->spill_fd = settings->spill_path ? spill_create(settings, failure) : -1;
+    return settings->spill_path ? MIN(resources->spill_fd, 0) : 0;
 }
 
 /* A stripe with a file that was created is new, and its other members would be left waiting for that file. */
-static void undo_labels(struct backing *backing)
+static void undo_labels(struct resources *resources)
 {
     bool created = false;
-    for (unsigned i = 0; i < backing->claim_count; i++)
-        created |= backing->sources[i].created;
-    struct stripe_request request = stripe_request_of(backing);
+    for (unsigned i = 0; i < resources->claim_count; i++)
+        created |= resources->sources[i].created;
+    struct stripe_request request = stripe_request_of(resources);
     if (created)
         stripe_dissolve(&request);
 }
 
-void backing_release(struct backing *backing, bool undo)
+void resources_release(struct resources *resources, bool undo)
 {
-    journaling_release(&backing->journaling, backing->arena_fd >= 0 && disk_arena_needs_journal(backing->arena_fd));
-    if (undo && backing->stripe_bytes)
-        undo_labels(backing);
-    if (backing->arena_fd >= 0 && backing->spill_fd >= 0)
-        close(backing->spill_fd);
-    if (backing->arena_fd >= 0)
-        close(backing->arena_fd);
-    for (unsigned i = 0; i < backing->claim_count; i++)
-        source_release(&backing->sources[i], undo);
-    *backing = (struct backing){.arena_fd = -1};
+    journaling_release(&resources->journaling,
+                       resources->arena_fd >= 0 && disk_arena_needs_journal(resources->arena_fd));
+    if (undo && resources->stripe_bytes)
+        undo_labels(resources);
+    if (resources->arena_fd >= 0 && resources->spill_fd >= 0)
+        close(resources->spill_fd);
+    if (resources->arena_fd >= 0)
+        close(resources->arena_fd);
+    for (unsigned i = 0; i < resources->claim_count; i++)
+        source_release(&resources->sources[i], undo);
+    *resources = (struct resources){.arena_fd = -1};
 }

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "base/base.h"
-#include "runtime/journaling.h"
 #include "config/config.h"
+#include "runtime/journaling.h"
 #include "store/contents/contents.h"
 
-struct backing {
+struct resources {
     const struct disk_settings *settings;
     bool inherited; /* an earlier worker has served from it */
     int arena_fd;
@@ -23,11 +23,11 @@ struct backing {
  * Returns -EBUSY if somebody else has a store, and -EINVAL if a store contradicts the settings. Whatever it returns,
  * call backing_release.
  */
-int backing_take(struct backing *backing, const struct disk_settings *settings, uint64_t budget_bytes,
-                 struct failure *failure);
+int resources_take(struct resources *resources, const struct disk_settings *settings, uint64_t budget_bytes,
+                   struct failure *failure);
 
-int backing_open_store(const struct backing *backing, unsigned index, struct loop *loop, struct store **store,
-                       struct failure *failure);
+int resources_open_store(const struct resources *resources, unsigned index, struct loop *loop, struct store **store,
+                         struct failure *failure);
 
 /* `undo` also removes the files that backing_take created, for a start that failed. */
-void backing_release(struct backing *backing, bool undo);
+void resources_release(struct resources *resources, bool undo);

@@ -47,24 +47,24 @@ static void raise_descriptor_limit(void)
     }
 }
 
-static void report_on_backings(const struct holdings *holdings)
+static void report_on_resources(const struct disk_table *disk_table)
 {
-    for (unsigned i = 0; i < holdings->disk_count; i++) {
-        const struct backing *backing = &holdings->disks[i].backing;
+    for (unsigned i = 0; i < disk_table->disk_count; i++) {
+        const struct resources *resources = &disk_table->disks[i].resources;
         struct failure warning;
-        if (backing->spill_fd >= 0 && spill_is_doubtful(backing->settings, backing->spill_fd, &warning))
+        if (resources->spill_fd >= 0 && spill_is_doubtful(resources->settings, resources->spill_fd, &warning))
             log_line("%s", warning.text);
-        if (backing->journaling.report.replayed)
-            log_line("%s was not stopped cleanly; replayed %s from its journal", backing->settings->stores[0],
-                     units_format_size(backing->journaling.report.data_bytes).text);
+        if (resources->journaling.report.replayed)
+            log_line("%s was not stopped cleanly; replayed %s from its journal", resources->settings->stores[0],
+                     units_format_size(resources->journaling.report.data_bytes).text);
     }
 }
 
-static int serve_holdings(struct keeper_config *config, struct failure *failure)
+static int serve_disk_table(struct keeper_config *config, struct failure *failure)
 {
     int error = deposits_open(config->deposits, failure);
     if (!error)
-        error = ways_take(config->ways, config->holdings, failure);
+        error = ways_take(config->ways, config->disk_table, failure);
     if (!error)
         error = keeper_run(config, failure);
     ways_release(config->ways);
@@ -81,25 +81,25 @@ static int serve(const struct settings *settings, int *report_fd, struct failure
     if (signal_fd < 0)
         return fail(failure, errno, "cannot watch for signals: %s", strerror(errno));
 
-    struct holdings holdings;
-    int error = holdings_take(&holdings, settings, failure);
+    struct disk_table disk_table;
+    int error = disk_table_take(&disk_table, settings, failure);
     /* Only now: a store may hold a recovery up for ever, and until here a death loses nothing. */
     pthread_sigmask(SIG_BLOCK, &watched, NULL);
     if (!error) {
         struct ways ways = {0};
         struct deposits deposits;
-        struct keeper_config config = {&holdings, &ways, &deposits, signal_fd, *report_fd};
-        report_on_backings(&holdings);
-        scopes_enter(&holdings, *report_fd >= 0);
+        struct keeper_config config = {&disk_table, &ways, &deposits, signal_fd, *report_fd};
+        report_on_resources(&disk_table);
+        scopes_enter(&disk_table, *report_fd >= 0);
         struct run_path log = {""};
         if (*report_fd >= 0) {
-            log = background_open_log(&holdings);
-            report_on_backings(&holdings); /* the first went to whoever ran the command */
+            log = background_open_log(&disk_table);
+            report_on_resources(&disk_table); /* the first went to whoever ran the command */
         }
-        error = serve_holdings(&config, failure);
+        error = serve_disk_table(&config, failure);
         *report_fd = config.report_fd;
         background_close_log(&log);
-        holdings_release(&holdings, error != 0);
+        disk_table_release(&disk_table, error != 0);
     }
     close(signal_fd);
     return error;

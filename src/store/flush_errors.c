@@ -1,40 +1,40 @@
 #include "store/flush_errors.h"
 
-static void note(struct setbacks *setbacks, int error, bool owed)
+static void note(struct flush_errors *flush_errors, int error, bool owed)
 {
-    setbacks->count++;
-    setbacks->last_error = error;
+    flush_errors->count++;
+    flush_errors->last_error = error;
     if (owed)
-        setbacks->owed_error = error;
+        flush_errors->owed_error = error;
 }
 
-void setbacks_note_disconnection(struct setbacks *setbacks, int error)
+void flush_errors_note_disconnection(struct flush_errors *flush_errors, int error)
 {
-    note(setbacks, error, true);
+    note(flush_errors, error, true);
 }
 
-void setbacks_stamp(struct setbacks *setbacks, struct store_io *io)
+void flush_errors_stamp(struct flush_errors *flush_errors, struct store_io *io)
 {
-    io->setback_count = setbacks->count;
+    io->flush_error_count = flush_errors->count;
     io->owed_error = 0;
     if (io->op != STORE_FLUSH)
         return;
-    io->owed_error = setbacks->owed_error;
-    setbacks->owed_error = 0;
-    setbacks->changed = false;
+    io->owed_error = flush_errors->owed_error;
+    flush_errors->owed_error = 0;
+    flush_errors->changed = false;
 }
 
-void setbacks_complete(struct setbacks *setbacks, struct store_io *io, int error)
+void flush_errors_complete(struct flush_errors *flush_errors, struct store_io *io, int error)
 {
-    bool touched = io->setback_count != setbacks->count;
+    bool touched = io->flush_error_count != flush_errors->count;
     if (io->op == STORE_FLUSH && error) {
-        note(setbacks, error, setbacks->changed);
+        note(flush_errors, error, flush_errors->changed);
     } else if (io->op == STORE_FLUSH) {
-        error = touched ? setbacks->last_error : io->owed_error;
+        error = touched ? flush_errors->last_error : io->owed_error;
     } else if (store_op_changes(io->op) && !error) {
-        setbacks->changed = true;
+        flush_errors->changed = true;
         if (touched)
-            setbacks->owed_error = setbacks->last_error;
+            flush_errors->owed_error = flush_errors->last_error;
     }
     io->error = error;
     io->done(io);

@@ -9,7 +9,7 @@
 #include "store/store_inner.h"
 
 /* Zeroed at first. */
-struct setbacks {
+struct flush_errors {
     uint64_t count;
     int last_error;
     int owed_error; /* for the next flush that is submitted */
@@ -17,9 +17,9 @@ struct setbacks {
 };
 
 /* For each operation as it is submitted. A flush that is then owed an error will fail, and need not be sent. */
-void setbacks_stamp(struct setbacks *setbacks, struct store_io *io);
+void flush_errors_stamp(struct flush_errors *flush_errors, struct store_io *io);
 
 /* Ends a stamped operation with the answer that it got, or with the error that it is owed. */
-void setbacks_complete(struct setbacks *setbacks, struct store_io *io, int error);
+void flush_errors_complete(struct flush_errors *flush_errors, struct store_io *io, int error);
 
-void setbacks_note_disconnection(struct setbacks *setbacks, int error);
+void flush_errors_note_disconnection(struct flush_errors *flush_errors, int error);

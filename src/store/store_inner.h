@@ -73,7 +73,7 @@ struct store_io {
 
     /* The store's own, from submit until done. */
     TAILQ_ENTRY(store_io) link;
-    uint64_t setback_count;
+    uint64_t flush_error_count;
     int owed_error;
 };
 
@@ -95,7 +95,7 @@ struct store_ops {
      * Optional, for any thread, and never blocks: 0, or the error that every flush gets from now on. Other operations
      * get it too, unless it is STORE_DELETED.
      */
-    int (*ruin)(const struct store *store);
+    int (*permanent_error)(const struct store *store);
 };
 
 struct store {
@@ -118,15 +118,15 @@ static inline bool store_fence(struct store *store)
     return !store->ops->fence || store->ops->fence(store) == 0;
 }
 
-static inline int store_ruin(const struct store *store)
+static inline int store_permanent_error(const struct store *store)
 {
-    return store->ops->ruin ? store->ops->ruin(store) : 0;
+    return store->ops->permanent_error ? store->ops->permanent_error(store) : 0;
 }
 
 /* Whether even the data that was flushed to this store will be lost when the disk stops. For any thread. */
 static inline bool store_is_deleted(const struct store *store)
 {
-    return store_ruin(store) == STORE_DELETED;
+    return store_permanent_error(store) == STORE_DELETED;
 }
 
 /* A store's error in words for a person. */

@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* A killed server's I/O usually ends within milliseconds. */
-#define FENCE_PATIENCE_NS (3 * SECOND_NS)
+#define FENCE_TIMEOUT_NS (3 * SECOND_NS)
 
 struct job_batch {
     struct store_driver *driver;
@@ -16,7 +16,7 @@ struct job_batch {
 
 int store_await_fence(struct store *store, struct failure *failure)
 {
-    uint64_t deadline_ns = clock_now_ns() + FENCE_PATIENCE_NS;
+    uint64_t deadline_ns = clock_now_ns() + FENCE_TIMEOUT_NS;
     int error = 0;
     while (store->ops->fence && (error = store->ops->fence(store)) && clock_now_ns() <= deadline_ns)
         nanosleep(&(struct timespec){.tv_nsec = STORE_FENCE_PERIOD_NS}, NULL);

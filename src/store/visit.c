@@ -17,7 +17,7 @@ static void give_up(struct loop_timer *timer)
 static int run_patiently(struct store_driver *driver)
 {
     struct visit *visit = CONTAINER_OF(driver, struct visit, driver);
-    loop_set_timer(visit->loop, &visit->deadline, clock_now_ns() + visit->patience_ns);
+    loop_set_timer(visit->loop, &visit->deadline, clock_now_ns() + visit->timeout_ns);
     loop_run(visit->loop);
     loop_set_timer(visit->loop, &visit->deadline, NEVER_NS);
     return visit->store ? 0 : -ETIMEDOUT;
@@ -28,10 +28,10 @@ static void stop(struct store_driver *driver)
     loop_stop(CONTAINER_OF(driver, struct visit, driver)->loop);
 }
 
-int visit_begin(struct visit *visit, const struct source *source, uint64_t patience_ns, struct failure *failure)
+int visit_begin(struct visit *visit, const struct source *source, uint64_t timeout_ns, struct failure *failure)
 {
     *visit = (struct visit){
-        .source = source, .patience_ns = patience_ns, .driver = {run_patiently, stop}, .deadline.expired = give_up};
+        .source = source, .timeout_ns = timeout_ns, .driver = {run_patiently, stop}, .deadline.expired = give_up};
     int error = loop_create(&visit->loop);
     if (error)
         return fail(failure, -error, "cannot open %s: %s", source->options.text, strerror(-error));

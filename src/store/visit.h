@@ -4,12 +4,12 @@
  */
 #pragma once
 
-#include "store/sync_io.h"
 #include "store/source.h"
+#include "store/sync_io.h"
 
 struct visit {
     const struct source *source;
-    uint64_t patience_ns;
+    uint64_t timeout_ns;
     struct loop *loop;
     struct store *store;
     struct store_driver driver;
@@ -17,7 +17,7 @@ struct visit {
 };
 
 /* Whatever it returns, call visit_end. */
-int visit_begin(struct visit *visit, const struct source *source, uint64_t patience_ns, struct failure *failure);
+int visit_begin(struct visit *visit, const struct source *source, uint64_t timeout_ns, struct failure *failure);
 void visit_end(struct visit *visit);
 
 /* A read or a write of any length, aligned to 4 KiB, or a flush. After a failure, only visit_end may follow. */

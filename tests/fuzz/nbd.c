@@ -3,8 +3,8 @@
  *
  * The first byte says how the client behaves, and the rest is what it sends.
  */
-#include "base/base.h"
 #include "export/nbd/nbd.h"
+#include "base/base.h"
 #include "world.h"
 
 #include <sys/socket.h>

@@ -391,8 +391,8 @@ void client_check(struct host *host)
     if (!oldest)
         return;
     /* Time for many requests to read, write and flush the whole disk, a page at a time. */
-    uint64_t patience_ns = 20 * SECOND_NS + 32 * divide_up(host->size_bytes, ORACLE_PAGE_BYTES) * host_page_ns(host);
-    patience_ns += host_gaps_ns(host);
-    require(oldest, host->world->now_ns <= MAX(oldest->began_ns, host_hindered_ns(host)) + patience_ns,
+    uint64_t timeout_ns = 20 * SECOND_NS + 32 * divide_up(host->size_bytes, ORACLE_PAGE_BYTES) * host_page_ns(host);
+    timeout_ns += host_gaps_ns(host);
+    require(oldest, host->world->now_ns <= MAX(oldest->began_ns, host_hindered_ns(host)) + timeout_ns,
             "is stuck, though nothing hinders it");
 }

@@ -1,8 +1,8 @@
 /* A disk with a journal: recovery with its own faults, and what a power cut may leave. */
 #pragma once
 
-#include "host.h"
 #include "core/journal/journal.h"
+#include "host.h"
 
 extern const char *const cut_point_names[CUT_POINT_COUNT];
 

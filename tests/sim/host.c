@@ -1,7 +1,7 @@
 #include "host.h"
 
-#include "deferred.h"
 #include "core/disk/state.h"
+#include "deferred.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 /* A directed case for each rule about epochs. Every power cut and sync here is also checked as in a random run. */
-#include "deferred.h"
 #include "core/disk/state.h"
+#include "deferred.h"
 #include "rig.h"
 
 #define BLOCK JOURNAL_BLOCK_BYTES

@@ -1,6 +1,6 @@
 /* Failures at each step of the journal. What a failed flush or a power cut spares is random, so each has many tries. */
-#include "rig.h"
 #include "core/journal/journal.h"
+#include "rig.h"
 
 enum { TRIES = 12 };
 

@@ -1,7 +1,7 @@
 /* What journal_recover replays, drops and refuses. */
+#include "core/journal/journal.h"
 #include "deferred.h"
 #include "rig.h"
-#include "core/journal/journal.h"
 
 #include <string.h>
 

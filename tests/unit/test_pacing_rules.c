@@ -1,8 +1,8 @@
 /* The plain functions behind write-back: the throttle, the window, read-ahead and page-out's scan. */
 #include "core/cache/pageout.h"
 #include "core/disk/readahead.h"
-#include "store/pacing/pacing.h"
 #include "core/writeback/throttle.h"
+#include "store/pacing/pacing.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -49,8 +49,8 @@ static int plan_comparison(struct plan *plan, struct failure *failure)
     add(plan, "direct-wired", ACCESS_CLIENT, "")->wired = true;
     add(plan, "nbd", ACCESS_NBD, "");
     add(plan, "nbd-wired", ACCESS_NBD, "")->wired = true;
-    for (size_t i = 0; route_at(i) && plan->subject_count < SUBJECTS_MAX; i++)
-        add(plan, route_at(i)->name, ACCESS_PATH, "")->route = route_at(i)->name;
+    for (size_t i = 0; driver_at(i) && plan->subject_count < SUBJECTS_MAX; i++)
+        add(plan, driver_at(i)->name, ACCESS_PATH, "")->driver = driver_at(i)->name;
     return 0;
 }
 
@@ -63,9 +63,9 @@ static int plan_running_disk(struct plan *plan, const struct client *client, str
     int error = client_status(client, &status, failure);
     if (error)
         return error;
-    const struct route *route = route_find(report_text(status, "route"));
+    const struct driver *driver = driver_find(report_text(status, "route"));
     const char *uri = report_uri(status);
-    bool is_served = !route || !route->in_kernel;
+    bool is_served = !driver || !driver->in_kernel;
     (void)snprintf(plan->device, sizeof plan->device, "%s", report_text(status, "device"));
     if (is_served)
         add_mappings(plan, plan->target);

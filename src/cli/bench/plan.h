@@ -25,9 +25,9 @@ enum access {
 struct subject {
     const char *name;
     enum access access;
-    unsigned mapping;  /* for ACCESS_CLIENT */
-    bool wired;        /* for a temporary disk */
-    const char *route; /* the same, if it is to be a block device */
+    unsigned mapping;   /* for ACCESS_CLIENT */
+    bool wired;         /* for a temporary disk */
+    const char *driver; /* the same, if it is to be a block device */
 
     /* Of a temporary disk, these are known once it runs. */
     char place[PATH_MAX]; /* a disk's name, a URI or a path */

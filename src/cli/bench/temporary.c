@@ -1,9 +1,9 @@
 #include "cli/bench/temporary.h"
 
 #include "base/base.h"
-#include "cli/commands/commands.h"
-#include "cli/client/client.h"
 #include "blockdev/blockdev.h"
+#include "cli/client/client.h"
+#include "cli/commands/commands.h"
 #include "server/frontend/frontend.h"
 #include "server/server.h"
 
@@ -16,7 +16,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define STOP_PATIENCE_NS (30 * SECOND_NS)
+#define STOP_TIMEOUT_NS (30 * SECOND_NS)
 #define STOP_REPEAT_NS SECOND_NS
 #define STOP_POLL_NS (5 * MILLISECOND_NS)
 
@@ -26,17 +26,18 @@ static int serve(const char *name, uint64_t size_bytes, const struct subject *su
     char size[32];
     (void)snprintf(size, sizeof size, "%" PRIu64 "B", size_bytes);
     const char *const options[][2] = {
-        {"name", name},          {"size", size}, {"memory", size}, {"wired", subject->wired ? "true" : NULL},
-        {"via", subject->route},
+        {"name", name},           {"size", size}, {"memory", size}, {"wired", subject->wired ? "true" : NULL},
+        {"via", subject->driver},
     };
     struct attach_request request = {0};
-    int error = subject->route ? attach_request_init(&request, failure) : settings_add_disk(&request.settings, failure);
+    int error =
+        subject->driver ? attach_request_init(&request, failure) : settings_add_disk(&request.settings, failure);
     for (size_t i = 0; i < COUNT_OF(options) && !error; i++)
         if (options[i][1])
             error = attach_request_set(&request, options[i][0], options[i][1], failure);
     if (!error)
         error = settings_finish(&request.settings, failure);
-    if (!error && subject->route)
+    if (!error && subject->driver)
         rights_plan_without_shield(&request.settings, &request.device);
     if (!error)
         error = server_run(&request.settings, failure);
@@ -59,7 +60,8 @@ static int locate(const char *name, struct subject *subject, struct failure *fai
     if (error)
         return error;
     const char *place = subject->access == ACCESS_NBD ? report_uri(status) : name;
-    (void)snprintf(subject->place, sizeof subject->place, "%s", subject->route ? report_text(status, "device") : place);
+    (void)snprintf(subject->place, sizeof subject->place, "%s",
+                   subject->driver ? report_text(status, "device") : place);
     subject->server_pid = (pid_t)report_count(status, "worker_pid");
     json_decref(status);
     return 0;
@@ -70,7 +72,7 @@ int temporary_start(struct temporary *temporary, uint64_t size_bytes, struct sub
     pid_t parent = getpid();
     *temporary = (struct temporary){0};
     (void)snprintf(temporary->name.text, sizeof temporary->name.text, "bench-%d", parent);
-    if (subject->route && geteuid() != 0)
+    if (subject->driver && geteuid() != 0)
         return fail(failure, EPERM, "a block device needs root");
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) < 0)
@@ -97,7 +99,7 @@ int temporary_stop(struct temporary *temporary, struct failure *failure)
     uint64_t start_ns = clock_now_ns(), next_request_ns = 0;
     while (temporary->keeper_pid && waitpid(temporary->keeper_pid, NULL, WNOHANG) == 0) {
         uint64_t waited_ns = clock_now_ns() - start_ns;
-        if (waited_ns > STOP_PATIENCE_NS)
+        if (waited_ns > STOP_TIMEOUT_NS)
             return fail(failure, EBUSY, "the temporary disk does not stop; \"weir stop %s\" will say why",
                         temporary->name.text);
         if (waited_ns >= next_request_ns) {

@@ -155,7 +155,7 @@ int trial_run(const struct plan *plan, size_t subject_index, struct trial *trial
     struct subject subject = plan->subjects[subject_index];
     struct temporary temporary = {0};
     bool needs_server =
-        !plan->target && (subject.access == ACCESS_CLIENT || subject.access == ACCESS_NBD || subject.route);
+        !plan->target && (subject.access == ACCESS_CLIENT || subject.access == ACCESS_NBD || subject.driver);
     int error = needs_server ? temporary_start(&temporary, plan->size_bytes, &subject, &trial->reason) : 0;
     pid_t child = error ? -1 : start_child(plan, &subject, trial);
     int interruption = child > 0 ? await_child(child, &held, plan, subject_index, trial) : 0;

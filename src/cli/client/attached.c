@@ -26,12 +26,12 @@ static bool has_tag(const struct attachment *attachment, const char *tag)
 
 static bool has_device(const struct attachment *attachment, const char *path)
 {
-    return strcmp(attachment->device, path) == 0 && route_device_exists(attachment);
+    return strcmp(attachment->device, path) == 0 && driver_device_exists(attachment);
 }
 
 static bool is_mounted_on(const struct attachment *attachment, const char *path)
 {
-    return route_device_exists(attachment) && mounting_is_at(attachment, path);
+    return driver_device_exists(attachment) && mounting_is_at(attachment, path);
 }
 
 static bool was_mounted_on(const struct attachment *attachment, const char *path)
@@ -66,7 +66,7 @@ bool attached_find_mounted(const struct run_folder *folder, const char *real_pat
 
 static int consider_live(const struct attachment *attachment, bool abandoned, void *search)
 {
-    return !abandoned && route_device_exists(attachment) && consider(attachment, abandoned, search);
+    return !abandoned && driver_device_exists(attachment) && consider(attachment, abandoned, search);
 }
 
 bool attached_find_device_of(const struct run_folder *folder, const char *name, struct attached *found)
@@ -112,9 +112,9 @@ static void remove_run_files(const struct run_folder *folder, const char *name)
 static int clear_device(const struct run_folder *folder, const struct attachment *attachment, bool force,
                         struct failure *failure)
 {
-    route_cut_off(attachment);
+    driver_cut_off(attachment);
     struct failure cause;
-    if (route_take_down(attachment, force, &cause) < 0)
+    if (driver_take_down(attachment, force, &cause) < 0)
         return fail(failure, EBUSY, "cannot clear up after \"%s\": %s", attachment->name.text, cause.text);
     attachment_forget(attachment, folder);
     return 0;

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 /* A live server answers in microseconds; this allows for one that is starting, or swapped out. */
-enum { ANSWER_PATIENCE_MS = 10000 };
+enum { ANSWER_TIMEOUT_MS = 10000 };
 
 /* A request that a dying worker took is sent again, as any may be. The bound is for one that kills workers. */
 enum { MAX_ATTEMPTS = 10 };
@@ -36,7 +36,7 @@ int client_open(struct client *client, const char *target, struct failure *failu
     bool is_place = strchr(target, '/') && attached_find_by_path(&client->folder, target, &found) && !found.abandoned;
     const char *name = is_place ? found.record.name.text : target;
     (void)snprintf(client->name.text, sizeof client->name.text, "%s", name);
-    client->patience_ms = ANSWER_PATIENCE_MS;
+    client->timeout_ms = ANSWER_TIMEOUT_MS;
     client->watch_fd = name_watch(&client->folder, name);
     if (client->watch_fd == -ENOENT)
         return refuse_not_running(&client->folder, target, failure);
@@ -88,16 +88,16 @@ static int send_request(const struct client *client, const json_t *request, stru
     return fd;
 }
 
-static bool becomes_readable(int fd, int patience_ms)
+static bool becomes_readable(int fd, int timeout_ms)
 {
     struct pollfd watch = {.fd = fd, .events = POLLIN};
-    return TEMP_FAILURE_RETRY(poll(&watch, 1, patience_ms)) != 0;
+    return TEMP_FAILURE_RETRY(poll(&watch, 1, timeout_ms)) != 0;
 }
 
 static size_t read_some(void *buffer, size_t room, void *context)
 {
     int fd = *(int *)context;
-    return becomes_readable(fd, ANSWER_PATIENCE_MS) ? (size_t)read(fd, buffer, room) : (size_t)-1;
+    return becomes_readable(fd, ANSWER_TIMEOUT_MS) ? (size_t)read(fd, buffer, room) : (size_t)-1;
 }
 
 /*
@@ -114,7 +114,7 @@ static bool withdraw_request(int fd)
 /* Closes the connection. */
 static int receive_reply(const struct client *client, int fd, json_t **reply, struct failure *failure)
 {
-    bool answers = becomes_readable(fd, client->patience_ms) || !withdraw_request(fd);
+    bool answers = becomes_readable(fd, client->timeout_ms) || !withdraw_request(fd);
     *reply = answers ? json_load_callback(read_some, &fd, JSON_DISABLE_EOF_CHECK, NULL) : NULL;
     bool hung_up = answers && becomes_readable(fd, 0);
     close(fd);
@@ -224,21 +224,21 @@ int client_await_release(const struct client *client, struct failure *failure)
 }
 
 /* Returns NULL for a disk that has just stopped. */
-static json_t *survey_one(const char *name, int patience_ms)
+static json_t *survey_one(const char *name, int timeout_ms)
 {
     struct client client;
     struct failure ignored;
     json_t *status;
     if (client_open(&client, name, &ignored) < 0)
         return NULL;
-    client.patience_ms = patience_ms;
+    client.timeout_ms = timeout_ms;
     if (client_status(&client, &status, &ignored) < 0)
         status = json_pack("{ss ss}", "name", name, "state", "unreachable");
     client_close(&client);
     return status;
 }
 
-int client_survey_within(int patience_ms, json_t **statuses, struct failure *failure)
+int client_survey_within(int timeout_ms, json_t **statuses, struct failure *failure)
 {
     struct run_folder folder;
     struct disk_name *names;
@@ -250,7 +250,7 @@ int client_survey_within(int patience_ms, json_t **statuses, struct failure *fai
         return count;
     *statuses = json_array();
     for (int i = 0; i < count; i++)
-        json_array_append_new(*statuses, survey_one(names[i].text, patience_ms));
+        json_array_append_new(*statuses, survey_one(names[i].text, timeout_ms));
     free(names);
     down_append(&folder, *statuses);
     return *statuses ? 0 : fail_out_of_memory(failure);
@@ -258,5 +258,5 @@ int client_survey_within(int patience_ms, json_t **statuses, struct failure *fai
 
 int client_survey(json_t **statuses, struct failure *failure)
 {
-    return client_survey_within(ANSWER_PATIENCE_MS, statuses, failure);
+    return client_survey_within(ANSWER_TIMEOUT_MS, statuses, failure);
 }

@@ -1,9 +1,9 @@
 /* Asking a running disk through its control socket. Replies are the caller's to release. */
 #pragma once
 
+#include "base/base.h"
 #include "cli/arguments/arguments.h"
 #include "runtime/run_folder/run_folder.h"
-#include "base/base.h"
 
 #include <jansson.h>
 
@@ -11,7 +11,7 @@ struct client {
     struct run_folder folder;
     struct disk_name name;
     int watch_fd;
-    int patience_ms; /* for an answer that should come at once */
+    int timeout_ms; /* for an answer that should come at once */
 };
 
 /*
@@ -44,4 +44,4 @@ int client_await_release(const struct client *client, struct failure *failure);
  * `name` and `state`.
  */
 int client_survey(json_t **statuses, struct failure *failure);
-int client_survey_within(int patience_ms, json_t **statuses, struct failure *failure);
+int client_survey_within(int timeout_ms, json_t **statuses, struct failure *failure);

@@ -34,12 +34,12 @@ struct survey {
 static int append_device(const struct attachment *attachment, bool abandoned, void *context)
 {
     const struct survey *survey = context;
-    if (!abandoned || !route_device_exists(attachment))
+    if (!abandoned || !driver_device_exists(attachment))
         return 0;
     const char *name = attachment->name.text;
     bool is_taken = name_is_running(survey->folder, name) || find_by(survey->statuses, "name", name);
     json_t *status = describe(is_taken ? attachment->tag : name);
-    json_object_set_new(status, "route", json_text(attachment->route));
+    json_object_set_new(status, "route", json_text(attachment->driver));
     json_object_set_new(status, "device", json_text(attachment->device));
     json_object_set_new(status, "mount_point",
                         attachment->directory[0] ? json_text(attachment->directory) : json_null());
@@ -71,7 +71,7 @@ json_t *down_find(const struct run_folder *folder, const char *target)
     down_append(folder, statuses);
     struct attached found;
     json_t *status = find_by(statuses, "name", target);
-    if (strchr(target, '/') && attached_find_by_path(folder, target, &found) && route_device_exists(&found.record))
+    if (strchr(target, '/') && attached_find_by_path(folder, target, &found) && driver_device_exists(&found.record))
         status = find_by(statuses, "device", found.record.device);
     json_incref(status);
     json_decref(statuses);

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 /* For each answer, and for the end. A keeper needs over two seconds to answer for a worker that is stuck. */
-#define PATIENCE_NS (4 * SECOND_NS)
-#define DEATH_PATIENCE_NS SECOND_NS
+#define TIMEOUT_NS (4 * SECOND_NS)
+#define DEATH_TIMEOUT_NS SECOND_NS
 enum { RELEASE_PERIOD_US = 2000 };
 
 struct forcing {
@@ -22,7 +22,7 @@ struct forcing {
 
 static bool ends_in_time(const struct client *client)
 {
-    uint64_t deadline_ns = clock_now_ns() + PATIENCE_NS;
+    uint64_t deadline_ns = clock_now_ns() + TIMEOUT_NS;
     while (!name_is_released(client->watch_fd) && clock_now_ns() < deadline_ns)
         usleep(RELEASE_PERIOD_US);
     return name_is_released(client->watch_fd);
@@ -74,7 +74,7 @@ static void cut_device_off(const struct client *client)
 {
     struct attached found;
     if (attached_find_device_of(&client->folder, client->name.text, &found))
-        route_cut_off(&found.record);
+        driver_cut_off(&found.record);
 }
 
 /* A process that has been killed never runs its own code again, so the disk has ended even if the process is stuck. */
@@ -86,7 +86,7 @@ static int kill_server(const struct client *client, struct failure *failure)
     for (int search = 0; search < 2; search++) {
         struct processes processes;
         processes_find(&processes, client);
-        processes_kill(&processes, clock_now_ns() + DEATH_PATIENCE_NS);
+        processes_kill(&processes, clock_now_ns() + DEATH_TIMEOUT_NS);
         processes_close(&processes);
     }
     if (name_is_released(client->watch_fd))
@@ -132,7 +132,7 @@ static int end_wedged_server(struct forcing *forcing, struct failure *failure)
 int force_stop(const struct client *client, struct failure *failure)
 {
     struct forcing forcing = {.client = *client};
-    forcing.client.patience_ms = PATIENCE_NS / MILLISECOND_NS;
+    forcing.client.timeout_ms = TIMEOUT_NS / MILLISECOND_NS;
     int error = ends_when_asked(&forcing) ? 0 : end_wedged_server(&forcing, failure);
     if (!error && name_is_abandoned(&client->folder, client->name.text))
         error = attached_clear_up(&client->folder, client->name.text, true, failure);

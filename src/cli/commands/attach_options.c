@@ -1,8 +1,8 @@
 /* Reading the options that `weir attach` and `weir mount` have beside those of `weir serve`. */
 #include "base/base.h"
+#include "blockdev/blockdev.h"
 #include "cli/arguments/arguments.h"
 #include "cli/commands/attach_request.h"
-#include "blockdev/blockdev.h"
 #include "server/frontend/frontend.h"
 
 #include <errno.h>
@@ -13,17 +13,17 @@
 
 #define QUOTED "\"%.200s\""
 
-static int parse_route(struct device_settings *device, const char *text, struct failure *failure)
+static int parse_driver(struct device_settings *device, const char *text, struct failure *failure)
 {
-    const struct route *route = route_find(text);
-    device->route = route ? route->name : NULL;
-    device->alone = route && route->in_kernel;
-    if (route || strcmp(text, "auto") == 0)
+    const struct driver *driver = driver_find(text);
+    device->driver = driver ? driver->name : NULL;
+    device->alone = driver && driver->in_kernel;
+    if (driver || strcmp(text, "auto") == 0)
         return 0;
     char names[64] = "auto";
-    for (size_t i = 0; (route = route_at(i)); i++)
-        (void)snprintf(names + strlen(names), sizeof names - strlen(names), "%s%s", route_at(i + 1) ? ", " : " or ",
-                       route->name);
+    for (size_t i = 0; (driver = driver_at(i)); i++)
+        (void)snprintf(names + strlen(names), sizeof names - strlen(names), "%s%s", driver_at(i + 1) ? ", " : " or ",
+                       driver->name);
     return fail(failure, EINVAL, "--via: " QUOTED " is not a route; choose %s", text, names);
 }
 
@@ -103,7 +103,7 @@ static const struct device_option {
     struct flag flag;
     int (*parse)(struct device_settings *device, const char *text, struct failure *failure);
 } options[] = {
-    {{"via", "ROUTE", "auto (default), ublk, fuse, or kernel (memory disks only)"}, parse_route},
+    {{"via", "ROUTE", "auto (default), ublk, fuse, or kernel (memory disks only)"}, parse_driver},
     {{"fs", "TYPE", "ext4 (default) or xfs"}, parse_filesystem},
     {{"mkfs", NULL, "make a file system on a store that exists"}, allow_mkfs},
     {{"force", NULL, "let --mkfs erase whatever the store holds"}, allow_erasing},

@@ -2,8 +2,8 @@
 #include "cli/commands/attach_request.h"
 
 #include "base/base.h"
-#include "cli/client/client.h"
 #include "blockdev/blockdev.h"
+#include "cli/client/client.h"
 #include "server/server.h"
 
 #include <errno.h>
@@ -86,17 +86,17 @@ static int check_mounting(const struct device_settings *device, const struct dis
 static int check_alone(const struct settings *settings, struct failure *failure)
 {
     static const char *const harmless[] = {"name", "size", "memory", "read-only", "force", "config", "sector-size"};
-    const char *route = settings->device->route;
+    const char *driver = settings->device->driver;
     const struct disk_settings *disk = &settings->disks[0];
     if (disk->store_count > 0)
-        return fail(failure, EINVAL, "--via %s is for a plain memory disk; leave --via out to cache a store", route);
+        return fail(failure, EINVAL, "--via %s is for a plain memory disk; leave --via out to cache a store", driver);
     uint64_t given = settings->given;
     for (size_t i = 0; i < COUNT_OF(harmless); i++)
         given &= ~setting_bit(settings_find(harmless[i]));
     for (const struct setting *setting = settings_table; setting->name; setting++)
         if (given & setting_bit(setting))
             return fail(failure, EINVAL, "--%s needs the server in the data path, and --via %s has none; leave one out",
-                        setting->name, route);
+                        setting->name, driver);
     return 0;
 }
 

@@ -2,9 +2,9 @@
 #include "cli/commands/mount_helper.h"
 
 #include "base/base.h"
+#include "blockdev/blockdev.h"
 #include "cli/client/client.h"
 #include "cli/commands/mount_options.h"
-#include "blockdev/blockdev.h"
 #include "store/store.h"
 
 #include <errno.h>

@@ -39,11 +39,11 @@ static int read_settings(struct settings *settings, int argc, char **argv, struc
 
 static int recover(struct disk_settings *settings, struct failure *failure)
 {
-    struct backing backing;
+    struct resources resources;
     settings->must_exist = true;
-    int error = backing_take(&backing, settings, DISK_MIN_MEMORY_BYTES, failure);
-    struct recovery_report report = backing.journaling.report;
-    backing_release(&backing, false);
+    int error = resources_take(&resources, settings, DISK_MIN_MEMORY_BYTES, failure);
+    struct recovery_report report = resources.journaling.report;
+    resources_release(&resources, false);
     if (error)
         return error;
     if (report.replayed)

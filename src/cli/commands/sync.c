@@ -1,6 +1,6 @@
 #include "base/base.h"
-#include "cli/client/client.h"
 #include "blockdev/blockdev.h"
+#include "cli/client/client.h"
 
 #include <errno.h>
 #include <pthread.h>

@@ -14,7 +14,7 @@
 #define MOST_INTERVAL_NS (3600 * SECOND_NS)
 
 /* Keys go unanswered while it waits for a server. */
-enum { PATIENCE_MS = 500 };
+enum { TIMEOUT_MS = 500 };
 
 struct top {
     uint64_t interval_ns;
@@ -48,7 +48,7 @@ static void choose(struct top *top, size_t index)
 static int take_sample(struct top *top, struct failure *failure)
 {
     json_t *statuses;
-    int error = client_survey_within(PATIENCE_MS, &statuses, failure);
+    int error = client_survey_within(TIMEOUT_MS, &statuses, failure);
     if (error)
         return error;
     bool updated = history_update(&top->history, statuses, clock_now_ns());

@@ -1,8 +1,8 @@
 /* One disk's frames. Everything here needs the disk's lock; README.md has the rules. */
 #pragma once
 
-#include "core/cache/budget.h"
 #include "core/arena/arena.h"
+#include "core/cache/budget.h"
 #include "core/cache/occupancy.h"
 #include "core/cache/pageout.h"
 #include "core/cache/pool.h"

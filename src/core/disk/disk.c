@@ -71,7 +71,7 @@ static int open_stores(struct disk *disk, struct failure *failure)
         .before_commit = before_commit,
         .context = disk,
     };
-    int error = writeback_open(&disk->writeback, &config, &disk->cache, &disk->port, disk_now_ns(disk));
+    int error = writeback_open(&disk->writeback, &config, &disk->cache, &disk->store_queue, disk_now_ns(disk));
     error = error ? error : fills_open(&disk->fills);
     return error ? fail(failure, -error, "cannot allocate the disk's buffers: %s", strerror(-error)) : 0;
 }
@@ -111,7 +111,7 @@ int disk_open(const struct disk_config *config, struct disk **result, struct fai
     /* It is held for microseconds, so spinning a little beats sleeping. */
     disk->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
     disk->release_ns = NEVER_NS;
-    port_init(&disk->port, wake, disk);
+    store_queue_init(&disk->store_queue, wake, disk);
     TAILQ_INIT(&disk->ended);
     for (int wait = 0; wait < WAIT_KINDS; wait++)
         TAILQ_INIT(&disk->waiting[wait]);

@@ -61,7 +61,7 @@ static uint64_t known_run_end(const struct extent_query *query, unsigned flags)
     return end;
 }
 
-static void finish(struct port_io *port_io, uint64_t now_ns);
+static void finish(struct queued_io *queued_io, uint64_t now_ns);
 
 /* Asks about all of the member's part of the stretch, so that one answer serves for many pieces of a stripe. */
 static void ask_member(struct extent_query *query, struct place place, uint64_t now_ns)
@@ -69,11 +69,11 @@ static void ask_member(struct extent_query *query, struct place place, uint64_t 
     struct disk *disk = query->disk;
     uint64_t end = layout_bytes_before(&disk->layout, place.member, uncached_end(query->request));
     query->member = place.member;
-    query->port_io = (struct port_io){
+    query->queued_io = (struct queued_io){
         .io = {.op = STORE_EXTENT, .offset = place.offset, .length = end - place.offset},
         .finish = finish,
     };
-    port_send(&disk->port, &query->port_io, disk->config.stores[place.member], now_ns);
+    store_queue_send(&disk->store_queue, &query->queued_io, disk->config.stores[place.member], now_ns);
     disk->wants_poll = true;
 }
 
@@ -102,10 +102,10 @@ static void give_up(struct extent_query *query)
     query->request = NULL;
 }
 
-static void finish(struct port_io *port_io, uint64_t now_ns)
+static void finish(struct queued_io *queued_io, uint64_t now_ns)
 {
-    struct extent_query *query = CONTAINER_OF(port_io, struct extent_query, port_io);
-    const struct store_io *io = &port_io->io;
+    struct extent_query *query = CONTAINER_OF(queued_io, struct extent_query, queued_io);
+    const struct store_io *io = &queued_io->io;
     if (query->request && io->error)
         give_up(query);
     struct disk *disk = query->disk;
@@ -131,7 +131,7 @@ static enum step ask_store(struct disk *disk, struct disk_request *request, uint
     bool is_stuck = true;
     for (struct extent_query *other = disk->queries; other < disk->queries + EXTENT_QUERIES; other++) {
         query = other->disk ? query : other;
-        is_stuck &= other->disk && now_ns >= other->port_io.sent_ns + disk->config.store_timeout_ns;
+        is_stuck &= other->disk && now_ns >= other->queued_io.sent_ns + disk->config.store_timeout_ns;
     }
     if (is_stuck) {
         report(request, UINT64_MAX, 0);
@@ -176,7 +176,7 @@ uint64_t extents_watch(struct disk *disk, uint64_t now_ns)
 {
     uint64_t next_ns = NEVER_NS;
     for (struct extent_query *query = disk->queries; query < disk->queries + EXTENT_QUERIES; query++) {
-        uint64_t overdue_ns = query->port_io.sent_ns + disk->config.store_timeout_ns;
+        uint64_t overdue_ns = query->queued_io.sent_ns + disk->config.store_timeout_ns;
         if (query->request && now_ns >= overdue_ns) {
             give_up(query);
             next_ns = now_ns;

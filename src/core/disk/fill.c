@@ -67,7 +67,7 @@ static void note_result(struct disk *disk, const struct fill *fill, int error, u
     if (error && (!record->error || now_ns - record->failed_ns > 2 * writeback_retry_period_ns(&disk->writeback)))
         record->failing_since_ns = now_ns;
     if (error != record->error && !disk->writeback.devices[fill->member].health.error)
-        disk_report_health(disk, fill->port_io.store, error);
+        disk_report_health(disk, fill->queued_io.store, error);
     record->error = error;
     if (error)
         record->failed_ns = now_ns;
@@ -91,12 +91,12 @@ static void retry_waiters(struct disk *disk, struct fill *fill, uint64_t now_ns)
     }
 }
 
-static void finish(struct port_io *port_io, uint64_t now_ns)
+static void finish(struct queued_io *queued_io, uint64_t now_ns)
 {
-    struct fill *fill = CONTAINER_OF(port_io, struct fill, port_io);
+    struct fill *fill = CONTAINER_OF(queued_io, struct fill, queued_io);
     struct disk *disk = fill->disk;
     struct read_record *record = &disk->fills.members[fill->member];
-    int error = port_io->io.error;
+    int error = queued_io->io.error;
     disk->fills.frames -= (uint32_t)(fill->pages.end - fill->pages.start);
     record->reads++;
     note_result(disk, fill, error, now_ns);
@@ -106,7 +106,7 @@ static void finish(struct port_io *port_io, uint64_t now_ns)
         if (fill->purpose == FILL_FOR_WRITEBACK)
             device_fail_to_read(&disk->writeback.devices[fill->member], error, now_ns);
     } else {
-        record->bytes += port_io->io.length;
+        record->bytes += queued_io->io.length;
         copy_in(fill);
         /* The marks are still on, so no waiter can evict the page that another came for. */
         for (struct disk_request *request; (request = request_pop(&fill->waiters));)
@@ -136,7 +136,7 @@ static void send(struct disk *disk, struct fill *fill, uint64_t now_ns)
     uint64_t pages = fill->pages.end - fill->pages.start;
     fill->member = place.member;
     fill->buffer.iov_len = MIN(pages * FRAME_BYTES, place.run_bytes);
-    fill->port_io = (struct port_io){
+    fill->queued_io = (struct queued_io){
         .io = {.op = STORE_READ,
                .offset = place.offset,
                .length = fill->buffer.iov_len,
@@ -148,7 +148,7 @@ static void send(struct disk *disk, struct fill *fill, uint64_t now_ns)
     disk->fills.frames += (uint32_t)pages;
     if (fill->purpose != FILL_FOR_WRITEBACK)
         pacer_saw_read(&disk->writeback.devices[place.member].pacer, now_ns);
-    port_send(&disk->port, &fill->port_io, disk->config.stores[place.member], now_ns);
+    store_queue_send(&disk->store_queue, &fill->queued_io, disk->config.stores[place.member], now_ns);
     disk->wants_poll = true;
 }
 
@@ -248,11 +248,11 @@ uint64_t fills_watch(struct disk *disk, uint64_t now_ns)
     bool judges = now_ns >= fills->next_verdict_ns;
     for (uint64_t rest = fills->busy; rest; rest &= rest - 1) {
         struct fill *fill = &fills->slots[__builtin_ctzll(rest)];
-        uint64_t overdue_ns = fill->port_io.sent_ns + disk->config.store_timeout_ns;
+        uint64_t overdue_ns = fill->queued_io.sent_ns + disk->config.store_timeout_ns;
         if (now_ns >= overdue_ns && judges) {
             fills->next_verdict_ns = now_ns + writeback_retry_period_ns(&disk->writeback);
             note_result(disk, fill, -ETIMEDOUT, now_ns);
-            fills->members[fill->member].failing_since_ns = fill->port_io.sent_ns;
+            fills->members[fill->member].failing_since_ns = fill->queued_io.sent_ns;
             request_end_all(disk, &fill->waiters, -ETIMEDOUT);
             request_end_all(disk, &disk->waiting[WAIT_FILLER], -ETIMEDOUT);
             /* Write-back may need this very page, or a slot. */

@@ -19,7 +19,7 @@ TAILQ_HEAD(request_queue, disk_request);
 enum fill_purpose { FILL_DEMAND, FILL_AHEAD, FILL_FOR_WRITEBACK };
 
 struct fill {
-    struct port_io port_io;
+    struct queued_io queued_io;
     struct disk *disk;
     struct iovec buffer;
     struct span pages;

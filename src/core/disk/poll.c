@@ -92,8 +92,8 @@ static uint64_t run_round(struct disk *disk, uint64_t now_ns)
 {
     cache_release_inherited(&disk->cache);
     disk->cache.pageout.was_cut_short = false;
-    port_restart_clocks(&disk->port, now_ns);
-    port_finish_completed(&disk->port, now_ns);
+    store_queue_restart_clocks(&disk->store_queue, now_ns);
+    store_queue_finish_completed(&disk->store_queue, now_ns);
     uint64_t memory_ns = disk_manage_memory(disk, now_ns);
     /* Reads come first, and those who have waited for a frame before those who have not yet asked for one. */
     static const enum wait order[] = {WAIT_FILLER, WAIT_RETRY, WAIT_QUERY, WAIT_ROOM, WAIT_RECORD, WAIT_TURN};
@@ -116,12 +116,12 @@ uint64_t disk_poll(struct disk *disk)
 
     disk_lock(disk);
     uint64_t next_ns = run_round(disk, disk_now_ns(disk));
-    port_take_chosen(&disk->port, &batch);
+    store_queue_take_chosen(&disk->store_queue, &batch);
     TAILQ_CONCAT(&ended, &disk->ended, progress.link);
     disk->wants_poll = disk->writeback.wants_poll = disk->poll_is_requested = false;
     disk_unlock(disk);
 
-    port_submit(&batch);
+    store_queue_submit(&batch);
     for (struct disk_request *request; (request = request_pop(&ended));)
         request->done(request);
     return next_ns;

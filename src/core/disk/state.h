@@ -38,7 +38,7 @@ enum step {
 };
 
 struct extent_query {
-    struct port_io port_io;
+    struct queued_io queued_io;
     struct disk *disk; /* NULL while the query is free */
     struct disk_request *request;
     unsigned member; /* the one that is being asked */
@@ -58,7 +58,7 @@ struct disk {
     _Alignas(64) pthread_mutex_t lock;
     struct cache cache;
     struct writeback writeback;
-    struct port port;
+    struct store_queue store_queue;
     struct fills fills;
     struct readahead readahead;
     struct extent_query queries[EXTENT_QUERIES];

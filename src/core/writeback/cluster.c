@@ -50,7 +50,7 @@ static void add_frame(struct transfer *transfer, uint32_t frame, struct span par
     transfer->frames[transfer->frame_count++] = frame;
     transfer->oldest_ns = MIN(transfer->oldest_ns, use->dirtied_ns);
 
-    struct store_io *io = &transfer->port_io.io;
+    struct store_io *io = &transfer->queued_io.io;
     char *bytes = arena_frame(&cache->arena, frame) + part.start;
     uint64_t member_bytes = device->writeback->config.layout->member_bytes[device->member];
     size_t length = MIN(part.end - part.start, member_bytes - io->offset - io->length);
@@ -85,8 +85,8 @@ bool flusher_send_cluster(struct device *device, uint64_t member_page, uint64_t 
     }
 
     struct transfer *transfer = device_begin_transfer(device);
-    transfer->port_io.io.op = STORE_WRITE;
-    transfer->port_io.io.offset = member_page * FRAME_BYTES + part.start;
+    transfer->queued_io.io.op = STORE_WRITE;
+    transfer->queued_io.io.offset = member_page * FRAME_BYTES + part.start;
     for (;;) {
         add_frame(transfer, frame, part);
         if (transfer->frame_count == most_pages || part.end != FRAME_BYTES)
@@ -95,7 +95,7 @@ bool flusher_send_cluster(struct device *device, uint64_t member_page, uint64_t 
         if (!part.end || part.start)
             break;
     }
-    device->run_pages.end = transfer->port_io.io.offset / FRAME_BYTES + transfer->frame_count;
+    device->run_pages.end = transfer->queued_io.io.offset / FRAME_BYTES + transfer->frame_count;
     device_send(transfer, now_ns);
     return true;
 }

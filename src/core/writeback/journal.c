@@ -60,20 +60,20 @@ static bool is_at_witnesses(const struct journal *journal)
     return journal->step == JOURNAL_FLUSH_WITNESSES || journal->step == JOURNAL_READ_WITNESSES;
 }
 
-static void finish(struct port_io *port_io, uint64_t now_ns)
+static void finish(struct queued_io *queued_io, uint64_t now_ns)
 {
-    struct journal_io *io = CONTAINER_OF(port_io, struct journal_io, port_io);
+    struct journal_io *io = CONTAINER_OF(queued_io, struct journal_io, queued_io);
     struct journal *journal = io->journal;
-    int error = port_io->io.error;
+    int error = queued_io->io.error;
     io->is_busy = false;
     journal->in_flight--;
     if (is_at_witnesses(journal))
         return;
     if (journal->step == JOURNAL_WRITE_SEGMENTS)
-        pacer_completed(&journal->pacer, port_io->io.length, !error, port_io->sent_ns, now_ns);
-    journal->writes += port_io->io.op == STORE_WRITE;
-    journal->flushes += port_io->io.op == STORE_FLUSH;
-    journal->written_bytes += error ? 0 : port_io->io.length;
+        pacer_completed(&journal->pacer, queued_io->io.length, !error, queued_io->sent_ns, now_ns);
+    journal->writes += queued_io->io.op == STORE_WRITE;
+    journal->flushes += queued_io->io.op == STORE_FLUSH;
+    journal->written_bytes += error ? 0 : queued_io->io.length;
     if (error) {
         journal->step_error = error;
         health_fail(&journal->health, journal->writeback, journal->store, error, now_ns);
@@ -83,7 +83,7 @@ static void finish(struct port_io *port_io, uint64_t now_ns)
 static void send(struct journal_io *io, struct store *store, enum store_op op, struct span bytes, uint64_t now_ns)
 {
     io->buffer.iov_len = bytes.end - bytes.start;
-    io->port_io = (struct port_io){
+    io->queued_io = (struct queued_io){
         .io = {.op = op,
                .offset = bytes.start,
                .length = io->buffer.iov_len,
@@ -93,7 +93,7 @@ static void send(struct journal_io *io, struct store *store, enum store_op op, s
     };
     io->is_busy = true;
     io->journal->in_flight++;
-    port_send(io->journal->writeback->port, &io->port_io, store, now_ns);
+    store_queue_send(io->journal->writeback->store_queue, &io->queued_io, store, now_ns);
 }
 
 /* The operation for each witness uses the entry of `ios` with the witness's index. */
@@ -104,7 +104,7 @@ static void send_for_witnesses(struct journal *journal, enum store_op op, uint64
     for (uint32_t at = 0; at < journal->witnesses.count; at++) {
         struct place place = layout_locate(config->layout, journal->witnesses.witnesses[at].page * FRAME_BYTES);
         struct span page = {place.offset, place.offset + MIN(FRAME_BYTES, place.run_bytes)};
-        journal->ios[at].port_io.io.error = 0;
+        journal->ios[at].queued_io.io.error = 0;
         if (op == STORE_READ)
             send(&journal->ios[at], config->stores[place.member], op, page, now_ns);
         else if (!(flushed_members >> place.member & 1))
@@ -119,7 +119,7 @@ static void take_witnesses(struct journal *journal)
     struct journal_segment *segment = &journal->witnesses;
     uint32_t kept = 0;
     for (uint32_t at = 0; at < segment->count; at++) {
-        if (journal->ios[at].port_io.io.error)
+        if (journal->ios[at].queued_io.io.error)
             continue;
         segment->witnesses[kept].page = segment->witnesses[at].page;
         journal_fill_witness(journal, &segment->witnesses[kept++], journal->ios[at].buffer.iov_base);
@@ -137,11 +137,11 @@ static void turn_to_witness_store(struct journal *journal, const struct store *s
 /* Recovery refuses an epoch that has no witness, so the step is repeated until one at least has been read. */
 static void end_witness_step(struct journal *journal, uint64_t now_ns)
 {
-    const struct port_io *failed = NULL;
+    const struct queued_io *failed = NULL;
     uint32_t failures = 0;
     for (uint32_t at = 0; at < journal->witnesses.count; at++) {
-        if (journal->ios[at].port_io.io.error) {
-            failed = &journal->ios[at].port_io;
+        if (journal->ios[at].queued_io.io.error) {
+            failed = &journal->ios[at].queued_io;
             failures++;
         }
     }
@@ -184,10 +184,10 @@ static uint64_t write_segments(struct journal *journal, uint64_t now_ns)
     return NEVER_NS;
 }
 
-static int prepare_commit(struct port_io *port_io)
+static int prepare_commit(struct queued_io *queued_io)
 {
     const struct writeback_config *config =
-        &CONTAINER_OF(port_io, struct journal_io, port_io)->journal->writeback->config;
+        &CONTAINER_OF(queued_io, struct journal_io, queued_io)->journal->writeback->config;
     return config->before_commit(config->context);
 }
 
@@ -200,7 +200,7 @@ static uint64_t send_step(struct journal *journal, uint64_t now_ns)
     } else if (journal->step == JOURNAL_WRITE_STATE) {
         journal_encode_state(journal->ios->buffer.iov_base, journal->retires ? NULL : &journal->commit);
         send(journal->ios, journal->store, STORE_WRITE, (struct span){JOURNAL_STATE_AT, JOURNAL_SEGMENTS_AT}, now_ns);
-        journal->ios->port_io.prepare = journal->retires ? NULL : prepare_commit;
+        journal->ios->queued_io.prepare = journal->retires ? NULL : prepare_commit;
     } else {
         send(journal->ios, journal->store, STORE_FLUSH, (struct span){0}, now_ns);
     }
@@ -227,10 +227,10 @@ static struct health *health_of_step(struct journal *journal)
 
 static uint64_t watch(struct journal *journal, uint64_t now_ns)
 {
-    const struct port_io *oldest = NULL;
+    const struct queued_io *oldest = NULL;
     for (const struct journal_io *io = journal->ios; io < journal->ios + JOURNAL_WRITES; io++)
-        if (io->is_busy && (!oldest || io->port_io.sent_ns < oldest->sent_ns))
-            oldest = &io->port_io;
+        if (io->is_busy && (!oldest || io->queued_io.sent_ns < oldest->sent_ns))
+            oldest = &io->queued_io;
     if (!oldest)
         return NEVER_NS;
     /* While one member is failing, a mere wait for another must not make it count as recovered. */

@@ -7,8 +7,8 @@
  */
 #pragma once
 
-#include "store/pacing/pacing.h"
 #include "core/journal/journal.h"
+#include "store/pacing/pacing.h"
 
 enum { JOURNAL_WRITES = 16 };
 
@@ -23,7 +23,7 @@ enum journal_step {
 };
 
 struct journal_io {
-    struct port_io port_io;
+    struct queued_io queued_io;
     struct journal *journal;
     struct iovec buffer;
     bool is_busy;

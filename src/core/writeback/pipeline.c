@@ -81,7 +81,7 @@ static bool overlap(struct span one, struct span other)
 bool device_is_blocked(const struct device *device, struct span bytes, uint64_t sequence)
 {
     FOR_EACH_BUSY_TRANSFER (index, device) {
-        const struct store_io *io = &device->transfers[index].port_io.io;
+        const struct store_io *io = &device->transfers[index].queued_io.io;
         if (overlap(bytes, (struct span){io->offset, io->offset + io->length}))
             return true;
     }
@@ -199,7 +199,7 @@ static void finish_frames(struct device *device, const struct transfer *transfer
         /* A frame that was superseded meanwhile has left the pipeline. */
         if (use->stage == STAGE_WRITING) {
             device->writing_frames--;
-            if (transfer->port_io.io.error) {
+            if (transfer->queued_io.io.error) {
                 use->stage = STAGE_SUSPECT;
                 frame_list_insert(&device->suspect, frame, NO_FRAME);
             } else if (transfer->doomed) {
@@ -235,21 +235,21 @@ static void note_refusal(struct device *device, const struct transfer *transfer)
     struct range_part *part = &device->ranges[transfer->range];
     device->refuses[kind] = true;
     if (kind != RANGE_TRIM)
-        part->sent_to = MIN(part->sent_to, transfer->port_io.io.offset);
+        part->sent_to = MIN(part->sent_to, transfer->queued_io.io.offset);
 }
 
 static uint64_t paced_bytes(const struct transfer *transfer)
 {
-    return transfer->frame_count ? (uint64_t)transfer->frame_count * FRAME_BYTES : transfer->port_io.io.length;
+    return transfer->frame_count ? (uint64_t)transfer->frame_count * FRAME_BYTES : transfer->queued_io.io.length;
 }
 
-static void finish_transfer(struct port_io *port_io, uint64_t now_ns)
+static void finish_transfer(struct queued_io *queued_io, uint64_t now_ns)
 {
-    struct transfer *transfer = CONTAINER_OF(port_io, struct transfer, port_io);
+    struct transfer *transfer = CONTAINER_OF(queued_io, struct transfer, queued_io);
     struct device *device = transfer->device;
-    const struct store_io *io = &port_io->io;
+    const struct store_io *io = &queued_io->io;
     if (io->op == STORE_WRITE) {
-        pacer_completed(&device->pacer, paced_bytes(transfer), !io->error, port_io->sent_ns, now_ns);
+        pacer_completed(&device->pacer, paced_bytes(transfer), !io->error, queued_io->sent_ns, now_ns);
         device->writes++;
         device->written_bytes += io->error ? 0 : io->length;
     }
@@ -271,7 +271,7 @@ static void finish_transfer(struct port_io *port_io, uint64_t now_ns)
 struct transfer *device_begin_transfer(struct device *device)
 {
     struct transfer *transfer = &device->transfers[__builtin_ctzll(~device->busy_transfers)];
-    transfer->port_io = (struct port_io){.io.segments = transfer->segments, .finish = finish_transfer};
+    transfer->queued_io = (struct queued_io){.io.segments = transfer->segments, .finish = finish_transfer};
     transfer->device = device;
     transfer->oldest_ns = NEVER_NS;
     transfer->doomed = false;
@@ -284,22 +284,22 @@ void device_send(struct transfer *transfer, uint64_t now_ns)
 {
     struct device *device = transfer->device;
     device->busy_transfers |= UINT64_C(1) << (transfer - device->transfers);
-    if (transfer->port_io.io.op == STORE_WRITE)
+    if (transfer->queued_io.io.op == STORE_WRITE)
         pacer_sent(&device->pacer, paced_bytes(transfer), now_ns);
-    port_send(device->writeback->port, &transfer->port_io, device->store, now_ns);
+    store_queue_send(device->writeback->store_queue, &transfer->queued_io, device->store, now_ns);
 }
 
-static void finish_flush(struct port_io *port_io, uint64_t now_ns)
+static void finish_flush(struct queued_io *queued_io, uint64_t now_ns)
 {
-    struct device *device = CONTAINER_OF(port_io, struct device, flush);
+    struct device *device = CONTAINER_OF(queued_io, struct device, flush);
     struct cache *cache = device->writeback->cache;
     device->flush_in_flight = false;
     device->flushes++;
-    if (port_io->io.error) {
-        fail_device(device, port_io->io.error, device->flushing.count > 0, now_ns);
+    if (queued_io->io.error) {
+        fail_device(device, queued_io->io.error, device->flushing.count > 0, now_ns);
         return;
     }
-    uint64_t took_ns = now_ns - port_io->sent_ns;
+    uint64_t took_ns = now_ns - queued_io->sent_ns;
     device->usual_flush_ns = device->usual_flush_ns ? (3 * device->usual_flush_ns + took_ns) / 4 : took_ns;
     /* A failure meanwhile has taken back all that this flush covered. */
     if (device->flushing_oldest_ns == NEVER_NS)
@@ -358,9 +358,9 @@ uint64_t device_flush(struct device *device, uint64_t now_ns)
     device->flushing_oldest_ns = device->written_oldest_ns;
     device->written_oldest_ns = NEVER_NS;
 
-    device->flush = (struct port_io){.io.op = STORE_FLUSH, .finish = finish_flush};
+    device->flush = (struct queued_io){.io.op = STORE_FLUSH, .finish = finish_flush};
     device->flush_in_flight = true;
-    port_send(device->writeback->port, &device->flush, device->store, now_ns);
+    store_queue_send(device->writeback->store_queue, &device->flush, device->store, now_ns);
     return NEVER_NS;
 }
 
@@ -375,7 +375,7 @@ uint64_t device_watch(struct device *device, uint64_t now_ns)
     struct writeback *writeback = device->writeback;
     uint64_t sent_ns = device->flush_in_flight ? device->flush.sent_ns : NEVER_NS;
     FOR_EACH_BUSY_TRANSFER (index, device)
-        sent_ns = MIN(sent_ns, device->transfers[index].port_io.sent_ns);
+        sent_ns = MIN(sent_ns, device->transfers[index].queued_io.sent_ns);
 
     if (sent_ns != NEVER_NS && now_ns - sent_ns >= writeback->config.store_timeout_ns) {
         device->flushed_since_failure = false;

@@ -13,8 +13,8 @@
 #pragma once
 
 #include "core/cache/cache.h"
-#include "store/pacing/pacing.h"
 #include "core/writeback/zeroing.h"
+#include "store/pacing/pacing.h"
 
 enum stage { STAGE_NONE, STAGE_UNSENT, STAGE_WRITING, STAGE_WRITTEN, STAGE_FLUSHING, STAGE_SUSPECT };
 
@@ -27,7 +27,7 @@ enum {
 
 /* A write of neighbouring frames, or a piece of a range record. */
 struct transfer {
-    struct port_io port_io;
+    struct queued_io queued_io;
     struct device *device;
     uint64_t oldest_ns;
     bool doomed; /* the store failed while this was in flight, so its success proves nothing */
@@ -54,7 +54,7 @@ struct device {
     uint32_t writing_frames, written_ranges;
     uint64_t written_oldest_ns, flushing_oldest_ns, suspect_oldest_ns; /* stamps, or NEVER_NS when the stage is empty */
     uint64_t flush_due_ns, usual_flush_ns;
-    struct port_io flush;
+    struct queued_io flush;
     bool flush_in_flight;
 
     struct pacer pacer;

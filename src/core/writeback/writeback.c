@@ -80,9 +80,9 @@ static void inherit(struct writeback *writeback, uint32_t epoch, uint64_t now_ns
 }
 
 int writeback_open(struct writeback *writeback, const struct writeback_config *config, struct cache *cache,
-                   struct port *port, uint64_t now_ns)
+                   struct store_queue *store_queue, uint64_t now_ns)
 {
-    *writeback = (struct writeback){.config = *config, .cache = cache, .port = port};
+    *writeback = (struct writeback){.config = *config, .cache = cache, .store_queue = store_queue};
     writeback->devices = calloc(config->layout->member_count, sizeof *writeback->devices);
     if (!writeback->devices)
         return -ENOMEM;

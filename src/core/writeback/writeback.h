@@ -1,8 +1,8 @@
 /* One disk's write-back: from a dirty frame or range record to a durable one. Everything here needs the disk's lock. */
 #pragma once
 
-#include "core/writeback/pipeline.h"
 #include "core/writeback/epochs.h"
+#include "core/writeback/pipeline.h"
 #include "core/writeback/throttle.h"
 
 /* Stands in for a store's rate until it has been measured. */
@@ -26,7 +26,7 @@ struct writeback_config {
 struct writeback {
     struct writeback_config config;
     struct cache *cache;
-    struct port *port;
+    struct store_queue *store_queue;
     struct device *devices;
     unsigned device_count;
     struct epochs *epochs; /* NULL unless durability is deferred */
@@ -47,7 +47,7 @@ struct writeback {
 
 /* Takes on whatever the cache holds that is not durable. `writeback` is zeroed. Returns 0 or -ENOMEM. */
 int writeback_open(struct writeback *writeback, const struct writeback_config *config, struct cache *cache,
-                   struct port *port, uint64_t now_ns);
+                   struct store_queue *store_queue, uint64_t now_ns);
 void writeback_close(struct writeback *writeback);
 
 /* A time later than every earlier stamp. As a flush's ticket, it covers all writes so far. */

@@ -61,11 +61,11 @@ static uint64_t slice_bytes(const struct device *device, enum range_kind kind)
 
 void zeroing_measure(struct device *device, const struct transfer *transfer, uint64_t now_ns)
 {
-    const struct store_io *io = &transfer->port_io.io;
+    const struct store_io *io = &transfer->queued_io.io;
     if (io->op == STORE_WRITE)
         return;
     /* Pieces are in flight together, so each is charged only for the time since the one before it ended. */
-    uint64_t busy_ns = MAX(1, now_ns - MAX(transfer->port_io.sent_ns, device->last_piece_ended_ns));
+    uint64_t busy_ns = MAX(1, now_ns - MAX(transfer->queued_io.sent_ns, device->last_piece_ended_ns));
     device->last_piece_ended_ns = now_ns;
     if (io->error || io->length < MEASURED_PIECE_BYTES)
         return;
@@ -111,7 +111,7 @@ static uint64_t device_backlog_ns(const struct device *device)
     FOR_EACH_BUSY_TRANSFER (index, device) {
         const struct transfer *transfer = &device->transfers[index];
         if (transfer->range != NO_RANGE)
-            bytes[ranges_record(ranges, transfer->range)->kind] += transfer->port_io.io.length;
+            bytes[ranges_record(ranges, transfer->range)->kind] += transfer->queued_io.io.length;
     }
     uint64_t backlog_ns = 0;
     for (enum range_kind kind = 0; kind < RANGE_KINDS; kind++)
@@ -166,7 +166,7 @@ bool zeroing_is_under_way(const struct device *device, uint64_t through_ns)
 
 static void describe_as_data(struct transfer *transfer)
 {
-    struct store_io *io = &transfer->port_io.io;
+    struct store_io *io = &transfer->queued_io.io;
     io->op = STORE_WRITE;
     for (uint64_t at = 0; at < io->length; at += FRAME_BYTES)
         transfer->segments[io->segment_count++] =
@@ -185,7 +185,7 @@ static bool send_piece(struct device *device, uint32_t slot, uint64_t write_byte
         return false;
 
     struct transfer *transfer = device_begin_transfer(device);
-    struct store_io *io = &transfer->port_io.io;
+    struct store_io *io = &transfer->queued_io.io;
     transfer->range = slot;
     io->op = record->kind == RANGE_TRIM ? STORE_TRIM : STORE_ZERO;
     io->keep_allocated = record->kind == RANGE_ZERO_ALLOCATED;

@@ -12,14 +12,14 @@
 #define RECOVERY_FLAGS (UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE)
 
 /* A start reads from the store, and a deletion only waits for users who may never leave. */
-#define PATIENCE_NS (60 * SECOND_NS)
-#define DELETE_PATIENCE_NS SECOND_NS
+#define TIMEOUT_NS (60 * SECOND_NS)
+#define DELETE_TIMEOUT_NS SECOND_NS
 
 enum { PAGE_SHIFT = 12, ZERO_SECTORS_MAX = GIB >> UBLK_SECTOR_SHIFT };
 
-static int await_result(struct io_uring *ring, uint64_t patience_ns)
+static int await_result(struct io_uring *ring, uint64_t timeout_ns)
 {
-    uint64_t deadline_ns = clock_now_ns() + patience_ns;
+    uint64_t deadline_ns = clock_now_ns() + timeout_ns;
     for (uint64_t now_ns; (now_ns = clock_now_ns()) < deadline_ns;) {
         uint64_t left_ns = deadline_ns - now_ns;
         struct __kernel_timespec left = {(int64_t)(left_ns / SECOND_NS), (int64_t)(left_ns % SECOND_NS)};
@@ -34,7 +34,7 @@ static int await_result(struct io_uring *ring, uint64_t patience_ns)
 }
 
 /* Each call has a ring of its own, so none is shared across a fork, and closing it cancels a call that is overdue. */
-static int call(uint32_t command, struct ublksrv_ctrl_cmd body, uint64_t patience_ns)
+static int call(uint32_t command, struct ublksrv_ctrl_cmd body, uint64_t timeout_ns)
 {
     int fd = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
     if (fd < 0)
@@ -48,7 +48,7 @@ static int call(uint32_t command, struct ublksrv_ctrl_cmd body, uint64_t patienc
         /* The kernel may be writing to the caller's buffer, so a call that has one is never given up. */
         if (result >= 0)
             do
-                result = await_result(&ring, patience_ns);
+                result = await_result(&ring, timeout_ns);
             while (result == -ETIMEDOUT && body.addr);
         io_uring_queue_exit(&ring);
     }
@@ -59,12 +59,12 @@ static int call(uint32_t command, struct ublksrv_ctrl_cmd body, uint64_t patienc
 static int call_with_buffer(uint32_t command, uint32_t number, void *buffer, uint16_t bytes)
 {
     return call(command, (struct ublksrv_ctrl_cmd){.dev_id = number, .addr = (uintptr_t)buffer, .len = bytes},
-                PATIENCE_NS);
+                TIMEOUT_NS);
 }
 
 static int order(const struct ublk_device *device, uint32_t command, pid_t pid)
 {
-    return call(command, (struct ublksrv_ctrl_cmd){.dev_id = device->number, .data = {(unsigned)pid}}, PATIENCE_NS);
+    return call(command, (struct ublksrv_ctrl_cmd){.dev_id = device->number, .data = {(unsigned)pid}}, TIMEOUT_NS);
 }
 
 struct channel_path {
@@ -189,6 +189,6 @@ int ublk_control_stop(const struct ublk_device *device)
 int ublk_control_delete(const struct ublk_device *device)
 {
     int error =
-        call(UBLK_ORDER(UBLK_CMD_DEL_DEV), (struct ublksrv_ctrl_cmd){.dev_id = device->number}, DELETE_PATIENCE_NS);
+        call(UBLK_ORDER(UBLK_CMD_DEL_DEV), (struct ublksrv_ctrl_cmd){.dev_id = device->number}, DELETE_TIMEOUT_NS);
     return error == -ETIMEDOUT && ublk_control_state(device) == UBLK_GONE ? 0 : error;
 }

@@ -15,11 +15,11 @@
 enum { MAX_SLOTS = 4096 };
 
 /* A turn takes microseconds. One that lasts this long belongs to a stopped process, or to another program. */
-#define TURN_PATIENCE_NS (5 * SECOND_NS)
+#define TURN_TIMEOUT_NS (5 * SECOND_NS)
 
 static void await_turn(int fd)
 {
-    uint64_t deadline_ns = clock_now_ns() + TURN_PATIENCE_NS;
+    uint64_t deadline_ns = clock_now_ns() + TURN_TIMEOUT_NS;
     while (flock(fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK && clock_now_ns() < deadline_ns)
         nanosleep(&(struct timespec){.tv_nsec = MILLISECOND_NS}, NULL);
 }

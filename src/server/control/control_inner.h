@@ -1,5 +1,6 @@
 /*
- * A disk's control socket. A client sends one line of JSON and gets one back; docs/reference/commands.md has the messages.
+ * A disk's control socket. A client sends one line of JSON and gets one back; docs/reference/commands.md has the
+ * messages.
  *
  * Nothing here blocks. A newcomer displaces the oldest client that is not waiting for the disk, and only half may wait,
  * so no number of stuck clients keeps `weir status` or `weir stop --force` out.
@@ -12,8 +13,8 @@
 #pragma once
 
 #include "base/base.h"
-#include "server/ipc/ipc.h"
 #include "server/control/syncer.h"
+#include "server/ipc/ipc.h"
 
 #include <jansson.h>
 

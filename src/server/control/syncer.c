@@ -3,7 +3,7 @@
 #include "base/base.h"
 
 /* Longer than a home waits between two tries to open a store, so that one which has just been mended is seen. */
-#define TROUBLE_PERIOD_NS (3 * HOME_REOPEN_PERIOD_NS)
+#define TROUBLE_PERIOD_NS (3 * DISK_THREAD_REOPEN_PERIOD_NS)
 
 static void request_done(struct disk_request *request)
 {
@@ -36,7 +36,7 @@ static void begin_if_wanted(struct syncer *syncer)
     cover_all(syncer);
     syncer->busy = true;
     syncer->request = (struct disk_request){.op = DISK_SYNC, .done = request_done};
-    if (disk_submit(syncer->home->disk, &syncer->request))
+    if (disk_submit(syncer->disk_thread->disk, &syncer->request))
         request_done(&syncer->request);
 }
 
@@ -50,7 +50,7 @@ static void answer_waiters(struct loop_task *task)
 
 static void watch_for_trouble(struct syncer *syncer)
 {
-    if (syncer->home->fenced || syncer->is_watching)
+    if (syncer->disk_thread->fenced || syncer->is_watching)
         return;
     syncer->is_watching = true;
     loop_set_timer(syncer->loop, &syncer->trouble_timer, clock_now_ns() + TROUBLE_PERIOD_NS);
@@ -63,7 +63,7 @@ static void check_trouble(struct loop_timer *timer)
     syncer->is_watching = false;
     if (LIST_EMPTY(&syncer->covered) && LIST_EMPTY(&syncer->later))
         return;
-    struct store_trouble trouble = home_trouble(syncer->home);
+    struct store_trouble trouble = disk_thread_trouble(syncer->disk_thread);
     if (trouble.error && clock_now_ns() - trouble.since_ns >= syncer->store_timeout_ns) {
         cover_all(syncer);
         answer_covered(syncer, trouble.error);
@@ -72,12 +72,12 @@ static void check_trouble(struct loop_timer *timer)
     }
 }
 
-void syncer_init(struct syncer *syncer, struct loop *loop, const struct home *home)
+void syncer_init(struct syncer *syncer, struct loop *loop, const struct disk_thread *disk_thread)
 {
     *syncer = (struct syncer){
-        .loop = loop, .home = home, .ended.run = answer_waiters, .trouble_timer.expired = check_trouble};
-    if (home->disk)
-        syncer->store_timeout_ns = home->backing->settings->store_timeout_ns;
+        .loop = loop, .disk_thread = disk_thread, .ended.run = answer_waiters, .trouble_timer.expired = check_trouble};
+    if (disk_thread->disk)
+        syncer->store_timeout_ns = disk_thread->resources->settings->store_timeout_ns;
 }
 
 void syncer_wait(struct syncer *syncer, struct sync_waiter *waiter)

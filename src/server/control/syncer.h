@@ -14,7 +14,7 @@ struct sync_waiter {
 
 struct syncer {
     struct loop *loop;
-    const struct home *home;
+    const struct disk_thread *disk_thread;
     uint64_t store_timeout_ns;
     struct loop_timer trouble_timer;
     bool is_watching; /* that timer is set */
@@ -24,7 +24,7 @@ struct syncer {
     LIST_HEAD(, sync_waiter) covered, later; /* those who came before the request began, and after */
 };
 
-void syncer_init(struct syncer *syncer, struct loop *loop, const struct home *home);
+void syncer_init(struct syncer *syncer, struct loop *loop, const struct disk_thread *disk_thread);
 
 /* `done` is called once, never from in here, unless the wait is cancelled first. */
 void syncer_wait(struct syncer *syncer, struct sync_waiter *waiter);

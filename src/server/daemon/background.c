@@ -161,11 +161,11 @@ bool background_log_to_journal(void)
     return sd_booted() > 0 && log_to(sd_journal_stream_fd("weir", LOG_WARNING, false));
 }
 
-struct run_path background_open_log(const struct holdings *holdings)
+struct run_path background_open_log(const struct disk_table *disk_table)
 {
     if (background_log_to_journal())
         return (struct run_path){""};
-    struct run_path path = run_folder_path(&holdings->folder, holdings->disks[0].claim.name.text, ".log");
+    struct run_path path = run_folder_path(&disk_table->folder, disk_table->disks[0].claim.name.text, ".log");
     (void)log_to(open(path.text, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_CLOEXEC, 0600));
     return path;
 }
@@ -177,12 +177,12 @@ void background_close_log(const struct run_path *path)
         unlink(path->text);
 }
 
-void background_leave_folder(const struct holdings *holdings)
+void background_leave_folder(const struct disk_table *disk_table)
 {
-    if (holdings->folder.path[0] != '/')
+    if (disk_table->folder.path[0] != '/')
         return;
-    for (unsigned i = 0; i < holdings->disk_count; i++) {
-        const struct disk_settings *disk = holdings->disks[i].backing.settings;
+    for (unsigned i = 0; i < disk_table->disk_count; i++) {
+        const struct disk_settings *disk = disk_table->disks[i].resources.settings;
         if (disk->journal && !source_is_path(disk->journal))
             return;
         for (unsigned store = 0; store < disk->store_count; store++)

@@ -23,7 +23,7 @@ enum { POLL_MS = 100, QUIET_POLLS = 3 };
 enum { MAX_ATTEMPTS = 10 };
 
 /* A server that has drained needs only a moment to close its stores, whose mounts are the next to go. */
-enum { EXIT_PATIENCE_MS = 10000 };
+enum { EXIT_TIMEOUT_MS = 10000 };
 
 struct guard {
     const struct guard_config *config;
@@ -32,15 +32,15 @@ struct guard {
     int keeper_fd;            /* a pidfd */
 };
 
-static bool becomes_readable(int fd, int patience_ms)
+static bool becomes_readable(int fd, int timeout_ms)
 {
     struct pollfd watch = {.fd = fd, .events = POLLIN};
-    return TEMP_FAILURE_RETRY(poll(&watch, 1, patience_ms)) > 0;
+    return TEMP_FAILURE_RETRY(poll(&watch, 1, timeout_ms)) > 0;
 }
 
-static bool server_ends_within(const struct guard *guard, int patience_ms)
+static bool server_ends_within(const struct guard *guard, int timeout_ms)
 {
-    return becomes_readable(guard->server_fd, patience_ms);
+    return becomes_readable(guard->server_fd, timeout_ms);
 }
 
 /* Returns false if the server ends first. */
@@ -142,10 +142,10 @@ static bool secure_disk(const struct guard *guard, const char *name)
 
 static void secure_disks(const struct guard *guard)
 {
-    const struct holdings *holdings = guard->config->holdings;
+    const struct disk_table *disk_table = guard->config->disk_table;
     bool any_refused = false;
-    for (unsigned i = 0; i < holdings->disk_count; i++)
-        any_refused |= !secure_disk(guard, holdings->disks[i].claim.name.text);
+    for (unsigned i = 0; i < disk_table->disk_count; i++)
+        any_refused |= !secure_disk(guard, disk_table->disks[i].claim.name.text);
     if (guard->config->only_syncs)
         return;
 
@@ -157,7 +157,7 @@ static void secure_disks(const struct guard *guard)
     /* A disk that gave no answer may only have lost its socket. Nothing but the keeper's end shows that all is written.
      */
     (void)becomes_readable(guard->keeper_fd, -1);
-    (void)server_ends_within(guard, EXIT_PATIENCE_MS);
+    (void)server_ends_within(guard, EXIT_TIMEOUT_MS);
 }
 
 static bool is_guards(int fd, const void *context)
@@ -181,7 +181,7 @@ static _Noreturn void run_guard(const struct guard *guard)
 
 int guard_fork(const struct guard_config *config, pid_t *pid, struct failure *failure)
 {
-    struct guard guard = {.config = config, .folder = config->holdings->folder};
+    struct guard guard = {.config = config, .folder = config->disk_table->folder};
     char folder[PATH_MAX];
     if (realpath(guard.folder.path, folder) && strlen(folder) < sizeof guard.folder.path)
         memcpy(guard.folder.path, folder, strlen(folder) + 1);

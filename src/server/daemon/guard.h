@@ -13,7 +13,7 @@
 #define GUARD_UNITS "weir-guard-*.scope"
 
 struct guard_config {
-    const struct holdings *holdings;
+    const struct disk_table *disk_table;
     bool only_syncs;     /* the server belongs to a service, which will stop it later */
     bool leaves_session; /* the server may have a terminal, whose signals are not for the guard */
 };

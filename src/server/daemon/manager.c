@@ -15,7 +15,7 @@
 #define MANAGER SERVICE ".Manager"
 
 /* How long systemd may take to move a process, and how often that is checked. */
-#define MOVE_PATIENCE_NS (25 * SECOND_NS)
+#define MOVE_TIMEOUT_NS (25 * SECOND_NS)
 enum { MOVE_POLL_US = 2000 };
 
 int unit_names_add(struct unit_names *list, const char *name)
@@ -153,7 +153,7 @@ int manager_start_scope(sd_bus *bus, const struct scope_request *request, struct
         error = ask_for_scope(bus, request, false, failure);
     if (error)
         return error;
-    uint64_t deadline_ns = clock_now_ns() + MOVE_PATIENCE_NS;
+    uint64_t deadline_ns = clock_now_ns() + MOVE_TIMEOUT_NS;
     while (!is_in_unit(request->pid, request->name)) {
         if (clock_now_ns() > deadline_ns)
             return fail(failure, ETIMEDOUT, "systemd did not start %s", request->name);

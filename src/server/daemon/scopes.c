@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 struct placement {
-    const struct holdings *holdings;
+    const struct disk_table *disk_table;
     sd_bus *bus;
     const char *caller; /* the unit in which the server was started */
     bool in_background, stays_in_caller;
@@ -26,7 +26,7 @@ struct scope_words {
 
 static struct scope_words words_for(const struct placement *placement, const char *role)
 {
-    const char *disk = placement->holdings->disks[0].claim.name.text;
+    const char *disk = placement->disk_table->disks[0].claim.name.text;
     struct scope_words words;
     (void)snprintf(words.name, sizeof words.name, "weir-%s-%s-%d.scope", role, disk, getpid());
     (void)snprintf(words.description, sizeof words.description, "Weir %s of the disk %s", role, disk);
@@ -46,10 +46,10 @@ static bool belongs_to_service(const char *caller)
     return matches("*.service", caller) && !isatty(STDERR_FILENO);
 }
 
-static bool has_remote_store(const struct holdings *holdings)
+static bool has_remote_store(const struct disk_table *disk_table)
 {
-    for (unsigned i = 0; i < holdings->disk_count; i++) {
-        const struct disk_settings *disk = holdings->disks[i].backing.settings;
+    for (unsigned i = 0; i < disk_table->disk_count; i++) {
+        const struct disk_settings *disk = disk_table->disks[i].resources.settings;
         if (disk->journal && !source_is_path(disk->journal))
             return true;
         for (unsigned store = 0; store < disk->store_count; store++)
@@ -60,28 +60,28 @@ static bool has_remote_store(const struct holdings *holdings)
 }
 
 /* A file that the disk's own mount will hide is left out, because the guard would then wait for that mount. */
-static int need_path(struct scope_request *guard, const struct holdings *holdings, const char *path)
+static int need_path(struct scope_request *guard, const struct disk_table *disk_table, const char *path)
 {
     char real_path[PATH_MAX];
     if (!path || !source_is_path(path) || !realpath(path, real_path))
         return 0;
-    const struct device_settings *device = holdings->settings->device;
+    const struct device_settings *device = disk_table->settings->device;
     size_t length = device && device->directory ? strlen(device->directory) : 0;
     if (length && strncmp(real_path, device->directory, length) == 0 && strchr("/", real_path[length]))
         return 0;
     return unit_names_add(&guard->mounts_for, real_path);
 }
 
-static int need_paths(struct scope_request *guard, const struct holdings *holdings)
+static int need_paths(struct scope_request *guard, const struct disk_table *disk_table)
 {
     int error = 0;
-    for (unsigned i = 0; i < holdings->disk_count && !error; i++) {
-        const struct disk_settings *disk = holdings->disks[i].backing.settings;
-        error = need_path(guard, holdings, disk->journal);
+    for (unsigned i = 0; i < disk_table->disk_count && !error; i++) {
+        const struct disk_settings *disk = disk_table->disks[i].resources.settings;
+        error = need_path(guard, disk_table, disk->journal);
         if (!error)
-            error = need_path(guard, holdings, disk->spill_path);
+            error = need_path(guard, disk_table, disk->spill_path);
         for (unsigned store = 0; store < disk->store_count && !error; store++)
-            error = need_path(guard, holdings, disk->stores[store]);
+            error = need_path(guard, disk_table, disk->stores[store]);
     }
     return error;
 }
@@ -115,7 +115,7 @@ static int order_guard(struct scope_request *guard, const struct placement *plac
         int error = manager_list_after(placement->bus, placement->caller, &guard->after);
         if (error)
             return error;
-        if (!has_remote_store(placement->holdings) || unit_names_contain(&guard->after, "network.target"))
+        if (!has_remote_store(placement->disk_table) || unit_names_contain(&guard->after, "network.target"))
             return unit_names_add(&guard->before, placement->caller);
     }
     return order_before_all_storage_stops(guard, placement);
@@ -127,7 +127,7 @@ static int plan_guard(struct scope_request *guard, const struct placement *place
     if (!error)
         error = unit_names_add(&guard->before, "shutdown.target");
     if (!error)
-        error = need_paths(guard, placement->holdings);
+        error = need_paths(guard, placement->disk_table);
     return error ? error : order_guard(guard, placement);
 }
 
@@ -136,7 +136,7 @@ static int start_guard(const struct placement *placement, struct failure *failur
     struct scope_words words = words_for(placement, "guard");
     struct scope_request guard = {.name = words.name, .description = words.description, .memory_max_bytes = UINT64_MAX};
     const struct guard_config config = {
-        .holdings = placement->holdings,
+        .disk_table = placement->disk_table,
         .only_syncs = placement->stays_in_caller,
         .leaves_session = !placement->in_background,
     };
@@ -184,13 +184,13 @@ static int place(struct placement *placement, struct failure *failure)
     return error;
 }
 
-void scopes_enter(const struct holdings *holdings, bool in_background)
+void scopes_enter(const struct disk_table *disk_table, bool in_background)
 {
     char *caller = NULL;
     if (geteuid() != 0 || sd_booted() <= 0 || sd_pid_get_unit(0, &caller) < 0)
         return;
     struct placement placement = {
-        .holdings = holdings,
+        .disk_table = disk_table,
         .caller = caller,
         .in_background = in_background,
         .stays_in_caller = belongs_to_service(caller),
@@ -200,6 +200,6 @@ void scopes_enter(const struct holdings *holdings, bool in_background)
     struct failure failure;
     if ((in_background || !placement.stays_in_caller) && place(&placement, &failure) < 0)
         log_line("%s; a shutdown may not wait for the disk, so run \"weir stop %s\" before one", failure.text,
-                 holdings->disks[0].claim.name.text);
+                 disk_table->disks[0].claim.name.text);
     free(caller);
 }

@@ -16,4 +16,4 @@
  * Call it before the server forks or fills its memory. It does nothing without systemd or without root, and a failure
  * is only logged. A server that a system service started stays in that service, whose author decides its life.
  */
-void scopes_enter(const struct holdings *holdings, bool in_background);
+void scopes_enter(const struct disk_table *disk_table, bool in_background);

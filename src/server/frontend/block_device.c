@@ -12,7 +12,7 @@
 
 struct device_held {
     struct attachment_file file;
-    const struct route *route; /* NULL until one has been taken */
+    const struct driver *driver; /* NULL until one has been taken */
     struct way_in inner;
     bool io_flusher;
 };
@@ -22,32 +22,32 @@ static bool wants_device(const struct settings *settings)
     return settings->device != NULL;
 }
 
-static int try_route(struct way_in *way, const struct route *route, struct failure *failure)
+static int try_driver(struct way_in *way, const struct driver *driver, struct failure *failure)
 {
     struct device_held *held = way->held;
     struct attachment *attachment = held->file.record;
-    (void)snprintf(attachment->route, sizeof attachment->route, "%s", route->name);
-    held->inner = (struct way_in){.ops = &route->way, .holdings = way->holdings, .attachment = attachment};
-    int error = route->way.take(&held->inner, failure);
+    (void)snprintf(attachment->driver, sizeof attachment->driver, "%s", driver->name);
+    held->inner = (struct way_in){.ops = &driver->way, .disk_table = way->disk_table, .attachment = attachment};
+    int error = driver->way.take(&held->inner, failure);
     if (error)
-        route->way.release(&held->inner);
+        driver->way.release(&held->inner);
     else
-        held->route = route;
+        held->driver = driver;
     return error;
 }
 
-static int choose_route(struct way_in *way, struct failure *failure)
+static int choose_driver(struct way_in *way, struct failure *failure)
 {
-    const char *wanted = way->holdings->settings->device->route;
+    const char *wanted = way->disk_table->settings->device->driver;
     struct failure causes = {""};
-    const struct route *route;
-    for (size_t i = 0; (route = route_at(i)); i++) {
-        if (wanted ? strcmp(wanted, route->name) != 0 : route->in_kernel)
+    const struct driver *driver;
+    for (size_t i = 0; (driver = driver_at(i)); i++) {
+        if (wanted ? strcmp(wanted, driver->name) != 0 : driver->in_kernel)
             continue;
         struct failure cause, earlier = causes;
-        if (try_route(way, route, &cause) == 0)
+        if (try_driver(way, driver, &cause) == 0)
             return 0;
-        fail(&causes, EIO, "%svia %s: %s; ", earlier.text, route->name, cause.text);
+        fail(&causes, EIO, "%svia %s: %s; ", earlier.text, driver->name, cause.text);
     }
     return fail(failure, EIO, "cannot make a block device %s" WHAT_WORKS, causes.text);
 }
@@ -59,14 +59,14 @@ static int take_device(struct way_in *way, struct failure *failure)
     struct device_held *held = way->held = calloc(1, sizeof *held);
     if (!held)
         return fail_out_of_memory(failure);
-    const struct holdings *holdings = way->holdings;
-    int error = attachment_create(&held->file, &holdings->folder, holdings->disks[0].claim.name.text, failure);
+    const struct disk_table *disk_table = way->disk_table;
+    int error = attachment_create(&held->file, &disk_table->folder, disk_table->disks[0].claim.name.text, failure);
     if (error)
         return error;
-    const struct device_settings *settings = holdings->settings->device;
+    const struct device_settings *settings = disk_table->settings->device;
     memcpy(held->file.record->disk_options, settings->disk_options, sizeof settings->disk_options);
-    error = choose_route(way, failure);
-    if (!error && !held->route->in_kernel)
+    error = choose_driver(way, failure);
+    if (!error && !held->driver->in_kernel)
         held->io_flusher = rights_shield_from_reclaim();
     return error;
 }
@@ -77,25 +77,25 @@ static int open_device(struct way_in *way, const struct way_in_worker *worker, s
     return held->inner.ops->open ? held->inner.ops->open(&held->inner, worker, failure) : 0;
 }
 
-static bool is_new(const struct backing *backing)
+static bool is_new(const struct resources *resources)
 {
-    for (unsigned i = 0; i < backing->settings->store_count; i++)
-        if (!backing->sources[i].created)
+    for (unsigned i = 0; i < resources->settings->store_count; i++)
+        if (!resources->sources[i].created)
             return false;
     return true;
 }
 
-static int mount_device(const struct holdings *holdings, struct attachment *attachment, struct failure *failure)
+static int mount_device(const struct disk_table *disk_table, struct attachment *attachment, struct failure *failure)
 {
-    const struct device_settings *settings = holdings->settings->device;
-    const struct backing *backing = &holdings->disks[0].backing;
-    bool in_memory = backing->settings->store_count == 0;
+    const struct device_settings *settings = disk_table->settings->device;
+    const struct resources *resources = &disk_table->disks[0].resources;
+    bool in_memory = resources->settings->store_count == 0;
     const struct filesystem_disk disk = {
-        .description = in_memory ? "the memory disk" : backing->settings->stores[0],
-        .contents = &backing->contents,
+        .description = in_memory ? "the memory disk" : resources->settings->stores[0],
+        .contents = &resources->contents,
         .in_memory = in_memory,
-        .read_only = backing->settings->read_only,
-        .is_new = is_new(backing),
+        .read_only = resources->settings->read_only,
+        .is_new = is_new(resources),
     };
     int error = filesystem_prepare(attachment, settings, &disk, failure);
     if (error)
@@ -112,33 +112,33 @@ static int mount_device(const struct holdings *holdings, struct attachment *atta
     return error;
 }
 
-static struct attachment *enter_errand(struct way_in *way)
+static struct attachment *enter_helper(struct way_in *way)
 {
     struct device_held *held = way->held;
-    if (held->route->enter_errand)
-        held->route->enter_errand(&held->inner);
+    if (held->driver->enter_helper)
+        held->driver->enter_helper(&held->inner);
     return held->file.record;
 }
 
 static int attach_device(struct way_in *way, struct failure *failure)
 {
     struct device_held *held = way->held;
-    struct attachment *attachment = enter_errand(way);
+    struct attachment *attachment = enter_helper(way);
     int error = held->inner.ops->attach(&held->inner, failure);
-    if (!error && way->holdings->settings->device->directory)
-        error = mount_device(way->holdings, attachment, failure);
+    if (!error && way->disk_table->settings->device->directory)
+        error = mount_device(way->disk_table, attachment, failure);
     else if (!error)
         partitions_add_missing(attachment->device);
     struct failure ignored; /* `release` tries again */
     if (error)
-        (void)route_take_down(attachment, false, &ignored);
+        (void)driver_take_down(attachment, false, &ignored);
     return error;
 }
 
 static void announce_device(const struct way_in *way, FILE *out)
 {
     const struct device_held *held = way->held;
-    if (!way->holdings->settings->device->quiet)
+    if (!way->disk_table->settings->device->quiet)
         (void)fprintf(out, "%s\n", held->file.record->device);
 }
 
@@ -151,7 +151,7 @@ static void describe_device(const struct way_in *way, unsigned disk_index, json_
 {
     const struct device_held *held = way->held;
     const struct attachment *attachment = held->file.record;
-    json_object_set_new(status, "route", json_string(held->route->name));
+    json_object_set_new(status, "route", json_string(held->driver->name));
     json_object_set_new(status, "device", text_or_null(attachment->device));
     json_object_set_new(status, "mount_point", text_or_null(attachment->directory));
     json_object_set_new(status, "io_flusher", json_boolean(held->io_flusher));
@@ -175,14 +175,14 @@ static int note_detached(struct attachment *attachment, int result)
 
 static int detach_device(struct way_in *way, struct failure *failure)
 {
-    struct attachment *attachment = enter_errand(way);
-    return note_detached(attachment, route_take_down(attachment, false, failure));
+    struct attachment *attachment = enter_helper(way);
+    return note_detached(attachment, driver_take_down(attachment, false, failure));
 }
 
 static int detach_device_for_good(struct way_in *way, struct failure *failure)
 {
-    struct attachment *attachment = enter_errand(way);
-    return note_detached(attachment, route_take_down_for_good(attachment, failure));
+    struct attachment *attachment = enter_helper(way);
+    return note_detached(attachment, driver_take_down_for_good(attachment, failure));
 }
 
 static void halt_device(struct way_in *way)
@@ -205,14 +205,14 @@ static void release_device(struct way_in *way)
     if (!held)
         return;
     /* The route goes first: its requests then fail at once, and an unmount has nothing to wait for. */
-    if (held->route)
+    if (held->driver)
         held->inner.ops->release(&held->inner);
     const struct attachment *attachment = held->file.record;
     struct failure failure;
-    if (attachment && route_take_down(attachment, true, &failure) < 0)
+    if (attachment && driver_take_down(attachment, true, &failure) < 0)
         log_line("%s; then run \"weir stop %s\" again", failure.text, attachment->name.text);
     else if (attachment)
-        attachment_forget(attachment, &way->holdings->folder);
+        attachment_forget(attachment, &way->disk_table->folder);
     attachment_close(&held->file);
     free(held);
 }

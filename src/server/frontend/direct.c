@@ -1,6 +1,6 @@
 /* libweir's clients as a way in. The keeper holds each disk's socket and its lease; clients reconnect by themselves. */
-#include "core/arena/arena.h"
 #include "export/direct/direct.h"
+#include "core/arena/arena.h"
 #include "server/frontend/ops.h"
 
 #include <stdlib.h>
@@ -13,19 +13,20 @@ struct direct_disk {
 
 static int take_direct(struct way_in *way, struct failure *failure)
 {
-    const struct holdings *holdings = way->holdings;
-    struct direct_disk *disks = way->held = calloc(holdings->disk_count, sizeof *disks);
+    const struct disk_table *disk_table = way->disk_table;
+    struct direct_disk *disks = way->held = calloc(disk_table->disk_count, sizeof *disks);
     if (!disks)
         return fail_out_of_memory(failure);
-    for (unsigned i = 0; i < holdings->disk_count; i++)
+    for (unsigned i = 0; i < disk_table->disk_count; i++)
         disks[i].listener.fd = -1;
 
     int error = 0;
-    for (unsigned i = 0; i < holdings->disk_count && !error; i++) {
-        struct run_path path = run_folder_path(&holdings->folder, holdings->disks[i].claim.name.text, DIRECT_SUFFIX);
-        error = lease_take(&disks[i].lease, holdings->disks[i].backing.arena_fd, failure);
+    for (unsigned i = 0; i < disk_table->disk_count && !error; i++) {
+        struct run_path path =
+            run_folder_path(&disk_table->folder, disk_table->disks[i].claim.name.text, DIRECT_SUFFIX);
+        error = lease_take(&disks[i].lease, disk_table->disks[i].resources.arena_fd, failure);
         if (!error)
-            error = listener_open_unix(&disks[i].listener, &holdings->folder, path.text, failure);
+            error = listener_open_unix(&disks[i].listener, &disk_table->folder, path.text, failure);
     }
     return error;
 }
@@ -34,15 +35,15 @@ static int open_direct(struct way_in *way, const struct way_in_worker *worker, s
 {
     struct direct_disk *disks = way->held;
     int error = 0;
-    for (unsigned i = 0; i < way->holdings->disk_count && !error; i++) {
-        const struct home *home = &worker->engine->homes[i];
-        if (!home->disk)
+    for (unsigned i = 0; i < way->disk_table->disk_count && !error; i++) {
+        const struct disk_thread *disk_thread = &worker->engine->disk_threads[i];
+        if (!disk_thread->disk)
             continue;
         const struct direct_server_config config = {
-            .disk = home->disk,
-            .arena_fd = way->holdings->disks[i].backing.arena_fd,
+            .disk = disk_thread->disk,
+            .arena_fd = way->disk_table->disks[i].resources.arena_fd,
             .listening_fd = disks[i].listener.fd,
-            .evicts = home->store_count > 0,
+            .evicts = disk_thread->store_count > 0,
             .loops = worker->engine->loops,
             .loop_count = worker->engine->loop_count,
         };
@@ -61,7 +62,7 @@ static void describe_direct(const struct way_in *way, unsigned disk_index, json_
 static void close_direct(struct way_in *way)
 {
     struct direct_disk *disks = way->held;
-    for (unsigned i = 0; i < way->holdings->disk_count; i++) {
+    for (unsigned i = 0; i < way->disk_table->disk_count; i++) {
         if (disks[i].server)
             direct_server_destroy(disks[i].server);
         disks[i].server = NULL;
@@ -77,7 +78,7 @@ static void release_direct_disk(struct way_in *way, unsigned disk_index)
 
 static void release_direct(struct way_in *way)
 {
-    for (unsigned i = 0; way->held && i < way->holdings->disk_count; i++)
+    for (unsigned i = 0; way->held && i < way->disk_table->disk_count; i++)
         release_direct_disk(way, i);
     free(way->held);
 }

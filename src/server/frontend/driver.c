@@ -6,42 +6,42 @@
 #include <errno.h>
 #include <string.h>
 
-static const struct route *const routes[] = {
-    &route_ublk,
-    &route_fuse,
-    &route_kernel,
+static const struct driver *const drivers[] = {
+    &driver_ublk,
+    &driver_fuse,
+    &driver_kernel,
 };
 
-const struct route *route_at(size_t index)
+const struct driver *driver_at(size_t index)
 {
-    return index < COUNT_OF(routes) ? routes[index] : NULL;
+    return index < COUNT_OF(drivers) ? drivers[index] : NULL;
 }
 
-const struct route *route_find(const char *name)
+const struct driver *driver_find(const char *name)
 {
-    for (size_t i = 0; i < COUNT_OF(routes); i++)
-        if (strcmp(name, routes[i]->name) == 0)
-            return routes[i];
+    for (size_t i = 0; i < COUNT_OF(drivers); i++)
+        if (strcmp(name, drivers[i]->name) == 0)
+            return drivers[i];
     return NULL;
 }
 
-bool route_device_exists(const struct attachment *attachment)
+bool driver_device_exists(const struct attachment *attachment)
 {
-    const struct route *route = route_find(attachment->route);
-    return route && route->exists(attachment);
+    const struct driver *driver = driver_find(attachment->driver);
+    return driver && driver->exists(attachment);
 }
 
-void route_cut_off(const struct attachment *attachment)
+void driver_cut_off(const struct attachment *attachment)
 {
-    const struct route *route = route_find(attachment->route);
-    if (route && route->cut_off)
-        route->cut_off(attachment);
+    const struct driver *driver = driver_find(attachment->driver);
+    if (driver && driver->cut_off)
+        driver->cut_off(attachment);
 }
 
 static int remove_device(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure)
 {
     int error = force ? 0 : mounting_check_unused(attachment, failure);
-    return error ? error : route_find(attachment->route)->remove(attachment, force, loss, failure);
+    return error ? error : driver_find(attachment->driver)->remove(attachment, force, loss, failure);
 }
 
 /* The kernel reports a loss only once, so it must be passed on even beside a refusal. */
@@ -51,15 +51,15 @@ static int add_loss(int error, const struct failure *loss, struct failure *failu
         return error;
     if (!error) {
         *failure = *loss;
-        return ROUTE_LOST_WRITES;
+        return DRIVER_LOST_WRITES;
     }
     struct failure refusal = *failure;
     return fail(failure, -error, "%s; also, %s", refusal.text, loss->text);
 }
 
-int route_take_down(const struct attachment *attachment, bool force, struct failure *failure)
+int driver_take_down(const struct attachment *attachment, bool force, struct failure *failure)
 {
-    if (!route_device_exists(attachment))
+    if (!driver_device_exists(attachment))
         return 0;
     struct failure loss = {""};
     int unmounted = mounting_unmount(attachment, force, &loss, failure);
@@ -74,9 +74,9 @@ int route_take_down(const struct attachment *attachment, bool force, struct fail
     return add_loss(error, &loss, failure);
 }
 
-int route_take_down_for_good(struct attachment *attachment, struct failure *failure)
+int driver_take_down_for_good(struct attachment *attachment, struct failure *failure)
 {
-    if (!route_device_exists(attachment))
+    if (!driver_device_exists(attachment))
         return 0;
     struct failure loss = {""};
     int error = mounting_unmount(attachment, false, &loss, failure);

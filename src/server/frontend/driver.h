@@ -10,13 +10,13 @@
 #include "blockdev/blockdev.h"
 #include "server/frontend/ops.h"
 
-struct route {
+struct driver {
     const char *name;
     bool in_kernel; /* requests never reach the server, so no other way in can share the disk; `auto` passes it by */
     struct way_in_ops way;
 
     /* Optional, first in every errand: closes the descriptors that would keep it waiting for a server that is gone. */
-    void (*enter_errand)(struct way_in *way);
+    void (*enter_helper)(struct way_in *way);
 
     /* These need only the record, and also run in `weir stop` after the server was killed. */
     void (*cut_off)(const struct attachment *attachment); /* optional; see route_cut_off */
@@ -28,29 +28,29 @@ struct route {
     int (*remove)(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure);
 };
 
-extern const struct route route_ublk, route_fuse, route_kernel;
+extern const struct driver driver_ublk, driver_fuse, driver_kernel;
 
 /* In the order that `auto` tries them; NULL past the last. */
-const struct route *route_at(size_t index);
+const struct driver *driver_at(size_t index);
 
 /* NULL if there is none of that name. */
-const struct route *route_find(const char *name);
+const struct driver *driver_find(const char *name);
 
-bool route_device_exists(const struct attachment *attachment);
+bool driver_device_exists(const struct attachment *attachment);
 
 /*
  * For a device whose server is gone or stuck for good: fails the requests that wait for it, and all later ones. This
  * frees whoever waits for them, be it an unmount or a worker in memory reclaim.
  */
-void route_cut_off(const struct attachment *attachment);
+void driver_cut_off(const struct attachment *attachment);
 
-enum { ROUTE_LOST_WRITES = 1 };
+enum { DRIVER_LOST_WRITES = 1 };
 
 /*
  * Unmounts and removes the device. What is in use is refused and all stays as it was, unless `force`. Returns
  * ROUTE_LOST_WRITES, with the failure's text, if both are gone but the kernel had failed to write data to the device.
  */
-int route_take_down(const struct attachment *attachment, bool force, struct failure *failure);
+int driver_take_down(const struct attachment *attachment, bool force, struct failure *failure);
 
 /* The same without force, for a stop that will be tried until it works: an unmount is noted, and never undone. */
-int route_take_down_for_good(struct attachment *attachment, struct failure *failure);
+int driver_take_down_for_good(struct attachment *attachment, struct failure *failure);

@@ -25,9 +25,9 @@ static int take_fuse(struct way_in *way, struct failure *failure)
 static int open_fuse(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
 {
     const struct engine *engine = worker->engine;
-    const struct disk_settings *disk = &way->holdings->settings->disks[0];
-    const struct fuse_server_config config = {way->held, engine->homes[0].disk, engine->loops, engine->loop_count,
-                                              disk->wired && !settings_is_plain(disk)};
+    const struct disk_settings *disk = &way->disk_table->settings->disks[0];
+    const struct fuse_server_config config = {way->held, engine->disk_threads[0].disk, engine->loops,
+                                              engine->loop_count, disk->wired && !settings_is_plain(disk)};
     struct fuse_server *server = NULL;
     int error = fuse_server_create(&config, &server, failure);
     way->serving = server;
@@ -37,16 +37,16 @@ static int open_fuse(struct way_in *way, const struct way_in_worker *worker, str
 static int attach_fuse(struct way_in *way, struct failure *failure)
 {
     struct attachment *attachment = way->attachment;
-    const struct disk_settings *disk = &way->holdings->settings->disks[0];
+    const struct disk_settings *disk = &way->disk_table->settings->disks[0];
     const struct loopdev_config config = {
         .file_fd = fuse_channel_open_file(way->held, attachment->tag, disk->read_only),
-        .sector_bytes = way->holdings->disks[0].backing.sector_bytes,
+        .sector_bytes = way->disk_table->disks[0].resources.sector_bytes,
         .read_only = disk->read_only,
-        .partitioned = !way->holdings->settings->device->directory,
+        .partitioned = !way->disk_table->settings->device->directory,
         .direct = true,
         .needs_flushes = disk->store_count && !disk->read_only,
         .limits = {.request_bytes = settings_is_plain(disk) ? 0 : FUSE_PARKABLE_REQUEST_BYTES,
-                   .dirty_bytes = way->holdings->settings->device->dirty_limit_bytes},
+                   .dirty_bytes = way->disk_table->settings->device->dirty_limit_bytes},
     };
     if (config.file_fd < 0)
         return fail(failure, EIO, "cannot open the disk through FUSE: %s", strerror(-config.file_fd));
@@ -80,7 +80,7 @@ static void release_fuse(struct way_in *way)
     free(way->held);
 }
 
-static void enter_errand(struct way_in *way)
+static void enter_helper(struct way_in *way)
 {
     fuse_channel_leave(way->held);
 }
@@ -99,7 +99,7 @@ static void cut_off_fuse(const struct attachment *attachment)
     close(abort_fd);
 }
 
-const struct route route_fuse = {
+const struct driver driver_fuse = {
     .name = "fuse",
     .way = {.take = take_fuse,
             .open = open_fuse,
@@ -108,7 +108,7 @@ const struct route route_fuse = {
             .quiesce = quiesce_fuse,
             .close = close_fuse,
             .release = release_fuse},
-    .enter_errand = enter_errand,
+    .enter_helper = enter_helper,
     .cut_off = cut_off_fuse,
     .exists = loopdev_exists,
     .remove = loopdev_detach,

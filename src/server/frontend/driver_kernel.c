@@ -22,7 +22,7 @@ static int take_kernel(struct way_in *way, struct failure *failure)
     if (!memory)
         return fail_out_of_memory(failure);
     memory->fd = memfd_create(attachment->tag, MFD_CLOEXEC);
-    if (memory->fd < 0 || ftruncate(memory->fd, (off_t)way->holdings->settings->disks[0].size_bytes) < 0)
+    if (memory->fd < 0 || ftruncate(memory->fd, (off_t)way->disk_table->settings->disks[0].size_bytes) < 0)
         return fail(failure, EIO, "cannot make a file in memory: %s", strerror(errno));
     return 0;
 }
@@ -32,9 +32,9 @@ static int attach_kernel(struct way_in *way, struct failure *failure)
     const struct kernel_memory *memory = way->held;
     const struct loopdev_config config = {
         .file_fd = memory->fd,
-        .sector_bytes = way->holdings->disks[0].backing.sector_bytes,
-        .read_only = way->holdings->settings->disks[0].read_only,
-        .partitioned = !way->holdings->settings->device->directory,
+        .sector_bytes = way->disk_table->disks[0].resources.sector_bytes,
+        .read_only = way->disk_table->settings->disks[0].read_only,
+        .partitioned = !way->disk_table->settings->device->directory,
     };
     return loopdev_attach(way->attachment, &config, failure);
 }
@@ -56,7 +56,7 @@ static void release_kernel(struct way_in *way)
     free(memory);
 }
 
-const struct route route_kernel = {
+const struct driver driver_kernel = {
     .name = "kernel",
     .in_kernel = true,
     .way = {.take = take_kernel, .attach = attach_kernel, .describe = describe_kernel, .release = release_kernel},

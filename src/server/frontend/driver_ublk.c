@@ -65,11 +65,11 @@ static int open_ublk(struct way_in *way, const struct way_in_worker *worker, str
     const struct engine *engine = worker->engine;
     const struct ublk_server_config config = {
         .device = held->device,
-        .disk = engine->homes[0].disk,
+        .disk = engine->disk_threads[0].disk,
         .loops = engine->loops,
         .loop_count = engine->loop_count,
-        .sector_bytes = way->holdings->disks[0].backing.sector_bytes,
-        .wired = way->holdings->settings->disks[0].wired,
+        .sector_bytes = way->disk_table->disks[0].resources.sector_bytes,
+        .wired = way->disk_table->settings->disks[0].wired,
         .successor = worker->successor,
         .broke = make_way,
     };
@@ -94,7 +94,7 @@ static int attach_ublk(struct way_in *way, struct failure *failure)
      * and for a queue that has none, only from a timeout of 30 s.
      */
     const struct tuning_limits limits = {.queue_depth = UBLK_TAGS - 1,
-                                         .dirty_bytes = way->holdings->settings->device->dirty_limit_bytes};
+                                         .dirty_bytes = way->disk_table->settings->device->dirty_limit_bytes};
     tuning_apply(attachment->device, &limits);
     return 0;
 }
@@ -170,7 +170,7 @@ static int remove_ublk(const struct attachment *attachment, bool force, struct f
     return error ? fail(failure, EIO, "%s cannot be removed: %s", attachment->device, strerror(-error)) : 0;
 }
 
-const struct route route_ublk = {
+const struct driver driver_ublk = {
     .name = "ublk",
     .way = {.take = take_ublk,
             .open = open_ublk,

@@ -19,16 +19,16 @@ static bool is_wanted(const struct way_in_ops *ops, const struct settings *setti
     return !ops->wanted || ops->wanted(settings);
 }
 
-int ways_take(struct ways *ways, const struct holdings *holdings, struct failure *failure)
+int ways_take(struct ways *ways, const struct disk_table *disk_table, struct failure *failure)
 {
     *ways = (struct ways){0};
     int error = 0;
     for (size_t i = 0; i < COUNT_OF(table) && !error; i++) {
         const struct way_in_ops *ops = table[i];
-        if (!is_wanted(ops, holdings->settings))
+        if (!is_wanted(ops, disk_table->settings))
             continue;
         struct way_in *way = &ways->all[ways->count++];
-        *way = (struct way_in){.ops = ops, .holdings = holdings};
+        *way = (struct way_in){.ops = ops, .disk_table = disk_table};
         if (ops->attach)
             ways->attaching = way;
         if (ops->take)

@@ -12,7 +12,7 @@ struct ways {
 };
 
 /* Whatever these two return, end with ways_release, and with ways_halt and ways_close. */
-int ways_take(struct ways *ways, const struct holdings *holdings, struct failure *failure);
+int ways_take(struct ways *ways, const struct disk_table *disk_table, struct failure *failure);
 int ways_open(struct ways *ways, const struct way_in_worker *worker, struct failure *failure);
 
 /* Only with an `attaching`. */

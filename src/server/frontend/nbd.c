@@ -1,9 +1,9 @@
 /* NBD as a way in. The keeper holds the listening sockets; connections end with their worker. */
-#include "config/config.h"
 #include "export/nbd/nbd.h"
+#include "config/config.h"
 #include "server/frontend/activation.h"
-#include "server/frontend/uri.h"
 #include "server/frontend/ops.h"
+#include "server/frontend/uri.h"
 
 #include <stdlib.h>
 
@@ -25,8 +25,8 @@ static int load_tls(struct nbd_held *held, const struct settings *settings, stru
 
 static int take_nbd(struct way_in *way, struct failure *failure)
 {
-    const struct holdings *holdings = way->holdings;
-    const struct settings *settings = holdings->settings;
+    const struct disk_table *disk_table = way->disk_table;
+    const struct settings *settings = disk_table->settings;
     struct nbd_held *held = way->held = calloc(1, sizeof *held);
     if (!held)
         return fail_out_of_memory(failure);
@@ -41,9 +41,9 @@ static int take_nbd(struct way_in *way, struct failure *failure)
     held->activated = handed_over > 0;
 
     if (settings->socket_path || !(settings->listen_text || held->activated)) {
-        struct run_path usual = run_folder_path(&holdings->folder, holdings->disks[0].claim.name.text,
-                                                holdings->disk_count > 1 ? ".shared.nbd" : ".nbd");
-        error = listener_open_unix(&held->listeners[held->count], &holdings->folder,
+        struct run_path usual = run_folder_path(&disk_table->folder, disk_table->disks[0].claim.name.text,
+                                                disk_table->disk_count > 1 ? ".shared.nbd" : ".nbd");
+        error = listener_open_unix(&held->listeners[held->count], &disk_table->folder,
                                    settings->socket_path ? settings->socket_path : usual.text, failure);
         if (error)
             return error;
@@ -63,21 +63,21 @@ static int open_nbd(struct way_in *way, const struct way_in_worker *worker, stru
 {
     const struct nbd_held *held = way->held;
     const struct engine *engine = worker->engine;
-    struct nbd_export *exports = calloc(engine->home_count, sizeof *exports);
+    struct nbd_export *exports = calloc(engine->disk_thread_count, sizeof *exports);
     if (!exports)
         return fail_out_of_memory(failure);
-    const struct settings *settings = way->holdings->settings;
-    for (unsigned i = 0; i < engine->home_count; i++)
+    const struct settings *settings = way->disk_table->settings;
+    for (unsigned i = 0; i < engine->disk_thread_count; i++)
         exports[i] = (struct nbd_export){
-            .name = engine->homes[i].name,
-            .disk = engine->homes[i].disk,
+            .name = engine->disk_threads[i].name,
+            .disk = engine->disk_threads[i].disk,
             .allowance_bytes = footprint_client_bytes(settings, settings->memory_bytes),
             /* libnbd refuses to send what is below the minimum, so that is raised only if the user asked. */
             .least_block_bytes = settings->disks[i].sector_bytes,
         };
     const struct nbd_server_config config = {
         .exports = exports,
-        .export_count = engine->home_count,
+        .export_count = engine->disk_thread_count,
         .loops = engine->loops,
         .loop_count = engine->loop_count,
         .tls = held->tls,
@@ -97,7 +97,7 @@ static json_t *list_uris(const struct way_in *way, unsigned disk_index)
     const struct nbd_held *held = way->held;
     json_t *uris = json_array();
     for (unsigned i = 0; i < held->count; i++) {
-        char *uri = uri_of_export(&held->listeners[i], way->holdings->disks[disk_index].claim.name.text, held->tls);
+        char *uri = uri_of_export(&held->listeners[i], way->disk_table->disks[disk_index].claim.name.text, held->tls);
         json_array_append_new(uris, json_string(uri));
         free(uri);
     }
@@ -109,7 +109,7 @@ static void announce_nbd(const struct way_in *way, FILE *out)
     /* Whoever made the socket knows where it is, and standard output may be theirs: nbdcopy writes the disk to it. */
     if (((const struct nbd_held *)way->held)->activated)
         return;
-    for (unsigned disk = 0; disk < way->holdings->disk_count; disk++) {
+    for (unsigned disk = 0; disk < way->disk_table->disk_count; disk++) {
         json_t *uris = list_uris(way, disk);
         for (size_t i = 0; i < json_array_size(uris); i++)
             (void)fprintf(out, "%s\n", json_string_value(json_array_get(uris, i)));

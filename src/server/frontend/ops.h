@@ -19,10 +19,10 @@
 
 struct way_in {
     const struct way_in_ops *ops;
-    const struct holdings *holdings; /* the settings, the run folder, and each disk's name and arena */
-    struct attachment *attachment;   /* a route's (route.h); the same memory in every process */
-    void *held;                      /* for `take` to set; workers and errands get a copy, with its descriptors */
-    void *serving;                   /* for `open` to set; NULL in each new worker */
+    const struct disk_table *disk_table; /* the settings, the run folder, and each disk's name and arena */
+    struct attachment *attachment;       /* a route's (route.h); the same memory in every process */
+    void *held;                          /* for `take` to set; workers and errands get a copy, with its descriptors */
+    void *serving;                       /* for `open` to set; NULL in each new worker */
 };
 
 struct way_in_worker {

@@ -2,8 +2,8 @@
  * vhost-user-blk as a way in. The keeper holds the listening sockets. A connection ends with its worker, and the front
  * end brings all that the next one needs when it reconnects, so a planned restart has nothing to wait for.
  */
-#include "base/base.h"
 #include "export/vhost/vhost.h"
+#include "base/base.h"
 #include "server/control/control.h"
 #include "server/frontend/ops.h"
 
@@ -47,7 +47,7 @@ static bool is_vhost_wanted(const struct settings *settings)
 
 static int take_vhost(struct way_in *way, struct failure *failure)
 {
-    const struct settings *settings = way->holdings->settings;
+    const struct settings *settings = way->disk_table->settings;
     struct listener *listeners = way->held = calloc(settings->disk_count, sizeof *listeners);
     if (!listeners)
         return fail_out_of_memory(failure);
@@ -56,7 +56,7 @@ static int take_vhost(struct way_in *way, struct failure *failure)
         const char *path = settings->disks[i].vhost_user_path;
         listeners[i].fd = -1;
         if (path && !error)
-            error = listener_open_unix(&listeners[i], &way->holdings->folder, path, failure);
+            error = listener_open_unix(&listeners[i], &way->disk_table->folder, path, failure);
     }
     return error;
 }
@@ -70,24 +70,24 @@ static int open_server(const struct way_in_worker *worker, unsigned disk_index, 
                        struct vhost_server **server, struct failure *failure)
 {
     const struct engine *engine = worker->engine;
-    const struct home *home = &engine->homes[disk_index];
+    const struct disk_thread *disk_thread = &engine->disk_threads[disk_index];
     /* Each disk starts at another loop, or guests with one queue would all share the first. */
     struct loop *loops[ENGINE_MAX_LOOPS];
     for (unsigned i = 0; i < engine->loop_count; i++)
         loops[i] = engine->loops[(disk_index + i) % engine->loop_count];
 
-    uint64_t tail_bytes = disk_size(home->disk) % GUEST_SECTOR_BYTES;
+    uint64_t tail_bytes = disk_size(disk_thread->disk) % GUEST_SECTOR_BYTES;
     if (tail_bytes && !worker->successor)
         log_line("%s: a guest sees whole sectors, so not the last %" PRIu64 " bytes; a size that is a multiple of %d "
                  "hides none",
-                 home->name, tail_bytes, GUEST_SECTOR_BYTES);
+                 disk_thread->name, tail_bytes, GUEST_SECTOR_BYTES);
     const struct vhost_server_config config = {
-        .name = home->name,
-        .disk = home->disk,
+        .name = disk_thread->name,
+        .disk = disk_thread->disk,
         .loops = loops,
         .loop_count = engine->loop_count,
         .complain = complain,
-        .sector_bytes = home->backing->sector_bytes,
+        .sector_bytes = disk_thread->resources->sector_bytes,
     };
     int error = vhost_server_create(&config, server, failure);
     return error ? error : vhost_server_listen(*server, listening_fd, failure);
@@ -96,7 +96,7 @@ static int open_server(const struct way_in_worker *worker, unsigned disk_index, 
 static int open_vhost(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
 {
     const struct listener *listeners = way->held;
-    unsigned count = worker->engine->home_count;
+    unsigned count = worker->engine->disk_thread_count;
     struct vhost_serving *serving = way->serving = calloc(1, sizeof *serving + count * sizeof(struct vhost_server *));
     if (!serving)
         return fail_out_of_memory(failure);
@@ -151,7 +151,7 @@ static void release_vhost_disk(struct way_in *way, unsigned disk_index)
 static void release_vhost(struct way_in *way)
 {
     struct listener *listeners = way->held;
-    for (unsigned i = 0; listeners && i < way->holdings->settings->disk_count; i++)
+    for (unsigned i = 0; listeners && i < way->disk_table->settings->disk_count; i++)
         listener_close(&listeners[i]);
     free(listeners);
 }

@@ -59,13 +59,13 @@ static void handle(struct control_client *client, json_t *request)
 
 void stand_in_open(struct stand_in *stand_in, const char *trouble)
 {
-    const struct holdings *holdings = stand_in->holdings;
+    const struct disk_table *disk_table = stand_in->disk_table;
     stand_in->trouble = trouble;
-    stand_in->desks = calloc(holdings->disk_count, sizeof *stand_in->desks);
-    for (unsigned i = 0; stand_in->desks && i < holdings->disk_count; i++) {
+    stand_in->desks = calloc(disk_table->disk_count, sizeof *stand_in->desks);
+    for (unsigned i = 0; stand_in->desks && i < disk_table->disk_count; i++) {
         if (stand_in->ledger->fates[i] != FATE_STAYING)
             continue;
-        const struct disk_holdings *disk = &holdings->disks[i];
+        const struct disk_entry *disk = &disk_table->disks[i];
         struct desk *desk = &stand_in->desks[stand_in->desk_count];
         desk->stand_in = stand_in;
         desk->disk_index = i;

@@ -8,7 +8,7 @@
 struct stand_in {
     /* The caller sets these and zeroes the rest. */
     struct loop *loop;
-    const struct holdings *holdings;
+    const struct disk_table *disk_table;
     const struct ledger *ledger;
     struct deposits *deposits;
     void (*force_stop)(struct stand_in *stand_in, unsigned disk_index);

@@ -3,8 +3,8 @@
 #include "base/base.h"
 #include "core/arena/arena.h"
 #include "server/daemon/daemon.h"
-#include "server/keeper/backoff.h"
 #include "server/frontend/frontend.h"
+#include "server/keeper/backoff.h"
 #include "server/keeper/fallback_control.h"
 #include "server/worker/worker.h"
 
@@ -39,14 +39,14 @@ struct keeper {
     uint64_t stand_in_ns; /* when the stand-in is due; NEVER_NS while a worker serves */
     struct stand_in stand_in;
 
-    struct errand errand;
+    struct helper helper;
     bool has_served, announced, owes_detach, finished;
     struct verdict verdict;
 };
 
 static const char *name_of(const struct keeper *keeper)
 {
-    return keeper->config->holdings->disks[ledger_first_staying(keeper->lifeline.ledger)].claim.name.text;
+    return keeper->config->disk_table->disks[ledger_first_staying(keeper->lifeline.ledger)].claim.name.text;
 }
 
 static void finish(struct keeper *keeper)
@@ -74,16 +74,16 @@ static void leave_keeper(struct keeper *keeper)
     loop_destroy(keeper->loop);
 }
 
-static void prepare_errand(struct errand *errand)
+static void prepare_helper(struct helper *helper)
 {
-    struct keeper *keeper = CONTAINER_OF(errand, struct keeper, errand);
+    struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
     lifeline_cut(&keeper->lifeline);
     leave_keeper(keeper);
 }
 
-static void detached(struct errand *errand, const struct verdict *verdict)
+static void detached(struct helper *helper, const struct verdict *verdict)
 {
-    struct keeper *keeper = CONTAINER_OF(errand, struct keeper, errand);
+    struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
     if (!keeper->owes_detach)
         return;
     keeper->owes_detach = false;
@@ -93,8 +93,8 @@ static void detached(struct errand *errand, const struct verdict *verdict)
 
 static void detach_if_owed(struct keeper *keeper)
 {
-    if (keeper->owes_detach && !keeper->errand.pid)
-        errand_start(&keeper->errand, errand_detach_job(keeper->lifeline.ledger), detached);
+    if (keeper->owes_detach && !keeper->helper.pid)
+        helper_start(&keeper->helper, helper_detach_job(keeper->lifeline.ledger), detached);
 }
 
 static void ask_for_stop(struct keeper *keeper)
@@ -103,9 +103,9 @@ static void ask_for_stop(struct keeper *keeper)
     lifeline_tell(&keeper->lifeline, NEWS_STOP);
 }
 
-static void attached(struct errand *errand, const struct verdict *verdict)
+static void attached(struct helper *helper, const struct verdict *verdict)
 {
-    struct keeper *keeper = CONTAINER_OF(errand, struct keeper, errand);
+    struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
     struct keeper_config *config = keeper->config;
     if (verdict->error) {
         keeper->verdict = *verdict;
@@ -118,7 +118,7 @@ static void attached(struct errand *errand, const struct verdict *verdict)
         (void)fflush(stdout);
         clearerr(stdout); /* a reader that has gone is no failure of the server's */
     } else {
-        background_leave_folder(config->holdings);
+        background_leave_folder(config->disk_table);
         if (!background_report(&config->report_fd, verdict, config->ways))
             ask_for_stop(keeper);
     }
@@ -135,9 +135,9 @@ static void worker_is_ready(struct keeper *keeper)
     if (keeper->has_served)
         return;
     keeper->has_served = true;
-    for (unsigned i = 0; i < keeper->config->holdings->disk_count; i++)
-        keeper->config->holdings->disks[i].backing.inherited = true;
-    errand_start(&keeper->errand, ways_attach, attached);
+    for (unsigned i = 0; i < keeper->config->disk_table->disk_count; i++)
+        keeper->config->disk_table->disks[i].resources.inherited = true;
+    helper_start(&keeper->helper, ways_attach, attached);
 }
 
 /* Lets go of the disks that have left. Those that are still closing are a live worker's, if there is one. */
@@ -146,16 +146,16 @@ static void release_departed(struct keeper *keeper)
     const struct keeper_config *config = keeper->config;
     stand_in_close(&keeper->stand_in);
     deposits_receive(config->deposits);
-    for (unsigned i = 0; i < config->holdings->disk_count; i++) {
-        const struct disk_holdings *disk = &config->holdings->disks[i];
+    for (unsigned i = 0; i < config->disk_table->disk_count; i++) {
+        const struct disk_entry *disk = &config->disk_table->disks[i];
         enum fate fate = keeper->lifeline.ledger->fates[i];
         if (disk->claim.fd < 0 || fate == FATE_STAYING || (fate == FATE_CLOSING && keeper->worker_pid))
             continue;
         control_disinherit(disk->control.fd, config->deposits);
         ways_release_disk(config->ways, i);
         if (fate == FATE_QUIET)
-            arena_discard(disk->backing.arena_fd);
-        holdings_release_disk(config->holdings, i);
+            arena_discard(disk->resources.arena_fd);
+        disk_table_release_disk(config->disk_table, i);
     }
 }
 
@@ -242,7 +242,7 @@ static _Noreturn void become_worker(struct keeper *keeper)
     const struct keeper_config *config = keeper->config;
     leave_keeper(keeper);
     const struct worker_config worker = {
-        .holdings = config->holdings,
+        .disk_table = config->disk_table,
         .ways = config->ways,
         .deposits = config->deposits,
         .lifeline = &keeper->lifeline,
@@ -253,7 +253,7 @@ static _Noreturn void become_worker(struct keeper *keeper)
     bool halted = worker_run(&worker);
     if (lifeline_hear(&keeper->lifeline) == NEWS_GONE) {
         ways_release(config->ways);
-        holdings_release(config->holdings, false);
+        disk_table_release(config->disk_table, false);
     }
     if (!halted)
         _exit(EXIT_SUCCESS); /* an exit handler might wait for the stuck thread */
@@ -311,13 +311,13 @@ static void cut_pause_short(struct stand_in *stand_in)
 static void force_stop(struct stand_in *stand_in, unsigned disk_index)
 {
     struct keeper *keeper = CONTAINER_OF(stand_in, struct keeper, stand_in);
-    const struct holdings *holdings = keeper->config->holdings;
+    const struct disk_table *disk_table = keeper->config->disk_table;
     struct ledger *ledger = keeper->lifeline.ledger;
     if (ledger->fates[disk_index] != FATE_STAYING)
         return;
     log_line("\"%s\" was stopped by force, discarding whatever was not yet written",
-             holdings->disks[disk_index].claim.name.text);
-    if (ledger_count_staying(ledger, holdings->disk_count) == 1) {
+             disk_table->disks[disk_index].claim.name.text);
+    if (ledger_count_staying(ledger, disk_table->disk_count) == 1) {
         give_up(keeper);
         return;
     }
@@ -363,10 +363,10 @@ static void deposit_arrived(struct loop_watch *watch, uint32_t events)
 static void keep(struct keeper *keeper)
 {
     const struct keeper_config *config = keeper->config;
-    keeper->errand = (struct errand){.loop = keeper->loop, .ways = config->ways, .prepare = prepare_errand};
+    keeper->helper = (struct helper){.loop = keeper->loop, .ways = config->ways, .prepare = prepare_helper};
     keeper->stand_in = (struct stand_in){
         .loop = keeper->loop,
-        .holdings = config->holdings,
+        .disk_table = config->disk_table,
         .ledger = keeper->lifeline.ledger,
         .deposits = config->deposits,
         .force_stop = force_stop,
@@ -376,7 +376,7 @@ static void keep(struct keeper *keeper)
     loop_run(keeper->loop);
 
     stand_in_close(&keeper->stand_in);
-    errand_abandon(&keeper->errand);
+    helper_abandon(&keeper->helper);
     if (keeper->announced)
         (void)sd_notify(false, "STOPPING=1");
     else if (!keeper->verdict.error)

@@ -4,11 +4,11 @@
  */
 #pragma once
 
-#include "server/ipc/ipc.h"
 #include "server/frontend/frontend.h"
+#include "server/ipc/ipc.h"
 
 struct keeper_config {
-    struct holdings *holdings;
+    struct disk_table *disk_table;
     struct ways *ways;
     struct deposits *deposits;
     int signal_fd; /* SIGCHLD, and the signals that ask for a stop */

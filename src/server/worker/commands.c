@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* How long a planned restart waits for requests in flight. */
-#define QUIESCE_PATIENCE_NS (5 * SECOND_NS)
+#define QUIESCE_TIMEOUT_NS (5 * SECOND_NS)
 
 static struct served_disk *disk_of(struct control_client *client)
 {
@@ -23,7 +23,7 @@ static void handle_status(struct control_client *client, json_t *request)
     (void)request;
     const struct served_disk *served = disk_of(client);
     json_t *status = status_describe(served);
-    trouble_describe(served->home, status);
+    trouble_describe(served->disk_thread, status);
     pending_stop_describe(served->worker, status);
     control_reply(client, status);
 }
@@ -35,10 +35,10 @@ static void sync_done(struct sync_waiter *waiter, int error)
         control_reply(client, json_object());
         return;
     }
-    const struct home *home = disk_of(client)->home;
+    const struct disk_thread *disk_thread = disk_of(client)->disk_thread;
     struct failure failure;
     fail(&failure, -error, "cannot sync \"%s\": %s; the data stays in memory, so mend the store and try again",
-         home->name, trouble_explain_sync(home, error).text);
+         disk_thread->name, trouble_explain_sync(disk_thread, error).text);
     control_refuse(client, failure.text);
 }
 
@@ -55,11 +55,11 @@ static void handle_sync(struct control_client *client, json_t *request)
 static void handle_forced_stop(struct control_client *client)
 {
     struct served_disk *served = disk_of(client);
-    disk_hold_writes(served->home->disk, true);
-    struct backlog backlog = status_backlog(served->home);
+    disk_hold_writes(served->disk_thread->disk, true);
+    struct backlog backlog = status_backlog(served->disk_thread);
     uint64_t lost_bytes = backlog.data_bytes + backlog.zeroing_bytes;
     if (!control_reply(client, json_pack("{sI}", "discarded_bytes", (json_int_t)lost_bytes)))
-        disk_hold_writes(served->home->disk, stop_holds_writes(served));
+        disk_hold_writes(served->disk_thread->disk, stop_holds_writes(served));
     else if (departure_is_last(served))
         stop_by_force(served->worker, lost_bytes);
     else
@@ -84,7 +84,7 @@ static void handle_stop(struct control_client *client, json_t *request)
 static _Noreturn void make_way(struct worker *worker)
 {
     progress_erase(&worker->progress);
-    ways_quiesce(worker->ways, clock_now_ns() + QUIESCE_PATIENCE_NS);
+    ways_quiesce(worker->ways, clock_now_ns() + QUIESCE_TIMEOUT_NS);
     worker->lifeline->ledger->end = END_RESTART;
     _exit(EXIT_SUCCESS);
 }

@@ -38,7 +38,7 @@ static void disk_synced(struct sync_waiter *waiter, int error)
     struct pending_stop *pending = &worker->pending;
     /* A disk that has been stopped by force meanwhile is no obstacle. */
     if (error && worker_serves(worker, served_index(served))) {
-        struct failure obstacle = trouble_explain_stop(served->home, error);
+        struct failure obstacle = trouble_explain_stop(served->disk_thread, error);
         note_obstacle(pending, &obstacle, true);
         pending->sync_has_failed = true;
     }

@@ -8,7 +8,7 @@
 
 #define CLOSING_PERIOD_NS (2 * MILLISECOND_NS)
 /* How long to wait for I/O that is stuck in the kernel. */
-#define CLOSING_PATIENCE_NS (2 * SECOND_NS)
+#define CLOSING_TIMEOUT_NS (2 * SECOND_NS)
 
 bool departure_is_last(const struct served_disk *served)
 {
@@ -20,14 +20,14 @@ bool departure_is_last(const struct served_disk *served)
 static void hand_to_keeper(struct served_disk *served, bool is_quiet)
 {
     struct worker *worker = served->worker;
-    struct disk_holdings *held = &worker->holdings->disks[served_index(served)];
+    struct disk_entry *held = &worker->disk_table->disks[served_index(served)];
     control_close(&served->control);
     listener_close(&held->control);
     if (is_quiet)
-        backing_release(&held->backing, false);
+        resources_release(&held->resources, false);
     else
         log_line("a store of \"%s\" is stuck in the kernel; it stays locked until the next restart",
-                 served->home->name);
+                 served->disk_thread->name);
     close(held->claim.fd);
     held->claim.fd = -1;
     worker->lifeline->ledger->fates[served_index(served)] = is_quiet ? FATE_QUIET : FATE_STUCK;
@@ -52,7 +52,7 @@ static void check_closing(struct loop_timer *timer)
 {
     struct served_disk *served = CONTAINER_OF(timer, struct served_disk, closing_timer);
     struct worker *worker = served->worker;
-    if (home_halt(&worker->engine.homes[served_index(served)], &(struct timespec){0}))
+    if (disk_thread_halt(&worker->engine.disk_threads[served_index(served)], &(struct timespec){0}))
         go_round(&served->round);
     else if (clock_now_ns() < served->closing_deadline_ns)
         loop_set_timer(worker->loop, timer, clock_now_ns() + CLOSING_PERIOD_NS);
@@ -70,10 +70,10 @@ static void leave(struct served_disk *served, json_t *reply)
     json_decref(reply);
 
     ways_drop_disk(worker->ways, served_index(served));
-    home_retire(&worker->engine.homes[served_index(served)]);
+    disk_thread_retire(&worker->engine.disk_threads[served_index(served)]);
     served->round.run = go_round;
     served->closing_timer.expired = check_closing;
-    served->closing_deadline_ns = clock_now_ns() + CLOSING_PATIENCE_NS;
+    served->closing_deadline_ns = clock_now_ns() + CLOSING_TIMEOUT_NS;
     loop_set_timer(worker->loop, &served->closing_timer, clock_now_ns());
 }
 
@@ -82,8 +82,8 @@ static void drained(struct sync_waiter *waiter, int error)
     struct served_disk *served = CONTAINER_OF(waiter, struct served_disk, stop_sync);
     served->is_draining = false;
     if (error) {
-        struct failure reason = trouble_explain_stop(served->home, error);
-        disk_hold_writes(served->home->disk, false);
+        struct failure reason = trouble_explain_stop(served->disk_thread, error);
+        disk_hold_writes(served->disk_thread->disk, false);
         log_line("%s", reason.text);
         json_t *reply = control_error(reason.text);
         control_reply_to_all(&served->control, CONTROL_AWAITING_STOP, reply);
@@ -101,13 +101,13 @@ void departure_when_durable(struct served_disk *served)
         return;
     served->is_draining = true;
     served->stop_sync.done = drained;
-    disk_hold_writes(served->home->disk, true);
+    disk_hold_writes(served->disk_thread->disk, true);
     syncer_wait(&served->syncer, &served->stop_sync);
 }
 
 void departure_by_force(struct served_disk *served, uint64_t lost_bytes)
 {
     stop_cancel_drain(served);
-    leave(served, stop_report_force(served->home->name, lost_bytes));
+    leave(served, stop_report_force(served->disk_thread->name, lost_bytes));
     stop_drain_afresh(served->worker);
 }

@@ -58,21 +58,21 @@ static json_t *describe_store(const struct store *store, const struct device_sta
     return with_counts(object, counts, COUNT_OF(counts));
 }
 
-static json_t *describe_stores(const struct home *home, const struct disk_stats *stats)
+static json_t *describe_stores(const struct disk_thread *disk_thread, const struct disk_stats *stats)
 {
     json_t *stores = json_array();
-    for (unsigned i = 0; i < home->store_count; i++)
-        json_array_append_new(stores, describe_store(home->stores[i], &stats->devices[i]));
+    for (unsigned i = 0; i < disk_thread->store_count; i++)
+        json_array_append_new(stores, describe_store(disk_thread->stores[i], &stats->devices[i]));
     return stores;
 }
 
-static json_t *describe_preload(const struct home *home)
+static json_t *describe_preload(const struct disk_thread *disk_thread)
 {
-    if (!home->backing->settings->preload)
+    if (!disk_thread->resources->settings->preload)
         return json_null();
-    uint64_t loaded_bytes = home->preload.loaded_bytes, goal_bytes = home->preload.goal_bytes;
+    uint64_t loaded_bytes = disk_thread->preload.loaded_bytes, goal_bytes = disk_thread->preload.goal_bytes;
     const char *state = loaded_bytes < goal_bytes ? "loading" : "done";
-    return json_pack("{ss sI sI}", "state", home->preload.error ? "failed" : state, "loaded_bytes",
+    return json_pack("{ss sI sI}", "state", disk_thread->preload.error ? "failed" : state, "loaded_bytes",
                      (json_int_t)loaded_bytes, "goal_bytes", (json_int_t)goal_bytes);
 }
 
@@ -115,39 +115,40 @@ static uint64_t time_to_sync_ns(const struct disk_stats *stats)
            stats->zeroing_ns + latency_ns;
 }
 
-static json_t *describe_time_to_sync(const struct home *home, const struct disk_stats *stats)
+static json_t *describe_time_to_sync(const struct disk_thread *disk_thread, const struct disk_stats *stats)
 {
     uint64_t sync_ns = time_to_sync_ns(stats);
-    return home->backing->settings->store_count == 0 || sync_ns == NEVER_NS ? json_null() : json_real(seconds(sync_ns));
+    return disk_thread->resources->settings->store_count == 0 || sync_ns == NEVER_NS ? json_null()
+                                                                                     : json_real(seconds(sync_ns));
 }
 
 static const char *state_name(const struct served_disk *served, const struct disk_stats *stats)
 {
-    const struct home *home = served->home;
+    const struct disk_thread *disk_thread = served->disk_thread;
     if (served->worker->state != WORKER_SERVING || served->is_draining)
         return "stopping";
-    if (!home->fenced && home->backing->inherited)
+    if (!disk_thread->fenced && disk_thread->resources->inherited)
         return "waiting";
     return is_failing(stats) ? "failing" : "serving";
 }
 
 /* The engine learns of a ruin only when it next uses the store. */
-static void note_ruin(const struct store *store, struct device_stats *device)
+static void note_permanent_error(const struct store *store, struct device_stats *device)
 {
-    if (store_ruin(store))
-        device->error = store_ruin(store);
+    if (store_permanent_error(store))
+        device->error = store_permanent_error(store);
 }
 
 json_t *status_describe(const struct served_disk *served)
 {
-    const struct home *home = served->home;
-    const struct disk_settings *settings = home->backing->settings;
+    const struct disk_thread *disk_thread = served->disk_thread;
+    const struct disk_settings *settings = disk_thread->resources->settings;
     struct disk_stats stats;
-    disk_get_stats(home->disk, &stats);
-    for (unsigned i = 0; i < home->store_count; i++)
-        note_ruin(home->stores[i], &stats.devices[i]);
+    disk_get_stats(disk_thread->disk, &stats);
+    for (unsigned i = 0; i < disk_thread->store_count; i++)
+        note_permanent_error(disk_thread->stores[i], &stats.devices[i]);
     if (stats.has_journal)
-        note_ruin(stats.journal_store, &stats.journal);
+        note_permanent_error(stats.journal_store, &stats.journal);
     const struct count counts[] = {
         {"worker_pid", (uint64_t)getpid()},
         {"keeper_pid", (uint64_t)served->worker->lifeline->ledger->keeper_pid},
@@ -171,37 +172,37 @@ json_t *status_describe(const struct served_disk *served)
     };
     const char *durability = settings->store_count ? durability_name(settings->durability) : NULL;
     json_t *object =
-        json_pack("{ss ss ss? sb sb so sf}", "name", home->name, "state", state_name(served, &stats), "durability",
-                  durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
-                  describe_stores(home, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
+        json_pack("{ss ss ss? sb sb so sf}", "name", disk_thread->name, "state", state_name(served, &stats),
+                  "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
+                  describe_stores(disk_thread, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
     json_object_set_new(object, "behind_seconds", json_real(seconds(stats.behind_ns)));
-    json_object_set_new(object, "sync_seconds", describe_time_to_sync(home, &stats));
-    json_object_set_new(object, "latency", describe_latencies(home->disk));
+    json_object_set_new(object, "sync_seconds", describe_time_to_sync(disk_thread, &stats));
+    json_object_set_new(object, "latency", describe_latencies(disk_thread->disk));
     json_object_set_new(object, "journal",
                         stats.has_journal ? describe_store(stats.journal_store, &stats.journal) : json_null());
     json_object_set_new(object, "spills", json_boolean(settings->spill_path));
-    json_object_set_new(object, "preload", describe_preload(home));
+    json_object_set_new(object, "preload", describe_preload(disk_thread));
     object = with_counts(object, counts, COUNT_OF(counts));
     ways_describe(served->worker->ways, served_index(served), object);
     return object;
 }
 
-struct backlog status_backlog(const struct home *home)
+struct backlog status_backlog(const struct disk_thread *disk_thread)
 {
     struct disk_stats stats;
-    disk_get_stats(home->disk, &stats);
+    disk_get_stats(disk_thread->disk, &stats);
     return (struct backlog){stats.dirty_bytes, stats.zeroing_bytes, drain_bytes_per_second(&stats),
                             time_to_sync_ns(&stats)};
 }
 
-struct failure status_explain_unwritten(const struct home *home, int error)
+struct failure status_explain_unwritten(const struct disk_thread *disk_thread, int error)
 {
     struct disk_stats stats;
-    disk_get_stats(home->disk, &stats);
+    disk_get_stats(disk_thread->disk, &stats);
     const char *store = "the store";
-    for (unsigned i = 0; i < home->store_count; i++)
-        if (stats.devices[i].error || store_ruin(home->stores[i]) || home->store_count == 1)
-            store = home->stores[i]->name;
+    for (unsigned i = 0; i < disk_thread->store_count; i++)
+        if (stats.devices[i].error || store_permanent_error(disk_thread->stores[i]) || disk_thread->store_count == 1)
+            store = disk_thread->stores[i]->name;
     if (stats.journal.error)
         store = stats.journal_store->name;
 

@@ -12,7 +12,7 @@ struct backlog {
     uint64_t sync_ns; /* how long a sync should take, zeroes included; NEVER_NS if that is not known */
 };
 
-struct backlog status_backlog(const struct home *home);
+struct backlog status_backlog(const struct disk_thread *disk_thread);
 
 /* After a sync failed with `error`: a clause that says how much is unwritten, to which store, and why. */
-struct failure status_explain_unwritten(const struct home *home, int error);
+struct failure status_explain_unwritten(const struct disk_thread *disk_thread, int error);

@@ -12,14 +12,14 @@
 
 static const char *name_of(const struct worker *worker)
 {
-    return worker->disks[ledger_first_staying(worker->lifeline->ledger)].home->name;
+    return worker->disks[ledger_first_staying(worker->lifeline->ledger)].disk_thread->name;
 }
 
 static void hold_writes(struct worker *worker, bool hold)
 {
     for (unsigned i = 0; i < worker->disk_count; i++)
         if (worker_serves(worker, i))
-            disk_hold_writes(worker->disks[i].home->disk, hold);
+            disk_hold_writes(worker->disks[i].disk_thread->disk, hold);
 }
 
 /* Takes the reference to the reply. */
@@ -37,7 +37,7 @@ static struct progress_left total_backlog(const struct worker *worker)
     for (unsigned i = 0; i < worker->disk_count; i++) {
         if (!worker_serves(worker, i))
             continue;
-        struct backlog backlog = status_backlog(worker->disks[i].home);
+        struct backlog backlog = status_backlog(worker->disks[i].disk_thread);
         total.data_bytes += backlog.data_bytes;
         total.zeroing_bytes += backlog.zeroing_bytes;
         total.sync_ns = MAX(total.sync_ns, backlog.sync_ns);
@@ -58,7 +58,7 @@ static bool has_failing_store(const struct worker *worker)
 {
     bool is_failing = false;
     for (unsigned i = 0; i < worker->disk_count; i++)
-        is_failing |= worker_serves(worker, i) && home_is_failing(worker->disks[i].home);
+        is_failing |= worker_serves(worker, i) && disk_thread_is_failing(worker->disks[i].disk_thread);
     return is_failing;
 }
 
@@ -133,7 +133,7 @@ static void disk_drained(struct sync_waiter *waiter, int error)
         return;
     if (error) {
         worker->drain_error = error;
-        worker->drain_failure = trouble_explain_stop(served->home, error);
+        worker->drain_failure = trouble_explain_stop(served->disk_thread, error);
     }
     if (--worker->draining_count == 0)
         end_drain(worker);
@@ -186,9 +186,9 @@ void stop_after_detach(struct worker *worker, const struct verdict *verdict)
     stop_drain_afresh(worker);
 }
 
-static void errand_done(struct errand *errand, const struct verdict *verdict)
+static void helper_done(struct helper *helper, const struct verdict *verdict)
 {
-    stop_after_detach(CONTAINER_OF(errand, struct worker, errand), verdict);
+    stop_after_detach(CONTAINER_OF(helper, struct worker, helper), verdict);
 }
 
 static void detach(struct worker *worker)
@@ -197,21 +197,21 @@ static void detach(struct worker *worker)
         lifeline_tell(worker->lifeline, NEWS_DETACH);
         return;
     }
-    worker->errand = (struct errand){.loop = worker->loop, .ways = worker->ways};
-    errand_start(&worker->errand, errand_detach_job(worker->lifeline->ledger), errand_done);
+    worker->helper = (struct helper){.loop = worker->loop, .ways = worker->ways};
+    helper_start(&worker->helper, helper_detach_job(worker->lifeline->ledger), helper_done);
 }
 
 /* The drain would be refused too, but only after the mount or device, which is the way to save the data, had gone. */
 static bool refuse_deleted_store(struct worker *worker)
 {
     for (unsigned i = 0; i < worker->disk_count; i++) {
-        const struct home *home = worker->disks[i].home;
-        for (unsigned at = 0; worker_serves(worker, i) && at < home->store_count; at++) {
-            if (!store_is_deleted(home->stores[at]))
+        const struct disk_thread *disk_thread = worker->disks[i].disk_thread;
+        for (unsigned at = 0; worker_serves(worker, i) && at < disk_thread->store_count; at++) {
+            if (!store_is_deleted(disk_thread->stores[at]))
                 continue;
             struct failure reason;
-            fail(&reason, EIO, "cannot stop \"%s\": %.512s: %s; then run \"weir stop --force %s\"", home->name,
-                 home->stores[at]->name, store_error_text(STORE_DELETED), home->name);
+            fail(&reason, EIO, "cannot stop \"%s\": %.512s: %s; then run \"weir stop --force %s\"", disk_thread->name,
+                 disk_thread->stores[at]->name, store_error_text(STORE_DELETED), disk_thread->name);
             call_off(worker, &reason, true);
             return true;
         }

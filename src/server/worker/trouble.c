@@ -4,19 +4,19 @@
 #include "server/control/control.h"
 #include "server/worker/status.h"
 
-struct failure trouble_explain_sync(const struct home *home, int error)
+struct failure trouble_explain_sync(const struct disk_thread *disk_thread, int error)
 {
-    struct store_trouble trouble = home_trouble(home);
-    return trouble.error ? trouble.failure : status_explain_unwritten(home, error);
+    struct store_trouble trouble = disk_thread_trouble(disk_thread);
+    return trouble.error ? trouble.failure : status_explain_unwritten(disk_thread, error);
 }
 
-struct failure trouble_explain_stop(const struct home *home, int error)
+struct failure trouble_explain_stop(const struct disk_thread *disk_thread, int error)
 {
     struct failure reason;
     fail(&reason, -error,
          "cannot stop \"%s\": %s; the disk keeps its data and keeps running, so mend the store and try again, or "
          "discard the data with \"weir stop --force %s\"",
-         home->name, trouble_explain_sync(home, error).text, home->name);
+         disk_thread->name, trouble_explain_sync(disk_thread, error).text, disk_thread->name);
     return reason;
 }
 
@@ -35,10 +35,10 @@ static void describe_store(const struct store *store, json_t *object, json_t *st
         json_object_set_new(status, "state", json_string("failing"));
 }
 
-void trouble_describe(const struct home *home, json_t *status)
+void trouble_describe(const struct disk_thread *disk_thread, json_t *status)
 {
-    for (unsigned i = 0; i < home->store_count; i++)
-        describe_store(home->stores[i], json_array_get(json_object_get(status, "stores"), i), status);
-    if (home->journal)
-        describe_store(home->journal, json_object_get(status, "journal"), status);
+    for (unsigned i = 0; i < disk_thread->store_count; i++)
+        describe_store(disk_thread->stores[i], json_array_get(json_object_get(status, "stores"), i), status);
+    if (disk_thread->journal)
+        describe_store(disk_thread->journal, json_object_get(status, "journal"), status);
 }

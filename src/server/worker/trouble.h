@@ -6,10 +6,10 @@
 #include <jansson.h>
 
 /* After a sync failed with `error`: a clause that says why. */
-struct failure trouble_explain_sync(const struct home *home, int error);
+struct failure trouble_explain_sync(const struct disk_thread *disk_thread, int error);
 
 /* The same, as the whole message for a stop that is refused. */
-struct failure trouble_explain_stop(const struct home *home, int error);
+struct failure trouble_explain_stop(const struct disk_thread *disk_thread, int error);
 
 /* Amends a disk's status with the stores that are not open, of which the disk itself knows nothing. */
-void trouble_describe(const struct home *home, json_t *status);
+void trouble_describe(const struct disk_thread *disk_thread, json_t *status);

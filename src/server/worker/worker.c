@@ -14,10 +14,10 @@
 #include <unistd.h>
 
 /* How long the end waits for I/O that is stuck in the kernel. By then nothing depends on that I/O. */
-enum { HALT_PATIENCE_SECONDS = 10, FORCED_PATIENCE_SECONDS = 1 };
+enum { HALT_TIMEOUT_SECONDS = 10, FORCED_TIMEOUT_SECONDS = 1 };
 
 /* How long a successor's start waits for its stores to open, so that it does not usually begin in `waiting`. */
-#define STORES_PATIENCE_NS (200 * MILLISECOND_NS)
+#define STORES_TIMEOUT_NS (200 * MILLISECOND_NS)
 
 static void log_health(const char *disk_name, const struct store *store, int error)
 {
@@ -27,9 +27,9 @@ static void log_health(const char *disk_name, const struct store *store, int err
     else if (error && store_is_deleted(store))
         log_line("%s: %s; the disk \"%s\" refuses flushes until it is stopped by force", store->name,
                  store_error_text(STORE_DELETED), disk_name);
-    else if (error && store_ruin(store))
+    else if (error && store_permanent_error(store))
         log_line("%s has failed for good: %s; the disk \"%s\" keeps its data in memory until it is stopped by force",
-                 store->name, store_error_text(store_ruin(store)), disk_name);
+                 store->name, store_error_text(store_permanent_error(store)), disk_name);
     else if (error)
         log_line("%s is failing: %s; the disk \"%s\" keeps its data in memory and tries again", store->name,
                  store_error_text(error), disk_name);
@@ -39,18 +39,18 @@ static void log_health(const char *disk_name, const struct store *store, int err
 
 static int open_engine(struct worker *worker, struct failure *failure)
 {
-    const struct holdings *holdings = worker->holdings;
-    int error = engine_create(&worker->engine, holdings->disk_count, engine_count_cores(), failure);
-    for (unsigned i = 0; i < holdings->disk_count && !error; i++) {
-        const struct disk_holdings *held = &holdings->disks[i];
+    const struct disk_table *disk_table = worker->disk_table;
+    int error = engine_create(&worker->engine, disk_table->disk_count, engine_count_cores(), failure);
+    for (unsigned i = 0; i < disk_table->disk_count && !error; i++) {
+        const struct disk_entry *held = &disk_table->disks[i];
         if (!worker_serves(worker, i))
-            error =
-                engine_skip_disk(&worker->engine, held->claim.name.text, &holdings->settings->disks[i].share, failure);
+            error = engine_skip_disk(&worker->engine, held->claim.name.text, &disk_table->settings->disks[i].share,
+                                     failure);
         else
             error = engine_add_held_disk(&worker->engine, held, log_health, failure);
     }
     if (!error)
-        engine_await_stores(&worker->engine, STORES_PATIENCE_NS);
+        engine_await_stores(&worker->engine, STORES_TIMEOUT_NS);
     return error;
 }
 
@@ -59,13 +59,13 @@ static int serve_next_disk(struct worker *worker)
     unsigned index = worker->disk_count;
     struct served_disk *served = &worker->disks[index];
     served->worker = worker;
-    served->home = &worker->engine.homes[index];
+    served->disk_thread = &worker->engine.disk_threads[index];
     served->control.loop = worker->loop;
     served->control.deposits = worker->deposits;
     served->control.handle = commands_handle;
-    syncer_init(&served->syncer, worker->loop, served->home);
+    syncer_init(&served->syncer, worker->loop, served->disk_thread);
     worker->disk_count++;
-    return served->home->disk ? control_open(&served->control, worker->holdings->disks[index].control.fd) : 0;
+    return served->disk_thread->disk ? control_open(&served->control, worker->disk_table->disks[index].control.fd) : 0;
 }
 
 static void signal_arrived(struct loop_watch *watch, uint32_t events)
@@ -94,13 +94,13 @@ static void news_arrived(struct loop_watch *watch, uint32_t events)
 
 static int open_control(struct worker *worker, struct failure *failure)
 {
-    worker->disks = calloc(worker->holdings->disk_count, sizeof *worker->disks);
+    worker->disks = calloc(worker->disk_table->disk_count, sizeof *worker->disks);
     int error = worker->disks ? loop_create(&worker->loop) : -ENOMEM;
     if (!error)
         error = loop_add(worker->loop, &worker->signals, EPOLLIN);
     if (!error)
         error = loop_add(worker->loop, &worker->news, EPOLLIN);
-    while (!error && worker->disk_count < worker->holdings->disk_count)
+    while (!error && worker->disk_count < worker->disk_table->disk_count)
         error = serve_next_disk(worker);
     return error ? fail(failure, -error, "cannot open the control socket: %s", strerror(-error)) : 0;
 }
@@ -110,8 +110,7 @@ static bool close_worker(struct worker *worker)
     for (unsigned disk = 0; disk < worker->disk_count; disk++)
         control_close(&worker->disks[disk].control);
     ways_halt(worker->ways);
-    if (!engine_halt(&worker->engine,
-                     worker->state == WORKER_FORCED ? FORCED_PATIENCE_SECONDS : HALT_PATIENCE_SECONDS)) {
+    if (!engine_halt(&worker->engine, worker->state == WORKER_FORCED ? FORCED_TIMEOUT_SECONDS : HALT_TIMEOUT_SECONDS)) {
         log_line("a store is stuck in the kernel; it stays locked until its I/O ends");
         return false;
     }
@@ -130,17 +129,17 @@ static void serve(struct worker *worker)
     else if (worker->lifeline->ledger->stopping)
         stop_when_durable(worker);
     for (unsigned i = 0; i < worker->disk_count; i++)
-        if (worker->disks[i].home->disk)
+        if (worker->disks[i].disk_thread->disk)
             control_inherit(&worker->disks[i].control, worker->deposits);
     deposits_close_unclaimed(worker->deposits);
     loop_run(worker->loop);
-    errand_abandon(&worker->errand);
+    helper_abandon(&worker->helper);
 }
 
 bool worker_run(const struct worker_config *config)
 {
     struct worker worker = {
-        .holdings = config->holdings,
+        .disk_table = config->disk_table,
         .ways = config->ways,
         .deposits = config->deposits,
         .lifeline = config->lifeline,
@@ -158,7 +157,7 @@ bool worker_run(const struct worker_config *config)
     if (!error)
         error = engine_run(&worker.engine, failure);
     if (config->in_background)
-        background_leave_folder(config->holdings);
+        background_leave_folder(config->disk_table);
     ledger->opened.error = error;
     if (error)
         ledger->end = END_UNOPENED;

@@ -4,15 +4,15 @@
  */
 #pragma once
 
+#include "base/base.h"
 #include "runtime/runtime.h"
 #include "server/control/control.h"
 #include "server/frontend/frontend.h"
 #include "server/worker/pending_stop.h"
-#include "base/base.h"
 
 struct served_disk {
     struct worker *worker;
-    const struct home *home;
+    const struct disk_thread *disk_thread;
     struct control control;
     struct syncer syncer;
     struct sync_waiter stop_sync;
@@ -28,7 +28,7 @@ struct served_disk {
 enum worker_state { WORKER_SERVING, WORKER_DETACHING, WORKER_DRAINING, WORKER_DRAINED, WORKER_FORCED };
 
 struct worker {
-    struct holdings *holdings;
+    struct disk_table *disk_table;
     struct engine engine;
     struct ways *ways;
     struct deposits *deposits;
@@ -47,7 +47,7 @@ struct worker {
     uint64_t signalled_ns;
     uint64_t last_backlog_bytes; /* when extension_timer last expired */
     struct pending_stop pending;
-    struct errand errand; /* with no keeper to run it */
+    struct helper helper; /* with no keeper to run it */
 };
 
 static inline unsigned served_index(const struct served_disk *served)
@@ -62,7 +62,7 @@ static inline bool worker_serves(const struct worker *worker, unsigned disk_inde
 }
 
 struct worker_config {
-    struct holdings *holdings;
+    struct disk_table *disk_table;
     struct ways *ways;
     struct deposits *deposits;
     struct lifeline *lifeline;

@@ -5,8 +5,8 @@
 #include "store/contents/contents.h"
 
 #include "base/base.h"
-#include "store/stripe/stripe.h"
 #include "store/contents/formats.h"
+#include "store/stripe/stripe.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -40,7 +40,7 @@ struct file_store {
 
     bool flushing;
     struct file_requests waiting_flushes;
-    struct setbacks setbacks;
+    struct flush_errors flush_errors;
 
     struct file_requests spare;
     struct file_request requests[STORE_MAX_IN_FLIGHT];
@@ -68,7 +68,7 @@ static void file_submit(struct store *store, struct store_io *io)
     struct file_request *request = file_requests_take(&file->spare);
     assert(request && "more than STORE_MAX_IN_FLIGHT operations");
     *request = (struct file_request){.io = io};
-    setbacks_stamp(&file->setbacks, io);
+    flush_errors_stamp(&file->flush_errors, io);
     if (io->op == STORE_FLUSH)
         submit_flush(file, request);
     else if (file->ring && file_is_direct_transfer(&file->target, io))
@@ -82,7 +82,7 @@ static void complete(struct file_store *file, struct file_request *request)
     if (request->io->op == STORE_FLUSH)
         start_next_flush(file);
     STAILQ_INSERT_HEAD(&file->spare, request, link);
-    setbacks_complete(&file->setbacks, request->io, request->error);
+    flush_errors_complete(&file->flush_errors, request->io, request->error);
 }
 
 static void collect_from_pool(struct loop_task *task)
@@ -123,13 +123,13 @@ static int file_fence(struct store *store)
     return file_fence_try(&CONTAINER_OF(store, struct file_store, store)->target);
 }
 
-static int file_ruin(const struct store *store)
+static int file_permanent_error(const struct store *store)
 {
-    return file_target_ruin(&CONTAINER_OF(store, const struct file_store, store)->target);
+    return file_target_permanent_error(&CONTAINER_OF(store, const struct file_store, store)->target);
 }
 
 static const struct store_ops file_ops = {
-    .submit = file_submit, .close = file_close, .fence = file_fence, .ruin = file_ruin};
+    .submit = file_submit, .close = file_close, .fence = file_fence, .permanent_error = file_permanent_error};
 
 static const char *method_of(const struct file_store *file)
 {

@@ -141,7 +141,7 @@ static int flush(const struct file_target *target)
 {
     if (target->read_only)
         return 0;
-    return fdatasync(target->fd) < 0 ? -errno : file_target_ruin(target);
+    return fdatasync(target->fd) < 0 ? -errno : file_target_permanent_error(target);
 }
 
 static int find_extent(const struct file_target *target, struct store_io *io)

@@ -163,7 +163,7 @@ void file_target_close(struct file_target *target)
         close(target->cached_fd);
 }
 
-int file_target_ruin(const struct file_target *target)
+int file_target_permanent_error(const struct file_target *target)
 {
     return target->needs_name && file_is_deleted(target->fd) ? STORE_DELETED : 0;
 }

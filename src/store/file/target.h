@@ -45,7 +45,7 @@ int file_target_open(struct file_target *target, const struct file_options *opti
 void file_target_close(struct file_target *target);
 
 /* See `ruin` in store.h. Does not block. */
-int file_target_ruin(const struct file_target *target);
+int file_target_permanent_error(const struct file_target *target);
 
 /* Whether this is a valid read or write that one O_DIRECT call can do. Does not block. */
 bool file_is_direct_transfer(const struct file_target *target, const struct store_io *io);

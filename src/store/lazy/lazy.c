@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 /* Opening takes well under a millisecond, unless the store's file system or driver hangs. */
-#define OPENING_PATIENCE_NS SECOND_NS
+#define OPENING_TIMEOUT_NS SECOND_NS
 
 void store_shape_record(struct store_shape *shape, const struct store *store)
 {
@@ -64,14 +64,14 @@ static int lazy_fence(struct store *store)
     return result;
 }
 
-static int lazy_ruin(const struct store *store)
+static int lazy_permanent_error(const struct store *store)
 {
     const struct store *real = lazy_of(store)->real;
-    return real ? store_ruin(real) : 0;
+    return real ? store_permanent_error(real) : 0;
 }
 
 static const struct store_ops lazy_ops = {
-    .submit = lazy_submit, .close = lazy_close, .fence = lazy_fence, .ruin = lazy_ruin};
+    .submit = lazy_submit, .close = lazy_close, .fence = lazy_fence, .permanent_error = lazy_permanent_error};
 
 void lazy_store_init(struct lazy_store *lazy, const struct store_shape *shape)
 {
@@ -133,7 +133,7 @@ struct store_trouble lazy_store_trouble(const struct store *store)
     uint64_t opening_since_ns = lazy->opening_since_ns;
     pthread_mutex_unlock(&lazy->lock);
 
-    if (opening_since_ns && clock_now_ns() - opening_since_ns > OPENING_PATIENCE_NS) {
+    if (opening_since_ns && clock_now_ns() - opening_since_ns > OPENING_TIMEOUT_NS) {
         trouble.since_ns = trouble.error ? trouble.since_ns : opening_since_ns;
         trouble.error = fail(&trouble.failure, ETIMEDOUT, "cannot open %.512s: opening it hangs", store->name);
     }

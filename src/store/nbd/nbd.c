@@ -38,7 +38,7 @@ struct nbd_store {
     struct nbd_dialer dialer;
     uint64_t pause_ns;
     int away_error;
-    struct setbacks setbacks;
+    struct flush_errors flush_errors;
 
     struct nbd_lane lanes[LANE_COUNT];
     struct nbd_commands spare, sent, ended;
@@ -79,7 +79,7 @@ static void go_away(struct nbd_store *nbd, int error)
 
 static void lose_connection(struct nbd_store *nbd, int error)
 {
-    setbacks_note_disconnection(&nbd->setbacks, error);
+    flush_errors_note_disconnection(&nbd->flush_errors, error);
     go_away(nbd, error);
 }
 
@@ -176,7 +176,7 @@ static void complete_ended(struct nbd_store *nbd)
         bool finished = nbd_command_finish(command, &nbd->link);
         nbd_command_move(command, finished ? &nbd->spare : &command->lane->waiting);
         if (finished)
-            setbacks_complete(&nbd->setbacks, command->io, command->error);
+            flush_errors_complete(&nbd->flush_errors, command->io, command->error);
     }
 }
 
@@ -202,7 +202,7 @@ static void submit(struct store *store, struct store_io *io)
         .ended = &nbd->ended,
         .change = &nbd->ledger->changes[command - nbd->commands],
     };
-    setbacks_stamp(&nbd->setbacks, io);
+    flush_errors_stamp(&nbd->flush_errors, io);
     nbd_command_move(command, io->owed_error ? &nbd->ended : &command->lane->waiting);
     loop_post(nbd->loop, &nbd->advance);
 }

@@ -2,59 +2,59 @@
 
 #include "base/base.h"
 
-void port_init(struct port *port, void (*wake)(void *context), void *context)
+void store_queue_init(struct store_queue *store_queue, void (*wake)(void *context), void *context)
 {
-    *port = (struct port){.wake = wake, .context = context};
-    TAILQ_INIT(&port->chosen);
-    TAILQ_INIT(&port->completed);
+    *store_queue = (struct store_queue){.wake = wake, .context = context};
+    TAILQ_INIT(&store_queue->chosen);
+    TAILQ_INIT(&store_queue->completed);
 }
 
 static void complete(struct store_io *io)
 {
-    struct port *port = CONTAINER_OF(io, struct port_io, io)->port;
-    TAILQ_INSERT_TAIL(&port->completed, io, link);
-    port->wake(port->context);
+    struct store_queue *store_queue = CONTAINER_OF(io, struct queued_io, io)->store_queue;
+    TAILQ_INSERT_TAIL(&store_queue->completed, io, link);
+    store_queue->wake(store_queue->context);
 }
 
-void port_send(struct port *port, struct port_io *io, struct store *store, uint64_t now_ns)
+void store_queue_send(struct store_queue *store_queue, struct queued_io *io, struct store *store, uint64_t now_ns)
 {
     io->io.done = complete;
     io->store = store;
-    io->port = port;
+    io->store_queue = store_queue;
     io->sent_ns = now_ns;
-    TAILQ_INSERT_TAIL(&port->chosen, &io->io, link);
+    TAILQ_INSERT_TAIL(&store_queue->chosen, &io->io, link);
 }
 
-void port_restart_clocks(struct port *port, uint64_t now_ns)
+void store_queue_restart_clocks(struct store_queue *store_queue, uint64_t now_ns)
 {
-    for (struct store_io *io = TAILQ_FIRST(&port->chosen); io; io = TAILQ_NEXT(io, link))
-        CONTAINER_OF(io, struct port_io, io)->sent_ns = now_ns;
+    for (struct store_io *io = TAILQ_FIRST(&store_queue->chosen); io; io = TAILQ_NEXT(io, link))
+        CONTAINER_OF(io, struct queued_io, io)->sent_ns = now_ns;
 }
 
-static struct port_io *pop(struct store_io_queue *queue)
+static struct queued_io *pop(struct store_io_queue *queue)
 {
     struct store_io *io = TAILQ_FIRST(queue);
     if (!io)
         return NULL;
     TAILQ_REMOVE(queue, io, link);
-    return CONTAINER_OF(io, struct port_io, io);
+    return CONTAINER_OF(io, struct queued_io, io);
 }
 
-void port_finish_completed(struct port *port, uint64_t now_ns)
+void store_queue_finish_completed(struct store_queue *store_queue, uint64_t now_ns)
 {
-    for (struct port_io *io; (io = pop(&port->completed));)
+    for (struct queued_io *io; (io = pop(&store_queue->completed));)
         io->finish(io, now_ns);
 }
 
-void port_take_chosen(struct port *port, struct store_io_queue *batch)
+void store_queue_take_chosen(struct store_queue *store_queue, struct store_io_queue *batch)
 {
     TAILQ_INIT(batch);
-    TAILQ_CONCAT(batch, &port->chosen, link);
+    TAILQ_CONCAT(batch, &store_queue->chosen, link);
 }
 
-void port_submit(struct store_io_queue *batch)
+void store_queue_submit(struct store_io_queue *batch)
 {
-    for (struct port_io *io; (io = pop(batch));) {
+    for (struct queued_io *io; (io = pop(batch));) {
         io->io.error = io->prepare ? io->prepare(io) : 0;
         if (io->io.error)
             complete(&io->io);

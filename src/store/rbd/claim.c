@@ -69,7 +69,7 @@ static int read_name(struct rbd_remote *remote, struct failure *failure)
 }
 
 /* The children keep every signal blocked: one that stops the server must leave them to write its data. */
-static int start_warden(struct source *source, struct rbd_remote *remote)
+static int start_supervisor(struct source *source, struct rbd_remote *remote)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
@@ -81,12 +81,12 @@ static int start_warden(struct source *source, struct rbd_remote *remote)
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pid_t pid = fork();
     if (pid == 0)
-        rbd_warden_run(remote, ends[1]);
+        rbd_supervisor_run(remote, ends[1]);
     int error = pid < 0 ? -errno : 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     close(ends[1]);
     if (!error)
-        remote->warden_fd = pidfd_open(pid, 0);
+        remote->supervisor_fd = pidfd_open(pid, 0);
     return error;
 }
 
@@ -98,10 +98,10 @@ static bool await_readable(int fd, int timeout_ms)
 static int await_report(const struct source *source, struct failure *failure)
 {
     struct rbd_report report;
-    if (!await_readable(source->fd, RBD_PATIENCE_SECONDS * 1000))
+    if (!await_readable(source->fd, RBD_TIMEOUT_SECONDS * 1000))
         return fail(failure, ETIMEDOUT,
                     "cannot open %s: its cluster has not answered in %d seconds; look at \"ceph status\" and try again",
-                    source->options.text, RBD_PATIENCE_SECONDS);
+                    source->options.text, RBD_TIMEOUT_SECONDS);
     if (recv(source->fd, &report, sizeof report, 0) != sizeof report)
         return fail(failure, EIO, "cannot open %s: Ceph's client died; add --log-file PATH to CEPH_ARGS to see why",
                     source->options.text);
@@ -120,12 +120,12 @@ static int claim_image(struct source *source, struct failure *failure)
     remote->disk_name = source->options.disk_name;
     remote->read_only = source->options.read_only;
     remote->server_pid = getpid();
-    remote->warden_fd = -1;
+    remote->supervisor_fd = -1;
 
     int error = read_name(remote, failure);
     if (error)
         return error;
-    error = start_warden(source, remote);
+    error = start_supervisor(source, remote);
     if (error)
         return fail(failure, -error, "cannot start a process for %s: %s", remote->text, strerror(-error));
     error = await_report(source, failure);
@@ -146,11 +146,11 @@ static void release_image(struct source *source)
         return;
     if (source->fd >= 0)
         (void)shutdown(source->fd, SHUT_WR);
-    if (remote->warden_fd >= 0) {
+    if (remote->supervisor_fd >= 0) {
         siginfo_t ending;
-        (void)await_readable(remote->warden_fd, 2 * RBD_FAREWELL_MS);
-        (void)waitid(P_PIDFD, (id_t)remote->warden_fd, &ending, WEXITED | WNOHANG);
-        close(remote->warden_fd);
+        (void)await_readable(remote->supervisor_fd, 2 * RBD_FAREWELL_MS);
+        (void)waitid(P_PIDFD, (id_t)remote->supervisor_fd, &ending, WEXITED | WNOHANG);
+        close(remote->supervisor_fd);
     }
     munmap(remote, sizeof *remote);
 }

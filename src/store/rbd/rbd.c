@@ -37,7 +37,7 @@ struct rbd_store {
     struct loop_watch session;
     struct loop_task advance;
     bool greeted;
-    struct setbacks setbacks;
+    struct flush_errors flush_errors;
 
     struct lane lanes[LANE_COUNT];
     struct sent sent[RBD_SLOT_COUNT]; /* by first slot */
@@ -87,17 +87,17 @@ static int begin_session(struct rbd_store *rbd)
     return error;
 }
 
-static int ruin_of(const struct store *store)
+static int permanent_error_of(const struct store *store)
 {
-    return CONTAINER_OF(store, const struct rbd_store, store)->remote->ruin;
+    return CONTAINER_OF(store, const struct rbd_store, store)->remote->permanent_error;
 }
 
 /* An image's own settings can turn librbd's cache on, so a dead client may have lost writes that it had answered. */
 static void lose_session(struct rbd_store *rbd)
 {
-    int error = rbd->remote->ruin ? rbd->remote->ruin : -ENOTCONN;
+    int error = rbd->remote->permanent_error ? rbd->remote->permanent_error : -ENOTCONN;
     hang_up(rbd);
-    setbacks_note_disconnection(&rbd->setbacks, error);
+    flush_errors_note_disconnection(&rbd->flush_errors, error);
     for (size_t slot = 0; slot < RBD_SLOT_COUNT; slot++)
         if (rbd->sent[slot].io)
             end(rbd, rbd->sent[slot].io, error);
@@ -168,7 +168,7 @@ static void complete_ended(struct rbd_store *rbd)
     TAILQ_CONCAT(&batch, &rbd->ended, link);
     for (struct store_io *io; (io = TAILQ_FIRST(&batch));) {
         TAILQ_REMOVE(&batch, io, link);
-        setbacks_complete(&rbd->setbacks, io, io->error);
+        flush_errors_complete(&rbd->flush_errors, io, io->error);
     }
 }
 
@@ -176,7 +176,7 @@ static void advance(struct loop_task *task)
 {
     struct rbd_store *rbd = CONTAINER_OF(task, struct rbd_store, advance);
     complete_ended(rbd);
-    int error = rbd->remote->ruin;
+    int error = rbd->remote->permanent_error;
     if (!error && rbd->session.fd < 0)
         error = begin_session(rbd);
     if (error)
@@ -189,7 +189,7 @@ static void advance(struct loop_task *task)
 static void submit(struct store *store, struct store_io *io)
 {
     struct rbd_store *rbd = CONTAINER_OF(store, struct rbd_store, store);
-    setbacks_stamp(&rbd->setbacks, io);
+    flush_errors_stamp(&rbd->flush_errors, io);
     if (io->op == STORE_EXTENT) {
         end(rbd, io, -EOPNOTSUPP); /* librbd has only a call that blocks */
     } else if (io->owed_error) {
@@ -208,7 +208,7 @@ static void close_store(struct store *store)
     free(rbd);
 }
 
-static const struct store_ops rbd_ops = {.submit = submit, .close = close_store, .ruin = ruin_of};
+static const struct store_ops rbd_ops = {.submit = submit, .close = close_store, .permanent_error = permanent_error_of};
 
 int rbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure)
 {

@@ -96,7 +96,7 @@ static bool keep_only_door(int door_fd)
            dup2(STDIN_FILENO, STDERR_FILENO) >= 0;
 }
 
-_Noreturn void rbd_warden_run(struct rbd_remote *remote, int door_fd)
+_Noreturn void rbd_supervisor_run(struct rbd_remote *remote, int door_fd)
 {
     (void)prctl(PR_SET_NAME, "weir-rbd-warden");
     /* Were it ignored, a client's id could be reused before it is waited for. */
@@ -109,6 +109,6 @@ _Noreturn void rbd_warden_run(struct rbd_remote *remote, int door_fd)
             become_client(remote);
         if (pid > 0)
             watch_client(remote, pid);
-    } while (remote->claimed && !remote->ruin && !await_shut_door(PAUSE_MS));
+    } while (remote->claimed && !remote->permanent_error && !await_shut_door(PAUSE_MS));
     _exit(EXIT_SUCCESS);
 }

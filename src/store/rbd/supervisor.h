@@ -7,4 +7,4 @@
 enum { RBD_FAREWELL_MS = 5000 };
 
 /* For a child that has just been forked, with every signal blocked. It closes all descriptors but the door. */
-_Noreturn void rbd_warden_run(struct rbd_remote *remote, int door_fd);
+_Noreturn void rbd_supervisor_run(struct rbd_remote *remote, int door_fd);

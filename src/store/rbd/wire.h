@@ -32,7 +32,7 @@ enum {
     RBD_SLOT_COUNT = 2 * RBD_LANE_SLOTS,
     RBD_PART_BYTES = 256,
     RBD_ADDRESS_BYTES = 128,
-    RBD_PATIENCE_SECONDS = 10,
+    RBD_TIMEOUT_SECONDS = 10,
 };
 
 struct rbd_name {
@@ -54,12 +54,12 @@ struct rbd_remote {
     const char *text, *disk_name; /* the second may be NULL */
     struct rbd_name name;
     bool read_only;
-    int server_pid, warden_fd;
+    int server_pid, supervisor_fd;
 
     atomic_bool claimed;
     struct rbd_shape shape;          /* constant once it is claimed */
     char address[RBD_ADDRESS_BYTES]; /* of the client that last took the lock */
-    atomic_int ruin;                 /* once it is set, the answer to every operation */
+    atomic_int permanent_error;      /* once it is set, the answer to every operation */
 
     char slots[RBD_SLOT_COUNT * RBD_SLOT_BYTES];
 };

@@ -1,8 +1,8 @@
 /* Finds the label of a stripe's member that has grown, and so no longer has its label at its end. */
 #pragma once
 
-#include "store/stripe/label.h"
 #include "store/store.h"
+#include "store/stripe/label.h"
 
 /*
  * Looks at the places where the store is likely to have ended before: the end of its last data, and round sizes. Only a

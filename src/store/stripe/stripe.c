@@ -75,7 +75,7 @@ static int begin_visits(struct assembly *assembly, struct failure *failure)
         const struct source *source = &request->sources[assembly->count];
         struct member *member = &assembly->members[assembly->count++];
         *member = (struct member){.name = source->options.text, .size_bytes = source->size_bytes};
-        error = visit_begin(&member->visit, source, request->patience_ns, failure);
+        error = visit_begin(&member->visit, source, request->timeout_ns, failure);
         if (!error)
             error = read_label(member, failure);
     }

@@ -1,8 +1,8 @@
 /* Checks that a disk's stores belong together, and labels new ones. */
 #pragma once
 
-#include "store/stripe/label.h"
 #include "store/contents/contents.h"
+#include "store/stripe/label.h"
 
 struct stripe_request {
     struct source *sources; /* a member that has grown gets back the size that it was labelled with */
@@ -10,7 +10,7 @@ struct stripe_request {
     uint64_t stripe_bytes;    /* 0: that of the labels, or the default */
     bool force;               /* a new member may hold a signature, which is erased */
     bool must_exist;          /* stores without labels are refused, with -ENOMEDIUM */
-    uint64_t patience_ns;     /* for each operation */
+    uint64_t timeout_ns;      /* for each operation */
     journal_test *is_journal; /* not needed for a single store */
 };
 

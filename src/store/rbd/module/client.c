@@ -35,8 +35,8 @@ static void answer(struct operation *operation, int error)
     struct rbd_remote *remote = client->image.remote;
     /* Blocklisted, or without the lock. A blocklisting expires, and librbd would then carry on. */
     if (!remote->read_only && (error == -ESHUTDOWN || error == -EROFS))
-        remote->ruin = -ENOLCK;
-    struct rbd_reply reply = {operation->slot, remote->ruin ? remote->ruin : error};
+        remote->permanent_error = -ENOLCK;
+    struct rbd_reply reply = {operation->slot, remote->permanent_error ? remote->permanent_error : error};
     pthread_mutex_lock(&client->mutex);
     (void)send(client->session_fd, &reply, sizeof reply, MSG_NOSIGNAL);
     if (--client->in_flight == 0)
@@ -83,7 +83,7 @@ static void perform(struct client *client, const struct rbd_request *request)
     pthread_mutex_unlock(&client->mutex);
 
     rbd_completion_t completion;
-    int error = client->image.remote->ruin;
+    int error = client->image.remote->permanent_error;
     if (!error)
         error = rbd_aio_create_completion(operation, completed, &completion);
     if (!error) {
@@ -146,12 +146,12 @@ static void *guard(void *argument)
     struct client *client = argument;
     struct rbd_remote *remote = client->image.remote;
     struct pollfd door = {.fd = client->door_fd, .events = POLLRDHUP};
-    while (!remote->read_only && !remote->ruin && poll(&door, 1, LOCK_CHECK_MS) <= 0) {
+    while (!remote->read_only && !remote->permanent_error && poll(&door, 1, LOCK_CHECK_MS) <= 0) {
         uint64_t size_bytes;
         if (lock_is_lost(&client->image))
-            remote->ruin = -ENOLCK;
+            remote->permanent_error = -ENOLCK;
         else if (rbd_get_size(client->image.handle, &size_bytes) == 0 && size_bytes < remote->shape.size_bytes)
-            remote->ruin = -EMEDIUMTYPE;
+            remote->permanent_error = -EMEDIUMTYPE;
     }
     return NULL;
 }
@@ -183,7 +183,7 @@ static int take_over(struct client *client)
     bool is_same = shape.size_bytes >= remote->shape.size_bytes && !strcmp(shape.identity, remote->shape.identity);
     error = is_same ? lock_inherit(&client->image) : -EMEDIUMTYPE;
     if (error == -ENOLCK || error == -EMEDIUMTYPE)
-        remote->ruin = error;
+        remote->permanent_error = error;
     if (error)
         image_close(&client->image);
     return error;

@@ -217,7 +217,7 @@ bool lock_is_lost(struct image *image)
 
 void lock_release(struct image *image)
 {
-    if (image->remote->read_only || image->remote->ruin)
+    if (image->remote->read_only || image->remote->permanent_error)
         return;
     (void)rbd_metadata_remove(image->handle, NOTE_KEY);
     (void)rbd_lock_release(image->handle);
