@@ -7,6 +7,10 @@ project('weir', 'c',
 cc = meson.get_compiler('c')
 add_project_arguments('-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', language: 'c')
 
+if get_option('b_sanitize') != 'none'
+  add_project_arguments('-DWEIR_CHECKED', language: 'c')
+endif
+
 # Tests are spared these.
 strict_warnings = cc.get_supported_arguments(
   '-Wconversion', '-Wshadow', '-Wformat=2', '-Wmissing-prototypes', '-Wstrict-prototypes', '-Wundef', '-Wvla',

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/acceptor.h"
+#include "base/assertion.h"
 #include "base/clock.h"
 #include "base/failure.h"
 #include "base/log.h"

@@ -10,8 +10,8 @@ sim_library = static_library('sim',
     'settings.c',
     'world.c',
   ),
-  dependencies: core)
-sim = declare_dependency(link_with: sim_library, dependencies: core)
+  dependencies: checked_core)
+sim = declare_dependency(link_with: sim_library, dependencies: checked_core)
 
 simulator = executable('simulator', 'main.c', 'workload.c', dependencies: sim)
 test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '250' : '80'], suite: 'sim', timeout: 300)
@@ -28,7 +28,7 @@ endforeach
 # The wrapper in testbed.c can put one window, shared by all devices, in the place of their own.
 testbed = declare_dependency(
   link_with: static_library('testbed', 'flood.c', 'load.c', 'testbed.c', 'timed_store.c', 'traces.c',
-    dependencies: core),
+    dependencies: checked_core),
   link_args: '-Wl,--wrap=pacer_admit_bytes', dependencies: [sim, cc.find_library('m')])
 executable('figures', 'figures.c', dependencies: testbed)
 foreach name : ['pacing', 'pageout', 'lag']
