@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness import KIB, MIB, PATIENCE_SECONDS, run
+from harness import KIB, MIB, TIMEOUT_SECONDS, run
 
 _PATTERNS = {
     "read": "sequential reads",
@@ -33,7 +33,7 @@ class Job:
         ]
         if seconds:
             options += ["--time_based", f"--runtime={round(seconds * 1000)}ms"]
-        timeout = (seconds or 0) + PATIENCE_SECONDS
+        timeout = (seconds or 0) + TIMEOUT_SECONDS
         output = run("fio", "--name=job", "--output-format=json", *target, *options, timeout=timeout).stdout
         # The nbd engine prints a greeting before the JSON.
         result = json.loads(output[output.index("{") :])["jobs"][0]

@@ -36,16 +36,16 @@ def storage_daemon_device(rig: Rig) -> str:
     return loop_device(rig, exported, "--direct-io=on")
 
 
-def compare_speed(bench: Bench, route: str, peer: str, peer_name: str, target: Target) -> Iterator[Figure]:
-    disk = attach(bench.rig, "--size", DISK_BYTES, "--via", route)
+def compare_speed(bench: Bench, driver: str, peer: str, peer_name: str, target: Target) -> Iterator[Figure]:
+    disk = attach(bench.rig, "--size", DISK_BYTES, "--via", driver)
     for device in disk.device, peer:
         fio(FILL, device, None)
     comparisons = []
     for job in JOBS:
         ours, theirs = (partial(fio, job, device, bench.runtime_seconds) for device in (disk.device, peer))
-        comparisons.append(bench.compare(f"{route}: {job}", ours, theirs, "requests/s"))
+        comparisons.append(bench.compare(f"{driver}: {job}", ours, theirs, "requests/s"))
         yield comparisons[-1]
-    yield geometric_mean(f"{route}: geometric mean, against {peer_name}", comparisons, target)
+    yield geometric_mean(f"{driver}: geometric mean, against {peer_name}", comparisons, target)
     disk.stop()
 
 
@@ -64,18 +64,18 @@ def ram_per_byte(path: Path, direct: bool, below: Callable[[], int]) -> float:
     return (below() - before + cached_bytes(path)) / DISK_BYTES
 
 
-def measure_memory(bench: Bench, route: str) -> Iterator[Figure]:
-    disk = mount(bench.rig, "--size", 2 * DISK_BYTES, "--via", route)
+def measure_memory(bench: Bench, driver: str) -> Iterator[Figure]:
+    disk = mount(bench.rig, "--size", 2 * DISK_BYTES, "--via", driver)
     path, below = disk.directory / "file", partial(held_bytes, disk.pids())
     for direct in False, True:
         empty = below()
-        label = f"{route}: RAM per file byte, {'direct' if direct else 'buffered'} I/O"
+        label = f"{driver}: RAM per file byte, {'direct' if direct else 'buffered'} I/O"
         yield Figure(label, [ram_per_byte(path, direct, below)], "x")
         full = below()
         path.unlink()
         time.sleep(RETURN_SECONDS)
         if direct:
-            label = f"{route}: RAM returned {RETURN_SECONDS} s after deleting {DISK_BYTES // MIB} MiB"
+            label = f"{driver}: RAM returned {RETURN_SECONDS} s after deleting {DISK_BYTES // MIB} MiB"
             yield Figure(label, [100 * (full - below()) / (full - empty)], "%", at_least(90))
     disk.stop()
 
@@ -88,6 +88,6 @@ def measure(bench: Bench) -> Iterator[Figure]:
     rig = bench.rig
     yield from compare_speed(bench, "fuse", storage_daemon_device(rig), "qemu-storage-daemon", at_least(2.5))
     yield from compare_speed(bench, "kernel", loop_device(rig, file_in_ram(rig)), "loop on tmpfs", at_least(0.95))
-    for route in "fuse", "kernel":
-        yield from measure_memory(bench, route)
+    for driver in "fuse", "kernel":
+        yield from measure_memory(bench, driver)
     yield Figure("tmpfs: RAM per file byte", [ram_per_byte(tmpfs(rig) / "file", False, lambda: 0)], "x")

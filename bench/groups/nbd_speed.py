@@ -5,7 +5,7 @@ from functools import partial
 
 from bench.figures import Bench, Figure, at_least, geometric_mean
 from bench.fio import FILL, USUAL_JOBS, Job, nbd_target
-from harness import KIB, MIB, PATIENCE_SECONDS, WEIR, Server, run
+from harness import KIB, MIB, TIMEOUT_SECONDS, WEIR, Server, run
 
 DISK_MIB = 512
 JOBS = [*USUAL_JOBS, Job("write", 64 * KIB, 8)]
@@ -18,7 +18,7 @@ def fio(job: Job, server: Server, seconds: float | None) -> float:
 
 def pipeline(server: Server, seconds: float) -> float:
     client = WEIR.parent / "bench/nbd_pipeline"
-    return float(run(client, server.socket, PIPELINE_DEPTH, str(seconds), timeout=seconds + PATIENCE_SECONDS).stdout)
+    return float(run(client, server.socket, PIPELINE_DEPTH, str(seconds), timeout=seconds + TIMEOUT_SECONDS).stdout)
 
 
 def measure(bench: Bench) -> Iterator[Figure]:

@@ -19,8 +19,8 @@ from harness import ROOT, WEIR, Process, Rig, Word, run, wait_until
 HERE = Path(__file__).resolve().parent
 KERNEL = ROOT / "build/vm-kernel"
 CPUS, MEMORY = 2, "768M"
-PATIENCE_SECONDS = 300.0
-KVM_PATIENCE_SECONDS = 4.0
+TIMEOUT_SECONDS = 300.0
+KVM_TIMEOUT_SECONDS = 4.0
 QEMU = ["qemu-system-x86_64", "-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
 KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"
 
@@ -35,7 +35,7 @@ def accelerator() -> list[str]:
     kvm = ["-accel", "kvm", "-cpu", "host"]
     trial = [*QEMU, *kvm, "-m", MEMORY, "-kernel", KERNEL / "vmlinuz", "-append", KERNEL_OPTIONS]
     with contextlib.suppress(subprocess.TimeoutExpired):
-        console = run(*trial, status=None, stdin=subprocess.DEVNULL, timeout=KVM_PATIENCE_SECONDS).stdout
+        console = run(*trial, status=None, stdin=subprocess.DEVNULL, timeout=KVM_TIMEOUT_SECONDS).stdout
         if "Unable to mount root fs" in console:
             return kvm
     # The emulator stalls on the string instructions with which the kernel would clear large pages.
@@ -115,13 +115,13 @@ class Guest:
     def await_file(self, name: str) -> None:
         """Returns once the script has made this file in its folder."""
         path = self.folder / name
-        wait_until(lambda: path.exists() or not self.qemu.is_running(), f"the guest to make {name}", PATIENCE_SECONDS)
+        wait_until(lambda: path.exists() or not self.qemu.is_running(), f"the guest to make {name}", TIMEOUT_SECONDS)
         if not path.exists():
             raise AssertionError(f"the guest ended before it made {name}:\n{self.console}{self.qemu.log}")
 
     def finish(self) -> str:
         """Waits for the script, which must succeed, and returns the console's text."""
-        self.qemu.wait(PATIENCE_SECONDS)
+        self.qemu.wait(TIMEOUT_SECONDS)
         if "The script ended with status 0\n" not in self.console:
             raise AssertionError(f"the guest's script failed:\n{self.console}{self.qemu.log}")
         return self.console

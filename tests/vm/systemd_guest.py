@@ -17,7 +17,7 @@ from harness import KIB, MIB, ROOT, Rig, run
 UDEV = ROOT / "build/vm-udev"
 PAYLOAD = random.Random(1).randbytes(2 * MIB)
 DRIVE_BYTES_PER_SECOND = 400 * KIB  # the payload takes five seconds, and base/etc/ sets the timeouts to two
-PLAY_PATIENCE_SECONDS = 540.0  # for a busy machine; an idle one emulates a play in about a minute
+PLAY_TIMEOUT_SECONDS = 540.0  # for a busy machine; an idle one emulates a play in about a minute
 
 # These only cost time, or would change the guest's kernel settings.
 MASKED_SERVICES = ["ldconfig", "kmod-static-nodes", "modprobe@"] + [
@@ -84,7 +84,7 @@ class SystemdGuest(Guest):
         script += (HERE / "init-systemd").read_text()
         super().__init__(rig, script, options=options, shared=[setup], becomes_init=True)
         try:
-            self.qemu.wait(PLAY_PATIENCE_SECONDS)
+            self.qemu.wait(PLAY_TIMEOUT_SECONDS)
         finally:
             print(self.console, self.qemu.log)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import KIB, MIB, WEIR, wait_until, weir
-from test_restart import starve_workers, without_worker
+from workers import starve_workers, without_worker
 
 QUICK = ["--size", "1M", "--time", "1ms"]
 READING = {"dd_read_first", "dd_read_later", "dd_two_readers", "char_input", "block_input", "random_seeks"}
@@ -37,8 +37,8 @@ def disk_status(name):
     return json.loads(weir("status", name, "--format", "json", status=None).stdout or "null")
 
 
-def need_route(route):
-    done = weir("bench", *QUICK, "--only", route, status=None)
+def need_driver(driver):
+    done = weir("bench", *QUICK, "--only", driver, status=None)
     if done.returncode != 0:
         pytest.skip(done.stderr)
 
@@ -134,13 +134,13 @@ def test_write_refuses_a_store_in_use_a_read_only_disk_and_a_doubtful_name(rig):
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("route", ["fuse", "kernel"])
-def test_a_mounted_disk_can_be_read_but_by_no_name_written(rig, route):
-    need_route(route)
+@pytest.mark.parametrize("driver", ["fuse", "kernel"])
+def test_a_mounted_disk_can_be_read_but_by_no_name_written(rig, driver):
+    need_driver(driver)
     folder = rig.folder / "mounted"
     folder.mkdir()
-    socket = ["--socket", rig.folder / "nbd"] if route == "fuse" else []
-    weir("mount", "--size", "16M", "--name", "held", "--via", route, *socket, folder)
+    socket = ["--socket", rig.folder / "nbd"] if driver == "fuse" else []
+    weir("mount", "--size", "16M", "--name", "held", "--via", driver, *socket, folder)
     rig.callback(weir, "stop", "held")
     (folder / "kept").write_bytes(DATA)
     status = disk_status("held")
@@ -179,7 +179,7 @@ def test_a_failing_target_is_reported_with_its_phase(rig):
 )
 def test_an_interrupted_run_leaves_nothing(rig, subject, how):
     if subject in ("fuse", "kernel"):
-        need_route(subject)
+        need_driver(subject)
     process = rig.spawn("env", "--default-signal", WEIR, "bench", "--size", "1M", "--time", "1h", "--only", subject)
 
     def busy_status():

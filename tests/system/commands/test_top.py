@@ -12,7 +12,7 @@ import termios
 import pyte
 import pytest
 
-from harness import MIB, PATIENCE_SECONDS, WEIR, wait_until, weir
+from harness import MIB, TIMEOUT_SECONDS, WEIR, wait_until, weir
 
 
 class Top:
@@ -146,7 +146,7 @@ def test_it_ends_when_its_terminal_does(rig):
     top = Top(rig)
     top.expect("No disk")
     top.hang_up()
-    top.process.wait(PATIENCE_SECONDS)
+    top.process.wait(TIMEOUT_SECONDS)
 
 
 def test_without_a_fit_terminal_it_points_to_status(rig):

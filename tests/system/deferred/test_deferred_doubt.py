@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from crashes import BEFORE, DEFERRED, DISK_BYTES, Crash, commit_twice, is_committed, patch
 from harness import MIB, WEIR, run, wait_until, weir
-from test_deferred import BEFORE, DEFERRED, DISK_BYTES, Crash, commit_twice, is_committed, patch
-from test_released_formats import note_name
+from samples import note_name
 
 NOBODY = 65534
 # A longer zero is taken on a slice at a time, and would wait for the store.

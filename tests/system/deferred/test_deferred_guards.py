@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
+from crashes import BEFORE, DEFERRED, Crash, commit_twice, is_committed
 from devices import attach, what_is_missing
 from harness import MIB, WEIR, run, wait_until, weir
-from test_deferred import BEFORE, DEFERRED, Crash, commit_twice, is_committed
 
 needs_devices = pytest.mark.skipif(bool(what_is_missing()), reason=str(what_is_missing()))
 

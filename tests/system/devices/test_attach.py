@@ -1,4 +1,4 @@
-"""`weir attach`: the block device itself, by each route."""
+"""`weir attach`: the block device itself, by each driver."""
 
 import concurrent.futures
 import errno
@@ -14,7 +14,7 @@ from devices import attach, loop_devices, unique_name, what_is_missing
 from harness import KIB, MIB, ROOT, TIB, WEIR, connect, run, wait_until, weir
 
 pytestmark = pytest.mark.skipif(what_is_missing() is not None, reason=str(what_is_missing()))
-ROUTES = ["fuse", "kernel"]
+DRIVERS = ["fuse", "kernel"]
 
 
 def write(device, data, offset=0, flags=0):
@@ -35,9 +35,9 @@ def request_limit(device):
     return (Path("/sys/block") / Path(device).name / "queue/max_sectors_kb").read_text()
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_device_keeps_what_is_written_and_zeroes_what_is_discarded(rig, route):
-    disk, chance = attach(rig, "--size", "16M", "--via", route), random.Random(1)
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_a_device_keeps_what_is_written_and_zeroes_what_is_discarded(rig, driver):
+    disk, chance = attach(rig, "--size", "16M", "--via", driver), random.Random(1)
     assert loop_devices(disk.name) == [disk.device]
     model = bytearray(16 * MIB)
     for length in 512, 4 * KIB, 20 * KIB + 512, MIB, 5 * MIB + 512:
@@ -51,9 +51,9 @@ def test_a_device_keeps_what_is_written_and_zeroes_what_is_discarded(rig, route)
     assert read(disk.device, len(model)) == model
 
     status = disk.status()
-    assert (status["route"], status["device"], status["mount_point"]) == (route, disk.device, None)
+    assert (status["route"], status["device"], status["mount_point"]) == (driver, disk.device, None)
     assert 2 * MIB <= status["resident_bytes"] <= 11 * MIB
-    assert ("uris" in status) == (route == "fuse")
+    assert ("uris" in status) == (driver == "fuse")
     assert disk.device in weir("list").stdout and disk.device in weir("status").stdout
     run("blkdiscard", "--force", disk.device)
     wait_until(lambda: disk.status()["resident_bytes"] == 0, "the memory to be returned")

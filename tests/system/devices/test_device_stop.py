@@ -44,9 +44,9 @@ def test_a_writer_that_closes_during_the_stop_loses_nothing(rig, suffix, offset,
         assert image.read_bytes()[offset : offset + MIB] == data
 
 
-@pytest.mark.parametrize("route", ["fuse", "kernel"])
-def test_an_opener_that_does_not_show_is_a_user_too(rig, route):
-    disk = attach(rig, "--size", "1M", "--via", route)
+@pytest.mark.parametrize("driver", ["fuse", "kernel"])
+def test_an_opener_that_does_not_show_is_a_user_too(rig, driver):
+    disk = attach(rig, "--size", "1M", "--via", driver)
     with hidden(os.open(disk.device, os.O_RDONLY)):
         assert "is busy" in weir("stop", disk.name, status=1).stderr
     assert loop_devices(disk.name) == [disk.device]

@@ -33,12 +33,12 @@ def digest(path):
     return hashlib.sha256(path.read_bytes()).digest()
 
 
-@pytest.mark.parametrize("route, filesystem", [("fuse", "ext4"), ("kernel", "ext4"), ("fuse", "xfs")])
-def test_a_ram_disk_returns_the_memory_of_deleted_files(rig, route, filesystem):
+@pytest.mark.parametrize("driver, filesystem", [("fuse", "ext4"), ("kernel", "ext4"), ("fuse", "xfs")])
+def test_a_ram_disk_returns_the_memory_of_deleted_files(rig, driver, filesystem):
     if filesystem == "xfs" and "xfs" not in run("sh", "-c", "modprobe -q xfs; cat /proc/filesystems").stdout:
         pytest.skip("this kernel has no XFS")
     options = ["-o", "noatime", "-o", "nosuid", "--owner", "123:456", "--mode", "1750"]
-    disk = mount(rig, "--size", "320M", "--via", route, "--fs", filesystem, *options)
+    disk = mount(rig, "--size", "320M", "--via", driver, "--fs", filesystem, *options)
     entry, top = mount_entry(disk.directory), disk.directory.stat()
     assert (entry["source"], entry["fstype"]) == (disk.device, filesystem)
     assert {"discard", "noatime", "nosuid"} <= set(entry["options"].split(","))
@@ -252,9 +252,9 @@ def test_force_ends_even_a_busy_mount(rig):
     assert_nothing_left(rig, disk)
 
 
-@pytest.mark.parametrize("route, handle", [("fuse", "name"), ("fuse", "directory"), ("kernel", "device")])
-def test_stop_clears_up_after_a_killed_server(rig, route, handle):
-    disk = mount(rig, "--size=8M", "--via", route)
+@pytest.mark.parametrize("driver, handle", [("fuse", "name"), ("fuse", "directory"), ("kernel", "device")])
+def test_stop_clears_up_after_a_killed_server(rig, driver, handle):
+    disk = mount(rig, "--size=8M", "--via", driver)
     with (disk.directory / "file").open("wb", buffering=0) as file:
         file.write(b"dirty")
         disk.kill()

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 import libweir
-from harness import KIB, MIB, PATIENCE_SECONDS, wait_until
+from harness import KIB, MIB, TIMEOUT_SECONDS, wait_until
 
 READ, WRITE, ZERO, TRIM, FLUSH, SYNC, STATS, WATCH = range(1, 9)
 REFERENCES_BYTES, DATA_BYTES, MAX_CONNECTIONS = 64 * KIB, 128 * KIB, 256
@@ -22,7 +22,7 @@ REFERENCES_BYTES, DATA_BYTES, MAX_CONNECTIONS = 64 * KIB, 128 * KIB, 256
 class Wire:
     def __init__(self, rig, name):
         self.socket = rig.enter_context(socket.socket(socket.AF_UNIX))
-        self.socket.settimeout(PATIENCE_SECONDS)
+        self.socket.settimeout(TIMEOUT_SECONDS)
         self.socket.connect(str(rig.run_dir / f"{name}.direct"))
         greeting, self.fds, _, _ = socket.recv_fds(self.socket, 40, 4)
         for fd in self.fds:
@@ -112,7 +112,7 @@ def test_a_handle_that_was_refused_a_connection_asks_again(rig):
             write = threads.submit(disk.pwrite, b"x" * 512, 0)
             assert not wait([write], 0.2).done
             wires[0].socket.close()
-            write.result(PATIENCE_SECONDS)
+            write.result(TIMEOUT_SECONDS)
         finally:
             store.process.send_signal(signal.SIGCONT)
         assert flush.result() == 0

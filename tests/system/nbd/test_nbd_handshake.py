@@ -56,7 +56,7 @@ def test_export_name(server, flags, padding):
 
 def test_refused_options_leave_the_handshake_usable(server):
     with wire.Client(server.socket) as client:
-        for message, verdict in [
+        for message, reply_type in [
             (wire.option(wire.STARTTLS), wire.UNSUP),
             (wire.option(0), wire.UNSUP),
             (wire.option(2**32 - 1, bytes(100_000)), wire.UNSUP),
@@ -74,7 +74,7 @@ def test_refused_options_leave_the_handshake_usable(server):
             (wire.go(b"ram\0"), wire.UNKNOWN),
             (wire.go(b"ram"), wire.ACK),
         ]:
-            assert client.verdict(message) == verdict, message[:40]
+            assert client.reply_type(message) == reply_type, message[:40]
 
 
 def test_meta_contexts(server):
@@ -85,7 +85,7 @@ def test_meta_contexts(server):
             assert last[0] == wire.ACK
             return [payload[4:] for _, payload in found]
 
-        assert client.verdict(wire.option(wire.STRUCTURED)) == wire.ACK
+        assert client.reply_type(wire.option(wire.STRUCTURED)) == wire.ACK
         assert contexts(wire.LIST_META, b"base:") == [b"base:allocation"]
         assert contexts(wire.LIST_META, b"qemu:") == []
         assert contexts(wire.SET_META, b"other:thing", b"base:allocation", b"base:allocation") == [b"base:allocation"]
@@ -108,5 +108,5 @@ def test_what_ends_a_handshake(server):
                 client.sendall(message)
             assert client.is_hung_up()
     with wire.Client(server.socket) as client:
-        assert client.verdict(wire.option(wire.ABORT)) == wire.ACK
+        assert client.reply_type(wire.option(wire.ABORT)) == wire.ACK
         assert client.is_hung_up()

@@ -140,8 +140,8 @@ def test_plaintext_clients_learn_nothing(rig):
     assert "TLS" in run("qemu-img", "info", plain, status=1).stderr
     with wire.Client(server.socket) as client:
         for message in wire.go(), wire.option(wire.LIST), wire.option(wire.STRUCTURED), wire.option(99, b"junk"):
-            assert client.verdict(message) == wire.TLS_REQD
-        assert client.verdict(wire.option(wire.STARTTLS, b"junk")) == wire.INVALID
+            assert client.reply_type(message) == wire.TLS_REQD
+        assert client.reply_type(wire.option(wire.STARTTLS, b"junk")) == wire.INVALID
         client.sendall(wire.option(wire.EXPORT_NAME))
         assert client.is_hung_up()
 
@@ -158,7 +158,7 @@ def start_tls(rig, server, pki, version):
     context.load_cert_chain(pki / "good/client-cert.pem", pki / "good/client-key.pem")
     context.maximum_version = version
     client = rig.enter_context(wire.Client(server.socket))
-    assert client.verdict(wire.option(wire.STARTTLS)) == wire.ACK
+    assert client.reply_type(wire.option(wire.STARTTLS)) == wire.ACK
     secure = rig.enter_context(context.wrap_socket(client, server_hostname="localhost"))
     client.recv, client.sendall = secure.recv, secure.sendall
     return client
@@ -168,7 +168,7 @@ def start_tls(rig, server, pki, version):
 def test_requests_that_share_records_and_a_reader_that_lags(rig, pki, version):
     server = rig.serve("--size", "4M", "--tls-certificates", pki / "good")
     client = start_tls(rig, server, pki, version)
-    assert client.verdict(wire.option(wire.STARTTLS)) == wire.INVALID
+    assert client.reply_type(wire.option(wire.STARTTLS)) == wire.INVALID
     # An option that straddles two full records leaves the end of the second inside GnuTLS, unseen by epoll.
     client.sendall(wire.option(99, bytes(12000)) * 2 + wire.option(99, bytes(8000)) + wire.go())
     for _ in range(3):
@@ -187,7 +187,7 @@ def test_stalled_handshakes_hold_little_block_nobody_and_time_out(rig):
     disk, before = connect(server.uri, keys=keys), server.held_bytes()
     stalled = [rig.enter_context(wire.Client(server.socket)) for _ in range(200)]
     for client in stalled:
-        assert client.verdict(wire.option(wire.STARTTLS)) == wire.ACK
+        assert client.reply_type(wire.option(wire.STARTTLS)) == wire.ACK
         client.sendall(b"\x16\x03\x01\x3f\xff" + bytes(16000))
     assert connect(server.uri, keys=keys).pread(1, 0) == b"\0"
     assert server.held_bytes() - before < len(stalled) * 128 * KIB

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from devices import loop_devices, mount, mount_entry, what_is_missing
-from harness import MIB, PATIENCE_SECONDS, wait_until, weir
+from harness import MIB, TIMEOUT_SECONDS, wait_until, weir
 
 DATA = random.Random(3).randbytes(MIB)
 FORCE = b'{"command":"stop","force":true}\n'
@@ -40,7 +40,7 @@ def suspend(rig, pid):
 
 def send(rig, name, request):
     client = rig.enter_context(socket.socket(socket.AF_UNIX))
-    client.settimeout(PATIENCE_SECONDS)
+    client.settimeout(TIMEOUT_SECONDS)
     client.connect(str(rig.run_dir / f"{name}.control"))
     client.sendall(request)
     return client

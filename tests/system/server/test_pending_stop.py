@@ -11,7 +11,7 @@ import time
 import pytest
 
 from devices import mount, mount_entry, what_is_missing
-from harness import MIB, PATIENCE_SECONDS, run, wait_until, weir
+from harness import MIB, TIMEOUT_SECONDS, run, wait_until, weir
 
 DATA = random.Random(12).randbytes(MIB)
 PLACE = 8 * MIB
@@ -67,7 +67,7 @@ def test_it_finishes_when_the_store_is_mended(rig, event):
 def test_systemd_is_asked_for_no_more_time_while_the_store_keeps_failing(rig):
     manager = rig.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
     manager.bind(str(rig.folder / "notify"))
-    manager.settimeout(PATIENCE_SECONDS)
+    manager.settimeout(TIMEOUT_SECONDS)
     server, _, _ = failing_server(rig, env=os.environ | {"NOTIFY_SOCKET": str(rig.folder / "notify")})
     server.process.terminate()
     while b"pending" not in manager.recv(4096):

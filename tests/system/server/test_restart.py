@@ -1,57 +1,29 @@
 """The keeper and its workers: kills, planned restarts, the fence, and workers that keep failing."""
 
-import contextlib
 import fcntl
 import json
 import os
 import random
 import resource
-import select
 import signal
 import socket
 import struct
 import threading
 import time
-from pathlib import Path
 
 import nbd
 import pytest
 
-from harness import KIB, MIB, PATIENCE_SECONDS, WEIR, run, wait_until, weir
+from harness import KIB, MIB, TIMEOUT_SECONDS, WEIR, run, wait_until, weir
+from workers import kill, starve_workers, without_worker, worker_of
 
 DATA = random.Random(4).randbytes(MIB)
 PLACE = 8 * MIB
 BLOCK = 4 * KIB
 
 
-def kill(pid):
-    """Returns once the process has ended."""
-    watch = os.pidfd_open(pid)
-    try:
-        os.kill(pid, signal.SIGKILL)
-        assert select.select([watch], [], [], PATIENCE_SECONDS)[0]
-    finally:
-        os.close(watch)
-
-
-def worker_of(server):
-    return wait_until(lambda: server.status().get("worker_pid"), "a worker")
-
-
 def await_state(server, state):
     wait_until(lambda: server.status()["state"] == state, f"the state {state}")
-
-
-@contextlib.contextmanager
-def without_worker(server):
-    """Kills the worker, and keeps the next from starting until the end of the block."""
-    worker = worker_of(server)
-    os.kill(server.pid, signal.SIGSTOP)
-    try:
-        kill(worker)
-        yield
-    finally:
-        os.kill(server.pid, signal.SIGCONT)
 
 
 def holding_data(rig, *options):
@@ -150,7 +122,7 @@ def test_a_kill_loop_under_load_loses_nothing(rig, kind):
             kill(worker_of(server))
     for writer in writers:
         writer.ending = True
-        writer.join(PATIENCE_SECONDS)
+        writer.join(TIMEOUT_SECONDS)
         assert not writer.is_alive() and writer.error is None
 
     worker_of(server)
@@ -270,13 +242,6 @@ def test_a_dead_worker_that_is_stuck_in_the_store_is_replaced(rig, mount_ext4):
     run("fsfreeze", "--unfreeze", place)
     server.stop()
     assert image.read_bytes() == DATA
-
-
-def starve_workers(server, starved=True):
-    """Leaves the keeper too little address space for a new worker to map its arena."""
-    used = int(Path(f"/proc/{server.pid}/statm").read_text().split()[0]) * resource.getpagesize()
-    limit = used + 4 * MIB if starved else resource.RLIM_INFINITY
-    resource.prlimit(server.pid, resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
 
 
 @pytest.mark.unsanitized

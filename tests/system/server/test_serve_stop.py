@@ -15,7 +15,7 @@ import threading
 import nbd
 import pytest
 
-from harness import MIB, PATIENCE_SECONDS, WEIR, connect, run, wait_until, weir
+from harness import MIB, TIMEOUT_SECONDS, WEIR, connect, run, wait_until, weir
 
 DATA = random.Random(1).randbytes(MIB)
 PLACE = 8 * MIB
@@ -171,7 +171,7 @@ def on_terminal(*arguments):
     def read_until(wanted):
         seen = b""
         while not seen.endswith(wanted):
-            assert select.select([master], [], [], PATIENCE_SECONDS)[0], seen
+            assert select.select([master], [], [], TIMEOUT_SECONDS)[0], seen
             seen += os.read(master, 1)
         return seen
 
@@ -191,7 +191,7 @@ def test_progress_on_a_terminal(rig, command):
         assert b"0% [" in read_until(b"1 MiB left")
         stuck.mend()
         read_until(b"\r\x1b[K")
-        assert process.wait(PATIENCE_SECONDS) == 0
+        assert process.wait(TIMEOUT_SECONDS) == 0
     assert stuck.is_written()
 
 
@@ -204,7 +204,7 @@ def test_progress_counts_zeroes(rig):
     with on_terminal("sync", server.name) as (process, read_until):
         assert b" 0% [" in read_until(b"1 MiB of zeroes left")
         store.process.send_signal(signal.SIGCONT)
-        assert process.wait(PATIENCE_SECONDS) == 0
+        assert process.wait(TIMEOUT_SECONDS) == 0
 
 
 def test_progress_on_the_servers_own_terminal(rig):
@@ -219,14 +219,14 @@ def test_progress_on_the_servers_own_terminal(rig):
         process.send_signal(signal.SIGINT)
         read_until(b"weir stop --force weir0")
         limit_file_size(worker, resource.RLIM_INFINITY)
-        assert process.wait(PATIENCE_SECONDS) == 0
+        assert process.wait(TIMEOUT_SECONDS) == 0
     assert image.read_bytes()[PLACE : PLACE + MIB] == DATA
 
 
 def control_client(rig, name, request=b""):
     client = rig.enter_context(socket.socket(socket.AF_UNIX))
     client.connect(str(rig.run_dir / f"{name}.control"))
-    client.settimeout(PATIENCE_SECONDS)
+    client.settimeout(TIMEOUT_SECONDS)
     if request:
         client.sendall(request)
     return client

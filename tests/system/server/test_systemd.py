@@ -8,7 +8,7 @@ import shutil
 import socket
 import subprocess
 
-from harness import MIB, PATIENCE_SECONDS, ROOT, WEIR, connect, run, wait_until, weir
+from harness import MIB, TIMEOUT_SECONDS, ROOT, WEIR, connect, run, wait_until, weir
 
 DATA = random.Random(3).randbytes(MIB)
 
@@ -18,7 +18,7 @@ def test_nbdcopy_starts_a_server_of_its_own(rig):
     run("nbdcopy", "--", source, "[", WEIR, "serve", image, "--delay", "1h", "]")
     assert image.read_bytes() == DATA
     copy = ["nbdcopy", "--", "[", WEIR, "serve", image, "--read-only", "]", "-"]
-    done = subprocess.run(copy, capture_output=True, check=True, timeout=PATIENCE_SECONDS)
+    done = subprocess.run(copy, capture_output=True, check=True, timeout=TIMEOUT_SECONDS)
     assert (done.stdout, done.stderr) == (DATA, b"")
     assert os.listdir(rig.run_dir) == []
 
@@ -54,7 +54,7 @@ def test_sockets_meant_for_another_process_are_left_alone(rig):
 def test_notifications(rig):
     manager = rig.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
     manager.bind(str(rig.folder / "notify"))
-    manager.settimeout(PATIENCE_SECONDS)
+    manager.settimeout(TIMEOUT_SECONDS)
     image = rig.image("disk.img", 16 * MIB)
     server = rig.serve(image, "--store-timeout", "1h", env=os.environ | {"NOTIFY_SOCKET": manager.getsockname()})
     assert manager.recv(4096) == b"READY=1"

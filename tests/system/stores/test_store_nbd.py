@@ -7,26 +7,7 @@ import nbd
 import pytest
 
 from harness import KIB, MIB, wait_until, weir
-
-
-def churn(disk, expected, seed=1):
-    """Writes, zeroes and reads at any alignment and through a small cache, and keeps `expected` up to date."""
-    dice = random.Random(seed)
-    for _ in range(120):
-        offset = dice.randrange(len(expected))
-        length = min(dice.choice([700, 4 * KIB, 70 * KIB, 1500 * KIB]), len(expected) - offset)
-        action = dice.choice(["write", "write", "zero", "read"])
-        if action == "write":
-            expected[offset : offset + length] = data = dice.randbytes(length)
-            disk.pwrite(data, offset)
-        elif action == "zero":
-            expected[offset : offset + length] = bytes(length)
-            disk.zero(length, offset)
-        else:
-            assert disk.pread(length, offset) == expected[offset : offset + length]
-    expected[-3:] = b"end"
-    disk.pwrite(b"end", len(expected) - 3)
-    disk.flush()
+from nbd_stores import churn, refusal
 
 
 def strict_blocks(least, most):
@@ -37,12 +18,6 @@ def strict_blocks(least, most):
 def serve_file(rig, image, *extras, **options):
     flags = [word for word in extras if word.startswith("-")]
     return rig.nbdkit(*flags, "file", image, *(word for word in extras if word not in flags), **options)
-
-
-def refusal(*arguments):
-    log = weir("serve", *arguments, status=1).stderr
-    assert log.count("\n") == 1
-    return log
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import time
 import pytest
 
 from harness import KIB, MIB, wait_until
-from test_store_nbd_links import ACTIVATE
+from nbd_stores import ACTIVATE
 
 OLD, NEW = b"o" * 4 * KIB, b"n" * 4 * KIB
 

@@ -9,12 +9,7 @@ import sys
 import pytest
 
 from harness import KIB, MIB, wait_until, weir
-from test_store_nbd import churn, refusal
-
-# Hands descriptor $1 to a program as systemd would, so that the port stays the test's own while servers come and go.
-ACTIVATE = """import os, sys
-os.dup2(int(sys.argv[1]), 3)
-os.execvpe(sys.argv[2], sys.argv[2:], {**os.environ, "LISTEN_FDS": "1", "LISTEN_PID": str(os.getpid())})"""
+from nbd_stores import ACTIVATE, churn, refusal
 
 
 class TcpStore:

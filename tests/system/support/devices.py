@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import PATIENCE_SECONDS, WEIR, Rig, Word, run, status_of, weir
+from harness import TIMEOUT_SECONDS, WEIR, Rig, Word, run, status_of, weir
 
 
 def what_is_missing() -> str | None:
@@ -86,7 +86,7 @@ class Attached:
                 with contextlib.suppress(ProcessLookupError):
                     signal.pidfd_send_signal(member, how)
         for member in members:
-            select.select([member], [], [], PATIENCE_SECONDS)
+            select.select([member], [], [], TIMEOUT_SECONDS)
             os.close(member)
 
 

@@ -30,7 +30,7 @@ ROOT = Path(__file__).resolve().parents[3]
 WEIR = Path(os.environ.get("WEIR", ROOT / "build/weir")).resolve()
 
 # Generous, for a loaded machine under a sanitizer. Only a failure waits this long.
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 
 _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
 _SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|FATAL): \w+Sanitizer|runtime error:")
@@ -42,7 +42,7 @@ T = TypeVar("T")
 def run(*command: Word, status: int | None = 0, **options: Any) -> subprocess.CompletedProcess[str]:
     """Runs a command and returns its output as text. It must exit with `status`, unless that is None."""
     words = [str(word) for word in command]
-    options.setdefault("timeout", PATIENCE_SECONDS)
+    options.setdefault("timeout", TIMEOUT_SECONDS)
     done = subprocess.run(words, capture_output=True, text=True, errors="replace", **options)
     if status is not None and done.returncode != status:
         raise AssertionError(f"{words} exited with {done.returncode}, not {status}:\n{done.stdout}{done.stderr}")
@@ -54,7 +54,7 @@ def weir(*arguments: Word, status: int | None = 0, **options: Any) -> subprocess
     return run(WEIR, *arguments, status=status, **options)
 
 
-def wait_until(attempt: Callable[[], T | None], what: str = "the condition", seconds: float = PATIENCE_SECONDS) -> T:
+def wait_until(attempt: Callable[[], T | None], what: str = "the condition", seconds: float = TIMEOUT_SECONDS) -> T:
     """Returns the first true result of `attempt`."""
     deadline = time.monotonic() + seconds
     while not (result := attempt()):
@@ -137,7 +137,7 @@ class Process:
     def held_bytes(self) -> int:
         return held_bytes(self.pids())
 
-    def wait(self, seconds: float = PATIENCE_SECONDS) -> int:
+    def wait(self, seconds: float = TIMEOUT_SECONDS) -> int:
         """Returns its exit status."""
         return self.process.wait(seconds)
 
@@ -161,7 +161,7 @@ class Process:
             for member in members:
                 ended = select.poll()
                 ended.register(member)
-                ended.poll(PATIENCE_SECONDS * 1000)
+                ended.poll(TIMEOUT_SECONDS * 1000)
         self.wait()
 
     def close(self) -> None:

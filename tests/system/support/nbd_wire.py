@@ -4,7 +4,7 @@ import socket
 import struct
 from pathlib import Path
 
-from harness import PATIENCE_SECONDS
+from harness import TIMEOUT_SECONDS
 
 EXPORT_NAME, ABORT, LIST, STARTTLS, INFO, GO, STRUCTURED, LIST_META, SET_META = 1, 2, 3, 5, 6, 7, 8, 9, 10
 ACK, META_CONTEXT = 1, 4
@@ -39,7 +39,7 @@ class Client(socket.socket):
     def __init__(self, path: Path, flags: int | None = 3) -> None:
         super().__init__(socket.AF_UNIX)
         self.connect(str(path))
-        self.settimeout(PATIENCE_SECONDS)
+        self.settimeout(TIMEOUT_SECONDS)
         assert self.take(18) == b"NBDMAGICIHAVEOPT\0\3"
         if flags is not None:
             self.sendall(struct.pack(">I", flags))
@@ -73,11 +73,11 @@ class Client(socket.socket):
             replies.append((kind, self.take(length)))
         return replies
 
-    def verdict(self, message: bytes) -> int:
+    def reply_type(self, message: bytes) -> int:
         return self.ask(message)[-1][0]
 
     def start(self) -> "Client":
-        assert self.verdict(go()) == ACK
+        assert self.reply_type(go()) == ACK
         return self
 
     def reply(self) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from os import eventfd, eventfd_read, eventfd_write  # type: ignore[attr-defined] # Debian's mypy lacks them
 from pathlib import Path
 
-from harness import MIB, PATIENCE_SECONDS, WEIR, run
+from harness import MIB, TIMEOUT_SECONDS, WEIR, run
 
 
 class Message(enum.IntEnum):
@@ -152,7 +152,7 @@ class Queue:
 
     def await_head(self, head: int) -> int:
         """Returns how many bytes the device says that it wrote."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             self.reap()
             if head not in self.chains:
@@ -180,7 +180,7 @@ class Queue:
         self.perform(OUT, offset, data, indirect=indirect)
 
 
-def was_signalled(fd: int, seconds: float = PATIENCE_SECONDS) -> bool:
+def was_signalled(fd: int, seconds: float = TIMEOUT_SECONDS) -> bool:
     return bool(select.select([fd], [], [], seconds)[0] and eventfd_read(fd))
 
 
@@ -263,7 +263,7 @@ class FrontEnd(contextlib.ExitStack):
 
     def _greet(self) -> None:
         self.socket = self.enter_context(socket.socket(socket.AF_UNIX))
-        self.socket.settimeout(PATIENCE_SECONDS)
+        self.socket.settimeout(TIMEOUT_SECONDS)
         self.socket.connect(str(self.path))
         self.features &= struct.unpack("=Q", self.ask(Message.GET_FEATURES))[0]
         wanted = P_MQ | P_REPLY_ACK | P_CONFIG | P_INFLIGHT | P_MEM_SLOTS
@@ -295,5 +295,5 @@ def random_reads_per_second(path: Path, depth: int, seconds: float) -> float:
         fds = front.memory_fd, queue.kick, queue.call
         places = queue.descriptors, queue.available, queue.used, front.allocate(MIB, 4096)
         command = WEIR.parent / "bench/vhost_reads", *fds, *places, front.size, depth, str(seconds)
-        done = run(*command, pass_fds=fds, timeout=seconds + PATIENCE_SECONDS)
+        done = run(*command, pass_fds=fds, timeout=seconds + TIMEOUT_SECONDS)
     return float(done.stdout)

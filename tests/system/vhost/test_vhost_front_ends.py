@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import vhost_client as vc
-from harness import KIB, MIB, PATIENCE_SECONDS, wait_until
+from harness import KIB, MIB, TIMEOUT_SECONDS, wait_until
 from vhost_client import FrontEnd, Message
 
 CONFIG_BYTES, CONFIG_WRITABLE = 60, 1
@@ -23,7 +23,7 @@ class Hypervisor(FrontEnd):
 
     def connect(self):
         self.socket = self.enter_context(socket.socket(socket.AF_UNIX))
-        self.socket.settimeout(PATIENCE_SECONDS)
+        self.socket.settimeout(TIMEOUT_SECONDS)
         self.socket.connect(str(self.path))
         self.send(Message.SET_OWNER)
         self.features &= self.ask_number(Message.GET_FEATURES)
@@ -243,7 +243,7 @@ def test_a_restart_hangs_up_and_keeps_the_data_for_the_next_guest(server, path, 
     with hypervisor(path) as front:
         front.queues[0].write(0, DATA)
         kill_worker(server)
-        assert select.select([front.socket], [], [], PATIENCE_SECONDS)[0] and front.socket.recv(1) == b""
+        assert select.select([front.socket], [], [], TIMEOUT_SECONDS)[0] and front.socket.recv(1) == b""
     with hypervisor(path) as front:
         assert front.queues[0].read(0, len(DATA)) == DATA
 

@@ -6,9 +6,9 @@ printf '\x83\0\0\0\0\x01\0\0\0\x10\0\0' | dd of=disk.img bs=1 seek=450 conv=notr
 printf '\x55\xaa' | dd of=disk.img bs=1 seek=510 conv=notrunc
 drive=$(losetup --find --show --sector-size 4096 disk.img)
 
-for route in ublk fuse; do
+for driver in ublk fuse; do
     # A writer closes the partition, with no sync, while the stop waits for it. The device itself is held open too.
-    device=$(weir attach "$drive" --name raced --via $route --memory 16M --delay 1h)
+    device=$(weir attach "$drive" --name raced --via $driver --memory 16M --delay 1h)
     test "$(blockdev --getss "$device")" = 4096
     head -c 1M /dev/urandom >written
     exec 3>"${device}p1" 4>"$device"
@@ -23,14 +23,14 @@ for route in ublk fuse; do
     test ! -e "${device}p1"
 
     # A sync reaches a file system on a device-mapper device on the partition.
-    device=$(weir attach "$drive" --name stacked --via $route --memory 16M --delay 1h)
+    device=$(weir attach "$drive" --name stacked --via $driver --memory 16M --delay 1h)
     dmsetup create --noudevsync upper --table "0 32768 linear ${device}p1 0"
     upper=/dev/$(basename /sys/class/block/"${device#/dev/}"p1/holders/*)
     mkfs.ext4 -qF -b4096 "$upper"
     mount "$upper" mnt
-    echo "synced by way of $route" >mnt/file
+    echo "synced by way of $driver" >mnt/file
     weir sync stacked
-    grep -qa "synced by way of $route" "$drive"
+    grep -qa "synced by way of $driver" "$drive"
     refused 'is busy' weir stop stacked
     umount mnt
     dmsetup remove --noudevsync upper

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A start that cannot work says why, and undoes its steps; auto goes on to the next route.
+# A start that cannot work says why, and undoes its steps; auto goes on to the next driver.
 refused 'cannot mount' weir mount --size 16M --via ublk -o no-such-option mnt
 refused CAP_SYS_ADMIN setpriv --bounding-set -sys_admin "$WEIR" attach --size 1M --via ublk
 
