@@ -33,7 +33,7 @@ static int take_disk(struct disk_table *disk_table, const struct disk_settings *
 {
     const struct run_folder *folder = &disk_table->folder;
     struct disk_entry *disk = &disk_table->disks[disk_table->disk_count++];
-    *disk = (struct disk_entry){.claim.fd = -1, .control.fd = -1, .resources.arena_fd = -1};
+    *disk = (struct disk_entry){.id = disk_table->disk_count, .claim.fd = -1, .control.fd = -1, .resources.arena_fd = -1};
 
     void *shapes = mmap(NULL, sizeof *disk->shapes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shapes == MAP_FAILED)

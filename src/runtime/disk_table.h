@@ -8,6 +8,7 @@
 #include "runtime/run_folder/run_folder.h"
 
 struct disk_entry {
+    uint32_t id;
     struct name_claim claim;
     struct listener control;
     struct resources resources;

@@ -33,7 +33,8 @@ enum fate {
     FATE_STUCK, /* the kernel may still write them to a store */
 };
 
-struct verdict {
+#define verdict outcome /* until its last user has gone */
+struct outcome {
     int error;
     struct failure failure;
 };
