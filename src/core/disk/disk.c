@@ -108,6 +108,11 @@ int disk_open(const struct disk_config *config, struct disk **result, struct fai
         return fail_out_of_memory(failure);
     memset(disk, 0, sizeof *disk);
     disk->config = *config;
+    const struct disk_policy *policy = &config->policy;
+    disk->config.read_only |= policy->export_is_read_only;
+    disk->config.spill |= policy->writes_lazily;
+    if (policy->orders_writes || policy->writes_through)
+        disk->config.durability = policy->orders_writes ? DURABILITY_DEFERRED : DURABILITY_THROUGH;
     /* It is held for microseconds, so spinning a little beats sleeping. */
     disk->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
     disk->release_ns = NEVER_NS;
@@ -122,6 +127,32 @@ int disk_open(const struct disk_config *config, struct disk **result, struct fai
         *result = NULL;
     }
     return error;
+}
+
+struct disk_policy disk_policy_for(struct disk_mode mode)
+{
+    ASSERT(!(mode.has_store && mode.spills));
+    bool is_deferred = mode.durability == DURABILITY_DEFERRED && mode.has_store && !mode.read_only;
+    return (struct disk_policy){
+        .export_is_read_only = mode.read_only,
+        .store_is_read_only = mode.read_only && mode.has_store,
+        .store_starts_blank = mode.spills,
+        .flushes_are_free = !mode.has_store,
+        .writes_lazily = mode.spills,
+        .writes_through = mode.durability == DURABILITY_THROUGH && mode.has_store,
+        .orders_writes = is_deferred,
+        .flush_does_not_wait = is_deferred,
+    };
+}
+
+struct cache *disk_cache(struct disk *disk)
+{
+    return &disk->cache;
+}
+
+struct writeback *disk_writeback(struct disk *disk)
+{
+    return &disk->writeback;
 }
 
 void disk_close(struct disk *disk)

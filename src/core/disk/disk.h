@@ -18,6 +18,31 @@ struct disk;
 
 enum durability { DURABILITY_SAFE, DURABILITY_THROUGH, DURABILITY_DEFERRED };
 
+/* How a disk treats its clients and its stores. All false is a writable cache in `safe` mode. */
+struct disk_policy {
+    bool export_is_read_only; /* a client's write, zero or trim fails with -EROFS */
+    bool store_is_read_only;  /* the stores are opened for reading, and are sent no change and no flush */
+
+    bool store_starts_blank; /* the store holds only what this disk has written to it; the rest reads as zeroes */
+    bool flushes_are_free;   /* nothing is promised to be durable, so even a sync ends at once */
+    bool writes_lazily;      /* data goes to the store only when memory runs short, and never because of its age */
+
+    bool writes_through;      /* each write, zero and trim is durable before it is acknowledged */
+    bool orders_writes;       /* writes reach the stores in epochs, which needs a journal */
+    bool flush_does_not_wait; /* a flush is acknowledged at once; only a sync waits for the stores */
+};
+
+/* What the user asked for. */
+struct disk_mode {
+    enum durability durability;
+    bool has_store; /* the disk is a cache in front of stores; a spill file does not count */
+    bool spills;    /* it is a memory disk with a spill file */
+    bool read_only;
+};
+
+/* The one place where settings become a policy. */
+struct disk_policy disk_policy_for(struct disk_mode mode);
+
 /* What the disk needs from whoever runs it. Each is called from any thread, maybe under the disk's lock. */
 struct disk_host {
     uint64_t (*now_ns)(struct disk_host *host);
@@ -39,6 +64,7 @@ struct disk_config {
     struct budget *budget; /* cache/budget.h; it may be shared, and outlives the disk */
     int arena_fd;          /* from disk_create_arena; it stays the caller's */
     bool wired;            /* allocate and lock the whole arena now */
+    struct disk_policy policy;
     bool read_only;
     enum pageout_policy pageout;
 
@@ -183,7 +209,8 @@ void disk_fold_references(struct disk *disk, struct reference_map *map);
 /* Gives back, soon, any holes that such readers have allocated by touching them. It is cheap when there are none. */
 void disk_sweep_holes(struct disk *disk);
 
-struct device_stats {
+#define device_stats disk_store_stats
+struct disk_store_stats {
     uint64_t in_flight_bytes, window_bytes;
     uint64_t bytes_per_second, latency_ns; /* measured on writes; 0 until then */
     uint64_t read_bytes, written_bytes, reads, writes, flushes, errors;
@@ -193,7 +220,7 @@ struct device_stats {
 
 struct disk_stats {
     uint64_t size_bytes, memory_bytes, resident_bytes;
-    uint64_t reach_bytes;     /* what it could hold now, without taking from another disk */
+    union { uint64_t available_bytes, reach_bytes; }; /* what it could hold now, without taking from another disk */
     uint64_t dirty_bytes;     /* data that is not yet durable; 0 for a memory disk */
     uint64_t zeroing_bytes;   /* zeroes and trims that are not yet durable */
     uint64_t zeroing_ns;      /* how long the stores should take for what they have yet to be given of those */
@@ -202,8 +229,8 @@ struct disk_stats {
     uint64_t dirty_low_bytes, dirty_high_bytes, dirty_throttle_bytes, dirty_limit_bytes;
     uint64_t hit_bytes, miss_bytes, written_bytes; /* by clients, since disk_open; what was read ahead is a miss */
     uint64_t recent_hit_bytes, recent_miss_bytes;  /* in the last 10 to 15 seconds */
-    unsigned device_count;
-    struct device_stats devices[LAYOUT_MAX_MEMBERS];
+    union { unsigned store_count, device_count; };
+    union { struct disk_store_stats stores[LAYOUT_MAX_MEMBERS], devices[LAYOUT_MAX_MEMBERS]; };
 
     bool has_journal;
     const struct store *journal_store;
@@ -222,3 +249,8 @@ const char *disk_check(struct disk *disk);
 
 /* For tests: how many frames are pinned by readers and by writes in flight. */
 uint32_t disk_pinned_frames(struct disk *disk);
+
+/* For the simulator, which has one thread and so needs no lock: the disk's parts. A memory disk has no write-back. */
+struct writeback;
+struct cache *disk_cache(struct disk *disk);
+struct writeback *disk_writeback(struct disk *disk);

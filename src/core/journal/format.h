@@ -39,12 +39,13 @@ enum journal_header_status journal_decode_header(const void *block, struct journ
 uint64_t journal_identity_of(const char *name);
 
 /* One attempt at one epoch. Checksums cover all of it, so nothing left by another can pass for part of this one. */
-struct journal_stamp {
+#define journal_stamp journal_record_id
+struct journal_record_id {
     uint64_t run_id, epoch, attempt;
 };
 
 struct journal_commit {
-    struct journal_stamp stamp;
+    union { struct journal_record_id id, stamp; };
     uint64_t end_bytes; /* where its segments end */
 };
 
