@@ -1,6 +1,8 @@
-#include "server/daemon/background.h"
+/* Detaches a server from the command that starts it, gives it a log, and tells that command how the start went. */
+#include "server/daemon/internal.h"
 
 #include "base/base.h"
+#include "store/store.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -8,12 +10,18 @@
 #include <libmount.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <syslog.h>
 #include <systemd/sd-daemon.h>
 #include <systemd/sd-journal.h>
 #include <unistd.h>
 
-/* A report is a struct verdict, and then the text for standard output. */
+/* A report goes through a pipe. It consists of this, and then the text for the command's standard output. */
+struct start_result {
+    int error;
+    struct failure failure;
+};
+
 static int await_report(int fd, struct failure *failure)
 {
     FILE *report = fdopen(fd, "r");
@@ -21,16 +29,16 @@ static int await_report(int fd, struct failure *failure)
         close(fd);
         return fail_out_of_memory(failure);
     }
-    struct verdict verdict;
-    if (fread(&verdict, sizeof verdict, 1, report) == 1) {
+    struct start_result result;
+    if (fread(&result, sizeof result, 1, report) == 1) {
         for (int byte; (byte = getc(report)) != EOF;)
             (void)putchar(byte);
     } else {
-        verdict.error = fail(&verdict.failure, EIO, "the server died before it was ready; see the system's log");
+        result.error = fail(&result.failure, EIO, "the server died before it was ready; see the system's log");
     }
     (void)fclose(report);
-    *failure = verdict.failure;
-    return verdict.error;
+    *failure = result.failure;
+    return result.error;
 }
 
 static void silence(int fd)
@@ -42,7 +50,7 @@ static void silence(int fd)
     close(nothing);
 }
 
-void background_close_descriptors(descriptor_test *is_kept, const void *context)
+void daemon_close_descriptors(descriptor_test *is_kept, const void *context)
 {
     DIR *folder = opendir("/proc/self/fd");
     if (!folder)
@@ -65,7 +73,7 @@ static bool names_descriptor(const char *text, int fd)
     return false;
 }
 
-/* The file of --config is not among these, as it has been read by now. */
+/* The file of --config is not checked, because it has been read by now. */
 static bool settings_name_descriptor(const struct settings *settings, int fd)
 {
     bool is_named = names_descriptor(settings->socket_path, fd) || names_descriptor(settings->tls_psk_path, fd) ||
@@ -81,10 +89,10 @@ static bool settings_name_descriptor(const struct settings *settings, int fd)
 }
 
 /*
- * Weir opens its own descriptors with O_CLOEXEC, and one that came through exec cannot have that flag. The sockets of
- * LISTEN_FDS are not kept: LISTEN_PID names the command, so the server would never accept on them.
+ * Weir opens its own descriptors with O_CLOEXEC, and one that was inherited through exec cannot have that flag. The
+ * sockets of LISTEN_FDS are not kept: LISTEN_PID names the command, so the server would never accept on them.
  */
-static bool is_servers(int fd, const void *settings)
+static bool is_kept_by_server(int fd, const void *settings)
 {
     return (fcntl(fd, F_GETFD) & FD_CLOEXEC) || settings_name_descriptor(settings, fd);
 }
@@ -114,7 +122,7 @@ static bool is_in_automounters_group(const char *directory)
 
 static void leave_command(const struct settings *settings)
 {
-    background_close_descriptors(is_servers, settings);
+    daemon_close_descriptors(is_kept_by_server, settings);
     const char *directory = settings->device ? settings->device->directory : NULL;
     if (!directory || !is_in_automounters_group(directory))
         setsid();
@@ -122,7 +130,7 @@ static void leave_command(const struct settings *settings)
     silence(STDOUT_FILENO);
 }
 
-int background_fork(const struct settings *settings, int *report_fd, struct failure *failure)
+int daemon_fork(const struct settings *settings, int *report_fd, struct failure *failure)
 {
     int ends[2];
     *report_fd = -1;
@@ -153,7 +161,7 @@ static bool log_to(int fd)
     return true;
 }
 
-bool background_log_to_journal(void)
+bool daemon_log_to_journal(void)
 {
     silence(STDIN_FILENO);
     silence(STDOUT_FILENO);
@@ -161,48 +169,67 @@ bool background_log_to_journal(void)
     return sd_booted() > 0 && log_to(sd_journal_stream_fd("weir", LOG_WARNING, false));
 }
 
-struct run_path background_open_log(const struct disk_table *disk_table)
+struct run_path daemon_open_log(const struct run_folder *folder, const char *name)
 {
-    if (background_log_to_journal())
+    if (daemon_log_to_journal())
         return (struct run_path){""};
-    struct run_path path = run_folder_path(&disk_table->folder, disk_table->disks[0].claim.name.text, ".log");
+    struct run_path path = run_folder_path(folder, name, ".log");
     (void)log_to(open(path.text, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_CLOEXEC, 0600));
     return path;
 }
 
-void background_close_log(const struct run_path *path)
+void daemon_close_log(const struct run_path *path)
 {
     struct stat file;
     if (lstat(path->text, &file) == 0 && file.st_size == 0)
         unlink(path->text);
 }
 
-void background_leave_folder(const struct disk_table *disk_table)
+bool daemon_has_remote_store(const struct settings *settings)
 {
-    if (disk_table->folder.path[0] != '/')
-        return;
-    for (unsigned i = 0; i < disk_table->disk_count; i++) {
-        const struct disk_settings *disk = disk_table->disks[i].resources.settings;
+    for (unsigned i = 0; i < settings->disk_count; i++) {
+        const struct disk_settings *disk = &settings->disks[i];
         if (disk->journal && !source_is_path(disk->journal))
-            return;
+            return true;
         for (unsigned store = 0; store < disk->store_count; store++)
             if (!source_is_path(disk->stores[store]))
-                return;
+                return true;
     }
+    return false;
+}
+
+void daemon_leave_folder(const struct settings *settings, const struct run_folder *folder)
+{
+    if (folder->path[0] != '/' || daemon_has_remote_store(settings))
+        return;
     if (chdir("/") < 0)
         log_line("cannot leave the current folder, so it stays busy: %s", strerror(errno));
 }
 
-bool background_report(int *report_fd, const struct verdict *verdict, const struct ways *ways)
+static FILE *begin_report(int *report_fd, const struct start_result *result)
 {
     FILE *report = fdopen(*report_fd, "w");
-    if (!report)
+    if (report)
+        (void)fwrite(result, sizeof *result, 1, report);
+    else
         close(*report_fd);
     *report_fd = -1;
-    if (!report)
-        return false;
-    (void)fwrite(verdict, sizeof *verdict, 1, report);
-    if (!verdict->error)
-        ways_announce(ways, report);
-    return fclose(report) == 0;
+    return report;
+}
+
+FILE *daemon_report_begin(int *report_fd)
+{
+    ASSERT(*report_fd >= 0);
+    return begin_report(report_fd, &(struct start_result){0});
+}
+
+bool daemon_report_end(FILE *report)
+{
+    return report && fclose(report) == 0;
+}
+
+void daemon_report_failure(int *report_fd, int error, const struct failure *failure)
+{
+    if (*report_fd >= 0)
+        (void)daemon_report_end(begin_report(report_fd, &(struct start_result){error, *failure}));
 }

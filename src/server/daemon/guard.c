@@ -1,9 +1,16 @@
-#include "server/daemon/guard.h"
+/*
+ * The guard is a process that holds up a shutdown until a server's data is on its stores. scopes.c says where it stands
+ * among systemd's units.
+ *
+ * It sleeps until the server ends or SIGTERM comes. During a shutdown, it then waits until systemd has stopped all that
+ * it can stop first, and stops the disks. If a disk is still in use, the guard makes what was written durable and ends,
+ * so that the shutdown can go on to the disk's users. At any other time, it passes SIGTERM on to the server.
+ */
+#include "server/daemon/internal.h"
 
 #include "base/base.h"
 #include "blockdev/blockdev.h"
-#include "server/daemon/background.h"
-#include "server/daemon/manager.h"
+#include "runtime/runtime.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -16,18 +23,18 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
-/* For an instant between two jobs none is running, so one quiet look at systemd's jobs proves nothing. */
+/* For an instant between two of systemd's jobs none is running, so the guard waits for several quiet polls in a row. */
 enum { POLL_MS = 100, QUIET_POLLS = 3 };
 
-/* A request that a dying worker took is sent again. The bound is for one that kills workers. */
+/* A request is sent again if the worker died before it replied. The bound is for a request that kills every worker. */
 enum { MAX_ATTEMPTS = 10 };
 
-/* A server that has drained needs only a moment to close its stores, whose mounts are the next to go. */
+/* A server that has drained needs only a moment to close its stores. Their file systems are unmounted next. */
 enum { EXIT_TIMEOUT_MS = 10000 };
 
 struct guard {
     const struct guard_config *config;
-    struct run_folder folder; /* an absolute path */
+    struct run_folder folder; /* with an absolute path, since the guard leaves the current folder */
     int server_fd;            /* a pipe that hangs up when the server's last process ends */
     int keeper_fd;            /* a pidfd */
 };
@@ -104,8 +111,8 @@ static json_t *ask(const struct guard *guard, const char *name, const char *comm
     return reply;
 }
 
-/* Logs a refusal, and returns false for it. */
-static bool order(const struct guard *guard, const char *name, const char *command)
+/* Returns false if the disk refuses the command, and logs why. A disk that cannot be reached has not refused. */
+static bool run_command(const struct guard *guard, const char *name, const char *command)
 {
     json_t *reply = ask(guard, name, command);
     const char *refusal = json_string_value(json_object_get(reply, "error"));
@@ -131,21 +138,20 @@ static bool secure_disk(const struct guard *guard, const char *name)
 {
     if (!guard->config->only_syncs) {
         unmount_device(guard, name);
-        if (order(guard, name, "stop"))
+        if (run_command(guard, name, "stop"))
             return true;
     }
     sync(); /* this reaches file systems on partitions, on volumes and in other namespaces too */
-    if (order(guard, name, "sync"))
+    if (run_command(guard, name, "sync"))
         log_line("\"%s\" is still running; what was written to it so far is durable, and the shutdown goes on", name);
     return false;
 }
 
 static void secure_disks(const struct guard *guard)
 {
-    const struct disk_table *disk_table = guard->config->disk_table;
     bool any_refused = false;
-    for (unsigned i = 0; i < disk_table->disk_count; i++)
-        any_refused |= !secure_disk(guard, disk_table->disks[i].claim.name.text);
+    for (unsigned i = 0; i < guard->config->disk_count; i++)
+        any_refused |= !secure_disk(guard, guard->config->names[i].text);
     if (guard->config->only_syncs)
         return;
 
@@ -154,25 +160,27 @@ static void secure_disks(const struct guard *guard)
     if (any_refused)
         return;
 
-    /* A disk that gave no answer may only have lost its socket. Nothing but the keeper's end shows that all is written.
+    /*
+     * A disk that gave no answer may only have lost its socket, and still be writing. Only the end of the keeper shows
+     * that all is written.
      */
     (void)becomes_readable(guard->keeper_fd, -1);
     (void)server_ends_within(guard, EXIT_TIMEOUT_MS);
 }
 
-static bool is_guards(int fd, const void *context)
+static bool is_kept_by_guard(int fd, const void *context)
 {
     const struct guard *guard = context;
     return fd == guard->server_fd || fd == guard->keeper_fd;
 }
 
-/* It lets go of the server's locks and of its caller's terminal, pipes and folder. */
+/* The guard must not hold the server's locks, or the terminal, pipes and current folder of the command. */
 static _Noreturn void run_guard(const struct guard *guard)
 {
     if (guard->config->leaves_session)
         setsid();
-    background_close_descriptors(is_guards, guard);
-    background_log_to_journal();
+    daemon_close_descriptors(is_kept_by_guard, guard);
+    daemon_log_to_journal();
     (void)!chdir("/");
     if (await_sigterm(guard) && await_turn(guard))
         secure_disks(guard);
@@ -181,7 +189,7 @@ static _Noreturn void run_guard(const struct guard *guard)
 
 int guard_fork(const struct guard_config *config, pid_t *pid, struct failure *failure)
 {
-    struct guard guard = {.config = config, .folder = config->disk_table->folder};
+    struct guard guard = {.config = config, .folder = *config->folder};
     char folder[PATH_MAX];
     if (realpath(guard.folder.path, folder) && strlen(folder) < sizeof guard.folder.path)
         memcpy(guard.folder.path, folder, strlen(folder) + 1);

@@ -1,4 +1,5 @@
-#include "server/daemon/manager.h"
+/* Calls to systemd's system manager over D-Bus: starting a scope, and asking about units and jobs. */
+#include "server/daemon/internal.h"
 
 #include "base/base.h"
 
@@ -116,7 +117,10 @@ static int ask_for_scope(sd_bus *bus, const struct scope_request *request, bool 
     sd_bus_error refusal = SD_BUS_ERROR_NULL;
     int result = sd_bus_message_new_method_call(bus, &call, SERVICE, OBJECT, MANAGER, "StartTransientUnit");
 
-    /* The dependencies are for the stop. At boot, a start that waited for them could be waiting for its own caller. */
+    /*
+     * The dependencies are there to order the stop, so the start ignores them. At boot, a start that waited for them
+     * could be waiting for the very unit that runs this server.
+     */
     if (result >= 0)
         result = sd_bus_message_append(call, "ss", request->name, "ignore-dependencies");
     if (result >= 0)

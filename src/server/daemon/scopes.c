@@ -1,11 +1,21 @@
-#include "server/daemon/scopes.h"
+/*
+ * Gives a server its place among systemd's units. docs/guide/systemd.md has the user's side.
+ *
+ * A login session is frozen before a suspend, and a session or a mount unit is killed when its stop times out. So the
+ * server moves to weir-server-NAME-PID.scope, which a shutdown leaves alone until it kills all that is left.
+ *
+ * A second scope, weir-guard-NAME-PID.scope, holds the guard process (guard.c) and orders the shutdown: systemd stops
+ * nothing that the stores need until the guard has ended. The guard is a separate process so that it can end, and let
+ * the shutdown go on, while the server still serves a device that only the rest of the shutdown will free.
+ */
+#include "server/daemon/internal.h"
 
 #include "base/base.h"
-#include "server/daemon/guard.h"
-#include "server/daemon/manager.h"
+#include "store/store.h"
 
 #include <errno.h>
 #include <fnmatch.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,23 +24,25 @@
 #include <unistd.h>
 
 struct placement {
-    const struct disk_table *disk_table;
+    const struct settings *settings;
+    const struct run_folder *folder;
+    const struct disk_name *names; /* of the disks; the scopes are named after the first */
     sd_bus *bus;
     const char *caller; /* the unit in which the server was started */
     bool in_background, stays_in_caller;
 };
 
-struct scope_words {
+struct scope_label {
     char name[DISK_NAME_MAX + 48], description[DISK_NAME_MAX + 48];
 };
 
-static struct scope_words words_for(const struct placement *placement, const char *role)
+static struct scope_label label_for(const struct placement *placement, const char *role)
 {
-    const char *disk = placement->disk_table->disks[0].claim.name.text;
-    struct scope_words words;
-    (void)snprintf(words.name, sizeof words.name, "weir-%s-%s-%d.scope", role, disk, getpid());
-    (void)snprintf(words.description, sizeof words.description, "Weir %s of the disk %s", role, disk);
-    return words;
+    const char *disk = placement->names[0].text;
+    struct scope_label label;
+    (void)snprintf(label.name, sizeof label.name, "weir-%s-%s-%d.scope", role, disk, getpid());
+    (void)snprintf(label.description, sizeof label.description, "Weir %s of the disk %s", role, disk);
+    return label;
 }
 
 static bool matches(const char *pattern, const char *unit)
@@ -38,7 +50,10 @@ static bool matches(const char *pattern, const char *unit)
     return fnmatch(pattern, unit, 0) == 0;
 }
 
-/* Without logind, a login shell runs in the service of its getty or sshd. Its terminal gives it away. */
+/*
+ * Whether the server is part of a service. Without logind, a login shell also runs in a service, that of its getty or
+ * sshd, but unlike a real service it has a terminal.
+ */
 static bool belongs_to_service(const char *caller)
 {
     if (matches("user@*.service", caller))
@@ -46,49 +61,40 @@ static bool belongs_to_service(const char *caller)
     return matches("*.service", caller) && !isatty(STDERR_FILENO);
 }
 
-static bool has_remote_store(const struct disk_table *disk_table)
-{
-    for (unsigned i = 0; i < disk_table->disk_count; i++) {
-        const struct disk_settings *disk = disk_table->disks[i].resources.settings;
-        if (disk->journal && !source_is_path(disk->journal))
-            return true;
-        for (unsigned store = 0; store < disk->store_count; store++)
-            if (!source_is_path(disk->stores[store]))
-                return true;
-    }
-    return false;
-}
-
-/* A file that the disk's own mount will hide is left out, because the guard would then wait for that mount. */
-static int need_path(struct scope_request *guard, const struct disk_table *disk_table, const char *path)
+/*
+ * Keeps the file system that holds `path` mounted until the guard has ended. A path that the disk's own mount will hide
+ * is left out, because the guard would then wait for that mount.
+ */
+static int require_mount_for(struct scope_request *guard, const struct settings *settings, const char *path)
 {
     char real_path[PATH_MAX];
     if (!path || !source_is_path(path) || !realpath(path, real_path))
         return 0;
-    const struct device_settings *device = disk_table->settings->device;
+    const struct device_settings *device = settings->device;
     size_t length = device && device->directory ? strlen(device->directory) : 0;
     if (length && strncmp(real_path, device->directory, length) == 0 && strchr("/", real_path[length]))
         return 0;
     return unit_names_add(&guard->mounts_for, real_path);
 }
 
-static int need_paths(struct scope_request *guard, const struct disk_table *disk_table)
+static int require_mounts(struct scope_request *guard, const struct settings *settings)
 {
     int error = 0;
-    for (unsigned i = 0; i < disk_table->disk_count && !error; i++) {
-        const struct disk_settings *disk = disk_table->disks[i].resources.settings;
-        error = need_path(guard, disk_table, disk->journal);
+    for (unsigned i = 0; i < settings->disk_count && !error; i++) {
+        const struct disk_settings *disk = &settings->disks[i];
+        error = require_mount_for(guard, settings, disk->journal);
         if (!error)
-            error = need_path(guard, disk_table, disk->spill_path);
+            error = require_mount_for(guard, settings, disk->spill_path);
         for (unsigned store = 0; store < disk->store_count && !error; store++)
-            error = need_path(guard, disk_table, disk->stores[store]);
+            error = require_mount_for(guard, settings, disk->stores[store]);
     }
     return error;
 }
 
 /*
- * Nothing says what a store that was named by hand rests on: a device may be iSCSI, or a volume on an older Weir disk.
- * So the guard stops before all that it could be. It is ordered before no mount, and so cannot close a cycle.
+ * Nothing says what a store rests on if the user named it in a command: a device may be iSCSI, or a volume on an older
+ * Weir disk. So the guard stops before every unit that the store could need. Units stop in the reverse of their order,
+ * so that means After=. The guard is in no Before= relation to a mount, and so cannot close a cycle.
  */
 static int order_before_all_storage_stops(struct scope_request *guard, const struct placement *placement)
 {
@@ -106,8 +112,9 @@ static int order_before_all_storage_stops(struct scope_request *guard, const str
 }
 
 /*
- * Units stop in the reverse of their order. A mount unit already says what its store needs, so the guard goes between
- * the two. That will not do for a remote store without _netdev, whose mount unit outlasts the network.
+ * If a mount unit started the server, the After= of that unit already lists what the store needs. So the guard goes
+ * between the two: it stops after the mount unit, and before the units in that list. That will not do for a remote
+ * store without _netdev, because its mount unit stops only after the network has.
  */
 static int order_guard(struct scope_request *guard, const struct placement *placement)
 {
@@ -115,7 +122,7 @@ static int order_guard(struct scope_request *guard, const struct placement *plac
         int error = manager_list_after(placement->bus, placement->caller, &guard->after);
         if (error)
             return error;
-        if (!has_remote_store(placement->disk_table) || unit_names_contain(&guard->after, "network.target"))
+        if (!daemon_has_remote_store(placement->settings) || unit_names_contain(&guard->after, "network.target"))
             return unit_names_add(&guard->before, placement->caller);
     }
     return order_before_all_storage_stops(guard, placement);
@@ -127,22 +134,24 @@ static int plan_guard(struct scope_request *guard, const struct placement *place
     if (!error)
         error = unit_names_add(&guard->before, "shutdown.target");
     if (!error)
-        error = need_paths(guard, placement->disk_table);
+        error = require_mounts(guard, placement->settings);
     return error ? error : order_guard(guard, placement);
 }
 
 static int start_guard(const struct placement *placement, struct failure *failure)
 {
-    struct scope_words words = words_for(placement, "guard");
-    struct scope_request guard = {.name = words.name, .description = words.description, .memory_max_bytes = UINT64_MAX};
+    struct scope_label label = label_for(placement, "guard");
+    struct scope_request guard = {.name = label.name, .description = label.description, .memory_max_bytes = UINT64_MAX};
     const struct guard_config config = {
-        .disk_table = placement->disk_table,
+        .folder = placement->folder,
+        .names = placement->names,
+        .disk_count = placement->settings->disk_count,
         .only_syncs = placement->stays_in_caller,
         .leaves_session = !placement->in_background,
     };
     int error = plan_guard(&guard, placement);
     if (error)
-        fail(failure, -error, "cannot work out the order of %s: %s", words.name, strerror(-error));
+        fail(failure, -error, "cannot work out the order of %s: %s", label.name, strerror(-error));
     else
         error = guard_fork(&config, &guard.pid, failure);
     if (!error) {
@@ -160,11 +169,11 @@ static int start_guard(const struct placement *placement, struct failure *failur
 /* The budget was planned against the limit of the cgroup that the server leaves, so the limit goes with it. */
 static int move_server(const struct placement *placement, struct failure *failure)
 {
-    struct scope_words words = words_for(placement, "server");
+    struct scope_label label = label_for(placement, "server");
     struct memory_limit limit = memory_limit_find();
     const struct scope_request server = {
-        .name = words.name,
-        .description = words.description,
+        .name = label.name,
+        .description = label.description,
         .pid = getpid(),
         .memory_max_bytes = limit.from_cgroup ? limit.bytes : UINT64_MAX,
     };
@@ -184,13 +193,17 @@ static int place(struct placement *placement, struct failure *failure)
     return error;
 }
 
-void scopes_enter(const struct disk_table *disk_table, bool in_background)
+void daemon_enter_scopes(const struct settings *settings, const struct run_folder *folder,
+                         const struct disk_name *names, bool in_background)
 {
+    ASSERT(settings->disk_count > 0);
     char *caller = NULL;
     if (geteuid() != 0 || sd_booted() <= 0 || sd_pid_get_unit(0, &caller) < 0)
         return;
     struct placement placement = {
-        .disk_table = disk_table,
+        .settings = settings,
+        .folder = folder,
+        .names = names,
         .caller = caller,
         .in_background = in_background,
         .stays_in_caller = belongs_to_service(caller),
@@ -200,6 +213,6 @@ void scopes_enter(const struct disk_table *disk_table, bool in_background)
     struct failure failure;
     if ((in_background || !placement.stays_in_caller) && place(&placement, &failure) < 0)
         log_line("%s; a shutdown may not wait for the disk, so run \"weir stop %s\" before one", failure.text,
-                 disk_table->disks[0].claim.name.text);
+                 names[0].text);
     free(caller);
 }
