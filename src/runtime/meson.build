@@ -1,7 +1,6 @@
 runtime_needs = [config]
 runtime_library = static_library('runtime',
   files(
-    'disk_table.c',
     'disk_thread.c',
     'engine.c',
     'health_log.c',

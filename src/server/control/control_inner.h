@@ -13,7 +13,7 @@
 #pragma once
 
 #include "base/base.h"
-#include "server/control/syncer.h"
+#include "server/worker/syncer.h"
 #include "server/ipc/ipc.h"
 
 #include <jansson.h>

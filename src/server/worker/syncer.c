@@ -1,4 +1,4 @@
-#include "server/control/syncer.h"
+#include "server/worker/syncer.h"
 
 #include "base/base.h"
 
