@@ -35,8 +35,8 @@ Compile and link with *pkg-config --cflags --libs weir*.
 # DESCRIPTION
 
 *weir_open* runs a disk inside this process. The _arguments_ are those of *weir
-serve*, less the ways in, and end with NULL. After a failure _message_, unless
-it is NULL, holds one line that says why.
+serve*, without those of a server such as *--socket*, and end with NULL. After a
+failure _message_, unless it is NULL, holds one line that says why.
 
 *weir_connect* connects to a running disk. Cached reads are copied straight from
 its memory, and all else goes to the server. The _flags_ say how that memory is

@@ -57,7 +57,7 @@ is busy or a store fails, the stop stays pending and finishes as soon as it can.
 Runs a disk in the background, and prints its block device. It needs root. It
 takes the *DISK OPTIONS*, and:
 
-*--via* _ROUTE_
+*--via* _DRIVER_
 	How the device is made: *ublk*, *fuse* (under a loop device), or *kernel*,
 	which is for plain memory disks and has no server in the data path. The
 	default, *auto*, is ublk where the kernel has it, and otherwise fuse.
@@ -273,4 +273,4 @@ or a block device, and is only read unless you give *--write*.
 *weir.conf*(5), *mount.weir*(8), *libweir*(3)
 
 The full manual is in share/doc/weir under the prefix of the installation. Start
-with recipes.md, durability.md and caveats.md.
+with guide/recipes.md, guide/durability.md and guide/caveats.md.

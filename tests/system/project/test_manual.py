@@ -116,7 +116,9 @@ def test_every_relative_link_resolves():
 
 
 def test_the_readme_leads_to_every_page():
-    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(links(ROOT / "README.md"))
+    pages = {page.relative_to(ROOT) for page in (ROOT / "docs").rglob("*.md")}
+    assert {str(page.parent) for page in pages} == {"docs/guide", "docs/reference", "docs/internals"}
+    assert set(map(str, pages)) <= set(links(ROOT / "README.md"))
 
 
 def complete(rig, typed):
