@@ -1,12 +1,25 @@
-#include "base/log.h"
+/* Messages for people: the text of a failure, and lines on standard error. */
+#include "base/base.h"
 
 #include <errno.h>
 #include <limits.h>
 #include <stdarg.h>
-#include <stdbool.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+int fail(struct failure *failure, int code, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(failure->text, sizeof failure->text, format, arguments);
+    va_end(arguments);
+    return -code;
+}
+
+int fail_out_of_memory(struct failure *failure)
+{
+    return fail(failure, ENOMEM, "out of memory");
+}
 
 /* UTF-8 has control characters of its own, U+0080 to U+009F, and terminals obey them. */
 static bool starts_wide_control(const unsigned char *text)

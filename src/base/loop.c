@@ -1,6 +1,5 @@
-#include "base/loop.h"
-
-#include "base/clock.h"
+/* The event loop: epoll for descriptors, a sorted list for timers, and a lock-free list for posted tasks. */
+#include "base/base.h"
 
 #include <errno.h>
 #include <sched.h>

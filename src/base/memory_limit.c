@@ -1,10 +1,9 @@
-#include "base/memory_limit.h"
-
-#include "base/macros.h"
+/* Finds what the machine and its cgroups allow this process: memory and cores. */
+#include "base/base.h"
 
 #include <libmount.h>
 #include <limits.h>
-#include <stdio.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -150,4 +149,12 @@ struct memory_limit memory_limit_of(const char *proc_dir)
 struct memory_limit memory_limit_find(void)
 {
     return memory_limit_of("/proc/self");
+}
+
+unsigned machine_count_cores(void)
+{
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) < 0)
+        return MACHINE_MAX_CORES; /* the machine has more than a cpu_set_t holds */
+    return MIN((unsigned)CPU_COUNT(&cores), MACHINE_MAX_CORES);
 }

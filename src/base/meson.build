@@ -1,13 +1,10 @@
 base_needs = [threads, dependency('mount')]
 base_library = static_library('base',
   files(
-    'acceptor.c',
-    'failure.c',
     'log.c',
     'loop.c',
     'memory_limit.c',
     'passing.c',
-    'percent.c',
     'progress.c',
     'spelling.c',
     'units.c',

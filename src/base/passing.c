@@ -1,9 +1,59 @@
-#include "base/passing.h"
+/* Work on sockets that several folders need: accepting connections, and passing descriptors. */
+#include "base/base.h"
 
 #include <errno.h>
+#include <netinet/in.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+#define PAUSE_NS (20 * MILLISECOND_NS)
+
+static void pause_accepting(struct acceptor *acceptor)
+{
+    loop_remove(acceptor->loop, &acceptor->watch);
+    loop_set_timer(acceptor->loop, &acceptor->pause, clock_now_ns() + PAUSE_NS);
+}
+
+static void resume_accepting(struct loop_timer *timer)
+{
+    struct acceptor *acceptor = CONTAINER_OF(timer, struct acceptor, pause);
+    if (loop_add(acceptor->loop, &acceptor->watch, EPOLLIN) < 0)
+        pause_accepting(acceptor);
+}
+
+static void client_waiting(struct loop_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct acceptor *acceptor = CONTAINER_OF(watch, struct acceptor, watch);
+    if (acceptor->must_wait && acceptor->must_wait(acceptor)) {
+        pause_accepting(acceptor);
+        return;
+    }
+    int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd >= 0)
+        acceptor->admit(acceptor, fd);
+    else if (errno != EAGAIN && errno != ECONNABORTED)
+        pause_accepting(acceptor); /* out of descriptors, say: the client stays queued, so trying again would spin */
+}
+
+int acceptor_open(struct acceptor *acceptor, struct loop *loop, int listening_fd)
+{
+    acceptor->loop = loop;
+    acceptor->watch = (struct loop_watch){.ready = client_waiting, .fd = listening_fd};
+    acceptor->pause.expired = resume_accepting;
+    return loop_add(loop, &acceptor->watch, EPOLLIN);
+}
+
+void acceptor_close(struct acceptor *acceptor)
+{
+    if (!acceptor->loop)
+        return;
+    loop_remove(acceptor->loop, &acceptor->watch);
+    loop_set_timer(acceptor->loop, &acceptor->pause, NEVER_NS);
+    acceptor->loop = NULL;
+}
 
 union ancillary {
     struct cmsghdr header;
@@ -73,4 +123,14 @@ void passing_close(struct passed_fds *fds)
         if (fds->all[i] >= 0)
             close(fds->all[i]);
     *fds = (struct passed_fds){0};
+}
+
+bool socket_address_is_local(const struct sockaddr *address)
+{
+    const void *whole = address;
+    if (address->sa_family == AF_INET)
+        return ntohl(((const struct sockaddr_in *)whole)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    if (address->sa_family == AF_INET6)
+        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)whole)->sin6_addr);
+    return address->sa_family == AF_UNIX;
 }

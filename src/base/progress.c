@@ -1,8 +1,6 @@
-#include "base/progress.h"
+/* Draws the progress bar of a sync or a stop. */
+#include "base/base.h"
 
-#include "base/units.h"
-
-#include <stdio.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 

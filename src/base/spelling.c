@@ -1,8 +1,6 @@
-#include "base/spelling.h"
+/* Small jobs on text: suggesting a word for a mistyped one, and escaping for a URI. */
+#include "base/base.h"
 
-#include "base/macros.h"
-
-#include <stdbool.h>
 #include <string.h>
 #include <strings.h>
 
@@ -40,4 +38,11 @@ void spelling_offer(struct spelling *spelling, const char *candidate)
         spelling->best = candidate;
         spelling->best_distance = distance;
     }
+}
+
+void percent_encode(FILE *stream, const char *text)
+{
+    static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~/:";
+    for (; *text; text++)
+        (void)fprintf(stream, strchr(plain, *text) ? "%c" : "%%%02X", (unsigned char)*text);
 }

@@ -1,10 +1,7 @@
-#include "base/units.h"
-
-#include "base/macros.h"
+/* Parses and formats sizes and durations, exactly and in any locale. */
+#include "base/base.h"
 
 #include <errno.h>
-#include <stdbool.h>
-#include <stdio.h>
 #include <string.h>
 
 #define MINUTE_NS (60 * SECOND_NS)

@@ -130,12 +130,7 @@ int listener_open_tcp(struct listener *listener, const struct addrinfo *addresse
 
 bool listener_is_local(const struct sockaddr *address)
 {
-    const void *whole = address;
-    if (address->sa_family == AF_INET)
-        return ntohl(((const struct sockaddr_in *)whole)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
-    if (address->sa_family == AF_INET6)
-        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)whole)->sin6_addr);
-    return address->sa_family == AF_UNIX;
+    return socket_address_is_local(address);
 }
 
 void listener_close(struct listener *listener)

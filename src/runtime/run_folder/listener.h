@@ -7,8 +7,6 @@
 #include <netdb.h>
 #include <sys/un.h>
 
-enum { SOCKET_PATH_MAX = sizeof(((struct sockaddr_un *)0)->sun_path) - 1 };
-
 struct listener {
     int fd;     /* -1 for none */
     char *path; /* absolute; NULL for TCP */
