@@ -1,4 +1,4 @@
-#include "runtime/disk_thread.h"
+#include "runtime/runtime.h"
 
 #include "base/base.h"
 #include "runtime/spill.h"
@@ -303,4 +303,56 @@ void disk_thread_close(struct disk_thread *disk_thread)
         disk_close(disk_thread->disk);
     loop_destroy(disk_thread->loop);
     free(disk_thread->lazy_stores);
+}
+
+bool disk_thread_has_ended(struct disk_thread *thread)
+{
+    ASSERT(thread->is_retiring);
+    return disk_thread_halt(thread, &(struct timespec){0});
+}
+
+const char *disk_thread_name(const struct disk_thread *thread)
+{
+    return thread->name;
+}
+
+struct disk *disk_thread_disk(const struct disk_thread *thread)
+{
+    return thread->disk;
+}
+
+const struct resources *disk_thread_resources(const struct disk_thread *thread)
+{
+    return thread->resources;
+}
+
+const struct disk_settings *disk_thread_settings(const struct disk_thread *thread)
+{
+    return thread->resources->settings;
+}
+
+unsigned disk_thread_store_count(const struct disk_thread *thread)
+{
+    return thread->store_count;
+}
+
+const struct store *disk_thread_store(const struct disk_thread *thread, unsigned index)
+{
+    ASSERT(index < thread->store_count);
+    return thread->stores[index];
+}
+
+const struct store *disk_thread_journal(const struct disk_thread *thread)
+{
+    return thread->journal;
+}
+
+bool disk_thread_is_fenced(const struct disk_thread *thread)
+{
+    return thread->fenced;
+}
+
+struct preload_progress disk_thread_preload(const struct disk_thread *thread)
+{
+    return (struct preload_progress){thread->preload.loaded_bytes, thread->preload.goal_bytes, thread->preload.error};
 }

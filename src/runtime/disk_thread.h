@@ -18,11 +18,6 @@
 /* Between two tries to open a store. */
 #define DISK_THREAD_REOPEN_PERIOD_NS (100 * MILLISECOND_NS)
 
-/* A disk's stores, or its file of --spill, and then its journal. */
-struct disk_thread_shapes {
-    struct store_shape all[LAYOUT_MAX_MEMBERS + 1];
-};
-
 struct disk_thread {
     /* The caller sets these and zeroes the rest. */
     const char *name;
@@ -45,6 +40,8 @@ struct disk_thread {
     uint64_t next_try_ns; /* to open and fence them */
     sem_t stores_tried;
 
+    LIST_ENTRY(disk_thread) link;
+    struct disk_name own_name;
     struct disk_host host;
     struct health_log health_log;
     struct loop *loop;

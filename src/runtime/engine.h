@@ -10,7 +10,7 @@
 #include "runtime/disk_table.h"
 #include "runtime/disk_thread.h"
 
-enum { ENGINE_MAX_LOOPS = 64 };
+enum { ENGINE_MAX_LOOPS = MACHINE_MAX_CORES };
 
 struct engine {
     struct budget **pools; /* see struct memory_share; most are NULL */
@@ -20,6 +20,9 @@ struct engine {
     struct loop *loops[ENGINE_MAX_LOOPS];
     pthread_t threads[ENGINE_MAX_LOOPS];
     unsigned loop_count, thread_count;
+    bool logs_health;
+    LIST_HEAD(, disk_thread) disks;
+    LIST_HEAD(, disk_pool) shared_pools;
 };
 
 /* How many loops a server's engine has. */

@@ -1,4 +1,4 @@
-#include "runtime/resources.h"
+#include "runtime/runtime.h"
 
 #include "base/base.h"
 #include "core/journal/journal.h"
@@ -7,7 +7,9 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 /* At start, a disk may have to spin up. */
@@ -257,4 +259,81 @@ void resources_release(struct resources *resources, bool undo)
     for (unsigned i = 0; i < resources->claim_count; i++)
         source_release(&resources->sources[i], undo);
     *resources = (struct resources){.arena_fd = -1};
+}
+
+int resources_create(const struct disk_settings *settings, uint64_t budget_bytes, struct resources **result,
+                     struct failure *failure)
+{
+    *result = calloc(1, sizeof **result);
+    if (!*result)
+        return fail_out_of_memory(failure);
+    int error = resources_take(*result, settings, budget_bytes, failure);
+    if (error)
+        return error;
+    void *shapes = mmap(NULL, sizeof *(*result)->shapes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (shapes == MAP_FAILED)
+        return fail_out_of_memory(failure);
+    (*result)->shapes = shapes;
+    return 0;
+}
+
+void resources_destroy(struct resources *resources, bool undo)
+{
+    if (!resources)
+        return;
+    if (resources->shapes)
+        munmap(resources->shapes, sizeof *resources->shapes);
+    resources_release(resources, undo);
+    free(resources);
+}
+
+void resources_set_inherited(struct resources *resources)
+{
+    resources->inherited = true;
+}
+
+bool resources_are_inherited(const struct resources *resources)
+{
+    return resources->inherited;
+}
+
+const struct disk_settings *resources_settings(const struct resources *resources)
+{
+    return resources->settings;
+}
+
+int resources_arena_fd(const struct resources *resources)
+{
+    return resources->arena_fd;
+}
+
+uint32_t resources_sector_bytes(const struct resources *resources)
+{
+    return resources->sector_bytes;
+}
+
+unsigned resources_source_count(const struct resources *resources)
+{
+    return resources->claim_count;
+}
+
+const struct source *resources_source(const struct resources *resources, unsigned index)
+{
+    ASSERT(index < resources->claim_count);
+    return &resources->sources[index];
+}
+
+const struct signature *resources_contents(const struct resources *resources)
+{
+    return &resources->contents;
+}
+
+struct recovery_report resources_recovery_report(const struct resources *resources)
+{
+    return resources->journaling.report;
+}
+
+bool resources_spill_is_doubtful(const struct resources *resources, struct failure *warning)
+{
+    return resources->spill_fd >= 0 && spill_is_doubtful(resources->settings, resources->spill_fd, warning);
 }

@@ -5,10 +5,17 @@
 #include "config/config.h"
 #include "runtime/journaling.h"
 #include "store/contents/contents.h"
+#include "store/lazy/lazy.h"
+
+/* A disk's stores, or its file of --spill, and then its journal. */
+struct disk_thread_shapes {
+    struct store_shape all[LAYOUT_MAX_MEMBERS + 1];
+};
 
 struct resources {
     const struct disk_settings *settings;
     bool inherited; /* an earlier worker has served from it */
+    struct disk_thread_shapes *shapes;
     int arena_fd;
     int spill_fd; /* meaningful once there is an arena; negative without --spill */
     struct source sources[LAYOUT_MAX_MEMBERS];
