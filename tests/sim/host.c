@@ -67,12 +67,17 @@ void host_allow_submissions(struct host *host, bool allow)
         host->stores[i].may_submit = allow;
 }
 
+const struct cache *host_cache(const struct host *host)
+{
+    return _Generic(&host->disk->cache, struct cache * : &host->disk->cache, default : host->disk->cache);
+}
+
 static bool is_held(const struct host *host, uint64_t offset)
 {
-    const struct cache *cache = &host->disk->cache;
+    const struct cache *cache = host_cache(host);
     uint64_t page = islands_spread(host->settings.islands, offset) / FRAME_BYTES;
     uint32_t frame = cache_find(cache, page);
-    return (frame != NO_FRAME && cache_tag(cache, frame).dirty) || ranges_find(&cache->ranges, page);
+    return (frame != NO_FRAME && cache_tag(cache, frame).dirty) || cache_find_range(cache, page);
 }
 
 /* A page that the cache no longer holds as dirty must be safe whichever unflushed writes a store loses. */
@@ -255,7 +260,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
 
 void host_close(struct host *host)
 {
-    struct arena arena = host->disk ? host->disk->cache.arena : (struct arena){0};
+    struct arena arena = host->disk ? *cache_arena(host_cache(host)) : (struct arena){0};
     host_allow_submissions(host, false);
     for (unsigned i = 0; i < host_model_count(host); i++) {
         model_store_orphan(&host->stores[i], &arena);

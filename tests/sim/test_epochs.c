@@ -17,7 +17,7 @@ static void start_with(struct rig *rig, uint64_t disk_bytes, uint64_t memory_byt
 
 static uint32_t open_epoch(const struct rig *rig)
 {
-    return cache_open_epoch(&rig->host->disk->cache);
+    return cache_open_epoch(host_cache(rig->host));
 }
 
 static uint64_t journaled_bytes(struct rig *rig)
@@ -190,7 +190,7 @@ static void an_epoch_closes_before_its_zeroes_fill_the_range_table(void **state)
         assert_int_equal(perform(rig, DISK_ZERO, page * PAGE, PAGE), 0);
         perform(rig, DISK_FLUSH, 0, 0);
     }
-    assert_true(rig->host->disk->cache.ranges.count < RANGE_SLOTS);
+    assert_true(cache_range_count(host_cache(rig->host)) < RANGE_SLOTS);
     run_to(rig, CUT_APPLYING);
     machine_cut_power(&rig->machine);
     assert_int_equal(rig->world.tally.replays, 1);
@@ -221,7 +221,7 @@ static void neighbouring_zeroes_share_a_record(void **state)
         perform(rig, DISK_ZERO, page * PAGE, PAGE);
     }
     assert_int_equal(open_epoch(rig), 0);
-    assert_int_equal(rig->host->disk->cache.ranges.count, 1);
+    assert_int_equal(cache_range_count(host_cache(rig->host)), 1);
     run_to(rig, CUT_APPLYING);
     machine_cut_power(&rig->machine);
     assert_int_equal(rig->world.tally.replays, 1);
@@ -239,7 +239,7 @@ static void a_zero_leaves_alone_a_neighbour_that_was_written_over(void **state)
         perform(rig, DISK_WRITE, start + written_pages[side] * PAGE, PAGE);
         perform(rig, DISK_ZERO, start + 6 * PAGE, 2 * PAGE);
     }
-    assert_int_equal(rig->host->disk->cache.ranges.count, 4);
+    assert_int_equal(cache_range_count(host_cache(rig->host)), 4);
     machine_kill_worker(&rig->machine);
     assert_int_equal(stats_of(rig->host).dirty_bytes, 2 * PAGE);
     stop(rig);

@@ -133,3 +133,9 @@ void arena_punch(const struct arena *arena, const void *start, uint64_t bytes)
     (void)fallocate(arena->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                     (const char *)start - (const char *)arena->header, (off_t)bytes);
 }
+
+bool arena_needs_journal(int fd)
+{
+    uint64_t is_needed = true;
+    return pread(fd, &is_needed, sizeof is_needed, offsetof(struct arena_header, journal_is_needed)) < 0 || is_needed;
+}

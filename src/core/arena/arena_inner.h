@@ -103,6 +103,9 @@ int arena_map(struct arena *arena, int fd, bool writable, struct failure *failur
 int arena_map_header(struct arena *arena, int fd, bool writable, struct failure *failure);
 void arena_unmap(struct arena *arena);
 
+/* Whether the journal may hold an epoch that the stores lack. If the arena cannot be read, the answer is yes. */
+bool arena_needs_journal(int fd);
+
 /* Frees all but the header, whoever still has it mapped. Nobody may trust its bytes any more. */
 void arena_discard(int fd);
 

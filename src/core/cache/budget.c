@@ -40,16 +40,28 @@ void budget_destroy(struct budget *budget)
     free(budget);
 }
 
-void budget_forget_disk(struct budget *budget)
+static void change_disk_count(struct budget *budget, int change)
 {
     pthread_mutex_lock(&budget->lock);
-    budget->free_frames += budget->floor_frames;
-    if (--budget->disk_count)
+    ASSERT(change > 0 || budget->disk_count);
+    budget->free_frames -= (int64_t)change * budget->floor_frames;
+    budget->disk_count += (unsigned)change;
+    if (budget->disk_count)
         budget->even_frames = (uint32_t)(budget->total_frames / budget->disk_count);
     struct account *account;
     LIST_FOREACH (account, &budget->accounts, link)
         account->wake(account->context);
     pthread_mutex_unlock(&budget->lock);
+}
+
+void budget_forget_disk(struct budget *budget)
+{
+    change_disk_count(budget, -1);
+}
+
+void budget_expect_disk(struct budget *budget)
+{
+    change_disk_count(budget, 1);
 }
 
 static void grant(struct account *account, uint32_t frames)

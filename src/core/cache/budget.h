@@ -6,21 +6,9 @@
  */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "core/cache/interface.h"
+
 #include <sys/queue.h>
-
-struct budget;
-
-/*
- * `bytes` counts data, without its bookkeeping. Each of the disk_count disks gets a floor that the others
- * cannot take, so `bytes` is at least DISK_MIN_MEMORY_BYTES for each. Returns NULL when out of memory.
- */
-struct budget *budget_create(uint64_t bytes, unsigned disk_count);
-void budget_destroy(struct budget *budget);
-
-/* A disk that has no account will never join again. Its floor is freed, and even shares grow. */
-void budget_forget_disk(struct budget *budget);
 
 /* One disk's part. Its owner sets the first three fields, may read `granted`, and calls from one thread at a time. */
 struct account {
@@ -44,12 +32,6 @@ bool budget_take(struct account *account, uint32_t frames, uint64_t now_ns);
 
 /* Lowers `granted` to `frames`, or to the floor. */
 void budget_keep(struct account *account, uint32_t frames);
-
-struct allowance {
-    uint32_t keep_frames;  /* less than `granted` when another disk is short */
-    uint32_t reach_frames; /* what the disk could hold now */
-    uint32_t share_frames; /* its part of the whole, by drain rate, among the disks that have dirty data */
-};
 
 struct allowance budget_review(struct account *account, bool is_dirty, uint64_t drain_bytes_per_second,
                                uint64_t now_ns);

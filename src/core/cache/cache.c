@@ -32,7 +32,7 @@ uint64_t cache_bound_search(const struct cache *cache, struct span pages, uint64
 
 static bool evict(struct cache *cache, bool spares_active)
 {
-    uint32_t victim = cache->has_store ? pageout_find_victim(&cache->pageout, spares_active) : NO_FRAME;
+    uint32_t victim = cache->head.has_store ? pageout_find_victim(&cache->pageout, spares_active) : NO_FRAME;
     if (victim == NO_FRAME)
         return false;
     pageout_evicting(&cache->pageout, victim, cache_tag(cache, victim).page);
@@ -82,7 +82,7 @@ uint32_t cache_add(struct cache *cache, uint64_t page, bool zeroed, uint64_t now
     if (zeroed)
         memset(arena_frame(&cache->arena, frame), 0, FRAME_BYTES);
     publish(cache, frame, (struct tag){.page = page, .flags = TAG_LIVE, .valid = zeroed ? ALL_SECTORS : 0});
-    if (cache->has_store)
+    if (cache->head.has_store)
         pageout_add(&cache->pageout, frame, page);
     return frame;
 }
@@ -139,7 +139,7 @@ void cache_write(struct cache *cache, uint32_t frame, uint32_t within, uint32_t 
     uint8_t sectors = sectors_touched(within, length);
     uint64_t version = arena_tick(&cache->arena);
     set_version(cache, frame, version - 1);
-    if (cache->has_store && sectors & ~tag.dirty) {
+    if (cache->head.has_store && sectors & ~tag.dirty) {
         cache->arena.descriptors[frame].epoch = cache_open_epoch(cache);
         tag.dirty |= sectors;
         arena_set_tag(&cache->arena, frame, tag);
@@ -222,4 +222,238 @@ bool cache_shrink(struct cache *cache, uint32_t keep_frames)
     if (!more)
         index_release(&cache->index);
     return more || evicted == SHRINK_FRAMES;
+}
+
+uint32_t cache_find_dirty(const struct cache *cache, uint64_t page, uint32_t epoch)
+{
+    uint32_t frame = index_first(&cache->arena, page);
+    for (; frame != NO_FRAME; frame = index_next(&cache->arena, frame)) {
+        struct tag tag = cache_tag(cache, frame);
+        if (tag.page == page && tag.dirty && cache_frame_epoch(cache, frame) == epoch)
+            break;
+    }
+    return frame;
+}
+
+uint32_t cache_find_marked(const struct cache *cache, uint64_t page, uint8_t fill_mark, uint32_t after)
+{
+    uint32_t frame = after == NO_FRAME ? index_first(&cache->arena, page) : index_next(&cache->arena, after);
+    while (frame != NO_FRAME && (cache_fill_mark(cache, frame) != fill_mark || cache_tag(cache, frame).page != page))
+        frame = index_next(&cache->arena, frame);
+    return frame;
+}
+
+uint32_t cache_frames_end(const struct cache *cache)
+{
+    return cache->pool.touched;
+}
+
+bool cache_is_dirty(const struct cache *cache, uint32_t frame)
+{
+    /* Reading a hole's descriptor would allocate it. */
+    if (bitset_has(&cache->pool.holes, frame))
+        return false;
+    struct tag tag = cache_tag(cache, frame);
+    return tag.flags & (TAG_LIVE | TAG_RETAINED) && tag.dirty;
+}
+
+void cache_expect_reads(const struct cache *cache, const uint64_t *offsets, size_t count)
+{
+    const struct arena *arena = &cache->arena;
+    for (size_t at = 0; at < count; at++)
+        __builtin_prefetch((const void *)index_head(arena, offsets[at] / FRAME_BYTES));
+    for (size_t at = 0; at < count; at++) {
+        uint32_t frame = index_first(arena, offsets[at] / FRAME_BYTES);
+        if (frame >= arena->capacity_frames)
+            continue;
+        __builtin_prefetch(&arena->descriptors[frame]);
+        __builtin_prefetch(cache_use(cache, frame));
+    }
+}
+
+void cache_init_list(const struct cache *cache, struct frame_list *list)
+{
+    frame_list_init(list, cache->head.uses, WRITEBACK_CHAIN);
+}
+
+void cache_set_ahead_mark(struct cache *cache, uint32_t frame, uint8_t pages)
+{
+    cache_set_flag(cache, frame, TAG_AHEAD, true);
+    cache_use(cache, frame)->ahead_pages = pages;
+}
+
+uint8_t cache_take_ahead_mark(struct cache *cache, uint32_t frame)
+{
+    cache_set_flag(cache, frame, TAG_AHEAD, false);
+    return cache_use(cache, frame)->ahead_pages;
+}
+
+void cache_advance_epoch(struct cache *cache)
+{
+    uint32_t next = cache_open_epoch(cache) + 1;
+    cache_set_epoch_began_ns(cache, next, 0);
+    arena_store(&cache->arena, &cache->arena.header->open_epoch, next);
+}
+
+uint64_t cache_epoch_began_ns(const struct cache *cache, uint32_t epoch)
+{
+    return atomic_load(&cache->arena.header->epoch_began_ns[epoch % EPOCH_SLOTS]);
+}
+
+void cache_set_epoch_began_ns(struct cache *cache, uint32_t epoch, uint64_t began_ns)
+{
+    arena_store(&cache->arena, &cache->arena.header->epoch_began_ns[epoch % EPOCH_SLOTS], began_ns);
+}
+
+bool cache_committed_epoch(const struct cache *cache, uint32_t *epoch)
+{
+    uint64_t word = atomic_load(&cache->arena.header->committed_epoch);
+    if (word)
+        *epoch = (uint32_t)(word - 1);
+    return word;
+}
+
+void cache_set_committed_epoch(struct cache *cache, uint32_t epoch)
+{
+    arena_store(&cache->arena, &cache->arena.header->committed_epoch, (uint64_t)epoch + 1);
+}
+
+void cache_clear_committed_epoch(struct cache *cache)
+{
+    arena_store(&cache->arena, &cache->arena.header->committed_epoch, 0);
+}
+
+void cache_set_journal_needed(struct cache *cache, bool is_needed)
+{
+    arena_store(&cache->arena, &cache->arena.header->journal_is_needed, is_needed);
+}
+
+uint32_t cache_range_count(const struct cache *cache)
+{
+    return cache->ranges.count;
+}
+
+uint32_t cache_range_slot(const struct cache *cache, uint32_t at)
+{
+    return cache->ranges.slots[at];
+}
+
+const struct range_record *cache_range(const struct cache *cache, uint32_t slot)
+{
+    return ranges_record(&cache->ranges, slot);
+}
+
+uint32_t cache_add_range(struct cache *cache, struct span pages, enum range_kind kind)
+{
+    return ranges_add(&cache->ranges, pages, kind);
+}
+
+void cache_retire_range(struct cache *cache, uint32_t slot, unsigned member)
+{
+    ranges_retire(&cache->ranges, slot, member);
+}
+
+struct span cache_range_member_span(const struct cache *cache, const struct range_record *record, unsigned member)
+{
+    return ranges_member_span(&cache->ranges, record, member);
+}
+
+bool cache_range_covers(const struct cache *cache, const struct range_record *record, uint64_t page)
+{
+    return ranges_covers(&cache->ranges, record, page);
+}
+
+const struct range_record *cache_find_range(const struct cache *cache, uint64_t page)
+{
+    return ranges_find(&cache->ranges, page);
+}
+
+uint64_t cache_next_range_change(const struct cache *cache, uint64_t page, uint64_t end)
+{
+    return ranges_next_change(&cache->ranges, page, end);
+}
+
+void cache_touch_in_order(struct cache *cache, uint32_t frame)
+{
+    pageout_renew(&cache->pageout, frame);
+}
+
+void cache_touch_referenced(struct cache *cache, uint64_t word)
+{
+    for (uint32_t bits = (uint32_t)word; bits; bits &= bits - 1) {
+        uint64_t frame = (word >> 32) * REFERENCE_GROUP_FRAMES + (unsigned)__builtin_ctz(bits);
+        if (frame < cache->pool.touched && !bitset_has(&cache->pool.holes, (uint32_t)frame) &&
+            !bitset_has(&cache->pool.spare, (uint32_t)frame))
+            pageout_touch(cache_use(cache, (uint32_t)frame));
+    }
+}
+
+bool cache_scan_was_cut_short(const struct cache *cache)
+{
+    return cache->pageout.was_cut_short;
+}
+
+void cache_forget_short_scan(struct cache *cache)
+{
+    cache->pageout.was_cut_short = false;
+}
+
+uint32_t cache_next_laundry(const struct cache *cache)
+{
+    return pageout_next_laundry(&cache->pageout);
+}
+
+void cache_take_laundry(struct cache *cache, uint32_t frame)
+{
+    pageout_wash(&cache->pageout, frame);
+}
+
+void cache_redirtied(struct cache *cache, uint32_t frame)
+{
+    pageout_redirtied(&cache->pageout, frame);
+}
+
+uint32_t cache_limit_frames(const struct cache *cache)
+{
+    return cache->account.most_frames;
+}
+
+uint32_t cache_granted_frames(const struct cache *cache)
+{
+    return cache->account.granted;
+}
+
+uint32_t cache_used_frames(const struct cache *cache)
+{
+    return cache->pool.used;
+}
+
+uint32_t cache_pinned_frames(const struct cache *cache)
+{
+    return cache->pinned_frames;
+}
+
+bool cache_is_full(const struct cache *cache)
+{
+    return cache->index.entries >= cache->account.granted;
+}
+
+struct allowance cache_review_budget(struct cache *cache, bool is_dirty, uint64_t drain_bytes_per_second,
+                                     uint64_t now_ns)
+{
+    return budget_review(&cache->account, is_dirty, drain_bytes_per_second, now_ns);
+}
+
+void cache_leave_budget(struct cache *cache)
+{
+    budget_leave(&cache->account);
+}
+
+bool cache_suspect_strays(struct cache *cache)
+{
+    if (!pool_suspect_strays(&cache->pool))
+        return false;
+    /* A reader may have touched any bucket too. */
+    cache->index.buckets_touched = cache->arena.max_buckets;
+    return true;
 }

@@ -24,7 +24,7 @@ static const char *check_held_frame(const struct cache *cache, uint32_t frame)
         return "a search of a range finds each live frame";
     if (!live && !tag.dirty)
         return "a retained frame is dirty";
-    if (!cache_use(cache, frame)->queue == (live && cache->has_store))
+    if (!cache_use(cache, frame)->queue == (live && cache->head.has_store))
         return "live frames, and no others, are on a page-out queue";
     const struct range_record *record = ranges_find(&cache->ranges, tag.page);
     if (live && record && record->sequence > descriptor->sequence)
@@ -63,4 +63,13 @@ const char *cache_check(const struct cache *cache)
         if (!frame_list_is_sound(&cache->pageout.queues[queue]))
             return "the page-out queues are sound";
     return NULL;
+}
+
+bool frame_list_is_sound(const struct frame_list *list)
+{
+    uint32_t count = 0, previous = NO_FRAME;
+    for (uint32_t frame = list->first; frame != NO_FRAME; previous = frame, frame = frame_list_next(list, frame))
+        if (++count > list->count || frame_list_link(list, frame)->previous != previous)
+            return false;
+    return count == list->count && previous == list->last;
 }

@@ -202,3 +202,9 @@ uint32_t pageout_find_victim(struct pageout *pageout, bool spares_active)
     pageout->was_cut_short = victim == NO_FRAME && steps == MAX_STEPS + busy_met;
     return victim;
 }
+
+const char *pageout_policy_name(enum pageout_policy policy)
+{
+    static const char *const names[PAGEOUT_POLICIES] = {"s3-fifo", "one-pass", "second-lap", "two-pass", "lru"};
+    return names[policy];
+}

@@ -12,7 +12,6 @@
 #pragma once
 
 #include "core/cache/pageout_ghosts.h"
-#include "core/cache/pageout_policy.h"
 #include "core/cache/use.h"
 
 enum pageout_queue {
@@ -25,8 +24,6 @@ enum pageout_queue {
     QUEUE_WASHING,
     QUEUE_KINDS,
 };
-
-enum { MAX_REFERENCES = 3 };
 
 struct pageout {
     enum pageout_policy policy;

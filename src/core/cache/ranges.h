@@ -1,18 +1,13 @@
 /* The range table: zeroes and trims that are not yet durable. A page under one, with no frame, is zeroes. */
 #pragma once
 
-#include "core/arena/arena.h"
-#include "store/store.h"
+#include "core/cache/interface.h"
 
 struct ranges {
     const struct arena *arena;
     const struct layout *layout;
     uint32_t count;
     uint16_t slots[RANGE_SLOTS]; /* the first `count` are in use, oldest first; the rest are free */
-};
-
-struct span {
-    uint64_t start, end;
 };
 
 /* Finds the records that the arena holds. */

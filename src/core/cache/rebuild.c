@@ -74,7 +74,7 @@ static void file_frame(struct cache *cache, uint32_t frame)
         arena_store(&cache->arena, &cache->arena.descriptors[frame].version, arena_tick(&cache->arena));
     if (tag.flags & TAG_LIVE) {
         occupancy_add(&cache->occupancy, tag.page);
-        if (cache->has_store)
+        if (cache->head.has_store)
             pageout_add(&cache->pageout, frame, tag.page);
     }
     if (tag.flags & TAG_IN_IO) {
@@ -100,21 +100,37 @@ static void rebuild(struct cache *cache)
     arena_store(&cache->arena, generation, atomic_load(generation) + 1);
 }
 
+int cache_create(int arena_fd, struct cache **result, struct failure *failure)
+{
+    struct cache *cache = *result = aligned_alloc(_Alignof(struct cache), sizeof *cache);
+    if (!cache)
+        return fail_out_of_memory(failure);
+    memset(cache, 0, sizeof *cache);
+    int error = arena_map(&cache->arena, arena_fd, true, failure);
+    if (error) {
+        cache_destroy(cache);
+        *result = NULL;
+    }
+    return error;
+}
+
 int cache_open(struct cache *cache, const struct cache_config *config, struct failure *failure)
 {
     struct arena *arena = &cache->arena;
     arena->before_store = config->before_store;
     arena->context = config->context;
-    cache->has_store = config->layout;
-    cache->last_touched_page = UINT64_MAX;
+    cache->head.has_store = config->layout;
+    cache->head.last_touched_page = UINT64_MAX;
 
     if (!occupancy_open(&cache->occupancy, divide_up(arena->size_bytes, FRAME_BYTES), arena->capacity_frames))
         return fail_out_of_memory(failure);
     int error = pool_open(&cache->pool, arena, config->wired, failure);
     if (error)
         return error;
+    cache->head.uses = cache->pool.uses;
+    cache->head.orders_uses = config->pageout == PAGEOUT_LRU;
 
-    if (cache->has_store && !config->store_is_blank)
+    if (cache->head.has_store && !config->store_is_blank)
         arena_store(arena, &arena->header->store_used, 1);
     if (!pageout_open(&cache->pageout, config->pageout, cache->pool.uses, arena->capacity_frames))
         return fail_out_of_memory(failure);
@@ -145,4 +161,11 @@ void cache_close(struct cache *cache)
     pool_close(&cache->pool);
     occupancy_close(&cache->occupancy);
     arena_unmap(&cache->arena);
+}
+
+void cache_destroy(struct cache *cache)
+{
+    if (cache)
+        cache_close(cache);
+    free(cache);
 }
