@@ -1,10 +1,11 @@
-#include "store/layout.h"
+/* Maps a disk's offsets to its members and back. store.h describes the layout. */
+#include "store/store.h"
 
 #include "base/base.h"
-#include "store/store_inner.h"
 
 void layout_init(struct layout *layout, const uint64_t *member_bytes, unsigned count, uint64_t stripe_bytes)
 {
+    ASSERT(count >= 1 && count <= LAYOUT_MAX_MEMBERS);
     *layout = (struct layout){.member_count = count, .stripe_bytes = count > 1 ? stripe_bytes : member_bytes[0]};
     for (unsigned member = 0; member < count; member++)
         layout->member_bytes[member] = round_down(member_bytes[member], layout->stripe_bytes);

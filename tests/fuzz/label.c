@@ -1,5 +1,5 @@
 /* Any bytes as a stripe label: one that is accepted gives a sound layout, and survives being written again. */
-#include "store/stripe/stripe.h"
+#include "store/label/label.h"
 
 #include <assert.h>
 #include <endian.h>

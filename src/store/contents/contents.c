@@ -6,7 +6,7 @@
 
 #include "base/base.h"
 #include "store/contents/formats.h"
-#include "store/stripe/stripe.h"
+#include "store/label/label.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -20,7 +20,8 @@
 enum { SAMPLE_COUNT = 32, MAX_EXTENT_QUERIES = 128 };
 
 struct examination {
-    struct visit *visits;
+    struct sync_store *const *members;
+    const char *name; /* of the first member, for messages */
     const struct layout *layout;
     struct disk_copy copy;
     char *buffer; /* of END_BYTES */
@@ -63,8 +64,8 @@ static int read_range(struct examination *examination, struct range range)
     for (uint64_t done = 0; done < range.length;) {
         struct place place = layout_locate(examination->layout, range.offset + done);
         uint64_t length = MIN(range.length - done, place.run_bytes);
-        int error = visit_run(&examination->visits[place.member], STORE_READ, place.offset, length,
-                              examination->buffer + done, examination->failure);
+        int error = sync_store_run(examination->members[place.member], STORE_READ, place.offset, length,
+                                   examination->buffer + done, examination->failure);
         if (error)
             return error;
         done += length;
@@ -111,20 +112,18 @@ static int copy_ends_and_clues(struct examination *examination)
  */
 static int follow_extents(struct examination *examination, unsigned member, bool *all_seen)
 {
-    struct visit *visit = &examination->visits[member];
     uint64_t member_bytes = examination->layout->member_bytes[member], offset = 0;
     uint64_t samples_left = divide_up(SAMPLE_COUNT, examination->layout->member_count);
     for (unsigned query = 0; query < MAX_EXTENT_QUERIES && offset < member_bytes && samples_left > 0; query++) {
-        struct store_job job = {.store = visit->store,
-                                .io = {.op = STORE_EXTENT, .offset = offset, .length = member_bytes - offset}};
-        int error = store_run_jobs(&visit->driver, &job, 1);
-        if (error && !visit->store)
-            return fail(examination->failure, EIO, "cannot read %s: %s; mend the store and try again",
-                        visit->source->options.text, store_error_text(error));
+        struct extent extent;
+        int error = sync_store_extent(examination->members[member], offset, member_bytes - offset, &extent,
+                                      examination->failure);
         if (error)
+            return error;
+        if (!extent.length)
             break;
-        uint64_t end = offset + job.io.extent.length;
-        if (!(job.io.extent.flags & EXTENT_ZERO)) {
+        uint64_t end = offset + extent.length;
+        if (!(extent.flags & EXTENT_ZERO)) {
             uint64_t disk_offset = layout_disk_offset(examination->layout, member, offset);
             struct range sample = sample_at(disk_offset, examination->copy.size_bytes);
             error = read_range(examination, sample);
@@ -161,16 +160,16 @@ static int examine(struct examination *examination, journal_test *is_journal, st
     if (!examination->found_data)
         *signature = (struct signature){SIGNATURE_BLANK, "", "nothing", SIGNATURE_MOST_SECTOR_BYTES};
     else if (signature_name_format(&examination->copy, is_journal, signature) < 0)
-        return fail(examination->failure, EIO, "cannot tell what %s holds: libblkid failed",
-                    examination->visits->source->options.text);
+        return fail(examination->failure, EIO, "cannot tell what %s holds: libblkid failed", examination->name);
     return 0;
 }
 
-int signature_of_disk(struct visit *visits, const struct layout *layout, journal_test *is_journal,
-                      struct signature *signature, struct failure *failure)
+static int examine_members(struct sync_store *const *members, const struct layout *layout, journal_test *is_journal,
+                           struct signature *signature, struct failure *failure)
 {
     struct examination examination = {
-        .visits = visits,
+        .members = members,
+        .name = sync_store_source(members[0])->options.text,
         .layout = layout,
         .buffer = aligned_alloc(PAGE_BYTES, END_BYTES),
         .copy = {memfd_create("signatures", MFD_CLOEXEC), layout->size_bytes},
@@ -180,7 +179,7 @@ int signature_of_disk(struct visit *visits, const struct layout *layout, journal
     if (!examination.buffer)
         error = fail_out_of_memory(failure);
     else if (examination.copy.fd < 0 || ftruncate(examination.copy.fd, (off_t)layout->size_bytes) < 0)
-        error = fail(failure, EIO, "cannot tell what %s holds: %s", visits->source->options.text, strerror(errno));
+        error = fail(failure, EIO, "cannot tell what %s holds: %s", examination.name, strerror(errno));
     else
         error = examine(&examination, is_journal, signature);
     if (examination.copy.fd >= 0)
@@ -189,24 +188,46 @@ int signature_of_disk(struct visit *visits, const struct layout *layout, journal
     return error;
 }
 
-int signature_find(struct visit *visit, journal_test *is_journal, struct signature *signature, struct failure *failure)
+int signature_of_disk(struct visit *visits, const struct layout *layout, journal_test *is_journal,
+                      struct signature *signature, struct failure *failure)
 {
-    struct layout layout;
-    layout_init(&layout, &visit->source->size_bytes, 1, 0);
-    return signature_of_disk(visit, &layout, is_journal, signature, failure);
+    return examine_members(&visits->sync, layout, is_journal, signature, failure);
 }
 
-int signature_erase(struct visit *visit, struct failure *failure)
+int signature_of_sources(const struct source *sources, const struct layout *layout, uint64_t timeout_ns,
+                         journal_test *is_journal, struct signature *signature, struct failure *failure)
+{
+    ASSERT(layout->member_count > 0);
+    struct sync_store *members[LAYOUT_MAX_MEMBERS] = {0};
+    int error = 0;
+    for (unsigned i = 0; i < layout->member_count && !error; i++)
+        error = sync_store_open(&sources[i], timeout_ns, &members[i], failure);
+    if (!error)
+        error = examine_members(members, layout, is_journal, signature, failure);
+    for (unsigned i = 0; i < layout->member_count; i++)
+        sync_store_close(members[i]);
+    return error;
+}
+
+int signature_find(struct sync_store *store, journal_test *is_journal, struct signature *signature,
+                   struct failure *failure)
+{
+    struct layout layout;
+    layout_init(&layout, &sync_store_source(store)->size_bytes, 1, 0);
+    return examine_members(&store, &layout, is_journal, signature, failure);
+}
+
+int signature_erase(struct sync_store *store, struct failure *failure)
 {
     char *zeroes = aligned_alloc(PAGE_BYTES, END_BYTES);
     if (!zeroes)
         return fail_out_of_memory(failure);
     memset(zeroes, 0, END_BYTES);
     struct range head, tail;
-    find_ends(visit->source->size_bytes, &head, &tail);
-    int error = head.length ? visit_run(visit, STORE_WRITE, head.offset, head.length, zeroes, failure) : 0;
+    find_ends(sync_store_source(store)->size_bytes, &head, &tail);
+    int error = head.length ? sync_store_run(store, STORE_WRITE, head.offset, head.length, zeroes, failure) : 0;
     if (!error)
-        error = visit_run(visit, STORE_WRITE, tail.offset, tail.length, zeroes, failure);
+        error = sync_store_run(store, STORE_WRITE, tail.offset, tail.length, zeroes, failure);
     free(zeroes);
     return error;
 }

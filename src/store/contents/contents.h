@@ -25,12 +25,17 @@ struct signature {
 /* Whether a store's first 4 KiB are those of a Weir journal, whose format belongs to a higher layer. */
 typedef bool journal_test(const void *first_block);
 
-/* Examines the disk that `layout` makes of the visited stores, one for each member. */
+/* Examines the disk that `layout` makes of the sources, one for each member. It blocks, and leaves no thread behind. */
+int signature_of_sources(const struct source *sources, const struct layout *layout, uint64_t timeout_ns,
+                         journal_test *is_journal, struct signature *signature, struct failure *failure);
+
+/* OLD NAME */
 int signature_of_disk(struct visit *visits, const struct layout *layout, journal_test *is_journal,
                       struct signature *signature, struct failure *failure);
 
 /* Examines one whole store. */
-int signature_find(struct visit *visit, journal_test *is_journal, struct signature *signature, struct failure *failure);
+int signature_find(struct sync_store *store, journal_test *is_journal, struct signature *signature,
+                   struct failure *failure);
 
 /* Zeroes both ends of the store, which is where formats are recognised. It does not flush. */
-int signature_erase(struct visit *visit, struct failure *failure);
+int signature_erase(struct sync_store *store, struct failure *failure);

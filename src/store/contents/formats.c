@@ -1,7 +1,7 @@
 #include "store/contents/formats.h"
 
 #include "base/base.h"
-#include "store/stripe/stripe.h"
+#include "store/label/label.h"
 
 #include <blkid.h>
 #include <endian.h>

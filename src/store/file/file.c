@@ -68,7 +68,7 @@ static void file_submit(struct store *store, struct store_io *io)
     struct file_request *request = file_requests_take(&file->spare);
     assert(request && "more than STORE_MAX_IN_FLIGHT operations");
     *request = (struct file_request){.io = io};
-    flush_errors_stamp(&file->flush_errors, io);
+    flush_errors_note_submission(&file->flush_errors, io);
     if (io->op == STORE_FLUSH)
         submit_flush(file, request);
     else if (file->ring && file_is_direct_transfer(&file->target, io))
@@ -128,8 +128,11 @@ static int file_permanent_error(const struct store *store)
     return file_target_permanent_error(&CONTAINER_OF(store, const struct file_store, store)->target);
 }
 
-static const struct store_ops file_ops = {
-    .submit = file_submit, .close = file_close, .fence = file_fence, .permanent_error = file_permanent_error};
+static const struct store_ops file_ops = {.kind = "file",
+                                          .submit = file_submit,
+                                          .close = file_close,
+                                          .fence = file_fence,
+                                          .permanent_error = file_permanent_error};
 
 static const char *method_of(const struct file_store *file)
 {

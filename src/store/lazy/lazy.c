@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 /* Opening takes well under a millisecond, unless the store's file system or driver hangs. */
 #define OPENING_TIMEOUT_NS SECOND_NS
@@ -16,6 +17,7 @@ void store_shape_record(struct store_shape *shape, const struct store *store)
     shape->block_bytes = store->block_bytes;
     shape->max_io_bytes = store->max_io_bytes;
     shape->zeroes_cheaply = store->zeroes_cheaply;
+    shape->needs_drain = store->needs_drain;
 }
 
 static struct lazy_store *lazy_of(const struct store *store)
@@ -38,7 +40,9 @@ static void note_trouble(struct lazy_store *lazy, int error, const struct failur
 
 static void lazy_submit(struct store *store, struct store_io *io)
 {
-    store_submit(lazy_of(store)->real, io);
+    struct store *real = lazy_of(store)->real;
+    ASSERT(real); /* nothing is submitted before the fence has passed */
+    store_submit(real, io);
 }
 
 static void lazy_close(struct store *store)
@@ -54,7 +58,7 @@ static int lazy_fence(struct store *store)
     struct store *real = lazy->real;
     if (!real)
         return -EAGAIN;
-    int result = real->ops->fence ? real->ops->fence(real) : 0;
+    int result = store_try_fence(real);
     int error = result == -EAGAIN ? 0 : result;
     struct failure failure;
     if (error)
@@ -70,8 +74,29 @@ static int lazy_permanent_error(const struct store *store)
     return real ? store_permanent_error(real) : 0;
 }
 
+static enum store_pressure lazy_pressure(const struct store *store)
+{
+    const struct store *real = lazy_of(store)->real;
+    return real ? store_pressure(real) : STORE_PRESSURE_NONE;
+}
+
+/* An open lazy layer shows the real store's status as its own, so a disk's stack looks the same in every worker. */
+static void lazy_describe(const struct store *store, struct store_status *status)
+{
+    const struct store *real = lazy_of(store)->real;
+    if (real)
+        *status = store_get_status(real);
+}
+
 static const struct store_ops lazy_ops = {
-    .submit = lazy_submit, .close = lazy_close, .fence = lazy_fence, .permanent_error = lazy_permanent_error};
+    .kind = "lazy",
+    .submit = lazy_submit,
+    .close = lazy_close,
+    .fence = lazy_fence,
+    .permanent_error = lazy_permanent_error,
+    .pressure = lazy_pressure,
+    .describe = lazy_describe,
+};
 
 void lazy_store_init(struct lazy_store *lazy, const struct store_shape *shape)
 {
@@ -84,7 +109,32 @@ void lazy_store_init(struct lazy_store *lazy, const struct store_shape *shape)
         .block_bytes = shape->block_bytes,
         .max_io_bytes = shape->max_io_bytes,
         .zeroes_cheaply = shape->zeroes_cheaply,
+        .needs_drain = shape->needs_drain,
     };
+}
+
+struct lazy_store *lazy_store_create(const struct store_shape *shape)
+{
+    struct lazy_store *lazy = malloc(sizeof *lazy);
+    if (lazy)
+        lazy_store_init(lazy, shape);
+    return lazy;
+}
+
+void lazy_store_free(struct lazy_store *lazy)
+{
+    ASSERT(!lazy || !lazy->real);
+    free(lazy);
+}
+
+struct store *lazy_store_as_store(struct lazy_store *lazy)
+{
+    return &lazy->store;
+}
+
+bool lazy_store_is_open(const struct lazy_store *lazy)
+{
+    return lazy->real != NULL;
 }
 
 void lazy_store_begin_opening(struct lazy_store *lazy)

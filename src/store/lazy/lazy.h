@@ -17,7 +17,7 @@ struct store_shape {
     char name[PATH_MAX], method[64];
     uint64_t size_bytes;
     uint32_t block_bytes, max_io_bytes;
-    bool zeroes_cheaply;
+    bool zeroes_cheaply, needs_drain;
 };
 
 void store_shape_record(struct store_shape *shape, const struct store *store);
@@ -39,6 +39,15 @@ struct lazy_store {
 
 /* The shape outlives it. Its memory stays the caller's, and usable by lazy_store_trouble, after store_close. */
 void lazy_store_init(struct lazy_store *lazy, const struct store_shape *shape);
+
+/* Returns NULL if memory is short. The shape outlives the layer. */
+struct lazy_store *lazy_store_create(const struct store_shape *shape);
+
+/* store_close closes only the real store, so that other threads may still ask for trouble. This frees the layer. */
+void lazy_store_free(struct lazy_store *lazy);
+
+struct store *lazy_store_as_store(struct lazy_store *lazy);
+bool lazy_store_is_open(const struct lazy_store *lazy);
 
 /*
  * These two go around each try to open the real store, on the store's own thread. With no error, `real` is taken over,

@@ -202,7 +202,7 @@ static void submit(struct store *store, struct store_io *io)
         .ended = &nbd->ended,
         .change = &nbd->ledger->changes[command - nbd->commands],
     };
-    flush_errors_stamp(&nbd->flush_errors, io);
+    flush_errors_note_submission(&nbd->flush_errors, io);
     nbd_command_move(command, io->owed_error ? &nbd->ended : &command->lane->waiting);
     loop_post(nbd->loop, &nbd->advance);
 }
@@ -218,7 +218,7 @@ static void close_store(struct store *store)
     free(nbd);
 }
 
-static const struct store_ops nbd_ops = {.submit = submit, .close = close_store};
+static const struct store_ops nbd_ops = {.kind = "nbd", .submit = submit, .close = close_store};
 
 static void init_queues(struct nbd_store *nbd, char *slots)
 {

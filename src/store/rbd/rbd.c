@@ -189,7 +189,7 @@ static void advance(struct loop_task *task)
 static void submit(struct store *store, struct store_io *io)
 {
     struct rbd_store *rbd = CONTAINER_OF(store, struct rbd_store, store);
-    flush_errors_stamp(&rbd->flush_errors, io);
+    flush_errors_note_submission(&rbd->flush_errors, io);
     if (io->op == STORE_EXTENT) {
         end(rbd, io, -EOPNOTSUPP); /* librbd has only a call that blocks */
     } else if (io->owed_error) {
@@ -208,7 +208,8 @@ static void close_store(struct store *store)
     free(rbd);
 }
 
-static const struct store_ops rbd_ops = {.submit = submit, .close = close_store, .permanent_error = permanent_error_of};
+static const struct store_ops rbd_ops = {
+    .kind = "rbd", .submit = submit, .close = close_store, .permanent_error = permanent_error_of};
 
 int rbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure)
 {

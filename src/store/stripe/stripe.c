@@ -5,7 +5,7 @@
  *
  * A member that has grown keeps its label where it was, and goes on at the size that the labels record.
  */
-#include "store/stripe/stripe_inner.h"
+#include "store/stripe/stripe.h"
 
 #include "base/base.h"
 #include "store/stripe/label_search.h"
@@ -20,7 +20,7 @@
 struct member {
     const char *name;
     uint64_t size_bytes;
-    struct visit visit;
+    struct sync_store *store;
     enum label_state state;
     struct label label;
     struct signature signature;
@@ -29,7 +29,7 @@ struct member {
 struct assembly {
     const struct stripe_request *request;
     struct member members[LAYOUT_MAX_MEMBERS];
-    unsigned count; /* of those whose visit has begun */
+    unsigned count; /* of those that have been opened, or failed to open */
 };
 
 static int read_label(struct member *member, struct failure *failure)
@@ -37,7 +37,8 @@ static int read_label(struct member *member, struct failure *failure)
     _Alignas(LABEL_BLOCK_BYTES) uint8_t block[LABEL_BLOCK_BYTES];
     if (member->size_bytes < sizeof block)
         return 0;
-    int error = visit_run(&member->visit, STORE_READ, label_offset(member->size_bytes), sizeof block, block, failure);
+    int error =
+        sync_store_run(member->store, STORE_READ, label_offset(member->size_bytes), sizeof block, block, failure);
     if (error)
         return error;
     member->state = label_decode(block, &member->label);
@@ -55,8 +56,9 @@ static int write_label(struct member *member, const struct label *label, struct 
     _Alignas(LABEL_BLOCK_BYTES) uint8_t block[LABEL_BLOCK_BYTES] = {0};
     if (label)
         label_encode(label, block);
-    int error = visit_run(&member->visit, STORE_WRITE, label_offset(member->size_bytes), sizeof block, block, failure);
-    return error ? error : visit_run(&member->visit, STORE_FLUSH, 0, 0, NULL, failure);
+    int error =
+        sync_store_run(member->store, STORE_WRITE, label_offset(member->size_bytes), sizeof block, block, failure);
+    return error ? error : sync_store_run(member->store, STORE_FLUSH, 0, 0, NULL, failure);
 }
 
 static int write_round(struct assembly *assembly, struct label label, struct failure *failure)
@@ -67,7 +69,7 @@ static int write_round(struct assembly *assembly, struct label label, struct fai
     return error;
 }
 
-static int begin_visits(struct assembly *assembly, struct failure *failure)
+static int open_members(struct assembly *assembly, struct failure *failure)
 {
     const struct stripe_request *request = assembly->request;
     int error = 0;
@@ -75,17 +77,17 @@ static int begin_visits(struct assembly *assembly, struct failure *failure)
         const struct source *source = &request->sources[assembly->count];
         struct member *member = &assembly->members[assembly->count++];
         *member = (struct member){.name = source->options.text, .size_bytes = source->size_bytes};
-        error = visit_begin(&member->visit, source, request->timeout_ns, failure);
+        error = sync_store_open(source, request->timeout_ns, &member->store, failure);
         if (!error)
             error = read_label(member, failure);
     }
     return error;
 }
 
-static void end_visits(struct assembly *assembly)
+static void close_members(struct assembly *assembly)
 {
     for (unsigned i = 0; i < assembly->count; i++)
-        visit_end(&assembly->members[i].visit);
+        sync_store_close(assembly->members[i].store);
 }
 
 static const struct member *find_witness(const struct assembly *assembly)
@@ -101,7 +103,7 @@ static int search_for_witness(struct assembly *assembly, struct failure *failure
 {
     for (struct member *member = assembly->members; member < assembly->members + assembly->count; member++) {
         struct label label;
-        int found = label_search(&member->visit, &label, failure);
+        int found = label_search(member->store, &label, failure);
         if (found < 0)
             return found;
         if (found) {
@@ -189,7 +191,7 @@ static int check_new_member(struct member *member, const struct stripe_request *
         return fail(failure, EMEDIUMTYPE, "%s has %s, and a member needs from %s to 64 PiB; change it or --stripe",
                     member->name, units_format_size(member->size_bytes).text,
                     units_format_size(stripe_bytes + LABEL_BLOCK_BYTES).text);
-    int error = signature_find(&member->visit, request->is_journal, &member->signature, failure);
+    int error = signature_find(member->store, request->is_journal, &member->signature, failure);
     if (!error && member->signature.kind != SIGNATURE_BLANK && !request->force)
         return fail(failure, EEXIST, "%s holds %s, which striping would destroy; add --force to erase it", member->name,
                     member->signature.description);
@@ -208,10 +210,10 @@ static int create(struct assembly *assembly, struct label *set, struct failure *
         set->member_bytes[i] = assembly->members[i].size_bytes;
         error = check_new_member(&assembly->members[i], request, set->stripe_bytes, failure);
     }
-    /* A superblock left on a member would show through, as that of a ruined file system on the new disk. */
+    /* A superblock left on a member would show through, as that of a damaged file system on the new disk. */
     for (unsigned i = 0; i < assembly->count && !error; i++)
         if (assembly->members[i].signature.kind != SIGNATURE_BLANK)
-            error = signature_erase(&assembly->members[i].visit, failure);
+            error = signature_erase(assembly->members[i].store, failure);
     if (!error)
         error = write_round(assembly, *set, failure);
     set->complete = true;
@@ -230,7 +232,7 @@ static int settle(struct assembly *assembly, struct layout *layout, struct failu
                     assembly->members[0].name);
     struct label set = witness ? witness->label : (struct label){0};
     int error = witness ? resume(assembly, witness, failure) : create(assembly, &set, failure);
-    if (error && witness && witness->size_bytes < witness->visit.source->size_bytes) {
+    if (error && witness && witness->size_bytes < sync_store_source(witness->store)->size_bytes) {
         /* Whoever means to use this store for something else could not find its label to erase it. */
         struct failure refusal = *failure;
         return fail(failure, -error, "%.700s (%.200s has grown, and its label is at byte %" PRIu64 ")", refusal.text,
@@ -249,12 +251,12 @@ static int settle(struct assembly *assembly, struct layout *layout, struct failu
 int stripe_assemble(const struct stripe_request *request, struct layout *layout, struct failure *failure)
 {
     struct assembly assembly = {.request = request};
-    int error = begin_visits(&assembly, failure);
+    int error = open_members(&assembly, failure);
     if (!error && assembly.count > 1 && !find_witness(&assembly))
         error = search_for_witness(&assembly, failure);
     if (!error)
         error = settle(&assembly, layout, failure);
-    end_visits(&assembly);
+    close_members(&assembly);
     return error;
 }
 
@@ -262,8 +264,8 @@ void stripe_dissolve(const struct stripe_request *request)
 {
     struct assembly assembly = {.request = request};
     struct failure unheard;
-    if (begin_visits(&assembly, &unheard) == 0)
+    if (open_members(&assembly, &unheard) == 0)
         for (unsigned i = 0; i < assembly.count; i++)
             (void)write_label(&assembly.members[i], NULL, &unheard);
-    end_visits(&assembly);
+    close_members(&assembly);
 }

@@ -1,4 +1,4 @@
-#include "store/stripe/label.h"
+#include "store/label/label.h"
 
 #include "base/base.h"
 

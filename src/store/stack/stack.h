@@ -1,0 +1,101 @@
+/*
+ * Knows every kind of store, and builds a disk's stores from a description of them. Nothing else opens a disk's
+ * stores or puts one on another.
+ *
+ * A *stack* is all the stores below one disk's RAM cache: a column for each member of the disk, and one for its
+ * journal. From the top, a column is:
+ *
+ *     lazy            in a worker that took over from another; it stands in for all that is below it
+ *     (copy aside)    for snapshots
+ *     (write log)
+ *     (read cache)
+ *     the leaf        a file, a device, an NBD export or a Ceph image; or the file of --spill
+ *
+ * The layers in brackets do not exist yet. Their order matters. Old data must be copied aside before a write is logged,
+ * since a logged write may be replayed. The read cache holds only what the leaf holds, so it lies below the log. An
+ * overlay or a compressed store takes the place of the leaf.
+ *
+ * To add a layer:
+ * 1. Give it a folder beside this one. It includes store.h, is handed the stores below it, and closes them when it is
+ *    closed. It forwards `fence`, `permanent_error`, `pressure`, drains and `needs_drain`, and fills in `describe`.
+ * 2. Add what it needs to struct stack_description. What must outlast a worker is a source or a descriptor.
+ * 3. Open it in open_column, in stack.c, at its place in the order above.
+ * 4. Add it to the subjects of tests/unit/test_store_contract.c.
+ *
+ * A new kind of leaf provides a struct source_kind, and is listed in kind_of, in stack.c.
+ */
+#pragma once
+
+#include "base/base.h"
+#include "store/lazy/lazy.h"
+#include "store/store.h"
+
+/* Whether a STORE, as the user writes it, names a file or a block device, and not a remote store. */
+bool source_is_path(const char *text);
+
+/* Whether it names a Ceph image. */
+bool source_is_rbd(const char *text);
+
+/*
+ * Claims a STORE of any kind. Returns -EBUSY if somebody else has it. The wait for a remote one is bounded. A failure
+ * leaves nothing to release.
+ */
+int source_claim(struct source *source, const struct source_options *options, struct failure *failure);
+
+/* The time between two tries to open a store. */
+#define STACK_REOPEN_PERIOD_NS (100 * MILLISECOND_NS)
+
+/* What a first worker leaves for those after it: the shape of each member, and then that of the journal. */
+struct stack_shapes {
+    struct store_shape all[LAYOUT_MAX_MEMBERS + 1];
+};
+
+/* All that this points to outlives the stack. A disk has sources, or a spill file, or neither. */
+struct stack_description {
+    const struct source *sources;
+    unsigned source_count;  /* two or more are a stripe that stripe_assemble has accepted; their labels are hidden */
+    const char *spill_path; /* the folder of --spill, as a name for its file; NULL for none */
+    int spill_fd;
+    const struct source *journal; /* NULL for none */
+    struct stack_shapes *shapes;  /* read if the stack is lazy; otherwise filled in, unless it is NULL */
+    bool is_lazy;                 /* open nothing until stack_prepare */
+};
+
+struct stack;
+
+/*
+ * Builds a stack on `loop`, whose thread then owns the stores. Unless it is lazy, this opens every store and waits for
+ * its fence. A failure leaves nothing open.
+ */
+int stack_open(const struct stack_description *description, struct loop *loop, struct stack **stack,
+               struct failure *failure);
+
+/* Told after each try how a store stands: with the error of its trouble, or with 0. */
+typedef void stack_observer(void *context, const struct store *store, int error);
+
+/*
+ * On the loop's thread: tries once to open and fence each store of a lazy stack, which may block. Returns 0 once the
+ * stack is ready, and otherwise how long to wait before the next call.
+ */
+uint64_t stack_prepare(struct stack *stack, stack_observer *observe, void *context);
+
+/* These five are for any thread. */
+
+/* Whether I/O may be submitted: every store is open, and no earlier process has I/O at any. */
+bool stack_is_ready(const struct stack *stack);
+
+/* The top store of each member. The file of --spill counts as a member. */
+struct store *const *stack_members(const struct stack *stack);
+unsigned stack_member_count(const struct stack *stack);
+
+/* NULL if there is none. */
+struct store *stack_journal(const struct stack *stack);
+
+/* The oldest trouble of a member or journal that cannot be opened or fenced. */
+struct store_trouble stack_trouble(const struct stack *stack);
+
+/* On the loop's thread: closes the stores, which may block. Only stack_trouble and stack_free may follow. */
+void stack_close(struct stack *stack);
+
+/* On any thread, once the stack is closed. It takes NULL too. */
+void stack_free(struct stack *stack);
