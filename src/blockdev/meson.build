@@ -2,8 +2,8 @@ blockdev_needs = [runtime, dependency('blkid'), dependency('mount')]
 blockdev_library = static_library('blockdev',
   files(
     'attachment.c',
+    'device.c',
     'filesystem.c',
-    'layers.c',
     'loopdev.c',
     'mount_sweep.c',
     'mounting.c',

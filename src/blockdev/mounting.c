@@ -1,6 +1,6 @@
 #include "blockdev/mounting.h"
 
-#include "blockdev/layers.h"
+#include "blockdev/internal.h"
 #include "blockdev/page_cache.h"
 
 #include <errno.h>

@@ -1,6 +1,6 @@
 #include "blockdev/page_cache.h"
 
-#include "blockdev/layers.h"
+#include "blockdev/internal.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 #include "blockdev/partitions.h"
 
 #include "base/base.h"
-#include "blockdev/layers.h"
+#include "blockdev/internal.h"
 
 #include <blkid.h>
 #include <errno.h>

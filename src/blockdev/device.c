@@ -1,4 +1,4 @@
-#include "blockdev/layers.h"
+#include "blockdev/internal.h"
 
 #include "blockdev/tuning.h"
 
