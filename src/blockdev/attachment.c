@@ -1,4 +1,5 @@
-#include "blockdev/attachment.h"
+/* Creates and reads attachment records. A server keeps its record locked, so an unlocked one has been abandoned. */
+#include "blockdev/blockdev.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -6,6 +7,7 @@
 #include <inttypes.h>
 #include <stddef.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
@@ -13,7 +15,10 @@
 
 #define RECORD_SUFFIX ".device"
 
-/* A server may outlive an upgrade, and so may the record of one that was killed. */
+/*
+ * Records of older versions must stay readable: a server may outlive an upgrade, and so may the record of one that was
+ * killed.
+ */
 enum { OLDEST_RECORD_BYTES = 6801 };
 _Static_assert(offsetof(struct attachment, options) + sizeof((struct attachment){0}.options) == OLDEST_RECORD_BYTES,
                "the fields of the first release stay where they are");
@@ -34,7 +39,7 @@ static struct file_name file_name_of(const struct attachment *attachment)
     return name;
 }
 
-/* The lock comes before the contents, so that nobody sees a new record as abandoned. */
+/* The file is locked before it is written, so that nobody takes a new record for an abandoned one. */
 static int publish(struct attachment_file *file, const struct run_folder *folder, const struct attachment *record)
 {
     int folder_fd = open_folder(folder);
@@ -82,6 +87,32 @@ void attachment_close(struct attachment_file *file)
     if (file->fd >= 0)
         close(file->fd);
     *file = (struct attachment_file){.fd = -1};
+}
+
+int attachment_file_create(const struct run_folder *folder, const char *name, struct attachment_file **file,
+                           struct failure *failure)
+{
+    *file = malloc(sizeof **file);
+    if (!*file)
+        return fail_out_of_memory(failure);
+    int error = attachment_create(*file, folder, name, failure);
+    if (error) {
+        free(*file);
+        *file = NULL;
+    }
+    return error;
+}
+
+struct attachment *attachment_file_record(const struct attachment_file *file)
+{
+    return file->record;
+}
+
+void attachment_file_close(struct attachment_file *file)
+{
+    if (file)
+        attachment_close(file);
+    free(file);
 }
 
 void attachment_forget(const struct attachment *attachment, const struct run_folder *folder)

@@ -1,16 +1,82 @@
-#include "blockdev/filesystem.h"
+/* Finds or makes the file system on a device. It runs mkfs for that, and erases nothing unless the user asks. */
+#include "blockdev/blockdev.h"
 
 #include "base/base.h"
-#include "blockdev/program.h"
 
 #include <blkid.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <linux/fs.h>
+#include <signal.h>
+#include <spawn.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
+
+static int spawn(const char *const *words, int output_fd, pid_t *pid)
+{
+    posix_spawn_file_actions_t files;
+    posix_spawn_file_actions_init(&files);
+    posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    posix_spawn_file_actions_adddup2(&files, output_fd, STDOUT_FILENO);
+    posix_spawn_file_actions_adddup2(&files, output_fd, STDERR_FILENO);
+    posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
+
+    /* The server blocks the signals that would end it, and the program must not inherit that. */
+    posix_spawnattr_t attributes;
+    sigset_t none;
+    sigemptyset(&none);
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+
+    static const char *const folders[] = {"", "/usr/sbin/", "/sbin/"};
+    int code = ENOENT;
+    for (size_t i = 0; i < COUNT_OF(folders) && code == ENOENT; i++) {
+        char path[PATH_MAX];
+        (void)snprintf(path, sizeof path, "%s%s", folders[i], words[0]);
+        code = posix_spawnp(pid, path, &files, &attributes, (char *const *)words, environ);
+    }
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&files);
+    return -code;
+}
+
+static int explain_exit(const char *program, int status, int output_fd, struct failure *failure)
+{
+    if (WIFSIGNALED(status))
+        return fail(failure, EIO, "%s was killed: %s", program, strsignal(WTERMSIG(status)));
+    char output[400] = "";
+    (void)!pread(output_fd, output, sizeof output - 1, 0);
+    const char *line = output + strspn(output, " \t\n");
+    return fail(failure, EIO, "%s failed with status %d: %.*s", program, WEXITSTATUS(status), (int)strcspn(line, "\n"),
+                line);
+}
+
+/*
+ * Runs a system program to its end, with no shell and no input. The program is sought on PATH and then in the sbin
+ * folders. Returns -ENOENT if it is not installed. The text of a failure has the start of what the program printed.
+ */
+static int run_program(const char *const *words, struct failure *failure)
+{
+    pid_t pid = 0;
+    int status = 0;
+    int output_fd = memfd_create("output", MFD_CLOEXEC);
+    int error = output_fd < 0 ? -errno : spawn(words, output_fd, &pid);
+    if (!error && TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) < 0)
+        error = -errno;
+    if (error)
+        error = fail(failure, error == -ENOENT ? ENOENT : EIO, "cannot run %s: %s", words[0], strerror(-error));
+    else if (status != 0)
+        error = explain_exit(words[0], status, output_fd, failure);
+    if (output_fd >= 0)
+        close(output_fd);
+    return error;
+}
 
 enum { RECIPE_WORDS = 8 };
 
@@ -18,9 +84,12 @@ enum { RECIPE_WORDS = 8 };
 enum { RESERVED_INODES = 11 };
 
 /*
- * None discards the device first: a new disk is blank, and on an old one a discard may mean writing zeroes over all of
- * it. In memory, nothing survives the crash that a journal is for, and nobody needs blocks kept back for root. There is
- * an inode for each 4 KiB, as in a tmpfs of the default size; those not in use take room, but no memory.
+ * How to make each type of file system. No recipe discards the device first: a new disk is blank, and on an old one a
+ * discard may mean writing zeroes over all of it.
+ *
+ * A memory disk gets no journal, since it would not survive the crash that a journal is for, and no blocks are kept
+ * back for root. It gets an inode for each 4 KiB, as in a tmpfs of the default size. Unused inodes take room on the
+ * disk, but no memory.
  */
 static const struct recipe {
     const char *type, *package;
@@ -35,7 +104,7 @@ static const struct recipe {
     {"xfs", "xfsprogs", {"mkfs.xfs", "-q", "-f", "-K"}, {"-s", "size=4096"}, ",logbsize=256k"},
 };
 
-/* The first, which is the default, if `type` is NULL or none of them. */
+/* Returns the first recipe, which is the default, if `type` is NULL or has no recipe. */
 static const struct recipe *find_recipe(const char *type)
 {
     for (size_t i = 0; type && i < COUNT_OF(recipes); i++)
@@ -65,7 +134,7 @@ static int wipe_signatures(int fd)
     return error;
 }
 
-/* The formats that libblkid does not know have a header or a footer. */
+/* Zeroes both ends of the device, where the formats that libblkid does not know have a header or a footer. */
 static int wipe_ends(int fd)
 {
     uint64_t size_bytes;
@@ -76,7 +145,7 @@ static int wipe_ends(int fd)
     return ioctl(fd, BLKZEROOUT, head) < 0 || ioctl(fd, BLKZEROOUT, tail) < 0 ? -errno : 0;
 }
 
-/* mkfs leaves some signatures where they are, and the next mount could then not tell which is meant. */
+/* mkfs leaves some old signatures where they are, and the next mount could then not tell which one is meant. */
 static int wipe(const char *device)
 {
     int fd = open(device, O_RDWR | O_CLOEXEC);
@@ -106,7 +175,7 @@ static int run_mkfs(const struct recipe *recipe, const char *device, const struc
     words[count] = device;
 
     struct failure cause;
-    int error = program_run(words, &cause);
+    int error = run_program(words, &cause);
     if (error == -ENOENT)
         return fail(failure, ENOENT, "cannot format %s: %s is missing; install %s", disk->description, words[0],
                     recipe->package);
@@ -114,14 +183,13 @@ static int run_mkfs(const struct recipe *recipe, const char *device, const struc
 }
 
 /* Completes "the store holds ...; ", for someone who wants to keep that. */
-static const char *way_to_keep(const struct signature *contents)
+static const char *advice_to_keep(const struct signature *contents)
 {
     if (contents->kind == SIGNATURE_FILESYSTEM)
         return "leave --mkfs out to mount it";
     if (contents->kind == SIGNATURE_IMAGE)
         return "a store must be raw, so convert it with \"qemu-img convert -O raw\", or serve it with qemu-nbd and "
-               "name "
-               "that as the store";
+               "name that as the store";
     return contents->kind == SIGNATURE_PARTITIONS ? "use \"weir attach\" to reach its partitions"
                                                   : "use \"weir attach\" to reach it";
 }
@@ -135,7 +203,7 @@ static int check_existing(const struct device_settings *settings, const struct f
         return fail(failure, ENODATA, "%s is blank; add --mkfs to make a file system on it", disk->description);
     if (contents->kind != SIGNATURE_FILESYSTEM)
         return fail(failure, EEXIST, "%s holds %s and cannot be mounted; %s", disk->description, contents->description,
-                    way_to_keep(contents));
+                    advice_to_keep(contents));
     if (settings->filesystem && strcmp(settings->filesystem, contents->type) != 0)
         return fail(failure, EEXIST, "%s holds %s, not %s; leave --fs out to mount it", disk->description,
                     contents->type, settings->filesystem);
@@ -149,14 +217,14 @@ static int format(const char *device, const struct device_settings *settings, co
     bool is_blank = contents->kind == SIGNATURE_BLANK;
     if (!is_blank && !settings->force)
         return fail(failure, EEXIST, "%s already holds %s; %s, or add --force to erase it", disk->description,
-                    contents->description, way_to_keep(contents));
+                    contents->description, advice_to_keep(contents));
     int error = is_blank ? 0 : wipe(device);
     if (error)
         return fail(failure, EIO, "cannot erase the signatures on %s: %s", disk->description, strerror(-error));
     return run_mkfs(find_recipe(settings->filesystem), device, settings, disk, failure);
 }
 
-/* The others refuse to mount with the option. */
+/* Other types of file system refuse to mount with the option "discard". */
 static bool takes_discard(const char *type)
 {
     static const char *const types[] = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "vfat", "exfat"};
@@ -184,14 +252,14 @@ int filesystem_prepare(struct attachment *attachment, const struct device_settin
     return 0;
 }
 
-int filesystem_furnish(const struct device_settings *settings, const struct filesystem_disk *disk,
-                       struct failure *failure)
+int filesystem_set_up_root(const struct device_settings *settings, const struct filesystem_disk *disk,
+                           struct failure *failure)
 {
     const char *path = settings->directory;
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0)
         return fail(failure, EIO, "cannot open %s after mounting it: %s", path, strerror(errno));
-    /* No fsck will ever need it, and programs such as initdb want an empty folder. */
+    /* No fsck will ever need lost+found on a memory disk, and programs such as initdb want an empty folder. */
     if (disk->in_memory)
         (void)unlinkat(fd, "lost+found", AT_REMOVEDIR);
     int error = 0;

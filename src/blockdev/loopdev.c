@@ -1,8 +1,7 @@
-#include "blockdev/loopdev.h"
+/* Attaches and detaches loop devices, and never touches one that has since gone to another user. */
+#include "blockdev/internal.h"
 
 #include "base/base.h"
-#include "blockdev/page_cache.h"
-#include "blockdev/users.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -16,7 +15,7 @@
 
 enum { ATTACH_TRIES = 64 };
 
-/* udev and blkid open every device for a moment. */
+/* How long to wait for a device to go: udev and blkid open every device for a moment. */
 #define DETACH_TIMEOUT_NS SECOND_NS
 
 static int open_control(struct failure *failure)
@@ -90,13 +89,13 @@ int loopdev_attach(struct attachment *attachment, const struct loopdev_config *c
     return 0;
 }
 
-/* Asks sysfs, because the ioctl would ask the file's server, which may be dead. */
+/* This asks sysfs, because the ioctl would ask the server of the file beneath, which may be dead. */
 bool loopdev_exists(const struct attachment *attachment)
 {
     return attachment->device[0] && strstr(tuning_read(attachment->device, "loop/backing_file").text, attachment->tag);
 }
 
-/* While it is open it cannot become another's. Returns -ENXIO if it already has. */
+/* While the device is open, it cannot go to another user. Returns -ENXIO if it already has. */
 static int open_own_device(const struct attachment *attachment)
 {
     int fd = open(attachment->device, O_RDONLY | O_CLOEXEC);
@@ -109,8 +108,8 @@ static int open_own_device(const struct attachment *attachment)
 }
 
 /*
- * If the device has another opener, the kernel only notes the wish, and grants it once the last close has written out
- * the page cache. If it has none, the kernel fails all further I/O at once, and any dirty pages are lost.
+ * If the device has another opener, the kernel only notes the request, and detaches the device once the last close has
+ * written out the page cache. If it has none, the kernel fails all further I/O at once, and any dirty pages are lost.
  */
 static int ask_to_detach(const struct attachment *attachment, struct tuning_state *own_tuning)
 {
@@ -124,7 +123,7 @@ static int ask_to_detach(const struct attachment *attachment, struct tuning_stat
     return error;
 }
 
-/* Returns -ENXIO if it is too late. */
+/* Withdraws the request of ask_to_detach. Returns -ENXIO if the device has already gone. */
 static int call_off_detach(const struct attachment *attachment, const struct tuning_state *own_tuning)
 {
     int fd = open_own_device(attachment);
@@ -139,7 +138,10 @@ static int call_off_detach(const struct attachment *attachment, const struct tun
     return error;
 }
 
-/* Finishes what ask_to_detach began, given its result. Only the kernel knows of every opener. */
+/*
+ * Finishes what ask_to_detach began; `error` is its result. Only the kernel knows of every opener, so a device that
+ * does not go in time is taken to be in use.
+ */
 static int await_detach(const struct attachment *attachment, int error, const struct tuning_state *own_tuning,
                         bool force, struct failure *failure)
 {
@@ -162,7 +164,7 @@ static int await_detach(const struct attachment *attachment, int error, const st
 
 int loopdev_detach(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure)
 {
-    /* The claim is also the other opener that keeps ask_to_detach from losing what a late writer leaves. */
+    /* The claim also counts as another opener in ask_to_detach, so the pages of a late writer are not lost. */
     int claim_fd = -1;
     if (!force) {
         claim_fd = users_claim_device(attachment->device, failure);

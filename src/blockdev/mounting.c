@@ -1,18 +1,17 @@
-#include "blockdev/mounting.h"
-
+/* Mounts, unmounts and syncs the file systems on a device, through libmount. */
 #include "blockdev/internal.h"
-#include "blockdev/page_cache.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <libmount.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <unistd.h>
 
-/* No helper runs: umount.weir would only come back here. */
+/* Mount helpers are turned off, because umount.weir would only come back here. */
 static struct libmnt_context *new_context(const struct attachment *attachment)
 {
     struct libmnt_context *context = mnt_new_context();
@@ -76,7 +75,10 @@ int mounting_mount_with(const struct attachment *attachment, const char *last_op
     return error;
 }
 
-/* By its source, as btrfs shows a device number of its own. */
+/*
+ * Finds a mount of the device on `path`, or anywhere if that is NULL. It compares the source, because btrfs shows a
+ * device number of its own.
+ */
 static struct libmnt_fs *find_mount(struct libmnt_table *table, const char *device, const char *path)
 {
     struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_BACKWARD);
@@ -110,8 +112,9 @@ static int unmount(const struct attachment *attachment, bool lazily)
 }
 
 /*
- * Unmounting goes by path, which a mount on any folder above can also lead astray. A file system that has shut down
- * cannot be asked with stat, but it can be opened as a path.
+ * Whether the mount's path now leads to another mount, made on it or on a folder above it. An unmount goes by path, and
+ * would then take the wrong one. This opens the path and reads its mount id, because stat fails on a file system that
+ * has shut down.
  */
 static bool is_covered(struct libmnt_fs *mount)
 {
@@ -140,8 +143,9 @@ static void sync_files(int mount_fd, const char *path, struct failure *loss)
 }
 
 /*
- * Only a sync reports the errors of write-back. It should follow the unmount, so that no writer can come after it and a
- * busy mount is refused at once. A private copy of the mount keeps the file system alive that long.
+ * Only a sync reports the errors of write-back. The sync should follow the unmount, so that no writer can come after
+ * it, and so that a busy mount is refused at once. A private copy of the mount keeps the file system alive for that
+ * long.
  */
 static int unmount_and_sync(const struct attachment *attachment, struct failure *loss)
 {
@@ -215,41 +219,41 @@ static bool is_folder(const char *path)
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
-/* btrfs shows a device number of its own, and a source can be any of a device's names. */
-static bool is_mount_of(struct libmnt_fs *mount, const struct layer *layer)
+/* Neither test is enough alone: btrfs shows a device number of its own, and a source can be any of a device's names. */
+static bool is_mount_of(struct libmnt_fs *mount, const struct stacked_device *stacked)
 {
     const char *source = mnt_fs_get_srcpath(mount);
     struct stat node;
-    return mnt_fs_get_devno(mount) == layer->number ||
+    return mnt_fs_get_devno(mount) == stacked->number ||
            (source && strncmp(source, "/dev/", strlen("/dev/")) == 0 && stat(source, &node) == 0 &&
-            S_ISBLK(node.st_mode) && node.st_rdev == layer->number);
+            S_ISBLK(node.st_mode) && node.st_rdev == stacked->number);
 }
 
-static struct libmnt_fs *find_mount_of(struct libmnt_table *table, const struct layer *layer)
+static struct libmnt_fs *find_mount_of(struct libmnt_table *table, const struct stacked_device *stacked)
 {
     struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_BACKWARD);
     struct libmnt_fs *mount = NULL;
     bool found = false;
     while (iterator && !found && mnt_table_next_fs(table, iterator, &mount) == 0)
-        found = is_mount_of(mount, layer);
+        found = is_mount_of(mount, stacked);
     mnt_free_iter(iterator);
     return found ? mount : NULL;
 }
 
-struct sync_job {
+struct sync_walk {
     struct libmnt_table *mounts;
-    int error; /* the first; the other layers are synced all the same */
+    int error; /* the first; the other devices are synced all the same */
     struct failure *failure;
 };
 
-static void note_sync_error(struct sync_job *job, const char *path, int code)
+static void note_sync_error(struct sync_walk *walk, const char *path, int code)
 {
-    if (!job->error)
-        job->error = fail(job->failure, EIO, "cannot write out what the kernel holds for %s: %s; dmesg may say more",
-                          path, strerror(code));
+    if (!walk->error)
+        walk->error = fail(walk->failure, EIO, "cannot write out what the kernel holds for %s: %s; dmesg may say more",
+                           path, strerror(code));
 }
 
-static void sync_mount(struct sync_job *job, struct libmnt_fs *mount)
+static void sync_mount(struct sync_walk *walk, struct libmnt_fs *mount)
 {
     const char *path = mnt_fs_get_target(mount);
     if (is_covered(mount) || !is_folder(path)) {
@@ -258,38 +262,80 @@ static void sync_mount(struct sync_job *job, struct libmnt_fs *mount)
     }
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0 || syncfs(fd) < 0)
-        note_sync_error(job, path, errno);
+        note_sync_error(walk, path, errno);
     if (fd >= 0)
         close(fd);
 }
 
-static void sync_layer(const struct layer *layer, void *context)
+static void sync_device(const struct stacked_device *stacked, void *context)
 {
-    struct sync_job *job = context;
-    struct libmnt_fs *mount = find_mount_of(job->mounts, layer);
+    struct sync_walk *walk = context;
+    struct libmnt_fs *mount = find_mount_of(walk->mounts, stacked);
     if (mount)
-        sync_mount(job, mount);
-    int fd = layer_open(layer);
+        sync_mount(walk, mount);
+    int fd = stacked_device_open(stacked);
     if (fd == -ENOENT) {
         sync(); /* nothing else reaches a device that has no node */
     } else if (fd < 0) {
-        note_sync_error(job, layer->path, -fd);
+        note_sync_error(walk, stacked->path, -fd);
     } else {
         /* BLKFLSBUF reaches a file system that is mounted only in another namespace, or has been lazily unmounted. */
         if ((!mount && ioctl(fd, BLKFLSBUF, 0) < 0) || fsync(fd) < 0)
-            note_sync_error(job, layer->path, errno);
+            note_sync_error(walk, stacked->path, errno);
         close(fd);
     }
 }
 
 int mounting_sync(const char *device, struct failure *failure)
 {
-    struct sync_job job = {.mounts = read_mounts(), .failure = failure};
-    if (!job.mounts)
+    struct sync_walk walk = {.mounts = read_mounts(), .failure = failure};
+    if (!walk.mounts)
         return fail(failure, EIO, "the table of mounts cannot be read: %s", strerror(errno));
-    int error = layers_walk(device, sync_layer, &job);
+    int error = stacked_devices_walk(device, sync_device, &walk);
     if (error)
-        note_sync_error(&job, device, -error);
-    mnt_unref_table(job.mounts);
-    return job.error;
+        note_sync_error(&walk, device, -error);
+    mnt_unref_table(walk.mounts);
+    return walk.error;
+}
+
+/* The devices that Weir makes end in a digit, so a partition's name adds a "p" and its number. */
+static bool is_of_device(struct libmnt_fs *mount, const char *device)
+{
+    const char *source = mnt_fs_get_srcpath(mount);
+    size_t length = strlen(device);
+    return source && strncmp(source, device, length) == 0 && (!source[length] || source[length] == 'p');
+}
+
+/*
+ * Returns whether the mount has gone. It is unmounted only after its children, or its path could lead to one of them.
+ */
+static bool unmount_tree(struct libmnt_table *table, struct libmnt_fs *mount) /* NOLINT(misc-no-recursion) */
+{
+    struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_FORWARD);
+    struct libmnt_fs *child;
+    bool is_bare = iterator != NULL;
+    while (iterator && mnt_table_next_child_fs(table, iterator, mount, &child) == 0)
+        is_bare &= unmount_tree(table, child);
+    mnt_free_iter(iterator);
+    return is_bare && umount2(mnt_fs_get_target(mount), UMOUNT_NOFOLLOW) == 0;
+}
+
+/* The table is read afresh after each success, as an unmount can propagate to other mounts. */
+static bool unmount_one(const char *device)
+{
+    struct libmnt_table *table = read_mounts();
+    struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_BACKWARD);
+    struct libmnt_fs *mount;
+    bool has_unmounted = false;
+    while (table && iterator && !has_unmounted && mnt_table_next_fs(table, iterator, &mount) == 0)
+        has_unmounted = is_of_device(mount, device) && unmount_tree(table, mount);
+    mnt_free_iter(iterator);
+    mnt_unref_table(table);
+    return has_unmounted;
+}
+
+void mounting_unmount_all(const char *device)
+{
+    while (unmount_one(device))
+        continue;
 }

@@ -1,4 +1,5 @@
-#include "blockdev/rights.h"
+/* Checks the rights that the server of a block device needs, and keeps it from deadlocking in memory reclaim. */
+#include "blockdev/blockdev.h"
 
 #include "base/base.h"
 
@@ -10,7 +11,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* The room for the page cache, over the most that may be dirty. Lower is quicker, and less safe. */
+/* The room for the page cache, divided by the most that may be dirty. A lower ratio is quicker, and less safe. */
 enum { PAGE_CACHE_PER_DIRTY = 16 };
 
 bool rights_allow_devices(void)
@@ -33,6 +34,7 @@ bool rights_shield_from_reclaim(void)
 
 void rights_plan_without_shield(struct settings *settings, struct device_settings *device)
 {
+    ASSERT(settings->disk_count == 1);
     if (settings->page_cache_bytes == 0)
         return;
     struct disk_settings *disk = &settings->disks[0];

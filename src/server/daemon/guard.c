@@ -129,7 +129,7 @@ static void unmount_device(const struct guard *guard, const char *name)
     json_t *status = ask(guard, name, "status");
     const char *device = json_string_value(json_object_get(status, "device"));
     if (device)
-        mount_sweep(device);
+        mounting_unmount_all(device);
     json_decref(status);
 }
 
