@@ -64,10 +64,10 @@ static int serve_disk_table(struct keeper_config *config, struct failure *failur
 {
     int error = deposits_open(config->deposits, failure);
     if (!error)
-        error = ways_take(config->ways, config->disk_table, failure);
+        error = frontends_take(config->disk_table, &config->ways, failure);
     if (!error)
         error = keeper_run(config, failure);
-    ways_release(config->ways);
+    frontends_release(config->ways);
     deposits_close(config->deposits);
     return error;
 }
@@ -86,9 +86,8 @@ static int serve(const struct settings *settings, int *report_fd, struct failure
     /* Only now: a store may hold a recovery up for ever, and until here a death loses nothing. */
     pthread_sigmask(SIG_BLOCK, &watched, NULL);
     if (!error) {
-        struct ways ways = {0};
         struct deposits deposits;
-        struct keeper_config config = {&disk_table, &ways, &deposits, signal_fd, *report_fd};
+        struct keeper_config config = {&disk_table, NULL, &deposits, signal_fd, *report_fd};
         report_on_resources(&disk_table);
         scopes_enter(&disk_table, *report_fd >= 0);
         struct run_path log = {""};

@@ -1,7 +1,7 @@
 # These link only with clang, so they are built on request: by scripts/fuzz.
-foreach target, way_in : {'nbd': export_nbd, 'vhost_messages': export_vhost, 'vhost_ring': export_vhost}
+foreach target, protocol : {'nbd': export_nbd, 'vhost_messages': export_vhost, 'vhost_ring': export_vhost}
   executable(target, target + '.c', 'world.c',
-    dependencies: way_in, link_args: '-fsanitize=fuzzer', build_by_default: false)
+    dependencies: protocol, link_args: '-fsanitize=fuzzer', build_by_default: false)
 endforeach
 executable('label', 'label.c', dependencies: store, link_args: '-fsanitize=fuzzer', build_by_default: false)
 executable('journal', 'journal.c', dependencies: core, link_args: '-fsanitize=fuzzer', build_by_default: false)

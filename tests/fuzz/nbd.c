@@ -23,11 +23,11 @@ static struct nbd_server *serve(struct world *world, int *client_fd)
 {
     struct nbd_server *server;
     struct failure failure;
-    struct nbd_server_config config = {.exports = &(struct nbd_export){.name = "disk", .disk = world->disk},
-                                       .export_count = 1,
-                                       .loops = &world->loop,
-                                       .loop_count = 1};
+    const struct nbd_server_config config = {.loops = &world->loop, .loop_count = 1};
     require(nbd_server_create(&config, &server, &failure) == 0, failure.text);
+    const struct nbd_export_config offered = {.name = "disk", .disk = world->disk, .is_default = true};
+    struct nbd_export *export;
+    require(nbd_export_add(server, &offered, &export, &failure) == 0, failure.text);
 
     int ends[2];
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0, "no socket pair");

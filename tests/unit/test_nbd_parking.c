@@ -31,6 +31,7 @@ struct world {
     struct disk *disks[DISK_COUNT];
     struct loop *loop;
     struct nbd_server *server;
+    struct nbd_export *exports[DISK_COUNT];
 };
 
 static uint64_t now_ns(struct disk_host *host)
@@ -90,10 +91,13 @@ static int set_up(void **state)
         assert_int_equal(disk_open(&config, &world->disks[i], &failure), 0);
     }
     assert_int_equal(loop_create(&world->loop), 0);
-    const struct nbd_export exports[] = {{.name = "0", .disk = world->disks[SLOW]},
-                                         {.name = "1", .disk = world->disks[RAM]}};
-    return nbd_server_create(&(struct nbd_server_config){exports, DISK_COUNT, &world->loop, 1, NULL}, &world->server,
-                             &failure);
+    const struct nbd_server_config server = {.loops = &world->loop, .loop_count = 1};
+    assert_int_equal(nbd_server_create(&server, &world->server, &failure), 0);
+    for (int i = 0; i < DISK_COUNT; i++) {
+        const struct nbd_export_config export = {.name = i == SLOW ? "0" : "1", .disk = world->disks[i]};
+        assert_int_equal(nbd_export_add(world->server, &export, &world->exports[i], &failure), 0);
+    }
+    return 0;
 }
 
 static int tear_down(void **state)

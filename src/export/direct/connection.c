@@ -56,6 +56,11 @@ void direct_connection_destroy(struct direct_connection *connection)
     free(connection);
 }
 
+void direct_connection_dismiss(struct direct_connection *connection)
+{
+    (void)shutdown(connection->watch.fd, SHUT_RD);
+}
+
 static void hang_up(struct direct_connection *connection)
 {
     if (connection->reads_arena) {

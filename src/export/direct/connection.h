@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/base.h"
-#include "export/direct/message.h"
+#include "export/direct/direct.h"
 
 struct direct_connection;
 
@@ -17,6 +17,9 @@ struct direct_offer {
 
 /* Greets the client, and serves it on the loop's thread. After a failure the socket is still the caller's. */
 int direct_connection_open(const struct direct_offer *offer, int socket_fd, struct loop *loop, direct_seat *seat);
+
+/* On its loop's thread. The connection hangs up once it has answered what the client has already sent. */
+void direct_connection_dismiss(struct direct_connection *connection);
 
 /* On its loop's thread while it has no request parked, or once every thread has stopped. */
 void direct_connection_destroy(struct direct_connection *connection);

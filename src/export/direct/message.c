@@ -1,4 +1,5 @@
-#include "export/direct/message.h"
+/* What both ends of the protocol need. It is apart from the server so that libweir can link it alone. */
+#include "export/direct/direct.h"
 
 enum disk_op direct_disk_op(enum direct_op op)
 {

@@ -1,4 +1,4 @@
-#include "export/direct/server.h"
+#include "export/direct/direct.h"
 
 #include "base/base.h"
 #include "export/direct/connection.h"
@@ -18,8 +18,12 @@ struct direct_server {
     struct direct_offer offer;
     struct loop *const *loops;
     unsigned loop_count;
+    int listening_fd; /* -1 once it no longer listens */
     struct acceptor acceptor;
-    direct_seat seats[MAX_CONNECTIONS];
+    direct_seat seats[MAX_CONNECTIONS]; /* seat i is served by loop i % loop_count */
+
+    struct loop_task dismissal;       /* visits each loop in turn after a withdrawal */
+    atomic_uint dismissed_loop_count; /* how many it has visited */
 };
 
 static void admit(struct acceptor *acceptor, int fd)
@@ -36,6 +40,42 @@ static void admit(struct acceptor *acceptor, int fd)
         return;
     (void)send(fd, &refusal, sizeof refusal, MSG_NOSIGNAL);
     close(fd);
+}
+
+static void stop_listening(struct direct_server *server)
+{
+    acceptor_close(&server->acceptor);
+    if (server->listening_fd >= 0)
+        close(server->listening_fd);
+    server->listening_fd = -1;
+}
+
+/* The first loop is the one that accepts, so no connection appears on a loop after its visit. */
+static void dismiss_clients(struct loop_task *task)
+{
+    struct direct_server *server = CONTAINER_OF(task, struct direct_server, dismissal);
+    unsigned index = server->dismissed_loop_count, loop_count = server->loop_count;
+    if (index == 0)
+        stop_listening(server);
+    for (unsigned seat = index; seat < MAX_CONNECTIONS; seat += loop_count) {
+        struct direct_connection *connection = atomic_load(&server->seats[seat]);
+        if (connection)
+            direct_connection_dismiss(connection);
+    }
+    server->dismissed_loop_count = index + 1; /* after the last loop's, the server may be freed at once */
+    if (index + 1 < loop_count)
+        loop_post(server->loops[index + 1], task);
+}
+
+void direct_server_withdraw(struct direct_server *server)
+{
+    ASSERT(server->dismissed_loop_count == 0);
+    loop_post(server->loops[0], &server->dismissal);
+}
+
+bool direct_server_is_idle(const struct direct_server *server)
+{
+    return server->dismissed_loop_count == server->loop_count && direct_server_connection_count(server) == 0;
 }
 
 /* A new description, through which the arena can be neither written nor punched. Without /proc there is none. */
@@ -66,7 +106,9 @@ int direct_server_create(const struct direct_server_config *config, struct direc
     made->loops = config->loops;
     made->loop_count = config->loop_count;
     made->acceptor.admit = admit;
-    int error = acceptor_open(&made->acceptor, made->loops[0], config->listening_fd);
+    made->dismissal.run = dismiss_clients;
+    made->listening_fd = fcntl(config->listening_fd, F_DUPFD_CLOEXEC, 0);
+    int error = made->listening_fd < 0 ? -errno : acceptor_open(&made->acceptor, made->loops[0], made->listening_fd);
     if (error) {
         direct_server_destroy(made);
         return fail(failure, -error, "cannot accept library clients: %s", strerror(-error));
@@ -85,7 +127,9 @@ unsigned direct_server_connection_count(const struct direct_server *server)
 
 void direct_server_destroy(struct direct_server *server)
 {
-    acceptor_close(&server->acceptor);
+    stop_listening(server);
+    if (server->dismissed_loop_count < server->loop_count)
+        loop_cancel(server->loops[server->dismissed_loop_count], &server->dismissal);
     for (unsigned seat = 0; seat < MAX_CONNECTIONS; seat++) {
         struct direct_connection *connection = atomic_load(&server->seats[seat]);
         if (connection)

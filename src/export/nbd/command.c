@@ -138,7 +138,7 @@ static void expect_reads(struct nbd_connection *connection)
            request.type == NBD_CMD_READ)
         offsets[count++] = request.offset;
     if (count > 1)
-        disk_expect_reads(connection->target->disk, offsets, count);
+        disk_expect_reads(connection->export->disk, offsets, count);
     connection->reads_expected = (unsigned)MAX(count, 1);
 }
 

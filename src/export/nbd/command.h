@@ -15,7 +15,7 @@ struct nbd_piece {
     struct iovec segment;
     struct nbd_command *command;
     TAILQ_ENTRY(nbd_piece) link;
-    struct loop_task returned; /* carries it from the disk's home thread back to the worker */
+    struct loop_task returned; /* carries it from the disk's home thread back to the thread */
     bool ended;
     void *buffer; /* from malloc, or NULL */
     size_t buffer_bytes, charged_bytes;

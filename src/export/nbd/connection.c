@@ -13,20 +13,20 @@ void nbd_connection_schedule(struct nbd_connection *connection)
     if (connection->turn_posted)
         return;
     connection->turn_posted = true;
-    loop_post(connection->worker->loop, &connection->turn);
+    loop_post(connection->thread->loop, &connection->turn);
 }
 
 static void hang_up(struct nbd_connection *connection)
 {
-    struct nbd_worker *worker = connection->worker;
-    loop_set_timer(worker->loop, &connection->handshake.deadline, NEVER_NS);
-    loop_remove(worker->loop, &connection->watch);
-    atomic_fetch_sub(&worker->connection_count, 1);
+    struct nbd_thread *thread = connection->thread;
+    loop_set_timer(thread->loop, &connection->handshake.deadline, NEVER_NS);
+    loop_remove(thread->loop, &connection->watch);
+    atomic_fetch_sub(&thread->connection_count, 1);
     nbd_transport_close(&connection->transport);
     nbd_input_discard(connection);
     nbd_output_discard(connection);
-    if (connection->target)
-        atomic_fetch_add(&connection->target->abandoned_count, 1);
+    if (connection->export)
+        atomic_fetch_add(&connection->export->abandoned_count, 1);
     connection->phase = NBD_PHASE_CLOSED;
 }
 
@@ -35,11 +35,13 @@ void nbd_connection_destroy(struct nbd_connection *connection)
     if (connection->phase != NBD_PHASE_CLOSED)
         hang_up(connection);
     nbd_commands_destroy(connection);
-    if (connection->target)
-        atomic_fetch_sub(&connection->target->abandoned_count, 1);
-    pthread_mutex_lock(&connection->worker->lock);
+    if (connection->export) {
+        atomic_fetch_sub(&connection->export->abandoned_count, 1);
+        atomic_fetch_sub(&connection->export->connection_count, 1); /* from here on the export may be freed */
+    }
+    pthread_mutex_lock(&connection->thread->lock);
     LIST_REMOVE(connection, link);
-    pthread_mutex_unlock(&connection->worker->lock);
+    pthread_mutex_unlock(&connection->thread->lock);
     free(connection);
 }
 
@@ -52,7 +54,7 @@ static void destroy_when_unused(struct nbd_connection *connection)
 
 static enum nbd_step step(struct nbd_connection *connection)
 {
-    if (connection->target)
+    if (connection->export)
         return nbd_commands_step(connection);
     if (connection->phase == NBD_PHASE_LEAVING || !nbd_output_is_open(connection))
         return NBD_STEP_WAITS;
@@ -78,7 +80,7 @@ static bool work(struct nbd_connection *connection, bool readable)
 
 static void watch_for(struct nbd_connection *connection, uint32_t events)
 {
-    if (events != connection->watched_events && loop_change(connection->worker->loop, &connection->watch, events) < 0)
+    if (events != connection->watched_events && loop_change(connection->thread->loop, &connection->watch, events) < 0)
         connection->broken = true;
     connection->watched_events = events;
 }
@@ -104,7 +106,7 @@ static void take_turn(struct nbd_connection *connection, uint32_t events)
     } else if (!backlogged && has_more) {
         nbd_connection_schedule(connection);
     } else if (!backlogged && wants_input) {
-        loop_expect_event(connection->worker->loop);
+        loop_expect_event(connection->thread->loop);
     }
 }
 
@@ -122,7 +124,7 @@ static void handshake_expired(struct loop_timer *timer)
 
 static void join_loop(struct nbd_connection *connection)
 {
-    struct loop *loop = connection->worker->loop;
+    struct loop *loop = connection->thread->loop;
     connection->watched_events = EPOLLIN;
     connection->broken = loop_add(loop, &connection->watch, EPOLLIN) < 0;
     loop_set_timer(loop, &connection->handshake.deadline, clock_now_ns() + NBD_HANDSHAKE_SECONDS * SECOND_NS);
@@ -140,14 +142,14 @@ static void run_turn(struct loop_task *task)
         take_turn(connection, 0);
 }
 
-void nbd_connection_open(struct nbd_worker *worker, int fd, bool deep)
+void nbd_connection_open(struct nbd_thread *thread, int fd, bool deep)
 {
     struct nbd_connection *connection = calloc(1, sizeof *connection);
     if (!connection) {
         close(fd);
         return;
     }
-    connection->worker = worker;
+    connection->thread = thread;
     nbd_transport_open(&connection->transport, fd, deep);
     connection->watch = (struct loop_watch){.ready = socket_ready, .fd = fd};
     connection->turn.run = run_turn;
@@ -155,9 +157,9 @@ void nbd_connection_open(struct nbd_worker *worker, int fd, bool deep)
     TAILQ_INIT(&connection->parked);
     TAILQ_INIT(&connection->ready);
 
-    atomic_fetch_add(&worker->connection_count, 1);
-    pthread_mutex_lock(&worker->lock);
-    LIST_INSERT_HEAD(&worker->connections, connection, link);
-    pthread_mutex_unlock(&worker->lock);
+    atomic_fetch_add(&thread->connection_count, 1);
+    pthread_mutex_lock(&thread->lock);
+    LIST_INSERT_HEAD(&thread->connections, connection, link);
+    pthread_mutex_unlock(&thread->lock);
     nbd_connection_schedule(connection);
 }

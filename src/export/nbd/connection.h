@@ -1,7 +1,7 @@
 /*
- * One client. All of its state belongs to its worker's thread.
+ * One client. All of its state belongs to its thread's thread.
  *
- * A connection works in *turns*. In each it borrows the worker's receive buffer and batch, gets as far as it can
+ * A connection works in *turns*. In each it borrows the thread's receive buffer and batch, gets as far as it can
  * without waiting, sends the batch, and keeps a copy of whatever is left over. So an idle one holds no buffer, and a
  * slow one pins no frame.
  */
@@ -19,23 +19,37 @@
 struct nbd_command;
 TAILQ_HEAD(nbd_commands, nbd_command);
 
-/* An export, and what its clients cost. */
-struct nbd_target {
+/* A disk that clients can ask for, and what its clients cost. */
+struct nbd_export {
+    struct nbd_server *server;
+    TAILQ_ENTRY(nbd_export) link;
+    uint64_t id; /* from 1, and never reused, as its address may be */
     const char *name;
     struct disk *disk;
+    bool is_default;
     size_t allowance_bytes;
     uint32_t least_block_bytes;
-    atomic_bool is_withdrawn;
-    atomic_size_t held_bytes;
-    atomic_uint abandoned_count;
+    atomic_bool is_withdrawn;     /* set under the server's lock */
+    atomic_uint connection_count; /* those that point here, closed ones included; raised under the server's lock */
+    atomic_uint abandoned_count;  /* those of them that are closed, and wait for the disk */
+    atomic_size_t held_bytes;     /* counted against the allowance */
 };
 
-/* What the connections of one loop share. */
-struct nbd_worker {
+struct nbd_server {
+    struct nbd_thread *threads;
+    unsigned thread_count;
+    SLIST_HEAD(, nbd_listener) listeners;
+
+    pthread_mutex_t lock; /* guards the exports; a handshake holds it while it answers one option */
+    TAILQ_HEAD(, nbd_export) exports;
+    uint64_t last_export_id;
+};
+
+/* What the connections on one loop share. */
+struct nbd_thread {
+    struct nbd_server *server;
     struct loop *loop;
     atomic_uint connection_count;
-    struct nbd_target *targets;
-    unsigned target_count;
     struct loop_task dismissal; /* ends the connections to withdrawn exports */
     struct nbd_tls *tls;        /* NULL, or required of every client */
 
@@ -63,7 +77,7 @@ enum nbd_step {
 };
 
 struct nbd_connection {
-    struct nbd_worker *worker;
+    struct nbd_thread *thread;
     LIST_ENTRY(nbd_connection) link;
     enum nbd_phase phase;
     bool broken; /* closes at the end of this turn */
@@ -79,10 +93,10 @@ struct nbd_connection {
     struct {
         struct loop_timer deadline;
         bool no_zeroes;
-        uint32_t skip_bytes; /* of a refused option */
-        const struct nbd_target *context_target;
+        uint32_t skip_bytes;        /* of a refused option */
+        uint64_t context_export_id; /* the export for which base:allocation was selected, or 0 */
     } handshake;
-    struct nbd_target *target; /* NULL during the handshake */
+    struct nbd_export *export; /* NULL during the handshake */
     struct nbd_terms terms;
 
     struct nbd_command *current; /* the one being handed to the disk; later requests wait in the input */
@@ -96,7 +110,7 @@ struct nbd_connection {
 };
 
 /* From any thread. Takes over a non-blocking socket, and closes it if there is no memory. */
-void nbd_connection_open(struct nbd_worker *worker, int fd, bool deep);
+void nbd_connection_open(struct nbd_thread *thread, int fd, bool deep);
 
 /* Asks for a turn soon. */
 void nbd_connection_schedule(struct nbd_connection *connection);
@@ -106,8 +120,8 @@ void nbd_connection_destroy(struct nbd_connection *connection);
 
 static inline bool nbd_connection_is_lean(const struct nbd_connection *connection)
 {
-    return !connection->target || atomic_load_explicit(&connection->target->held_bytes, memory_order_relaxed) >=
-                                      connection->target->allowance_bytes;
+    return !connection->export || atomic_load_explicit(&connection->export->held_bytes, memory_order_relaxed) >=
+                                      connection->export->allowance_bytes;
 }
 
 static inline size_t nbd_connection_step_bytes(const struct nbd_connection *connection)
@@ -118,8 +132,8 @@ static inline size_t nbd_connection_step_bytes(const struct nbd_connection *conn
 /* Makes *charged_bytes, one holder's share of the export's allowance, equal `bytes`. A handshake is lean, and free. */
 static inline void nbd_connection_charge(struct nbd_connection *connection, size_t *charged_bytes, size_t bytes)
 {
-    if (!connection->target || bytes == *charged_bytes)
+    if (!connection->export || bytes == *charged_bytes)
         return;
-    atomic_fetch_add_explicit(&connection->target->held_bytes, bytes - *charged_bytes, memory_order_relaxed);
+    atomic_fetch_add_explicit(&connection->export->held_bytes, bytes - *charged_bytes, memory_order_relaxed);
     *charged_bytes = bytes;
 }

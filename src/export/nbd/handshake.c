@@ -90,29 +90,29 @@ static bool check_form(const struct option *option)
     return good;
 }
 
-static struct nbd_target *find_target(const struct nbd_worker *worker, struct text name)
+static struct nbd_export *find_export(const struct nbd_thread *thread, struct text name)
 {
-    bool means_the_only_one = name.length == 0 && worker->target_count == 1;
-    for (unsigned i = 0; i < worker->target_count; i++)
-        if ((means_the_only_one || text_is(name, worker->targets[i].name)) && !worker->targets[i].is_withdrawn)
-            return &worker->targets[i];
+    struct nbd_export *export;
+    TAILQ_FOREACH (export, &thread->server->exports, link)
+        if (!export->is_withdrawn && ((name.length == 0 && export->is_default) || text_is(name, export->name)))
+            return export;
     return NULL;
 }
 
 /* For an option that has been read to its end. Refuses it if it is malformed or names no export. */
-static struct nbd_target *require_target(const struct option *option, struct text name)
+static struct nbd_export *require_export(const struct option *option, struct text name)
 {
     if (!check_form(option))
         return NULL;
-    struct nbd_target *target = find_target(option->connection->worker, name);
-    if (!target)
+    struct nbd_export *export = find_export(option->connection->thread, name);
+    if (!export)
         refuse(option, NBD_ERR_UNKNOWN, "no disk has that name; \"nbdinfo --list\" shows the names");
-    return target;
+    return export;
 }
 
-static bool takes_clients(const struct nbd_target *target)
+static bool takes_clients(const struct nbd_export *export)
 {
-    return atomic_load(&target->abandoned_count) < NBD_MAX_ABANDONED;
+    return atomic_load(&export->abandoned_count) < NBD_MAX_ABANDONED;
 }
 
 static uint8_t *put_size_and_flags(uint8_t *at, const struct nbd_connection *connection, const struct disk *disk)
@@ -127,13 +127,14 @@ static uint8_t *put_size_and_flags(uint8_t *at, const struct nbd_connection *con
     return wire_put16(wire_put64(at, disk_size(disk)), flags);
 }
 
-static void finish(struct nbd_connection *connection, struct nbd_target *target)
+static void finish(struct nbd_connection *connection, struct nbd_export *export)
 {
-    loop_set_timer(connection->worker->loop, &connection->handshake.deadline, NEVER_NS);
-    connection->target = target;
-    connection->terms.size_bytes = disk_size(target->disk);
-    connection->terms.read_only = disk_is_read_only(target->disk);
-    connection->terms.allocation = connection->handshake.context_target == target;
+    loop_set_timer(connection->thread->loop, &connection->handshake.deadline, NEVER_NS);
+    connection->export = export;
+    atomic_fetch_add(&export->connection_count, 1);
+    connection->terms.size_bytes = disk_size(export->disk);
+    connection->terms.read_only = disk_is_read_only(export->disk);
+    connection->terms.allocation = connection->handshake.context_export_id == export->id;
     connection->phase = NBD_PHASE_REQUESTS;
 }
 
@@ -141,15 +142,15 @@ static void finish(struct nbd_connection *connection, struct nbd_target *target)
 static void handle_export_name(struct option *option)
 {
     struct nbd_connection *connection = option->connection;
-    struct nbd_target *target = find_target(connection->worker, (struct text){option->rest, option->rest_bytes});
-    if (!target || !takes_clients(target)) {
+    struct nbd_export *export = find_export(connection->thread, (struct text){option->rest, option->rest_bytes});
+    if (!export || !takes_clients(export)) {
         connection->phase = NBD_PHASE_LEAVING;
         return;
     }
     size_t padding_bytes = connection->handshake.no_zeroes ? 0 : 124;
     uint8_t *at = nbd_output_text(connection, 8 + 2 + padding_bytes);
-    memset(put_size_and_flags(at, connection, target->disk), 0, padding_bytes);
-    finish(connection, target);
+    memset(put_size_and_flags(at, connection, export->disk), 0, padding_bytes);
+    finish(connection, export);
 }
 
 static void handle_abort(struct option *option)
@@ -162,12 +163,10 @@ static void handle_list(struct option *option)
 {
     if (!check_form(option))
         return;
-    const struct nbd_worker *worker = option->connection->worker;
-    for (unsigned i = 0; i < worker->target_count; i++) {
-        const char *name = worker->targets[i].name;
-        if (!worker->targets[i].is_withdrawn)
-            wire_put32(reply(option, NBD_REP_SERVER, 4, name), (uint32_t)strlen(name));
-    }
+    const struct nbd_export *export;
+    TAILQ_FOREACH (export, &option->connection->thread->server->exports, link)
+        if (!export->is_withdrawn)
+            wire_put32(reply(option, NBD_REP_SERVER, 4, export->name), (uint32_t)strlen(export->name));
     acknowledge(option);
 }
 
@@ -177,25 +176,25 @@ static void handle_info_or_go(struct option *option)
     bool wants_name = false;
     for (unsigned count = take16(option); count > 0 && !option->malformed; count--)
         wants_name |= take16(option) == NBD_INFO_NAME;
-    struct nbd_target *target = require_target(option, name);
-    if (!target)
+    struct nbd_export *export = require_export(option, name);
+    if (!export)
         return;
-    if (option->code == NBD_OPT_GO && !takes_clients(target)) {
+    if (option->code == NBD_OPT_GO && !takes_clients(export)) {
         refuse(option, NBD_ERR_POLICY, "the disk's store has not answered earlier clients; see \"weir status\"");
         return;
     }
 
     uint8_t *at = wire_put16(reply(option, NBD_REP_INFO, 2 + 8 + 2, ""), NBD_INFO_EXPORT);
-    put_size_and_flags(at, option->connection, target->disk);
+    put_size_and_flags(at, option->connection, export->disk);
     if (wants_name)
-        wire_put16(reply(option, NBD_REP_INFO, 2, target->name), NBD_INFO_NAME);
+        wire_put16(reply(option, NBD_REP_INFO, 2, export->name), NBD_INFO_NAME);
     at = wire_put16(reply(option, NBD_REP_INFO, 2 + 3 * 4, ""), NBD_INFO_BLOCK_SIZE);
-    at = wire_put32(at, target->least_block_bytes);
+    at = wire_put32(at, export->least_block_bytes);
     at = wire_put32(at, NBD_PAGE_BYTES);
     wire_put32(at, NBD_MAX_PAYLOAD_BYTES);
     acknowledge(option);
     if (option->code == NBD_OPT_GO)
-        finish(option->connection, target);
+        finish(option->connection, export);
 }
 
 static void handle_structured_reply(struct option *option)
@@ -221,13 +220,13 @@ static void handle_meta_context(struct option *option)
         struct text query = take_text(option);
         matched |= text_is(query, allocation_context) || (listing && text_is(query, "base:"));
     }
-    const struct nbd_target *target = require_target(option, name);
-    if (!target)
+    const struct nbd_export *export = require_export(option, name);
+    if (!export)
         return;
     if (matched)
         wire_put32(reply(option, NBD_REP_META_CONTEXT, 4, allocation_context), listing ? 0 : NBD_ALLOCATION_CONTEXT_ID);
     if (matched && !listing)
-        connection->handshake.context_target = target;
+        connection->handshake.context_export_id = export->id;
     acknowledge(option);
 }
 
@@ -235,7 +234,7 @@ static void handle_meta_context(struct option *option)
 static void handle_starttls(struct option *option)
 {
     struct nbd_connection *connection = option->connection;
-    if (!connection->worker->tls) {
+    if (!connection->thread->tls) {
         refuse(option, NBD_ERR_UNSUP, "this server was started without --tls-certificates or --tls-psk");
     } else if (connection->transport.secure) {
         refuse(option, NBD_ERR_INVALID, "TLS is already in use");
@@ -247,7 +246,7 @@ static void handle_starttls(struct option *option)
 
 static bool needs_tls_first(const struct nbd_connection *connection, uint32_t code)
 {
-    return connection->worker->tls && !connection->transport.secure && code != NBD_OPT_STARTTLS &&
+    return connection->thread->tls && !connection->transport.secure && code != NBD_OPT_STARTTLS &&
            code != NBD_OPT_ABORT;
 }
 
@@ -282,7 +281,7 @@ static enum nbd_step take_option(struct nbd_connection *connection)
     nbd_input_consume(input, NBD_OPTION_BYTES);
     connection->handshake.skip_bytes = length;
     if (code == NBD_OPT_SET_META_CONTEXT) /* even one that fails forgets the one before */
-        connection->handshake.context_target = NULL;
+        connection->handshake.context_export_id = 0;
     struct option option = {.connection = connection, .code = code, .rest = input->bytes, .rest_bytes = length};
     if (premature) {
         refuse(&option, NBD_ERR_TLS_REQD, "this server requires TLS; connect with an nbds URI");
@@ -291,7 +290,9 @@ static enum nbd_step take_option(struct nbd_connection *connection)
     } else if (too_long) {
         refuse(&option, NBD_ERR_TOO_BIG, "the option is longer than 12 KiB");
     } else {
+        pthread_mutex_lock(&connection->thread->server->lock);
         handlers[code](&option);
+        pthread_mutex_unlock(&connection->thread->server->lock);
         nbd_input_consume(input, length);
         connection->handshake.skip_bytes = 0;
     }
@@ -337,7 +338,7 @@ static enum nbd_step secure(struct nbd_connection *connection)
     nbd_output_flush(connection);
     if (!nbd_output_is_open(connection))
         return NBD_STEP_WAITS;
-    int error = nbd_transport_secure(&connection->transport, connection->worker->tls);
+    int error = nbd_transport_secure(&connection->transport, connection->thread->tls);
     if (error) {
         connection->broken = error != -EAGAIN;
         return NBD_STEP_WAITS;

@@ -23,16 +23,16 @@ void nbd_input_discard(struct nbd_connection *connection)
 void nbd_input_receive(struct nbd_connection *connection)
 {
     struct nbd_input *input = &connection->input;
-    struct nbd_worker *worker = connection->worker;
-    if (!worker->receive_buffer)
-        worker->receive_buffer = malloc(NBD_STEP_BYTES);
-    if (!worker->receive_buffer) {
+    struct nbd_thread *thread = connection->thread;
+    if (!thread->receive_buffer)
+        thread->receive_buffer = malloc(NBD_STEP_BYTES);
+    if (!thread->receive_buffer) {
         connection->broken = true;
         return;
     }
     if (input->length)
-        memcpy(worker->receive_buffer, input->bytes, input->length);
-    input->bytes = worker->receive_buffer;
+        memcpy(thread->receive_buffer, input->bytes, input->length);
+    input->bytes = thread->receive_buffer;
     free_stash(connection);
 
     size_t room = nbd_connection_step_bytes(connection) - input->length;

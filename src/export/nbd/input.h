@@ -20,7 +20,7 @@ struct nbd_input {
  */
 void nbd_input_receive(struct nbd_connection *connection);
 
-/* Moves what is left out of the worker's buffer. */
+/* Moves what is left out of the thread's buffer. */
 void nbd_input_end_turn(struct nbd_connection *connection);
 void nbd_input_discard(struct nbd_connection *connection);
 

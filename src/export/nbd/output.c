@@ -86,14 +86,14 @@ static void keep_unsent(struct nbd_connection *connection, const struct nbd_batc
 
 void nbd_output_flush(struct nbd_connection *connection)
 {
-    struct nbd_batch *batch = &connection->worker->batch;
+    struct nbd_batch *batch = &connection->thread->batch;
     if (batch->pins.segment_count) {
         bool may_send = !connection->broken && !nbd_output_is_backlogged(connection);
         keep_unsent(connection, batch,
                     may_send ? send_some(connection, batch->segments, batch->pins.segment_count) : 0);
     }
     if (batch->pins.frame_count)
-        disk_unpin(connection->target->disk, &batch->pins);
+        disk_unpin(connection->export->disk, &batch->pins);
     while (batch->buffer_count)
         free(batch->buffers[--batch->buffer_count]);
     batch->pins.segment_count = 0;
@@ -120,7 +120,7 @@ static bool fits(const struct nbd_batch *batch, size_t text_bytes, size_t segmen
 
 uint8_t *nbd_output_text(struct nbd_connection *connection, size_t length)
 {
-    struct nbd_batch *batch = &connection->worker->batch;
+    struct nbd_batch *batch = &connection->thread->batch;
     if (!fits(batch, length, 1))
         nbd_output_flush(connection);
     return append_text(batch, length);
@@ -128,7 +128,7 @@ uint8_t *nbd_output_text(struct nbd_connection *connection, size_t length)
 
 bool nbd_output_make_room(struct nbd_connection *connection, size_t data_bytes)
 {
-    const struct nbd_batch *batch = &connection->worker->batch;
+    const struct nbd_batch *batch = &connection->thread->batch;
     size_t segments = 1 + data_bytes / NBD_PAGE_BYTES + 2; /* a header, whole pages, and a part at each end */
     if (!fits(batch, NBD_MAX_DATA_HEADER_BYTES, segments) || batch->buffer_count == NBD_BATCH_BUFFERS ||
         batch->data_bytes + data_bytes > nbd_connection_step_bytes(connection))
@@ -154,10 +154,10 @@ static void prefetch_start(const struct iovec *segment)
 
 bool nbd_output_cached(struct nbd_connection *connection, struct iovec header, uint64_t offset, size_t length)
 {
-    struct nbd_batch *batch = &connection->worker->batch;
+    struct nbd_batch *batch = &connection->thread->batch;
     uint32_t segment_count = batch->pins.segment_count;
     append_header(batch, header);
-    if (disk_pin(connection->target->disk, offset, length, &batch->pins) < length) {
+    if (disk_pin(connection->export->disk, offset, length, &batch->pins) < length) {
         /* Frames that it did pin are released with the rest of the batch. */
         batch->pins.segment_count = segment_count;
         batch->text_bytes -= header.iov_len;
@@ -170,7 +170,7 @@ bool nbd_output_cached(struct nbd_connection *connection, struct iovec header, u
 
 void nbd_output_buffer(struct nbd_connection *connection, struct iovec header, void *buffer, size_t length)
 {
-    struct nbd_batch *batch = &connection->worker->batch;
+    struct nbd_batch *batch = &connection->thread->batch;
     append_header(batch, header);
     batch->segments[batch->pins.segment_count++] = (struct iovec){buffer, length};
     batch->buffers[batch->buffer_count++] = buffer;

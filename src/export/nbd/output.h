@@ -1,5 +1,5 @@
 /*
- * Replies on their way out. They gather in the worker's batch, which goes in one system call. What the socket does not
+ * Replies on their way out. They gather in the thread's batch, which goes in one system call. What the socket does not
  * take is copied to the connection's backlog, and the connection makes no more replies until that is gone.
  */
 #pragma once

@@ -73,7 +73,7 @@ static void returned(struct loop_task *task)
 static void disk_done(struct disk_request *request)
 {
     struct nbd_piece *piece = CONTAINER_OF(request, struct nbd_piece, request);
-    loop_post(piece->command->connection->worker->loop, &piece->returned);
+    loop_post(piece->command->connection->thread->loop, &piece->returned);
 }
 
 struct nbd_piece *nbd_piece_create(struct nbd_command *command, enum disk_op op, size_t buffer_bytes)
@@ -105,7 +105,7 @@ bool nbd_piece_submit(struct nbd_piece *piece)
 {
     struct nbd_connection *connection = piece->command->connection;
     bool writes = piece->request.op == DISK_WRITE;
-    if (disk_submit(connection->target->disk, &piece->request)) {
+    if (disk_submit(connection->export->disk, &piece->request)) {
         end(piece);
         return false;
     }

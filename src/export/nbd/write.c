@@ -23,8 +23,8 @@ static void write_piece(struct nbd_command *command, uint32_t length)
 
     if (nbd_piece_submit(piece) && in_place) {
         /* The rest of the input stays readable there: no piece comes back during a turn. */
-        nbd_piece_adopt_buffer(piece, connection->worker->receive_buffer, NBD_STEP_BYTES);
-        connection->worker->receive_buffer = NULL;
+        nbd_piece_adopt_buffer(piece, connection->thread->receive_buffer, NBD_STEP_BYTES);
+        connection->thread->receive_buffer = NULL;
     }
 }
 

@@ -1,9 +1,10 @@
-#include "export/vhost/server.h"
+#include "export/vhost/vhost.h"
 
 #include "base/base.h"
 #include "export/vhost/device.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,10 +31,12 @@ struct vhost_server {
     unsigned complaint_count;
 
     struct loop *loop;
+    int listening_fd; /* -1 unless it listens */
     struct acceptor acceptor;
     struct loop_watch socket;
     _Atomic enum phase phase;
     struct vhost_message message;
+    atomic_bool is_idle;
 };
 
 static void complain(struct vhost_server *server, const char *outcome, const char *cause)
@@ -121,6 +124,14 @@ static void report_broken_queues(struct vhost_server *server)
     }
 }
 
+static void stop_listening(struct vhost_server *server)
+{
+    acceptor_close(&server->acceptor);
+    if (server->listening_fd >= 0)
+        close(server->listening_fd);
+    server->listening_fd = -1;
+}
+
 static void attend(struct loop_task *task)
 {
     struct vhost_server *server = CONTAINER_OF(task, struct vhost_server, device.shared.attention);
@@ -134,6 +145,10 @@ static void attend(struct loop_task *task)
     } else if (server->phase == LEAVING && vhost_device_drain(&server->device)) {
         vhost_device_reset(&server->device);
         server->phase = VACANT;
+    }
+    if (server->device.shared.withdrawn) {
+        stop_listening(server);
+        server->is_idle = server->phase == VACANT;
     }
 }
 
@@ -168,7 +183,10 @@ static void admit(struct acceptor *acceptor, int fd)
 
 int vhost_server_listen(struct vhost_server *server, int listening_fd, struct failure *failure)
 {
-    int error = acceptor_open(&server->acceptor, server->loop, listening_fd);
+    ASSERT(server->listening_fd < 0);
+    server->listening_fd = fcntl(listening_fd, F_DUPFD_CLOEXEC, 0);
+    int error =
+        server->listening_fd < 0 ? -errno : acceptor_open(&server->acceptor, server->loop, server->listening_fd);
     return error ? fail(failure, -error, "cannot accept vhost-user front ends: %s", strerror(-error)) : 0;
 }
 
@@ -180,6 +198,7 @@ int vhost_server_create(const struct vhost_server_config *config, struct vhost_s
     made->name = config->name;
     made->complain = config->complain;
     made->loop = config->loops[0];
+    made->listening_fd = -1;
     made->acceptor = (struct acceptor){.admit = admit, .must_wait = is_leaving};
     made->socket = (struct loop_watch){.ready = socket_ready, .fd = -1};
 
@@ -197,6 +216,11 @@ void vhost_server_withdraw(struct vhost_server *server)
 {
     server->device.shared.withdrawn = true;
     loop_post(server->loop, &server->device.shared.attention);
+}
+
+bool vhost_server_is_idle(const struct vhost_server *server)
+{
+    return server->is_idle;
 }
 
 bool vhost_server_is_connected(const struct vhost_server *server)
@@ -222,7 +246,7 @@ void vhost_server_destroy(struct vhost_server *server)
 {
     if (!server)
         return;
-    acceptor_close(&server->acceptor);
+    stop_listening(server);
     loop_cancel(server->loop, &server->device.shared.attention);
     close_socket(server);
     for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++)

@@ -76,7 +76,7 @@ void daemon_report_failure(int *report_fd, int error, const struct failure *fail
     __extension__({                                                         \
         FILE *stream = (result)->error ? NULL : daemon_report_begin(fd);    \
         if (stream)                                                         \
-            ways_announce(frontends, stream);                               \
+            frontends_announce(frontends, stream);                               \
         if ((result)->error)                                                \
             daemon_report_failure(fd, (result)->error, &(result)->failure); \
         daemon_report_end(stream);                                          \

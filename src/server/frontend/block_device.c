@@ -1,8 +1,11 @@
-/* A block device, and perhaps a file system on it, as a way in. route.h has the routes to the device. */
+/*
+ * The frontend that makes a disk a block device, and perhaps mounts a file system on it. It chooses a block driver and
+ * wraps it. Taking a device down needs only its record, so commands can do that too after a server was killed.
+ */
 #include "base/base.h"
 #include "blockdev/blockdev.h"
 #include "server/control/control.h"
-#include "server/frontend/driver.h"
+#include "server/frontend/ops.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -10,10 +13,92 @@
 
 #define WHAT_WORKS "\"weir serve\" works without, and serves the disk over NBD"
 
+static const struct driver *const drivers[] = {
+    &driver_ublk,
+    &driver_fuse,
+    &driver_kernel,
+};
+
+const struct driver *driver_at(size_t index)
+{
+    return index < COUNT_OF(drivers) ? drivers[index] : NULL;
+}
+
+const struct driver *driver_find(const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(drivers); i++)
+        if (strcmp(name, drivers[i]->name) == 0)
+            return drivers[i];
+    return NULL;
+}
+
+bool driver_device_exists(const struct attachment *attachment)
+{
+    const struct driver *driver = driver_find(attachment->driver);
+    return driver && driver->ops->exists(attachment);
+}
+
+void driver_cut_off(const struct attachment *attachment)
+{
+    const struct driver *driver = driver_find(attachment->driver);
+    if (driver && driver->ops->cut_off)
+        driver->ops->cut_off(attachment);
+}
+
+static int remove_device(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure)
+{
+    int error = force ? 0 : mounting_check_unused(attachment, failure);
+    return error ? error : driver_find(attachment->driver)->ops->remove(attachment, force, loss, failure);
+}
+
+/* The kernel reports a loss only once, so it must be passed on even beside a refusal. */
+static int add_loss(int error, const struct failure *loss, struct failure *failure)
+{
+    if (!loss->text[0])
+        return error;
+    if (!error) {
+        *failure = *loss;
+        return DRIVER_LOST_WRITES;
+    }
+    struct failure refusal = *failure;
+    return fail(failure, -error, "%s; also, %s", refusal.text, loss->text);
+}
+
+int driver_take_down(const struct attachment *attachment, bool force, struct failure *failure)
+{
+    if (!driver_device_exists(attachment))
+        return 0;
+    struct failure loss = {""};
+    int unmounted = mounting_unmount(attachment, force, &loss, failure);
+    int error = unmounted < 0 ? unmounted : remove_device(attachment, force, &loss, failure);
+
+    /* Only the unmount can show that a device has another user. */
+    struct failure second;
+    if (error && unmounted > 0 && !force && mounting_mount(attachment, &second) < 0) {
+        struct failure first = *failure;
+        error = fail(failure, EBUSY, "%s; it is left unmounted: %s", first.text, second.text);
+    }
+    return add_loss(error, &loss, failure);
+}
+
+/* The same without force, for a stop that is tried until it works: an unmount is recorded, and never undone. */
+static int take_down_for_good(struct attachment *attachment, struct failure *failure)
+{
+    if (!driver_device_exists(attachment))
+        return 0;
+    struct failure loss = {""};
+    int error = mounting_unmount(attachment, false, &loss, failure);
+    if (error >= 0) {
+        attachment->directory[0] = '\0';
+        error = remove_device(attachment, false, &loss, failure);
+    }
+    return add_loss(error, &loss, failure);
+}
+
 struct device_held {
     struct attachment_file file;
     const struct driver *driver; /* NULL until one has been taken */
-    struct way_in inner;
+    struct frontend inner;       /* the driver's own state */
     bool io_flusher;
 };
 
@@ -22,79 +107,85 @@ static bool wants_device(const struct settings *settings)
     return settings->device != NULL;
 }
 
-static int try_driver(struct way_in *way, const struct driver *driver, struct failure *failure)
+static int try_driver(struct frontend *frontend, const struct driver *driver, struct failure *failure)
 {
-    struct device_held *held = way->held;
+    struct device_held *held = frontend->held;
     struct attachment *attachment = held->file.record;
     (void)snprintf(attachment->driver, sizeof attachment->driver, "%s", driver->name);
-    held->inner = (struct way_in){.ops = &driver->way, .disk_table = way->disk_table, .attachment = attachment};
-    int error = driver->way.take(&held->inner, failure);
+    held->inner = (struct frontend){.table = frontend->table, .attachment = attachment};
+    int error = driver->ops->take(&held->inner, failure);
     if (error)
-        driver->way.release(&held->inner);
+        driver->ops->release(&held->inner);
     else
         held->driver = driver;
     return error;
 }
 
-static int choose_driver(struct way_in *way, struct failure *failure)
+static int choose_driver(struct frontend *frontend, struct failure *failure)
 {
-    const char *wanted = way->disk_table->settings->device->driver;
+    const char *wanted = disk_table_settings(frontend->table)->device->driver;
     struct failure causes = {""};
     const struct driver *driver;
     for (size_t i = 0; (driver = driver_at(i)); i++) {
         if (wanted ? strcmp(wanted, driver->name) != 0 : driver->in_kernel)
             continue;
         struct failure cause, earlier = causes;
-        if (try_driver(way, driver, &cause) == 0)
+        if (try_driver(frontend, driver, &cause) == 0)
             return 0;
         fail(&causes, EIO, "%svia %s: %s; ", earlier.text, driver->name, cause.text);
     }
     return fail(failure, EIO, "cannot make a block device %s" WHAT_WORKS, causes.text);
 }
 
-static int take_device(struct way_in *way, struct failure *failure)
+static int take_device(struct frontend *frontend, struct failure *failure)
 {
     if (!rights_allow_devices())
         return fail(failure, EPERM, "a block device needs root, with CAP_SYS_ADMIN; try sudo, or " WHAT_WORKS);
-    struct device_held *held = way->held = calloc(1, sizeof *held);
+    struct device_held *held = frontend->held = calloc(1, sizeof *held);
     if (!held)
         return fail_out_of_memory(failure);
-    const struct disk_table *disk_table = way->disk_table;
-    int error = attachment_create(&held->file, &disk_table->folder, disk_table->disks[0].claim.name.text, failure);
+    const struct disk_table *table = frontend->table;
+    ASSERT(disk_table_count(table) == 1);
+    int error =
+        attachment_create(&held->file, disk_table_folder(table), disk_entry_name(disk_table_first(table)), failure);
     if (error)
         return error;
-    const struct device_settings *settings = disk_table->settings->device;
+    const struct device_settings *settings = disk_table_settings(table)->device;
     memcpy(held->file.record->disk_options, settings->disk_options, sizeof settings->disk_options);
-    error = choose_driver(way, failure);
+    error = choose_driver(frontend, failure);
     if (!error && !held->driver->in_kernel)
         held->io_flusher = rights_shield_from_reclaim();
     return error;
 }
 
-static int open_device(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
+static int add_device_disk(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure)
 {
-    struct device_held *held = way->held;
-    return held->inner.ops->open ? held->inner.ops->open(&held->inner, worker, failure) : 0;
+    struct device_held *held = frontend->held;
+    held->inner.engine = frontend->engine;
+    held->inner.is_successor = frontend->is_successor;
+    int error = held->driver->ops->open ? held->driver->ops->open(&held->inner, disk->thread, failure) : 0;
+    disk->serving = held->inner.serving;
+    return error;
 }
 
 static bool is_new(const struct resources *resources)
 {
-    for (unsigned i = 0; i < resources->settings->store_count; i++)
-        if (!resources->sources[i].created)
+    for (unsigned i = 0; i < resources_settings(resources)->store_count; i++)
+        if (!resources_source(resources, i)->created)
             return false;
     return true;
 }
 
-static int mount_device(const struct disk_table *disk_table, struct attachment *attachment, struct failure *failure)
+static int mount_device(const struct disk_table *table, struct attachment *attachment, struct failure *failure)
 {
-    const struct device_settings *settings = disk_table->settings->device;
-    const struct resources *resources = &disk_table->disks[0].resources;
-    bool in_memory = resources->settings->store_count == 0;
+    const struct device_settings *settings = disk_table_settings(table)->device;
+    const struct resources *resources = disk_entry_resources(disk_table_first(table));
+    bool in_memory = resources_settings(resources)->store_count == 0;
     const struct filesystem_disk disk = {
-        .description = in_memory ? "the memory disk" : resources->settings->stores[0],
-        .contents = &resources->contents,
+        .description = in_memory ? "the memory disk" : resources_settings(resources)->stores[0],
+        .contents = resources_contents(resources),
         .in_memory = in_memory,
-        .read_only = resources->settings->read_only,
+        .read_only = resources_settings(resources)->read_only,
         .is_new = is_new(resources),
     };
     int error = filesystem_prepare(attachment, settings, &disk, failure);
@@ -112,21 +203,21 @@ static int mount_device(const struct disk_table *disk_table, struct attachment *
     return error;
 }
 
-static struct attachment *enter_helper(struct way_in *way)
+static struct attachment *enter_helper(struct frontend *frontend)
 {
-    struct device_held *held = way->held;
-    if (held->driver->enter_helper)
-        held->driver->enter_helper(&held->inner);
+    struct device_held *held = frontend->held;
+    if (held->driver->ops->enter_helper)
+        held->driver->ops->enter_helper(&held->inner);
     return held->file.record;
 }
 
-static int attach_device(struct way_in *way, struct failure *failure)
+static int attach_device(struct frontend *frontend, struct failure *failure)
 {
-    struct device_held *held = way->held;
-    struct attachment *attachment = enter_helper(way);
-    int error = held->inner.ops->attach(&held->inner, failure);
-    if (!error && way->disk_table->settings->device->directory)
-        error = mount_device(way->disk_table, attachment, failure);
+    struct device_held *held = frontend->held;
+    struct attachment *attachment = enter_helper(frontend);
+    int error = held->driver->ops->attach(&held->inner, disk_table_first(frontend->table), failure);
+    if (!error && disk_table_settings(frontend->table)->device->directory)
+        error = mount_device(frontend->table, attachment, failure);
     else if (!error)
         partitions_add_missing(attachment->device);
     struct failure ignored; /* `release` tries again */
@@ -135,10 +226,10 @@ static int attach_device(struct way_in *way, struct failure *failure)
     return error;
 }
 
-static void announce_device(const struct way_in *way, FILE *out)
+static void announce_device(const struct frontend *frontend, FILE *out)
 {
-    const struct device_held *held = way->held;
-    if (!way->disk_table->settings->device->quiet)
+    const struct device_held *held = frontend->held;
+    if (!disk_table_settings(frontend->table)->device->quiet)
         (void)fprintf(out, "%s\n", held->file.record->device);
 }
 
@@ -147,87 +238,78 @@ static json_t *text_or_null(const char *text)
     return text[0] ? json_text(text) : json_null();
 }
 
-static void describe_device(const struct way_in *way, unsigned disk_index, json_t *status)
+static void describe_device(const struct frontend *frontend, const struct frontend_disk *disk, json_t *status)
 {
-    const struct device_held *held = way->held;
+    (void)disk;
+    const struct device_held *held = frontend->held;
     const struct attachment *attachment = held->file.record;
     json_object_set_new(status, "route", json_string(held->driver->name));
     json_object_set_new(status, "device", text_or_null(attachment->device));
     json_object_set_new(status, "mount_point", text_or_null(attachment->directory));
     json_object_set_new(status, "io_flusher", json_boolean(held->io_flusher));
-    if (held->inner.ops->describe)
-        held->inner.ops->describe(&held->inner, disk_index, status);
+    if (held->driver->ops->describe)
+        held->driver->ops->describe(&held->inner, status);
 }
 
-static void quiesce_device(struct way_in *way, uint64_t deadline_ns)
+static void quiesce_device(struct frontend *frontend, uint64_t deadline_ns)
 {
-    struct device_held *held = way->held;
-    if (held->inner.ops->quiesce)
-        held->inner.ops->quiesce(&held->inner, deadline_ns);
+    struct device_held *held = frontend->held;
+    if (held->inner.serving && held->driver->ops->quiesce)
+        held->driver->ops->quiesce(&held->inner, deadline_ns);
 }
 
-static int note_detached(struct attachment *attachment, int result)
+static int detach_device(struct frontend *frontend, bool for_good, struct failure *failure)
 {
+    struct attachment *attachment = enter_helper(frontend);
+    int result = for_good ? take_down_for_good(attachment, failure) : driver_take_down(attachment, false, failure);
     if (result >= 0)
         attachment->device[0] = attachment->directory[0] = '\0';
     return result;
 }
 
-static int detach_device(struct way_in *way, struct failure *failure)
+static void halt_device(struct frontend *frontend)
 {
-    struct attachment *attachment = enter_helper(way);
-    return note_detached(attachment, driver_take_down(attachment, false, failure));
+    struct device_held *held = frontend->held;
+    if (held->inner.serving && held->driver->ops->halt)
+        held->driver->ops->halt(&held->inner);
 }
 
-static int detach_device_for_good(struct way_in *way, struct failure *failure)
+static void close_device_disk(struct frontend *frontend, struct frontend_disk *disk)
 {
-    struct attachment *attachment = enter_helper(way);
-    return note_detached(attachment, driver_take_down_for_good(attachment, failure));
+    (void)disk;
+    struct device_held *held = frontend->held;
+    held->driver->ops->close(&held->inner);
+    held->inner.serving = NULL;
 }
 
-static void halt_device(struct way_in *way)
+static void release_device(struct frontend *frontend)
 {
-    struct device_held *held = way->held;
-    if (held->inner.ops->halt)
-        held->inner.ops->halt(&held->inner);
-}
-
-static void close_device(struct way_in *way)
-{
-    struct device_held *held = way->held;
-    if (held->inner.ops->close)
-        held->inner.ops->close(&held->inner);
-}
-
-static void release_device(struct way_in *way)
-{
-    struct device_held *held = way->held;
+    struct device_held *held = frontend->held;
     if (!held)
         return;
-    /* The route goes first: its requests then fail at once, and an unmount has nothing to wait for. */
+    /* The driver goes first: its requests then fail at once, and an unmount has nothing to wait for. */
     if (held->driver)
-        held->inner.ops->release(&held->inner);
+        held->driver->ops->release(&held->inner);
     const struct attachment *attachment = held->file.record;
     struct failure failure;
     if (attachment && driver_take_down(attachment, true, &failure) < 0)
         log_line("%s; then run \"weir stop %s\" again", failure.text, attachment->name.text);
     else if (attachment)
-        attachment_forget(attachment, &way->disk_table->folder);
+        attachment_forget(attachment, disk_table_folder(frontend->table));
     attachment_close(&held->file);
     free(held);
 }
 
-const struct way_in_ops way_device = {
-    .wanted = wants_device,
+const struct frontend_ops frontend_block_device = {
+    .is_wanted = wants_device,
     .take = take_device,
-    .open = open_device,
+    .add_disk = add_device_disk,
     .attach = attach_device,
     .announce = announce_device,
     .describe = describe_device,
     .quiesce = quiesce_device,
     .detach = detach_device,
-    .detach_for_good = detach_device_for_good,
     .halt = halt_device,
-    .close = close_device,
+    .close_disk = close_device_disk,
     .release = release_device,
 };

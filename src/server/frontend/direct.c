@@ -1,93 +1,83 @@
-/* libweir's clients as a way in. The keeper holds each disk's socket and its lease; clients reconnect by themselves. */
+/* The frontend for libweir. The keeper holds each disk's socket and its lease; clients reconnect by themselves. */
 #include "export/direct/direct.h"
 #include "core/arena/arena.h"
 #include "server/frontend/ops.h"
 
 #include <stdlib.h>
 
-struct direct_disk {
+struct direct_held {
     struct listener listener;
     struct arena lease;
-    struct direct_server *server; /* only in a worker's copy */
 };
 
-static int take_direct(struct way_in *way, struct failure *failure)
+static int take_direct_disk(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure)
 {
-    const struct disk_table *disk_table = way->disk_table;
-    struct direct_disk *disks = way->held = calloc(disk_table->disk_count, sizeof *disks);
-    if (!disks)
+    struct direct_held *held = disk->held = calloc(1, sizeof *held);
+    if (!held)
         return fail_out_of_memory(failure);
-    for (unsigned i = 0; i < disk_table->disk_count; i++)
-        disks[i].listener.fd = -1;
+    held->listener.fd = -1;
+    const struct run_folder *folder = disk_table_folder(frontend->table);
+    struct run_path path = run_folder_path(folder, disk_entry_name(disk->entry), DIRECT_SUFFIX);
+    int error = lease_take(&held->lease, resources_arena_fd(disk_entry_resources(disk->entry)), failure);
+    return error ? error : listener_open_unix(&held->listener, folder, path.text, failure);
+}
 
-    int error = 0;
-    for (unsigned i = 0; i < disk_table->disk_count && !error; i++) {
-        struct run_path path =
-            run_folder_path(&disk_table->folder, disk_table->disks[i].claim.name.text, DIRECT_SUFFIX);
-        error = lease_take(&disks[i].lease, disk_table->disks[i].resources.arena_fd, failure);
-        if (!error)
-            error = listener_open_unix(&disks[i].listener, &disk_table->folder, path.text, failure);
-    }
+static void release_direct_disk(struct frontend_disk *disk)
+{
+    struct direct_held *held = disk->held;
+    lease_release(&held->lease);
+    listener_close(&held->listener);
+    free(held);
+}
+
+static int add_direct_disk(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure)
+{
+    const struct direct_held *held = disk->held;
+    const struct direct_server_config config = {
+        .disk = disk_thread_disk(disk->thread),
+        .arena_fd = resources_arena_fd(disk_entry_resources(disk->entry)),
+        .listening_fd = held->listener.fd,
+        .evicts = disk_thread_store_count(disk->thread) > 0,
+        .loops = engine_loops(frontend->engine),
+        .loop_count = engine_loop_count(frontend->engine),
+    };
+    struct direct_server *server = NULL;
+    int error = direct_server_create(&config, &server, failure);
+    disk->serving = server;
     return error;
 }
 
-static int open_direct(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
+static void describe_direct(const struct frontend *frontend, const struct frontend_disk *disk, json_t *status)
 {
-    struct direct_disk *disks = way->held;
-    int error = 0;
-    for (unsigned i = 0; i < way->disk_table->disk_count && !error; i++) {
-        const struct disk_thread *disk_thread = &worker->engine->disk_threads[i];
-        if (!disk_thread->disk)
-            continue;
-        const struct direct_server_config config = {
-            .disk = disk_thread->disk,
-            .arena_fd = way->disk_table->disks[i].resources.arena_fd,
-            .listening_fd = disks[i].listener.fd,
-            .evicts = disk_thread->store_count > 0,
-            .loops = worker->engine->loops,
-            .loop_count = worker->engine->loop_count,
-        };
-        error = direct_server_create(&config, &disks[i].server, failure);
-    }
-    return error;
+    (void)frontend;
+    json_object_set_new(status, "library_connections", json_integer(direct_server_connection_count(disk->serving)));
 }
 
-static void describe_direct(const struct way_in *way, unsigned disk_index, json_t *status)
+/* The socket's file goes first. A client that is hung up on reconnects, and takes its absence to mean a stop. */
+static void withdraw_direct_disk(struct frontend_disk *disk)
 {
-    const struct direct_disk *disks = way->held;
-    json_object_set_new(status, "library_connections",
-                        json_integer(direct_server_connection_count(disks[disk_index].server)));
+    struct direct_held *held = disk->held;
+    listener_close(&held->listener);
+    direct_server_withdraw(disk->serving);
 }
 
-static void close_direct(struct way_in *way)
+static bool direct_disk_is_idle(const struct frontend_disk *disk)
 {
-    struct direct_disk *disks = way->held;
-    for (unsigned i = 0; i < way->disk_table->disk_count; i++) {
-        if (disks[i].server)
-            direct_server_destroy(disks[i].server);
-        disks[i].server = NULL;
-    }
+    return direct_server_is_idle(disk->serving);
 }
 
-static void release_direct_disk(struct way_in *way, unsigned disk_index)
+static void close_direct_disk(struct frontend *frontend, struct frontend_disk *disk)
 {
-    struct direct_disk *disks = way->held;
-    lease_release(&disks[disk_index].lease);
-    listener_close(&disks[disk_index].listener);
+    (void)frontend;
+    direct_server_destroy(disk->serving);
 }
 
-static void release_direct(struct way_in *way)
-{
-    for (unsigned i = 0; way->held && i < way->disk_table->disk_count; i++)
-        release_direct_disk(way, i);
-    free(way->held);
-}
-
-const struct way_in_ops way_direct = {
-    .take = take_direct,
-    .open = open_direct,
-    .describe = describe_direct,
+const struct frontend_ops frontend_direct = {
+    .take_disk = take_direct_disk,
     .release_disk = release_direct_disk,
-    .close = close_direct,
-    .release = release_direct,
+    .add_disk = add_direct_disk,
+    .describe = describe_direct,
+    .withdraw_disk = withdraw_direct_disk,
+    .disk_is_idle = direct_disk_is_idle,
+    .close_disk = close_direct_disk,
 };

@@ -1,52 +1,52 @@
-/* The disk as a FUSE file, under a direct-I/O loop device. */
+/* The block driver that serves the disk as a FUSE file, with a direct-I/O loop device on top of it. */
 #include "blockdev/blockdev.h"
 #include "export/fuse/fuse.h"
-#include "server/frontend/driver.h"
+#include "server/frontend/ops.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-static int take_fuse(struct way_in *way, struct failure *failure)
+static int take_fuse(struct frontend *frontend, struct failure *failure)
 {
     int error = loopdev_check(failure);
     if (error)
         return error;
-    struct fuse_channel *channel = way->held = malloc(sizeof *channel);
+    struct fuse_channel *channel = frontend->held = malloc(sizeof *channel);
     if (!channel)
         return fail_out_of_memory(failure);
     error = fuse_channel_open(channel, failure);
     if (!error)
-        way->attachment->fuse_connection = channel->connection;
+        frontend->attachment->fuse_connection = channel->connection;
     return error;
 }
 
-static int open_fuse(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
+static int open_fuse(struct frontend *frontend, struct disk_thread *thread, struct failure *failure)
 {
-    const struct engine *engine = worker->engine;
-    const struct disk_settings *disk = &way->disk_table->settings->disks[0];
-    const struct fuse_server_config config = {way->held, engine->disk_threads[0].disk, engine->loops,
-                                              engine->loop_count, disk->wired && !settings_is_plain(disk)};
+    const struct disk_settings *disk = disk_thread_settings(thread);
+    const struct fuse_server_config config = {frontend->held, disk_thread_disk(thread), engine_loops(frontend->engine),
+                                              engine_loop_count(frontend->engine),
+                                              disk->wired && !settings_is_plain(disk)};
     struct fuse_server *server = NULL;
     int error = fuse_server_create(&config, &server, failure);
-    way->serving = server;
+    frontend->serving = server;
     return error;
 }
 
-static int attach_fuse(struct way_in *way, struct failure *failure)
+static int attach_fuse(struct frontend *frontend, const struct disk_entry *entry, struct failure *failure)
 {
-    struct attachment *attachment = way->attachment;
-    const struct disk_settings *disk = &way->disk_table->settings->disks[0];
+    struct attachment *attachment = frontend->attachment;
+    const struct disk_settings *disk = disk_entry_settings(entry);
     const struct loopdev_config config = {
-        .file_fd = fuse_channel_open_file(way->held, attachment->tag, disk->read_only),
-        .sector_bytes = way->disk_table->disks[0].resources.sector_bytes,
+        .file_fd = fuse_channel_open_file(frontend->held, attachment->tag, disk->read_only),
+        .sector_bytes = resources_sector_bytes(disk_entry_resources(entry)),
         .read_only = disk->read_only,
-        .partitioned = !way->disk_table->settings->device->directory,
+        .partitioned = !disk_table_settings(frontend->table)->device->directory,
         .direct = true,
         .needs_flushes = disk->store_count && !disk->read_only,
         .limits = {.request_bytes = settings_is_plain(disk) ? 0 : FUSE_PARKABLE_REQUEST_BYTES,
-                   .dirty_bytes = way->disk_table->settings->device->dirty_limit_bytes},
+                   .dirty_bytes = disk_table_settings(frontend->table)->device->dirty_limit_bytes},
     };
     if (config.file_fd < 0)
         return fail(failure, EIO, "cannot open the disk through FUSE: %s", strerror(-config.file_fd));
@@ -55,34 +55,32 @@ static int attach_fuse(struct way_in *way, struct failure *failure)
     return error;
 }
 
-static void describe_fuse(const struct way_in *way, unsigned disk_index, json_t *status)
+static void describe_fuse(const struct frontend *frontend, json_t *status)
 {
-    (void)disk_index;
-    const struct fuse_channel *channel = way->held;
+    const struct fuse_channel *channel = frontend->held;
     json_object_set_new(status, "resends", json_boolean(channel->can_resend));
 }
 
-static void quiesce_fuse(struct way_in *way, uint64_t deadline_ns)
+static void quiesce_fuse(struct frontend *frontend, uint64_t deadline_ns)
 {
-    fuse_server_quiesce(way->serving, deadline_ns);
+    fuse_server_quiesce(frontend->serving, deadline_ns);
 }
 
-static void close_fuse(struct way_in *way)
+static void close_fuse(struct frontend *frontend)
 {
-    if (way->serving)
-        fuse_server_destroy(way->serving);
+    fuse_server_destroy(frontend->serving);
 }
 
-static void release_fuse(struct way_in *way)
+static void release_fuse(struct frontend *frontend)
 {
-    if (way->held)
-        fuse_channel_close(way->held);
-    free(way->held);
+    if (frontend->held)
+        fuse_channel_close(frontend->held);
+    free(frontend->held);
 }
 
-static void enter_helper(struct way_in *way)
+static void enter_helper(struct frontend *frontend)
 {
-    fuse_channel_leave(way->held);
+    fuse_channel_leave(frontend->held);
 }
 
 /*
@@ -99,17 +97,18 @@ static void cut_off_fuse(const struct attachment *attachment)
     close(abort_fd);
 }
 
-const struct driver driver_fuse = {
-    .name = "fuse",
-    .way = {.take = take_fuse,
-            .open = open_fuse,
-            .attach = attach_fuse,
-            .describe = describe_fuse,
-            .quiesce = quiesce_fuse,
-            .close = close_fuse,
-            .release = release_fuse},
+static const struct driver_ops fuse_ops = {
+    .take = take_fuse,
+    .open = open_fuse,
+    .attach = attach_fuse,
+    .describe = describe_fuse,
+    .quiesce = quiesce_fuse,
+    .close = close_fuse,
+    .release = release_fuse,
     .enter_helper = enter_helper,
     .cut_off = cut_off_fuse,
     .exists = loopdev_exists,
     .remove = loopdev_detach,
 };
+
+const struct driver driver_fuse = {.name = "fuse", .ops = &fuse_ops};

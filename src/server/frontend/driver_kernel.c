@@ -1,6 +1,9 @@
-/* A loop device straight on a memfd. The disk's arena stays empty, and the server only answers for it. */
+/*
+ * The block driver that puts a loop device straight on a memfd. The disk's arena stays empty, and the server only
+ * reports the device's status and stops it.
+ */
 #include "blockdev/blockdev.h"
-#include "server/frontend/driver.h"
+#include "server/frontend/ops.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -12,54 +15,57 @@ struct kernel_memory {
     int fd;
 };
 
-static int take_kernel(struct way_in *way, struct failure *failure)
+static int take_kernel(struct frontend *frontend, struct failure *failure)
 {
-    const struct attachment *attachment = way->attachment;
+    const struct attachment *attachment = frontend->attachment;
     int error = loopdev_check(failure);
     if (error)
         return error;
-    struct kernel_memory *memory = way->held = malloc(sizeof *memory);
+    struct kernel_memory *memory = frontend->held = malloc(sizeof *memory);
     if (!memory)
         return fail_out_of_memory(failure);
     memory->fd = memfd_create(attachment->tag, MFD_CLOEXEC);
-    if (memory->fd < 0 || ftruncate(memory->fd, (off_t)way->disk_table->settings->disks[0].size_bytes) < 0)
+    if (memory->fd < 0 ||
+        ftruncate(memory->fd, (off_t)disk_entry_settings(disk_table_first(frontend->table))->size_bytes) < 0)
         return fail(failure, EIO, "cannot make a file in memory: %s", strerror(errno));
     return 0;
 }
 
-static int attach_kernel(struct way_in *way, struct failure *failure)
+static int attach_kernel(struct frontend *frontend, const struct disk_entry *entry, struct failure *failure)
 {
-    const struct kernel_memory *memory = way->held;
+    const struct kernel_memory *memory = frontend->held;
     const struct loopdev_config config = {
         .file_fd = memory->fd,
-        .sector_bytes = way->disk_table->disks[0].resources.sector_bytes,
-        .read_only = way->disk_table->settings->disks[0].read_only,
-        .partitioned = !way->disk_table->settings->device->directory,
+        .sector_bytes = resources_sector_bytes(disk_entry_resources(entry)),
+        .read_only = disk_entry_settings(entry)->read_only,
+        .partitioned = !disk_table_settings(frontend->table)->device->directory,
     };
-    return loopdev_attach(way->attachment, &config, failure);
+    return loopdev_attach(frontend->attachment, &config, failure);
 }
 
-static void describe_kernel(const struct way_in *way, unsigned disk_index, json_t *status)
+static void describe_kernel(const struct frontend *frontend, json_t *status)
 {
-    (void)disk_index;
-    const struct kernel_memory *memory = way->held;
+    const struct kernel_memory *memory = frontend->held;
     struct stat file;
     if (fstat(memory->fd, &file) == 0)
         json_object_set_new(status, "resident_bytes", json_integer((json_int_t)file.st_blocks * S_BLKSIZE));
 }
 
-static void release_kernel(struct way_in *way)
+static void release_kernel(struct frontend *frontend)
 {
-    struct kernel_memory *memory = way->held;
+    struct kernel_memory *memory = frontend->held;
     if (memory && memory->fd >= 0)
         close(memory->fd);
     free(memory);
 }
 
-const struct driver driver_kernel = {
-    .name = "kernel",
-    .in_kernel = true,
-    .way = {.take = take_kernel, .attach = attach_kernel, .describe = describe_kernel, .release = release_kernel},
+static const struct driver_ops kernel_ops = {
+    .take = take_kernel,
+    .attach = attach_kernel,
+    .describe = describe_kernel,
+    .release = release_kernel,
     .exists = loopdev_exists,
     .remove = loopdev_detach,
 };
+
+const struct driver driver_kernel = {.name = "kernel", .in_kernel = true, .ops = &kernel_ops};

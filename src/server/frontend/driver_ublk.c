@@ -1,8 +1,8 @@
-/* The disk as a ublk device. The keeper adds it, each worker serves its queues, and an errand starts it. */
+/* The ublk block driver. The keeper adds the device, each worker serves its queues, and a helper process starts it. */
 #include "base/base.h"
 #include "blockdev/blockdev.h"
 #include "export/ublk/ublk.h"
-#include "server/frontend/driver.h"
+#include "server/frontend/ops.h"
 
 #include <errno.h>
 #include <linux/fs.h>
@@ -25,7 +25,7 @@ static uint64_t mark_of(const struct attachment *attachment)
     return nonce ? strtoull(nonce + 1, NULL, 16) : 0;
 }
 
-/* As ublk_control_state. */
+/* Fills in the device that the attachment names, and returns what ublk_control_state does. */
 static int find_device(const struct attachment *attachment, struct ublk_device *device)
 {
     size_t prefix_length = strlen(UBLK_BLOCK_PREFIX);
@@ -36,53 +36,53 @@ static int find_device(const struct attachment *attachment, struct ublk_device *
     return ublk_control_state(device);
 }
 
-static int take_ublk(struct way_in *way, struct failure *failure)
+static int take_ublk(struct frontend *frontend, struct failure *failure)
 {
-    struct attachment *attachment = way->attachment;
+    struct attachment *attachment = frontend->attachment;
     struct ublk_held *held = mmap(NULL, sizeof *held, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (held == MAP_FAILED)
         return fail_out_of_memory(failure);
-    way->held = held;
-    held->device = (struct ublk_device){.mark = mark_of(attachment), .queue_count = engine_count_cores()};
+    frontend->held = held;
+    held->device = (struct ublk_device){.mark = mark_of(attachment), .queue_count = machine_count_cores()};
     int error = ublk_control_add(&held->device, failure);
     if (!error)
         (void)snprintf(attachment->device, sizeof attachment->device, UBLK_BLOCK_PREFIX "%u", held->device.number);
     return error;
 }
 
-/* The kernel hands a queue on only when its thread has died. */
-static void make_way(const char *step, int error)
+/* The kernel gives a queue to a new server only when the thread that served it has died. */
+static void end_worker(const char *step, int error)
 {
     log_line("cannot %s the ublk device: %s", step, strerror(-error));
     _exit(EXIT_FAILURE);
 }
 
-static int open_ublk(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
+static int open_ublk(struct frontend *frontend, struct disk_thread *thread, struct failure *failure)
 {
-    struct ublk_held *held = way->held;
-    if (!worker->successor)
+    struct ublk_held *held = frontend->held;
+    if (!frontend->is_successor)
         held->first_worker_pid = getpid();
-    const struct engine *engine = worker->engine;
     const struct ublk_server_config config = {
         .device = held->device,
-        .disk = engine->disk_threads[0].disk,
-        .loops = engine->loops,
-        .loop_count = engine->loop_count,
-        .sector_bytes = way->disk_table->disks[0].resources.sector_bytes,
-        .wired = way->disk_table->settings->disks[0].wired,
-        .successor = worker->successor,
-        .broke = make_way,
+        .disk = disk_thread_disk(thread),
+        .loops = engine_loops(frontend->engine),
+        .loop_count = engine_loop_count(frontend->engine),
+        .sector_bytes = resources_sector_bytes(disk_thread_resources(thread)),
+        .wired = disk_thread_settings(thread)->wired,
+        .successor = frontend->is_successor,
+        .broke = end_worker,
     };
     struct ublk_server *server = NULL;
     int error = ublk_server_create(&config, &server, failure);
-    way->serving = server;
+    frontend->serving = server;
     return error;
 }
 
-static int attach_ublk(struct way_in *way, struct failure *failure)
+static int attach_ublk(struct frontend *frontend, const struct disk_entry *entry, struct failure *failure)
 {
-    const struct attachment *attachment = way->attachment;
-    const struct ublk_held *held = way->held;
+    (void)entry;
+    const struct attachment *attachment = frontend->attachment;
+    const struct ublk_held *held = frontend->held;
     /* Only a device that has started can be taken over. */
     if (kill(held->first_worker_pid, 0) < 0)
         return fail(failure, EIO, "the worker died before %s had started; try again", attachment->device);
@@ -93,22 +93,20 @@ static int attach_ublk(struct way_in *way, struct failure *failure)
      * One tag of each queue stays unused. Before Linux 6.15 the kernel learns of a server's death from a pending fetch,
      * and for a queue that has none, only from a timeout of 30 s.
      */
-    const struct tuning_limits limits = {.queue_depth = UBLK_TAGS - 1,
-                                         .dirty_bytes = way->disk_table->settings->device->dirty_limit_bytes};
+    const struct tuning_limits limits = {
+        .queue_depth = UBLK_TAGS - 1, .dirty_bytes = disk_table_settings(frontend->table)->device->dirty_limit_bytes};
     tuning_apply(attachment->device, &limits);
     return 0;
 }
 
-static void halt_ublk(struct way_in *way)
+static void halt_ublk(struct frontend *frontend)
 {
-    if (way->serving)
-        ublk_server_halt(way->serving);
+    ublk_server_halt(frontend->serving);
 }
 
-static void close_ublk(struct way_in *way)
+static void close_ublk(struct frontend *frontend)
 {
-    if (way->serving)
-        ublk_server_destroy(way->serving);
+    ublk_server_destroy(frontend->serving);
 }
 
 static void cut_off_ublk(const struct attachment *attachment)
@@ -118,14 +116,14 @@ static void cut_off_ublk(const struct attachment *attachment)
         (void)ublk_control_stop(&device); /* remove_ublk tries again, and reports */
 }
 
-static void release_ublk(struct way_in *way)
+static void release_ublk(struct frontend *frontend)
 {
-    cut_off_ublk(way->attachment);
-    if (way->held)
-        munmap(way->held, sizeof(struct ublk_held));
+    cut_off_ublk(frontend->attachment);
+    if (frontend->held)
+        munmap(frontend->held, sizeof(struct ublk_held));
 }
 
-/* One that cannot be asked about may well be there, with a file system that has yet to write. */
+/* If the kernel cannot be asked, assume that the device is there: its file system may have yet to write. */
 static bool ublk_exists(const struct attachment *attachment)
 {
     struct ublk_device device;
@@ -170,15 +168,16 @@ static int remove_ublk(const struct attachment *attachment, bool force, struct f
     return error ? fail(failure, EIO, "%s cannot be removed: %s", attachment->device, strerror(-error)) : 0;
 }
 
-const struct driver driver_ublk = {
-    .name = "ublk",
-    .way = {.take = take_ublk,
-            .open = open_ublk,
-            .attach = attach_ublk,
-            .halt = halt_ublk,
-            .close = close_ublk,
-            .release = release_ublk},
+static const struct driver_ops ublk_ops = {
+    .take = take_ublk,
+    .open = open_ublk,
+    .attach = attach_ublk,
+    .halt = halt_ublk,
+    .close = close_ublk,
+    .release = release_ublk,
     .cut_off = cut_off_ublk,
     .exists = ublk_exists,
     .remove = remove_ublk,
 };
+
+const struct driver driver_ublk = {.name = "ublk", .ops = &ublk_ops};

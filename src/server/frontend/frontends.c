@@ -1,125 +1,314 @@
-#include "server/frontend/frontends.h"
+/* The set of a server's frontends. It passes each call on to all of them, and keeps their state for each disk. */
+#include "server/frontend/ops.h"
 
-#include "base/base.h"
+#include <stdlib.h>
 
 /* The block device is last: it is set up when all else stands, and taken down first. */
-static const struct way_in_ops *const table[] = {
-    &way_nbd,
-    &way_vhost,
-    &way_direct,
-    &way_device,
+static const struct frontend_ops *const known_frontends[] = {
+    &frontend_nbd,
+    &frontend_vhost,
+    &frontend_direct,
+    &frontend_block_device,
 };
 
-_Static_assert(COUNT_OF(table) <= WAYS_MAX, "every way in has a place");
+enum { FRONTENDS_MAX = COUNT_OF(known_frontends) };
 
-static bool is_wanted(const struct way_in_ops *ops, const struct settings *settings)
+/* How often a withdrawn disk's task goes round the loops: once for the tasks that are posted, and once for theirs. */
+enum { ROUND_COUNT = 2 };
+
+enum disk_stage {
+    STAGE_TAKEN, /* the only one in the keeper */
+    STAGE_SERVING,
+    STAGE_WITHDRAWN,   /* its clients, its requests or its thread have yet to end */
+    STAGE_GOING_ROUND, /* they have ended, and the `round` task has been posted */
+};
+
+struct disk_record {
+    TAILQ_ENTRY(disk_record) link;
+    disk_id id;
+    enum disk_stage stage;
+    struct frontend_disk in[FRONTENDS_MAX]; /* in the order of the frontends */
+
+    struct disk_thread *thread;
+    struct loop *const *loops;
+    unsigned loop_count;
+    struct loop_task round;
+    atomic_uint visit_count;
+};
+
+struct frontends {
+    struct frontend all[FRONTENDS_MAX];
+    unsigned count;
+    unsigned open_count;        /* how many `open` has been called for in this process */
+    struct frontend *attaching; /* the one that needs a helper process, or NULL */
+    struct engine *engine;
+    TAILQ_HEAD(, disk_record) disks;
+};
+
+static struct disk_record *find_record(const struct frontends *frontends, disk_id id)
+{
+    struct disk_record *record;
+    TAILQ_FOREACH (record, &frontends->disks, link)
+        if (record->id == id)
+            break;
+    ASSERT(record);
+    return record;
+}
+
+/* ---- In the keeper ---- */
+
+static bool is_wanted(const struct frontend_ops *ops, const struct settings *settings)
 {
     if (settings->device && settings->device->alone)
-        return ops == &way_device;
-    return !ops->wanted || ops->wanted(settings);
+        return ops == &frontend_block_device;
+    return !ops->is_wanted || ops->is_wanted(settings);
 }
 
-int ways_take(struct ways *ways, const struct disk_table *disk_table, struct failure *failure)
+static int take_frontend(struct frontends *frontends, const struct frontend_ops *ops, const struct disk_table *table,
+                         struct failure *failure)
 {
-    *ways = (struct ways){0};
+    struct frontend *frontend = &frontends->all[frontends->count++];
+    *frontend = (struct frontend){.ops = ops, .table = table};
+    if (ops->attach) {
+        ASSERT(!frontends->attaching);
+        frontends->attaching = frontend;
+    }
+    return ops->take ? ops->take(frontend, failure) : 0;
+}
+
+static int take_disk(struct frontends *frontends, const struct disk_entry *entry, struct failure *failure)
+{
+    struct disk_record *record = calloc(1, sizeof *record);
+    if (!record)
+        return fail_out_of_memory(failure);
+    record->id = disk_entry_id(entry);
+    TAILQ_INSERT_TAIL(&frontends->disks, record, link);
     int error = 0;
-    for (size_t i = 0; i < COUNT_OF(table) && !error; i++) {
-        const struct way_in_ops *ops = table[i];
-        if (!is_wanted(ops, disk_table->settings))
-            continue;
-        struct way_in *way = &ways->all[ways->count++];
-        *way = (struct way_in){.ops = ops, .disk_table = disk_table};
-        if (ops->attach)
-            ways->attaching = way;
-        if (ops->take)
-            error = ops->take(way, failure);
+    for (unsigned i = 0; i < frontends->count && !error; i++) {
+        struct frontend *frontend = &frontends->all[i];
+        record->in[i].entry = entry;
+        if (frontend->ops->take_disk)
+            error = frontend->ops->take_disk(frontend, &record->in[i], failure);
     }
     return error;
 }
 
-int ways_open(struct ways *ways, const struct way_in_worker *worker, struct failure *failure)
+int frontends_take(const struct disk_table *table, struct frontends **result, struct failure *failure)
 {
+    struct frontends *frontends = *result = calloc(1, sizeof *frontends);
+    if (!frontends)
+        return fail_out_of_memory(failure);
+    TAILQ_INIT(&frontends->disks);
     int error = 0;
-    while (!error && ways->open_count < ways->count) {
-        struct way_in *way = &ways->all[ways->open_count++];
-        if (way->ops->open)
-            error = way->ops->open(way, worker, failure);
+    for (size_t i = 0; i < FRONTENDS_MAX && !error; i++)
+        if (is_wanted(known_frontends[i], disk_table_settings(table)))
+            error = take_frontend(frontends, known_frontends[i], table, failure);
+    DISK_TABLE_FOREACH(entry, table)
+    if (!error)
+        error = take_disk(frontends, entry, failure);
+    return error;
+}
+
+void frontends_announce(const struct frontends *frontends, FILE *out)
+{
+    for (const struct frontend *frontend = frontends->all; frontend < frontends->all + frontends->count; frontend++)
+        if (frontend->ops->announce && (!frontends->attaching || frontend == frontends->attaching))
+            frontend->ops->announce(frontend, out);
+}
+
+static void release_record(struct frontends *frontends, struct disk_record *record)
+{
+    for (unsigned i = frontends->count; i-- > 0;)
+        if (record->in[i].held)
+            frontends->all[i].ops->release_disk(&record->in[i]);
+    TAILQ_REMOVE(&frontends->disks, record, link);
+    free(record);
+}
+
+void frontends_release_disk(struct frontends *frontends, disk_id id)
+{
+    struct disk_record *record = find_record(frontends, id);
+    ASSERT(record->stage == STAGE_TAKEN);
+    release_record(frontends, record);
+}
+
+void frontends_release(struct frontends *frontends)
+{
+    if (!frontends)
+        return;
+    for (unsigned i = frontends->count; i-- > 0;)
+        if (frontends->all[i].ops->release)
+            frontends->all[i].ops->release(&frontends->all[i]);
+    for (struct disk_record *record = TAILQ_FIRST(&frontends->disks), *next; record; record = next) {
+        next = TAILQ_NEXT(record, link);
+        release_record(frontends, record);
+    }
+    free(frontends);
+}
+
+/* ---- In a worker ---- */
+
+int frontends_open(struct frontends *frontends, struct engine *engine, bool is_successor, struct failure *failure)
+{
+    ASSERT(frontends->open_count == 0);
+    frontends->engine = engine;
+    int error = 0;
+    while (!error && frontends->open_count < frontends->count) {
+        struct frontend *frontend = &frontends->all[frontends->open_count++];
+        frontend->engine = engine;
+        frontend->is_successor = is_successor;
+        if (frontend->ops->open)
+            error = frontend->ops->open(frontend, failure);
     }
     return error;
 }
 
-int ways_attach(struct ways *ways, struct failure *failure)
+int frontends_add_disk(struct frontends *frontends, const struct disk_entry *entry, struct disk_thread *thread,
+                       struct failure *failure)
 {
-    return ways->attaching->ops->attach(ways->attaching, failure);
+    struct disk_record *record = find_record(frontends, disk_entry_id(entry));
+    ASSERT(frontends->open_count == frontends->count && record->stage == STAGE_TAKEN);
+    record->stage = STAGE_SERVING;
+    record->thread = thread;
+    int error = 0;
+    for (unsigned i = 0; i < frontends->count && !error; i++) {
+        struct frontend *frontend = &frontends->all[i];
+        record->in[i].thread = thread;
+        if (frontend->ops->add_disk)
+            error = frontend->ops->add_disk(frontend, &record->in[i], failure);
+    }
+    return error;
 }
 
-int ways_detach(struct ways *ways, struct failure *failure)
+void frontends_describe(const struct frontends *frontends, disk_id id, json_t *status)
 {
-    return ways->attaching->ops->detach(ways->attaching, failure);
+    const struct disk_record *record = find_record(frontends, id);
+    ASSERT(record->stage != STAGE_TAKEN);
+    for (unsigned i = 0; i < frontends->count; i++)
+        if (frontends->all[i].ops->describe)
+            frontends->all[i].ops->describe(&frontends->all[i], &record->in[i], status);
 }
 
-int ways_detach_for_good(struct ways *ways, struct failure *failure)
+void frontends_withdraw_disk(struct frontends *frontends, disk_id id)
 {
-    const struct way_in_ops *ops = ways->attaching->ops;
-    return (ops->detach_for_good ? ops->detach_for_good : ops->detach)(ways->attaching, failure);
+    struct disk_record *record = find_record(frontends, id);
+    ASSERT(record->stage == STAGE_SERVING);
+    ASSERT(!frontends->attaching); /* a block device's disk is the only one, so it ends with the server */
+    record->stage = STAGE_WITHDRAWN;
+    for (unsigned i = frontends->count; i-- > 0;)
+        if (record->in[i].serving)
+            frontends->all[i].ops->withdraw_disk(&record->in[i]);
 }
 
-void ways_announce(const struct ways *ways, FILE *out)
+/* A loop runs tasks in the order posted, so each visit shows that the loop has finished all that it had before. */
+static void visit_loop(struct loop_task *task)
 {
-    for (const struct way_in *way = ways->all; way < ways->all + ways->count; way++)
-        if (way->ops->announce && (!ways->attaching || way == ways->attaching))
-            way->ops->announce(way, out);
+    struct disk_record *record = CONTAINER_OF(task, struct disk_record, round);
+    unsigned loop_count = record->loop_count;
+    unsigned visit_count = ++record->visit_count; /* after the last visit's, the record may be freed at once */
+    if (visit_count < ROUND_COUNT * loop_count)
+        loop_post(record->loops[visit_count % loop_count], task);
 }
 
-void ways_describe(const struct ways *ways, unsigned disk_index, json_t *status)
+static bool has_gone_round(const struct disk_record *record)
 {
-    for (unsigned i = 0; i < ways->count; i++)
-        if (ways->all[i].ops->describe)
-            ways->all[i].ops->describe(&ways->all[i], disk_index, status);
+    return record->visit_count == ROUND_COUNT * record->loop_count;
 }
 
-void ways_quiesce(struct ways *ways, uint64_t deadline_ns)
+static bool has_users(const struct frontends *frontends, const struct disk_record *record)
 {
-    for (unsigned i = ways->count; i-- > 0;)
-        if (ways->all[i].ops->quiesce)
-            ways->all[i].ops->quiesce(&ways->all[i], deadline_ns);
+    for (unsigned i = 0; i < frontends->count; i++)
+        if (record->in[i].serving && !frontends->all[i].ops->disk_is_idle(&record->in[i]))
+            return true;
+    return !disk_thread_has_ended(record->thread);
 }
 
-void ways_drop_disk(struct ways *ways, unsigned disk_index)
+bool frontends_disk_is_idle(struct frontends *frontends, disk_id id)
 {
-    for (unsigned i = ways->count; i-- > 0;)
-        if (ways->all[i].ops->drop_disk)
-            ways->all[i].ops->drop_disk(&ways->all[i], disk_index);
+    struct disk_record *record = find_record(frontends, id);
+    ASSERT(record->stage >= STAGE_WITHDRAWN);
+    if (record->stage == STAGE_WITHDRAWN) {
+        if (has_users(frontends, record))
+            return false;
+        record->stage = STAGE_GOING_ROUND;
+        record->loops = engine_loops(frontends->engine);
+        record->loop_count = engine_loop_count(frontends->engine);
+        record->round.run = visit_loop;
+        loop_post(record->loops[0], &record->round);
+    }
+    return has_gone_round(record);
 }
 
-void ways_release_disk(struct ways *ways, unsigned disk_index)
+static void close_record(struct frontends *frontends, struct disk_record *record)
 {
-    for (unsigned i = ways->count; i-- > 0;)
-        if (ways->all[i].ops->release_disk)
-            ways->all[i].ops->release_disk(&ways->all[i], disk_index);
+    if (record->stage == STAGE_GOING_ROUND && !has_gone_round(record)) /* then the loops have stopped */
+        loop_cancel(record->loops[record->visit_count % record->loop_count], &record->round);
+    for (unsigned i = frontends->count; i-- > 0;) {
+        struct frontend_disk *disk = &record->in[i];
+        if (disk->serving)
+            frontends->all[i].ops->close_disk(&frontends->all[i], disk);
+        disk->serving = NULL;
+        disk->thread = NULL;
+    }
+    if (record->stage >= STAGE_WITHDRAWN)
+        release_record(frontends, record);
+    else
+        record->stage = STAGE_TAKEN;
 }
 
-void ways_halt(struct ways *ways)
+void frontends_close_disk(struct frontends *frontends, disk_id id)
 {
-    for (unsigned i = ways->open_count; i-- > 0;)
-        if (ways->all[i].ops->halt)
-            ways->all[i].ops->halt(&ways->all[i]);
+    close_record(frontends, find_record(frontends, id));
 }
 
-void ways_close(struct ways *ways)
+void frontends_quiesce(struct frontends *frontends, uint64_t deadline_ns)
 {
-    while (ways->open_count > 0) {
-        struct way_in *way = &ways->all[--ways->open_count];
-        if (way->ops->close)
-            way->ops->close(way);
+    for (unsigned i = frontends->open_count; i-- > 0;)
+        if (frontends->all[i].ops->quiesce)
+            frontends->all[i].ops->quiesce(&frontends->all[i], deadline_ns);
+}
+
+void frontends_halt(struct frontends *frontends)
+{
+    for (unsigned i = frontends->open_count; i-- > 0;)
+        if (frontends->all[i].ops->halt)
+            frontends->all[i].ops->halt(&frontends->all[i]);
+}
+
+void frontends_close(struct frontends *frontends)
+{
+    for (struct disk_record *record = TAILQ_FIRST(&frontends->disks), *next; record; record = next) {
+        next = TAILQ_NEXT(record, link);
+        close_record(frontends, record);
+    }
+    while (frontends->open_count > 0) {
+        struct frontend *frontend = &frontends->all[--frontends->open_count];
+        if (frontend->ops->close)
+            frontend->ops->close(frontend);
     }
 }
 
-void ways_release(struct ways *ways)
+/* ---- In a helper process ---- */
+
+bool frontends_need_helper(const struct frontends *frontends)
 {
-    while (ways->count > 0) {
-        struct way_in *way = &ways->all[--ways->count];
-        if (way->ops->release)
-            way->ops->release(way);
-    }
+    return frontends->attaching != NULL;
+}
+
+int frontends_attach(struct frontends *frontends, struct failure *failure)
+{
+    ASSERT(frontends->attaching);
+    return frontends->attaching->ops->attach(frontends->attaching, failure);
+}
+
+int frontends_detach(struct frontends *frontends, struct failure *failure)
+{
+    ASSERT(frontends->attaching);
+    return frontends->attaching->ops->detach(frontends->attaching, false, failure);
+}
+
+int frontends_detach_for_good(struct frontends *frontends, struct failure *failure)
+{
+    ASSERT(frontends->attaching);
+    return frontends->attaching->ops->detach(frontends->attaching, true, failure);
 }

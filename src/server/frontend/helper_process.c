@@ -1,4 +1,5 @@
-#include "server/frontend/helper_process.h"
+/* Runs an attach or a detach in a process of its own, which reports through a pipe. frontend.h says why. */
+#include "server/frontend/frontend.h"
 
 #include "base/base.h"
 
@@ -10,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-_Static_assert(sizeof(struct verdict) <= PIPE_BUF, "a verdict arrives whole");
+_Static_assert(sizeof(struct outcome) <= PIPE_BUF, "an outcome arrives whole");
 
 static void forget(struct helper *helper)
 {
@@ -23,21 +24,21 @@ static void report_arrived(struct loop_watch *watch, uint32_t events)
 {
     (void)events;
     struct helper *helper = CONTAINER_OF(watch, struct helper, report);
-    struct verdict verdict;
-    if (read(watch->fd, &verdict, sizeof verdict) != sizeof verdict)
-        verdict.error = fail(&verdict.failure, EIO, "the process that attaches and detaches the disk died; try again");
+    struct outcome outcome;
+    if (read(watch->fd, &outcome, sizeof outcome) != sizeof outcome)
+        outcome.error = fail(&outcome.failure, EIO, "the process that attaches and detaches the disk died; try again");
     (void)TEMP_FAILURE_RETRY(waitpid(helper->pid, NULL, 0));
     forget(helper);
-    helper->done(helper, &verdict);
+    helper->done(helper, &outcome);
 }
 
 static _Noreturn void run(struct helper *helper, helper_job *job, int report_fd)
 {
     if (helper->prepare)
         helper->prepare(helper);
-    struct verdict verdict = {0};
-    verdict.error = job(helper->ways, &verdict.failure);
-    _exit(write(report_fd, &verdict, sizeof verdict) < 0);
+    struct outcome outcome = {0};
+    outcome.error = job(helper->frontends, &outcome.failure);
+    _exit(write(report_fd, &outcome, sizeof outcome) < 0);
 }
 
 static int spawn(struct helper *helper, helper_job *job)
@@ -58,15 +59,15 @@ static int spawn(struct helper *helper, helper_job *job)
     return error;
 }
 
-void helper_start(struct helper *helper, helper_job *job, void (*done)(struct helper *, const struct verdict *))
+void helper_start(struct helper *helper, helper_job *job, void (*done)(struct helper *, const struct outcome *))
 {
     helper->done = done;
-    struct verdict verdict = {0};
-    int error = helper->ways->attaching ? spawn(helper, job) : 0;
+    struct outcome outcome = {0};
+    int error = frontends_need_helper(helper->frontends) ? spawn(helper, job) : 0;
     if (error)
-        verdict.error = fail(&verdict.failure, EIO, "cannot start a process: %s", strerror(-error));
+        outcome.error = fail(&outcome.failure, EIO, "cannot start a process: %s", strerror(-error));
     if (!helper->pid)
-        done(helper, &verdict);
+        done(helper, &outcome);
 }
 
 void helper_abandon(struct helper *helper)

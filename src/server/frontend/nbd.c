@@ -1,11 +1,15 @@
-/* NBD as a way in. The keeper holds the listening sockets; connections end with their worker. */
+/* The frontend for NBD. The keeper holds the listening sockets, which all disks share; connections end with a worker.
+ */
 #include "export/nbd/nbd.h"
 #include "config/config.h"
-#include "server/frontend/activation.h"
 #include "server/frontend/ops.h"
-#include "server/frontend/uri.h"
 
+#include <errno.h>
+#include <netdb.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/un.h>
+#include <systemd/sd-daemon.h>
 
 enum { HANDED_OVER_MAX = 16, LISTENERS_MAX = HANDED_OVER_MAX + 2 };
 
@@ -16,6 +20,59 @@ struct nbd_held {
     struct nbd_tls *tls;
 };
 
+union address {
+    struct sockaddr any;
+    struct sockaddr_un local;
+    struct sockaddr_storage room; /* it also leaves a zero after the longest path */
+};
+
+static int check_socket(int fd, bool exposed, struct failure *failure)
+{
+    union address address = {.room = {0}};
+    if (sd_is_socket(fd, AF_UNSPEC, SOCK_STREAM, true) <= 0 ||
+        getsockname(fd, &address.any, &(socklen_t){sizeof address}) < 0)
+        return fail(failure, ENOTSOCK,
+                    "descriptor %d of LISTEN_FDS is not a listening stream socket; use ListenStream= and Accept=no",
+                    fd);
+    if (!exposed && !socket_address_is_local(&address.any))
+        return fail(failure, EINVAL,
+                    "anyone who can reach the socket of LISTEN_FDS could use the disk; bind it to 127.0.0.1, or add "
+                    "--tls-certificates, --tls-psk or --insecure");
+    return 0;
+}
+
+/* NULL for TCP, and for an abstract name. */
+static char *path_of(int fd)
+{
+    union address address = {.room = {0}};
+    if (getsockname(fd, &address.any, &(socklen_t){sizeof address}) < 0 || address.any.sa_family != AF_UNIX ||
+        !address.local.sun_path[0])
+        return NULL;
+    return strndup(address.local.sun_path, sizeof address.local.sun_path);
+}
+
+/*
+ * Takes the listening sockets that systemd handed over, or a client that started the server, as nbdcopy does. Returns
+ * how many listeners it filled in, 0 without LISTEN_FDS, or a negative errno. Closing them removes no file. `exposed`
+ * lets them reach beyond loopback.
+ */
+static int take_handed_over(struct listener *listeners, unsigned room, bool exposed, struct failure *failure)
+{
+    int count = sd_listen_fds(true);
+    if (count < 0)
+        return fail(failure, EBADF, "cannot take the sockets of LISTEN_FDS: %s; unset it", strerror(-count));
+    if ((unsigned)count > room)
+        return fail(failure, EMFILE, "LISTEN_FDS hands over %d sockets; give at most %u", count, room);
+    for (int i = 0; i < count; i++) {
+        int error = check_socket(SD_LISTEN_FDS_START + i, exposed, failure);
+        if (error)
+            return error;
+    }
+    for (int i = 0; i < count; i++)
+        listeners[i] = (struct listener){.fd = SD_LISTEN_FDS_START + i, .path = path_of(SD_LISTEN_FDS_START + i)};
+    return count;
+}
+
 static int load_tls(struct nbd_held *held, const struct settings *settings, struct failure *failure)
 {
     if (settings->tls_certificates_path)
@@ -23,27 +80,27 @@ static int load_tls(struct nbd_held *held, const struct settings *settings, stru
     return settings->tls_psk_path ? nbd_tls_load_keys(settings->tls_psk_path, &held->tls, failure) : 0;
 }
 
-static int take_nbd(struct way_in *way, struct failure *failure)
+static int take_nbd(struct frontend *frontend, struct failure *failure)
 {
-    const struct disk_table *disk_table = way->disk_table;
-    const struct settings *settings = disk_table->settings;
-    struct nbd_held *held = way->held = calloc(1, sizeof *held);
+    const struct settings *settings = disk_table_settings(frontend->table);
+    const struct run_folder *folder = disk_table_folder(frontend->table);
+    struct nbd_held *held = frontend->held = calloc(1, sizeof *held);
     if (!held)
         return fail_out_of_memory(failure);
     int error = load_tls(held, settings, failure);
     if (error)
         return error;
     int handed_over =
-        activation_take(held->listeners, HANDED_OVER_MAX, settings_allow_remote_clients(settings), failure);
+        take_handed_over(held->listeners, HANDED_OVER_MAX, settings_allow_remote_clients(settings), failure);
     if (handed_over < 0)
         return handed_over;
     held->count = (unsigned)handed_over;
     held->activated = handed_over > 0;
 
     if (settings->socket_path || !(settings->listen_text || held->activated)) {
-        struct run_path usual = run_folder_path(&disk_table->folder, disk_table->disks[0].claim.name.text,
-                                                disk_table->disk_count > 1 ? ".shared.nbd" : ".nbd");
-        error = listener_open_unix(&held->listeners[held->count], &disk_table->folder,
+        struct run_path usual = run_folder_path(folder, disk_entry_name(disk_table_first(frontend->table)),
+                                                disk_table_count(frontend->table) > 1 ? ".shared.nbd" : ".nbd");
+        error = listener_open_unix(&held->listeners[held->count], folder,
                                    settings->socket_path ? settings->socket_path : usual.text, failure);
         if (error)
             return error;
@@ -59,69 +116,93 @@ static int take_nbd(struct way_in *way, struct failure *failure)
     return 0;
 }
 
-static int open_nbd(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
+static int open_nbd(struct frontend *frontend, struct failure *failure)
 {
-    const struct nbd_held *held = way->held;
-    const struct engine *engine = worker->engine;
-    struct nbd_export *exports = calloc(engine->disk_thread_count, sizeof *exports);
-    if (!exports)
-        return fail_out_of_memory(failure);
-    const struct settings *settings = way->disk_table->settings;
-    for (unsigned i = 0; i < engine->disk_thread_count; i++)
-        exports[i] = (struct nbd_export){
-            .name = engine->disk_threads[i].name,
-            .disk = engine->disk_threads[i].disk,
-            .allowance_bytes = footprint_client_bytes(settings, settings->memory_bytes),
-            /* libnbd refuses to send what is below the minimum, so that is raised only if the user asked. */
-            .least_block_bytes = settings->disks[i].sector_bytes,
-        };
+    const struct nbd_held *held = frontend->held;
     const struct nbd_server_config config = {
-        .exports = exports,
-        .export_count = engine->disk_thread_count,
-        .loops = engine->loops,
-        .loop_count = engine->loop_count,
+        .loops = engine_loops(frontend->engine),
+        .loop_count = engine_loop_count(frontend->engine),
         .tls = held->tls,
     };
     struct nbd_server *server = NULL;
     int error = nbd_server_create(&config, &server, failure);
-    free(exports);
-    way->serving = server;
-
+    frontend->serving = server;
     for (unsigned i = 0; i < held->count && !error; i++)
         error = nbd_server_listen(server, held->listeners[i].fd, failure);
     return error;
 }
 
-static json_t *list_uris(const struct way_in *way, unsigned disk_index)
+static bool put_tcp_uri(FILE *out, int fd, const char *export_name)
 {
-    const struct nbd_held *held = way->held;
+    struct sockaddr_storage address = {0};
+    socklen_t length = sizeof address;
+    char host[NI_MAXHOST];
+    char port[NI_MAXSERV];
+    if (getsockname(fd, (struct sockaddr *)&address, &length) < 0 ||
+        (address.ss_family != AF_INET && address.ss_family != AF_INET6) ||
+        getnameinfo((struct sockaddr *)&address, length, host, sizeof host, port, sizeof port,
+                    NI_NUMERICHOST | NI_NUMERICSERV) != 0)
+        return false;
+    bool bracketed = address.ss_family == AF_INET6;
+    (void)fputs(bracketed ? "://[" : "://", out);
+    percent_encode(out, host);
+    (void)fprintf(out, "%s:%s/%s", bracketed ? "]" : "", port, export_name);
+    return true;
+}
+
+/* Returns a string for the caller to free, or NULL if the socket has no URI or there is no memory. */
+static char *uri_of_export(const struct listener *listener, const char *export_name, bool tls)
+{
+    char *uri = NULL;
+    size_t length;
+    FILE *out = open_memstream(&uri, &length);
+    if (!out)
+        return NULL;
+    (void)fputs(tls ? "nbds" : "nbd", out);
+    bool complete = true;
+    if (listener->path) {
+        (void)fprintf(out, "+unix:///%s?socket=", export_name);
+        percent_encode(out, listener->path);
+    } else {
+        complete = put_tcp_uri(out, listener->fd, export_name);
+    }
+    if (fclose(out) == 0 && complete)
+        return uri;
+    free(uri);
+    return NULL;
+}
+
+static json_t *list_uris(const struct frontend *frontend, const struct disk_entry *entry)
+{
+    const struct nbd_held *held = frontend->held;
     json_t *uris = json_array();
     for (unsigned i = 0; i < held->count; i++) {
-        char *uri = uri_of_export(&held->listeners[i], way->disk_table->disks[disk_index].claim.name.text, held->tls);
+        char *uri = uri_of_export(&held->listeners[i], disk_entry_name(entry), held->tls);
         json_array_append_new(uris, json_string(uri));
         free(uri);
     }
     return uris;
 }
 
-static void announce_nbd(const struct way_in *way, FILE *out)
+static void announce_nbd(const struct frontend *frontend, FILE *out)
 {
     /* Whoever made the socket knows where it is, and standard output may be theirs: nbdcopy writes the disk to it. */
-    if (((const struct nbd_held *)way->held)->activated)
+    if (((const struct nbd_held *)frontend->held)->activated)
         return;
-    for (unsigned disk = 0; disk < way->disk_table->disk_count; disk++) {
-        json_t *uris = list_uris(way, disk);
+    DISK_TABLE_FOREACH(entry, frontend->table)
+    {
+        json_t *uris = list_uris(frontend, entry);
         for (size_t i = 0; i < json_array_size(uris); i++)
             (void)fprintf(out, "%s\n", json_string_value(json_array_get(uris, i)));
         json_decref(uris);
     }
 }
 
-static void describe_nbd(const struct way_in *way, unsigned disk_index, json_t *status)
+static void describe_nbd(const struct frontend *frontend, const struct frontend_disk *disk, json_t *status)
 {
-    json_object_set_new(status, "uris", list_uris(way, disk_index));
-    json_object_set_new(status, "connections", json_integer(nbd_server_connection_count(way->serving)));
-    const struct nbd_held *held = way->held;
+    json_object_set_new(status, "uris", list_uris(frontend, disk->entry));
+    json_object_set_new(status, "connections", json_integer(nbd_server_connection_count(frontend->serving)));
+    const struct nbd_held *held = frontend->held;
     if (!held->tls)
         return;
     const char *cause;
@@ -129,20 +210,51 @@ static void describe_nbd(const struct way_in *way, unsigned disk_index, json_t *
     json_object_set_new(status, "tls_last_refusal", json_pack("s?", cause));
 }
 
-static void drop_nbd_disk(struct way_in *way, unsigned disk_index)
+static int add_nbd_disk(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure)
 {
-    nbd_server_withdraw(way->serving, disk_index);
+    const struct settings *settings = disk_table_settings(frontend->table);
+    const struct nbd_export_config config = {
+        .name = disk_entry_name(disk->entry),
+        .disk = disk_thread_disk(disk->thread),
+        /* Not the last one left of several: a client that gives no name must not get a disk by accident. */
+        .is_default = settings->disk_count == 1,
+        .allowance_bytes = footprint_client_bytes(settings, settings->memory_bytes),
+        /* libnbd refuses to send what is below the minimum, so that is raised only if the user asked. */
+        .least_block_bytes = disk_entry_settings(disk->entry)->sector_bytes,
+    };
+    struct nbd_export *export = NULL;
+    int error = nbd_export_add(frontend->serving, &config, &export, failure);
+    disk->serving = export;
+    return error;
 }
 
-static void close_nbd(struct way_in *way)
+static void withdraw_nbd_disk(struct frontend_disk *disk)
 {
-    if (way->serving)
-        nbd_server_destroy(way->serving);
+    nbd_export_withdraw(disk->serving);
 }
 
-static void release_nbd(struct way_in *way)
+static bool nbd_disk_is_idle(const struct frontend_disk *disk)
 {
-    struct nbd_held *held = way->held;
+    return nbd_export_is_idle(disk->serving);
+}
+
+/* If the export is not idle then the loops have stopped, and nbd_server_destroy frees it with its connections. */
+static void close_nbd_disk(struct frontend *frontend, struct frontend_disk *disk)
+{
+    (void)frontend;
+    if (nbd_export_is_idle(disk->serving))
+        nbd_export_remove(disk->serving);
+}
+
+static void close_nbd(struct frontend *frontend)
+{
+    if (frontend->serving)
+        nbd_server_destroy(frontend->serving);
+}
+
+static void release_nbd(struct frontend *frontend)
+{
+    struct nbd_held *held = frontend->held;
     if (!held)
         return;
     nbd_tls_free(held->tls);
@@ -151,12 +263,15 @@ static void release_nbd(struct way_in *way)
     free(held);
 }
 
-const struct way_in_ops way_nbd = {
+const struct frontend_ops frontend_nbd = {
     .take = take_nbd,
     .open = open_nbd,
     .announce = announce_nbd,
     .describe = describe_nbd,
-    .drop_disk = drop_nbd_disk,
+    .add_disk = add_nbd_disk,
+    .withdraw_disk = withdraw_nbd_disk,
+    .disk_is_idle = nbd_disk_is_idle,
+    .close_disk = close_nbd_disk,
     .close = close_nbd,
     .release = release_nbd,
 };

@@ -1,100 +1,103 @@
 /*
- * How a way in plugs into the server: one file here with a struct way_in_ops, and one row in ways.c.
+ * How a frontend or a block driver plugs in. frontend.h says in which process, and when, each operation is called.
  *
- * A server is a *keeper*, which has one thread and holds what must last, and a *worker* that it forks, and forks anew
- * whenever that ends. A step that does I/O on the disk runs in an *errand*, a short-lived third process, so that a
- * worker's death never leaves the keeper or a dying thread waiting for it.
- *
- *   keeper   take ---fork----------------------------------------------fork------------------------- release
- *   worker            open ........ killed, or quiesce                  open ........ drain, halt, close
- *   errand                 attach                                            detach
- *
- * Every operation is optional. Setting up goes in the table's order, and taking down in reverse.
+ * A new frontend is one file here with a struct frontend_ops, and one row in frontends.c. A new block driver is one
+ * file with a struct driver, and one row in block_device.c.
  */
 #pragma once
 
-#include "runtime/runtime.h"
+#include "server/frontend/frontend.h"
 
-#include <jansson.h>
+/* One frontend's state for the whole server. */
+struct frontend {
+    const struct frontend_ops *ops;
+    const struct disk_table *table;
+    struct attachment *attachment; /* only for a block driver; the same memory in every process */
+    void *held;                    /* for `take` to set; each fork gets a copy, with its descriptors */
 
-struct way_in {
-    const struct way_in_ops *ops;
-    const struct disk_table *disk_table; /* the settings, the run folder, and each disk's name and arena */
-    struct attachment *attachment;       /* a route's (route.h); the same memory in every process */
-    void *held;                          /* for `take` to set; workers and errands get a copy, with its descriptors */
-    void *serving;                       /* for `open` to set; NULL in each new worker */
+    /* These are zero in the keeper, and so at the start of each worker. */
+    struct engine *engine;
+    bool is_successor;
+    void *serving; /* for the frontend to set */
 };
 
-struct way_in_worker {
-    struct engine *engine; /* homes[i] is the disk of holdings->disks[i]; its loops start to run after `open` */
-    bool successor;        /* an earlier worker has served */
+/* One frontend's state for one disk. */
+struct frontend_disk {
+    const struct disk_entry *entry;
+    void *held; /* for `take_disk` to set */
+
+    /* Only in a worker, from `add_disk` to `close_disk`. */
+    struct disk_thread *thread;
+    void *serving; /* for `add_disk` to set */
 };
 
-struct way_in_ops {
-    /* If this says no, nothing else is called. */
-    bool (*wanted)(const struct settings *settings);
+/*
+ * Every operation is optional. Frontends are set up in the table's order, and taken down in reverse. An operation that
+ * fails is still followed by its opposite: `take` by `release`, `add_disk` by `close_disk`, and so on.
+ */
+struct frontend_ops {
+    /* If this returns false, nothing else is called. */
+    bool (*is_wanted)(const struct settings *settings);
 
-    /* Keeper, before the first fork; it starts no thread. `release` follows even if it fails. */
-    int (*take)(struct way_in *way, struct failure *failure);
+    /* In the keeper. `release_disk` is called only if `held` is set; a worker calls it too, on its own copy. */
+    int (*take)(struct frontend *frontend, struct failure *failure);
+    int (*take_disk)(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure);
+    void (*announce)(const struct frontend *frontend, FILE *out); /* if a frontend has `attach`, it alone is asked */
+    void (*release_disk)(struct frontend_disk *disk);
+    void (*release)(struct frontend *frontend);
 
-    /* Worker. `halt` and `close` follow even if it fails, and must leave the way fit for a successor to open. */
-    int (*open)(struct way_in *way, const struct way_in_worker *worker, struct failure *failure);
-
-    /*
-     * Errand, once, when the first worker serves. It may block and run programs, and leaves its results in shared
-     * memory. If it fails it undoes its own steps, and the server ends with its failure. Only one way may have it.
-     * An errand has copies of the keeper's descriptors: close any whose last close is what would end its wait.
-     */
-    int (*attach)(struct way_in *way, struct failure *failure);
-
-    /* Keeper, when all is ready: lines for standard output. If a way has an `attach`, it alone is asked. */
-    void (*announce)(const struct way_in *way, FILE *out);
-
-    /* Worker, first thread: adds keys to a disk's status. */
-    void (*describe)(const struct way_in *way, unsigned disk_index, json_t *status);
-
-    /*
-     * Worker, first thread, before a planned restart: takes no more requests, and waits for those it has taken, at most
-     * until the deadline on clock_now_ns's scale. The worker then exits on the spot, as if killed.
-     */
-    void (*quiesce)(struct way_in *way, uint64_t deadline_ns);
+    /* In a worker. They must leave what the keeper took fit for the next worker. */
+    int (*open)(struct frontend *frontend, struct failure *failure);
+    int (*add_disk)(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure);
+    void (*describe)(const struct frontend *frontend, const struct frontend_disk *disk, json_t *status);
+    void (*quiesce)(struct frontend *frontend, uint64_t deadline_ns);
+    void (*halt)(struct frontend *frontend); /* requests may be parked for good */
+    void (*close)(struct frontend *frontend);
 
     /*
-     * Errand, at the start of a stop, while the disk still serves. A failure refuses the stop, and must leave
-     * everything working. It is called again for each later stop, also after it has succeeded. It goes with `attach`.
-     * A positive result says that it has detached, but that the kernel had lost writes, as the failure describes. The
-     * stop then goes on, and is reported as failed.
+     * In a worker, and only if the disk's `serving` is set. An idle disk may still have tasks posted on the loops, and
+     * those may each post one more. frontends.c lets all of them run before it calls `close_disk`.
      */
-    int (*detach)(struct way_in *way, struct failure *failure);
+    void (*withdraw_disk)(struct frontend_disk *disk);
+    bool (*disk_is_idle)(const struct frontend_disk *disk);
+    void (*close_disk)(struct frontend *frontend, struct frontend_disk *disk);
 
     /*
-     * Errand, in place of `detach`, for a pending stop (pending_stop.h). It is called again and again until it
-     * succeeds, so it must not disturb those who still use the disk, and it need not undo the steps that it could take.
+     * In a helper process, so they may block and run programs, and must leave their results in shared memory. Only one
+     * frontend may have them. The helper has copies of the keeper's descriptors: it must close any whose last close
+     * is what would end its wait.
      */
-    int (*detach_for_good)(struct way_in *way, struct failure *failure);
-
-    /*
-     * For one disk of several that stops (departure.h). First in the worker's first thread, where it must not wait:
-     * requests to the disk fail from now on anyway. Then in the keeper, before the disk's memory is freed. In a later
-     * worker, the disk's home has no `disk`.
-     */
-    void (*drop_disk)(struct way_in *way, unsigned disk_index);
-    void (*release_disk)(struct way_in *way, unsigned disk_index);
-
-    /* Worker, while the engine still runs: ends any threads of the way's own. Requests may be parked for good. */
-    void (*halt)(struct way_in *way);
-
-    /* Worker, once the engine's threads have ended: frees `serving`. Left out if a store is stuck in the kernel. */
-    void (*close)(struct way_in *way);
-
-    /*
-     * Keeper, or a worker that has lost its keeper, last of all: leaves nothing behind. No worker serves any more, so
-     * it must not wait for I/O on the disk. After a forced stop, `detach` has not been called.
-     */
-    void (*release)(struct way_in *way);
+    int (*attach)(struct frontend *frontend, struct failure *failure);
+    int (*detach)(struct frontend *frontend, bool for_good, struct failure *failure);
 };
 
-extern const struct way_in_ops way_nbd;
-extern const struct way_in_ops way_vhost;
-extern const struct way_in_ops way_direct;
-extern const struct way_in_ops way_device;
+extern const struct frontend_ops frontend_nbd, frontend_vhost, frontend_direct, frontend_block_device;
+
+/* A block driver serves a server's only disk. block_device.c wraps it, and adds the file system and the clearing up. */
+struct driver_ops {
+    /* As in struct frontend_ops. If `take` fails, its text gives only the cause. `attach` makes the device. */
+    int (*take)(struct frontend *frontend, struct failure *failure);
+    int (*attach)(struct frontend *frontend, const struct disk_entry *entry, struct failure *failure);
+    void (*release)(struct frontend *frontend);
+
+    /* These are optional. The last three are called only if `open` has set `serving`. */
+    int (*open)(struct frontend *frontend, struct disk_thread *thread, struct failure *failure);
+    void (*describe)(const struct frontend *frontend, json_t *status);
+    void (*quiesce)(struct frontend *frontend, uint64_t deadline_ns);
+    void (*halt)(struct frontend *frontend);
+    void (*close)(struct frontend *frontend);
+
+    /* Optional, first in every helper: closes the descriptors that would keep it waiting for a server that is gone. */
+    void (*enter_helper)(struct frontend *frontend);
+
+    /* These need only the attachment's record, and also run in `weir stop` after the server was killed. */
+    void (*cut_off)(const struct attachment *attachment); /* optional; see driver_cut_off */
+    bool (*exists)(const struct attachment *attachment);
+    /*
+     * Unless `force`, a device that is in use is refused with -EBUSY and goes on working, and the page cache above one
+     * that is not is written out first. page_cache_write_out explains `loss`.
+     */
+    int (*remove)(const struct attachment *attachment, bool force, struct failure *loss, struct failure *failure);
+};
+
+extern const struct driver driver_ublk, driver_fuse, driver_kernel;

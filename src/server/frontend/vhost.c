@@ -1,64 +1,88 @@
 /*
- * vhost-user-blk as a way in. The keeper holds the listening sockets. A connection ends with its worker, and the front
- * end brings all that the next one needs when it reconnects, so a planned restart has nothing to wait for.
+ * The frontend for vhost-user-blk. The keeper holds the listening sockets. A connection ends with its worker, and the
+ * client brings all that the next worker needs when it reconnects, so a planned restart has nothing to wait for.
  */
 #include "export/vhost/vhost.h"
-#include "base/base.h"
 #include "server/control/control.h"
 #include "server/frontend/ops.h"
 
 #include <inttypes.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 enum { GUEST_SECTOR_BYTES = 512 };
 
-struct vhost_serving {
-    struct sigaction earlier_action;
-    unsigned disk_count;
-    struct vhost_server *servers[]; /* one for each disk, or NULL */
+struct vhost_disk {
+    struct vhost_server *server;
+    _Atomic(struct vhost_disk *) next;
 };
 
-/* A signal handler has no other way to find it. */
-static _Atomic(struct vhost_serving *) guarded;
+/*
+ * What the SIGBUS handler needs, which has no other means to find it. The handler may run on any thread that touches a
+ * guest's memory. It is installed for as long as the list is not empty.
+ */
+static struct {
+    _Atomic(struct vhost_disk *) first;
+    atomic_uint reader_count; /* handlers that are walking the list */
+    struct sigaction earlier_action;
+} guarded;
 
 static void bus_error(int number, siginfo_t *info, void *context)
 {
     (void)context;
-    struct vhost_serving *serving = guarded;
-    bool is_fault = info->si_code > 0;
-    for (unsigned i = 0; is_fault && i < serving->disk_count; i++)
-        if (serving->servers[i] && vhost_server_absorb_fault(serving->servers[i], info->si_addr))
-            return;
-    /* It is not a guest's doing. A fault comes again by itself once this returns. */
-    sigaction(number, &serving->earlier_action, NULL);
+    bool is_fault = info->si_code > 0, is_absorbed = false;
+    guarded.reader_count++;
+    for (struct vhost_disk *disk = guarded.first; is_fault && disk && !is_absorbed; disk = disk->next)
+        is_absorbed = vhost_server_absorb_fault(disk->server, info->si_addr);
+    guarded.reader_count--;
+    if (is_absorbed)
+        return;
+    /* No guest caused it, so the earlier action applies. A fault comes again by itself once this returns. */
+    sigaction(number, &guarded.earlier_action, NULL);
     if (!is_fault)
         raise(number);
 }
 
-static bool is_vhost_wanted(const struct settings *settings)
+static void guard(struct vhost_disk *disk)
 {
-    for (unsigned i = 0; i < settings->disk_count; i++)
-        if (settings->disks[i].vhost_user_path)
-            return true;
-    return false;
+    disk->next = guarded.first;
+    guarded.first = disk;
+    if (!disk->next)
+        sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = bus_error, .sa_flags = SA_SIGINFO},
+                  &guarded.earlier_action);
 }
 
-static int take_vhost(struct way_in *way, struct failure *failure)
+/* Once this returns, no handler can be looking at the disk. A handler never blocks, so the wait is short. */
+static void unguard(struct vhost_disk *disk)
 {
-    const struct settings *settings = way->disk_table->settings;
-    struct listener *listeners = way->held = calloc(settings->disk_count, sizeof *listeners);
-    if (!listeners)
+    _Atomic(struct vhost_disk *) *link = &guarded.first;
+    while (*link != disk)
+        link = &(*link)->next;
+    *link = disk->next;
+    if (!guarded.first)
+        sigaction(SIGBUS, &guarded.earlier_action, NULL);
+    while (guarded.reader_count > 0)
+        sched_yield();
+}
+
+static int take_vhost_disk(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure)
+{
+    const char *path = disk_entry_settings(disk->entry)->vhost_user_path;
+    if (!path)
+        return 0;
+    struct listener *listener = disk->held = malloc(sizeof *listener);
+    if (!listener)
         return fail_out_of_memory(failure);
-    int error = 0;
-    for (unsigned i = 0; i < settings->disk_count; i++) {
-        const char *path = settings->disks[i].vhost_user_path;
-        listeners[i].fd = -1;
-        if (path && !error)
-            error = listener_open_unix(&listeners[i], &way->disk_table->folder, path, failure);
-    }
-    return error;
+    *listener = (struct listener){.fd = -1};
+    return listener_open_unix(listener, disk_table_folder(frontend->table), path, failure);
+}
+
+static void release_vhost_disk(struct frontend_disk *disk)
+{
+    listener_close(disk->held);
+    free(disk->held);
 }
 
 static void complain(const char *name, const char *problem)
@@ -66,103 +90,90 @@ static void complain(const char *name, const char *problem)
     log_line("%s: %s", name, problem);
 }
 
-static int open_server(const struct way_in_worker *worker, unsigned disk_index, int listening_fd,
-                       struct vhost_server **server, struct failure *failure)
+static int create_server(const struct frontend *frontend, const struct frontend_disk *disk,
+                         struct vhost_server **server, struct failure *failure)
 {
-    const struct engine *engine = worker->engine;
-    const struct disk_thread *disk_thread = &engine->disk_threads[disk_index];
     /* Each disk starts at another loop, or guests with one queue would all share the first. */
-    struct loop *loops[ENGINE_MAX_LOOPS];
-    for (unsigned i = 0; i < engine->loop_count; i++)
-        loops[i] = engine->loops[(disk_index + i) % engine->loop_count];
+    unsigned loop_count = engine_loop_count(frontend->engine);
+    struct loop *loops[MACHINE_MAX_CORES];
+    for (unsigned i = 0; i < loop_count; i++)
+        loops[i] = engine_loops(frontend->engine)[(disk_entry_id(disk->entry) - 1 + i) % loop_count];
 
-    uint64_t tail_bytes = disk_size(disk_thread->disk) % GUEST_SECTOR_BYTES;
-    if (tail_bytes && !worker->successor)
+    const struct vhost_server_config config = {
+        .name = disk_entry_name(disk->entry),
+        .disk = disk_thread_disk(disk->thread),
+        .loops = loops,
+        .loop_count = loop_count,
+        .complain = complain,
+        .sector_bytes = resources_sector_bytes(disk_entry_resources(disk->entry)),
+    };
+    uint64_t tail_bytes = disk_size(config.disk) % GUEST_SECTOR_BYTES;
+    if (tail_bytes && !frontend->is_successor)
         log_line("%s: a guest sees whole sectors, so not the last %" PRIu64 " bytes; a size that is a multiple of %d "
                  "hides none",
-                 disk_thread->name, tail_bytes, GUEST_SECTOR_BYTES);
-    const struct vhost_server_config config = {
-        .name = disk_thread->name,
-        .disk = disk_thread->disk,
-        .loops = loops,
-        .loop_count = engine->loop_count,
-        .complain = complain,
-        .sector_bytes = disk_thread->resources->sector_bytes,
-    };
-    int error = vhost_server_create(&config, server, failure);
-    return error ? error : vhost_server_listen(*server, listening_fd, failure);
+                 config.name, tail_bytes, GUEST_SECTOR_BYTES);
+    return vhost_server_create(&config, server, failure);
 }
 
-static int open_vhost(struct way_in *way, const struct way_in_worker *worker, struct failure *failure)
+static int add_vhost_disk(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure)
 {
-    const struct listener *listeners = way->held;
-    unsigned count = worker->engine->disk_thread_count;
-    struct vhost_serving *serving = way->serving = calloc(1, sizeof *serving + count * sizeof(struct vhost_server *));
-    if (!serving)
+    const struct listener *listener = disk->held;
+    if (!listener)
+        return 0;
+    struct vhost_disk *served = calloc(1, sizeof *served);
+    if (!served)
         return fail_out_of_memory(failure);
-    serving->disk_count = count;
-    guarded = serving;
-    sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = bus_error, .sa_flags = SA_SIGINFO}, &serving->earlier_action);
-
-    int error = 0;
-    for (unsigned i = 0; i < count && !error; i++)
-        if (listeners[i].fd >= 0)
-            error = open_server(worker, i, listeners[i].fd, &serving->servers[i], failure);
-    return error;
+    int error = create_server(frontend, disk, &served->server, failure);
+    if (error) {
+        free(served);
+        return error;
+    }
+    disk->serving = served;
+    guard(served);
+    return vhost_server_listen(served->server, listener->fd, failure);
 }
 
-static void describe_vhost(const struct way_in *way, unsigned disk_index, json_t *status)
+static void describe_vhost(const struct frontend *frontend, const struct frontend_disk *disk, json_t *status)
 {
-    const struct listener *listeners = way->held;
-    const struct vhost_serving *serving = way->serving;
-    const struct vhost_server *server = serving->servers[disk_index];
-    if (!server)
+    (void)frontend;
+    const struct listener *listener = disk->held;
+    const struct vhost_disk *served = disk->serving;
+    if (!served || listener->fd < 0)
         return;
     json_object_set_new(status, "vhost_user",
-                        json_pack("{s:o, s:b, s:b}", "socket", json_text(listeners[disk_index].path), "connected",
-                                  vhost_server_is_connected(server), "write_through",
-                                  vhost_server_is_write_through(server)));
+                        json_pack("{s:o, s:b, s:b}", "socket", json_text(listener->path), "connected",
+                                  vhost_server_is_connected(served->server), "write_through",
+                                  vhost_server_is_write_through(served->server)));
 }
 
-static void drop_vhost_disk(struct way_in *way, unsigned disk_index)
+static void withdraw_vhost_disk(struct frontend_disk *disk)
 {
-    struct vhost_serving *serving = way->serving;
-    if (serving->servers[disk_index])
-        vhost_server_withdraw(serving->servers[disk_index]);
+    const struct vhost_disk *served = disk->serving;
+    listener_close(disk->held);
+    vhost_server_withdraw(served->server);
 }
 
-static void close_vhost(struct way_in *way)
+static bool vhost_disk_is_idle(const struct frontend_disk *disk)
 {
-    struct vhost_serving *serving = way->serving;
-    if (!serving)
-        return;
-    sigaction(SIGBUS, &serving->earlier_action, NULL);
-    for (unsigned i = 0; i < serving->disk_count; i++)
-        vhost_server_destroy(serving->servers[i]);
-    free(serving);
+    const struct vhost_disk *served = disk->serving;
+    return vhost_server_is_idle(served->server);
 }
 
-static void release_vhost_disk(struct way_in *way, unsigned disk_index)
+static void close_vhost_disk(struct frontend *frontend, struct frontend_disk *disk)
 {
-    struct listener *listeners = way->held;
-    listener_close(&listeners[disk_index]);
+    (void)frontend;
+    struct vhost_disk *served = disk->serving;
+    unguard(served);
+    vhost_server_destroy(served->server);
+    free(served);
 }
 
-static void release_vhost(struct way_in *way)
-{
-    struct listener *listeners = way->held;
-    for (unsigned i = 0; listeners && i < way->disk_table->settings->disk_count; i++)
-        listener_close(&listeners[i]);
-    free(listeners);
-}
-
-const struct way_in_ops way_vhost = {
-    .wanted = is_vhost_wanted,
-    .take = take_vhost,
-    .open = open_vhost,
-    .describe = describe_vhost,
-    .drop_disk = drop_vhost_disk,
+const struct frontend_ops frontend_vhost = {
+    .take_disk = take_vhost_disk,
     .release_disk = release_vhost_disk,
-    .close = close_vhost,
-    .release = release_vhost,
+    .add_disk = add_vhost_disk,
+    .describe = describe_vhost,
+    .withdraw_disk = withdraw_vhost_disk,
+    .disk_is_idle = vhost_disk_is_idle,
+    .close_disk = close_vhost_disk,
 };

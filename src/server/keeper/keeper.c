@@ -94,7 +94,7 @@ static void detached(struct helper *helper, const struct verdict *verdict)
 static void detach_if_owed(struct keeper *keeper)
 {
     if (keeper->owes_detach && !keeper->helper.pid)
-        helper_start(&keeper->helper, helper_detach_job(keeper->lifeline.ledger), detached);
+        helper_start(&keeper->helper, keeper->lifeline.ledger->stop_is_pending ? frontends_detach_for_good : frontends_detach, detached);
 }
 
 static void ask_for_stop(struct keeper *keeper)
@@ -114,7 +114,7 @@ static void attached(struct helper *helper, const struct verdict *verdict)
     }
     keeper->announced = true;
     if (config->report_fd < 0) {
-        ways_announce(config->ways, stdout);
+        frontends_announce(config->ways, stdout);
         (void)fflush(stdout);
         clearerr(stdout); /* a reader that has gone is no failure of the server's */
     } else {
@@ -137,7 +137,7 @@ static void worker_is_ready(struct keeper *keeper)
     keeper->has_served = true;
     for (unsigned i = 0; i < keeper->config->disk_table->disk_count; i++)
         keeper->config->disk_table->disks[i].resources.inherited = true;
-    helper_start(&keeper->helper, ways_attach, attached);
+    helper_start(&keeper->helper, frontends_attach, attached);
 }
 
 /* Lets go of the disks that have left. Those that are still closing are a live worker's, if there is one. */
@@ -152,7 +152,7 @@ static void release_departed(struct keeper *keeper)
         if (disk->claim.fd < 0 || fate == FATE_STAYING || (fate == FATE_CLOSING && keeper->worker_pid))
             continue;
         control_disinherit(disk->control.fd, config->deposits);
-        ways_release_disk(config->ways, i);
+        frontends_release_disk(config->ways, i + 1);
         if (fate == FATE_QUIET)
             arena_discard(disk->resources.arena_fd);
         disk_table_release_disk(config->disk_table, i);
@@ -252,7 +252,7 @@ static _Noreturn void become_worker(struct keeper *keeper)
     };
     bool halted = worker_run(&worker);
     if (lifeline_hear(&keeper->lifeline) == NEWS_GONE) {
-        ways_release(config->ways);
+        frontends_release(config->ways);
         disk_table_release(config->disk_table, false);
     }
     if (!halted)
@@ -363,7 +363,7 @@ static void deposit_arrived(struct loop_watch *watch, uint32_t events)
 static void keep(struct keeper *keeper)
 {
     const struct keeper_config *config = keeper->config;
-    keeper->helper = (struct helper){.loop = keeper->loop, .ways = config->ways, .prepare = prepare_helper};
+    keeper->helper = (struct helper){.loop = keeper->loop, .frontends = config->ways, .prepare = prepare_helper};
     keeper->stand_in = (struct stand_in){
         .loop = keeper->loop,
         .disk_table = config->disk_table,

@@ -9,7 +9,7 @@
 
 struct keeper_config {
     struct disk_table *disk_table;
-    struct ways *ways;
+    struct frontends *ways;
     struct deposits *deposits;
     int signal_fd; /* SIGCHLD, and the signals that ask for a stop */
     int report_fd; /* for background_report, which closes it; -1 in the foreground */

@@ -84,7 +84,7 @@ static void handle_stop(struct control_client *client, json_t *request)
 static _Noreturn void make_way(struct worker *worker)
 {
     progress_erase(&worker->progress);
-    ways_quiesce(worker->ways, clock_now_ns() + QUIESCE_TIMEOUT_NS);
+    frontends_quiesce(worker->ways, clock_now_ns() + QUIESCE_TIMEOUT_NS);
     worker->lifeline->ledger->end = END_RESTART;
     _exit(EXIT_SUCCESS);
 }

@@ -69,7 +69,7 @@ static void leave(struct served_disk *served, json_t *reply)
     control_reply_to_all(&served->control, CONTROL_AWAITING_STOP, reply);
     json_decref(reply);
 
-    ways_drop_disk(worker->ways, served_index(served));
+    frontends_withdraw_disk(worker->ways, served_index(served) + 1);
     disk_thread_retire(&worker->engine.disk_threads[served_index(served)]);
     served->round.run = go_round;
     served->closing_timer.expired = check_closing;

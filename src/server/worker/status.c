@@ -183,7 +183,7 @@ json_t *status_describe(const struct served_disk *served)
     json_object_set_new(object, "spills", json_boolean(settings->spill_path));
     json_object_set_new(object, "preload", describe_preload(disk_thread));
     object = with_counts(object, counts, COUNT_OF(counts));
-    ways_describe(served->worker->ways, served_index(served), object);
+    frontends_describe(served->worker->ways, served_index(served) + 1, object);
     return object;
 }
 

@@ -193,12 +193,12 @@ static void helper_done(struct helper *helper, const struct verdict *verdict)
 
 static void detach(struct worker *worker)
 {
-    if (worker->lifeline->fd >= 0 && worker->ways->attaching) {
+    if (worker->lifeline->fd >= 0 && frontends_need_helper(worker->ways)) {
         lifeline_tell(worker->lifeline, NEWS_DETACH);
         return;
     }
-    worker->helper = (struct helper){.loop = worker->loop, .ways = worker->ways};
-    helper_start(&worker->helper, helper_detach_job(worker->lifeline->ledger), helper_done);
+    worker->helper = (struct helper){.loop = worker->loop, .frontends = worker->ways};
+    helper_start(&worker->helper, worker->lifeline->ledger->stop_is_pending ? frontends_detach_for_good : frontends_detach, helper_done);
 }
 
 /* The drain would be refused too, but only after the mount or device, which is the way to save the data, had gone. */
@@ -225,7 +225,7 @@ void stop_when_durable(struct worker *worker)
         answer_waiters(worker, CONTROL_AWAITING_STOP, reply_when_drained(worker));
     if (worker->state != WORKER_SERVING)
         return;
-    if (worker->ways->attaching && refuse_deleted_store(worker))
+    if (frontends_need_helper(worker->ways) && refuse_deleted_store(worker))
         return;
     cancel_drains(worker);
     worker->state = WORKER_DETACHING;

@@ -109,12 +109,12 @@ static bool close_worker(struct worker *worker)
 {
     for (unsigned disk = 0; disk < worker->disk_count; disk++)
         control_close(&worker->disks[disk].control);
-    ways_halt(worker->ways);
+    frontends_halt(worker->ways);
     if (!engine_halt(&worker->engine, worker->state == WORKER_FORCED ? FORCED_TIMEOUT_SECONDS : HALT_TIMEOUT_SECONDS)) {
         log_line("a store is stuck in the kernel; it stays locked until its I/O ends");
         return false;
     }
-    ways_close(worker->ways);
+    frontends_close(worker->ways);
     engine_destroy(&worker->engine);
     loop_destroy(worker->loop);
     free(worker->disks);
@@ -153,7 +153,10 @@ bool worker_run(const struct worker_config *config)
     if (!error)
         error = open_control(&worker, failure);
     if (!error)
-        error = ways_open(worker.ways, &(struct way_in_worker){&worker.engine, config->successor}, failure);
+        error = frontends_open(worker.ways, &worker.engine, config->successor, failure);
+    for (unsigned i = 0; i < worker.disk_count && !error; i++)
+        if (worker_serves(&worker, i))
+            error = frontends_add_disk(worker.ways, &worker.disk_table->disks[i], &worker.engine.disk_threads[i], failure);
     if (!error)
         error = engine_run(&worker.engine, failure);
     if (config->in_background)

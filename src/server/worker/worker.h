@@ -30,7 +30,7 @@ enum worker_state { WORKER_SERVING, WORKER_DETACHING, WORKER_DRAINING, WORKER_DR
 struct worker {
     struct disk_table *disk_table;
     struct engine engine;
-    struct ways *ways;
+    struct frontends *ways;
     struct deposits *deposits;
     struct loop *loop;
     struct lifeline *lifeline;
@@ -63,7 +63,7 @@ static inline bool worker_serves(const struct worker *worker, unsigned disk_inde
 
 struct worker_config {
     struct disk_table *disk_table;
-    struct ways *ways;
+    struct frontends *ways;
     struct deposits *deposits;
     struct lifeline *lifeline;
     int signal_fd;
