@@ -3,10 +3,10 @@ base_library = static_library('base',
   files(
     'log.c',
     'loop.c',
-    'memory_limit.c',
-    'passing.c',
+    'machine.c',
     'progress.c',
-    'spelling.c',
+    'socket.c',
+    'text.c',
     'units.c',
   ),
   c_args: strict_warnings, include_directories: src_include, dependencies: base_needs)

@@ -1,11 +1,12 @@
 config_needs = [core, dependency('inih')]
 config_library = static_library('config',
   files(
+    'check.c',
     'file.c',
     'footprint.c',
     'memory_plan.c',
+    'promise.c',
     'settings.c',
-    'settings_finish.c',
     'syntax.c',
   ),
   c_args: strict_warnings, dependencies: config_needs)
