@@ -228,8 +228,8 @@ void memory_limit_walk(const char *proc_dir, memory_limit_visitor *visit, void *
  * An event loop for one thread: descriptors, timers, and tasks posted from other threads.
  *
  * Callers embed the structures below, zeroed except for the callback, and find their own structure with CONTAINER_OF.
- * So nothing here allocates after loop_create. While the loop runs, other threads may call only loop_post and
- * loop_stop. A callback may remove and free any watch or timer, its own included.
+ * So nothing here allocates after loop_create. While the loop runs, other threads may call only loop_post, loop_stop
+ * and loop_add (and so acceptor_open). A callback may remove and free any watch or timer, its own included.
  */
 struct loop;
 

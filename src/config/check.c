@@ -1,7 +1,5 @@
-/* The rules that involve more than one option, or the machine. */
-#include "config/file.h"
-#include "config/memory_plan.h"
-#include "runtime/run_folder/run_folder.h"
+/* Checks the rules that involve more than one option, or more than one disk. */
+#include "config/private.h"
 
 #include <errno.h>
 #include <string.h>
@@ -32,7 +30,7 @@ static int check_listen(const struct settings *settings, struct failure *failure
     if (settings->tls_certificates_path && settings->tls_psk_path)
         return fail(failure, EINVAL, "--tls-certificates and --tls-psk are two ways to check clients; give one");
     for (const struct addrinfo *address = settings->listen_addresses; address; address = address->ai_next)
-        if (!settings_allow_remote_clients(settings) && !listener_is_local(address->ai_addr))
+        if (!settings_allow_remote_clients(settings) && !socket_address_is_local(address->ai_addr))
             return fail(failure, EINVAL,
                         "--listen: anyone who can reach %s could use the disk; listen on 127.0.0.1, or add "
                         "--tls-certificates, --tls-psk or --insecure",
@@ -108,15 +106,14 @@ static void note_mounting(struct settings *settings)
     disk->is_erased = disk->is_mounted && device->mkfs && device->force;
 }
 
-int settings_finish(struct settings *settings, struct failure *failure)
+int settings_check(struct settings *settings, struct failure *failure)
 {
     int error = settings->config_path ? config_read(settings, failure) : 0;
     if (!error)
         error = check_listen(settings, failure);
     for (unsigned i = 0; i < settings->disk_count && !error; i++)
         error = check_disk_among_others(settings, i, failure);
-    if (error)
-        return error;
-    note_mounting(settings);
-    return settings->is_rehearsal ? 0 : settings_plan_budget(settings, failure);
+    if (!error)
+        note_mounting(settings);
+    return error;
 }

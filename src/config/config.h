@@ -1,6 +1,193 @@
+/*
+ * Says what a server is asked to do: it takes options from the command line and the INI file, checks them, and plans
+ * the memory.
+ *
+ * The structures here are plain values, which callers fill in and read. Settings start zeroed, and go through:
+ *
+ *   settings_add_disk; settings_set for each option; settings_check; settings_plan_memory; ...; settings_free.
+ *
+ * Every source of options uses the one table, settings_table, so an option means the same everywhere.
+ */
 #pragma once
 
-#include "config/device_settings.h"
-#include "config/file.h"
-#include "config/footprint.h"
-#include "config/settings.h"
+#include "base/base.h"
+#include "core/disk/disk.h"
+
+#include <netdb.h>
+
+/* ---- One disk ---- */
+
+enum { DISK_NAME_MAX = 48 };
+enum { SETTINGS_LEAST_SECTOR_BYTES = 512, SETTINGS_MOST_SECTOR_BYTES = 4096 };
+
+/* Whether a name is safe as a file name, in a URI and as a command's argument. */
+bool disk_name_is_valid(const char *name);
+
+/* A disk's part of the budget. The disks of one pool take memory from each other as they need it. */
+struct memory_share {
+    unsigned pool; /* the same number for all the disks of a pool, and for no others */
+    unsigned pool_disk_count;
+    uint64_t pool_bytes;
+    uint64_t most_bytes;    /* the most that this disk can ever hold */
+    uint64_t preload_bytes; /* the most that --preload reads in for this disk */
+};
+
+struct disk_settings {
+    char *name; /* NULL: the first that is free */
+    char *stores[LAYOUT_MAX_MEMBERS];
+    unsigned store_count;
+    uint64_t size_bytes;   /* of each store, or of a memory disk; 0: whatever the stores have */
+    uint64_t stripe_bytes; /* 0: that of the labels, or the default */
+    uint32_t sector_bytes; /* 0: the store's own, if its contents allow */
+    bool size_is_share;    /* --size was a percentage of the memory limit */
+    bool force;
+    enum durability durability;
+    enum pageout_policy pageout;
+    char *journal;
+    bool forces_recovery, must_exist; /* not options: `weir recover` sets them */
+    uint64_t delay_ns, store_timeout_ns;
+    bool wired, read_only;
+    bool discard;
+    char *spill_path;
+    char *vhost_user_path;
+    bool preload;
+    uint64_t max_rate; /* bytes a second; 0 is no cap */
+
+    unsigned config_line; /* the line of its heading in the INI file; 0 without --config */
+
+    /* settings_check sets these. */
+    bool is_mounted; /* `weir mount` will mount it */
+    bool is_erased;  /* and --mkfs --force will replace what it holds */
+
+    /* settings_plan_memory sets this. */
+    struct memory_share share;
+};
+
+/* A plain memory disk has nowhere to write: it evicts nothing, parks nothing, and when full can only refuse a write. */
+static inline bool settings_is_plain(const struct disk_settings *disk)
+{
+    return disk->store_count == 0 && !disk->spill_path;
+}
+
+/* How the disk treats its clients and its stores. Ask this, and do not work it out from the options again. */
+struct disk_policy settings_policy(const struct disk_settings *disk);
+
+/* The mode as --durability spells it, or NULL for a number past the last mode. */
+const char *durability_name(enum durability durability);
+
+/* ---- The block device: what `weir attach` and `weir mount` ask for, beyond what `weir serve` does ---- */
+
+#define KEEP_OWNER ((uid_t)-1)
+#define KEEP_GROUP ((gid_t)-1)
+#define KEEP_MODE ((mode_t)-1)
+
+enum { MOUNT_OPTIONS_MAX = 2048, DISK_OPTIONS_MAX = 8192 };
+
+struct device_settings {
+    const char *driver;         /* the block driver; NULL: the first that works */
+    bool alone;                 /* the driver cannot be used beside any other frontend */
+    bool quiet;                 /* do not print the device */
+    uint64_t dirty_limit_bytes; /* for the page cache above the device; 0 is no limit */
+
+    const char *directory;  /* a real path; NULL to attach and not mount */
+    const char *filesystem; /* NULL: whatever is there, or ext4 */
+    bool mkfs, force;
+    uint64_t inode_count; /* of a new ext4; 0 is the default */
+    uid_t owner;
+    gid_t group;
+    mode_t mode;
+    char options[MOUNT_OPTIONS_MAX]; /* as for mount -o */
+
+    /* Weir's own options as they were given, for a remount to compare: "\nNAME=VALUE" for each, and a last newline. */
+    char disk_options[DISK_OPTIONS_MAX];
+};
+
+/* ---- The whole server ---- */
+
+struct promise;
+
+struct settings {
+    uint64_t memory_bytes; /* the budget; 0 until it is set, or settings_plan_memory gives it its default */
+    char *socket_path;
+    char *listen_text;
+    struct addrinfo *listen_addresses;
+    bool insecure;
+    char *tls_certificates_path, *tls_psk_path;
+    char *config_path;
+    const struct device_settings *device; /* the caller's; NULL if no block device is wanted */
+    uint64_t given;                       /* the setting_bit of each option that has been set */
+    struct disk_settings *disks;
+    unsigned disk_count;
+    bool is_rehearsal; /* nothing will be started, so the settings are only checked, and no memory is planned */
+
+    /* settings_plan_memory sets these. */
+    struct promise *promise;   /* tells other servers how much memory this one may use */
+    uint64_t page_cache_bytes; /* promised for the page cache above the device; 0 unless the server needs that room */
+};
+
+enum { SETTINGS_MAX_DISKS = 256 };
+
+/* Whether NBD clients may come from beyond loopback. */
+static inline bool settings_allow_remote_clients(const struct settings *settings)
+{
+    return settings->insecure || settings->tls_certificates_path || settings->tls_psk_path;
+}
+
+/* Adds a disk with the defaults. Options of the scope SETTING_DISK apply to the disk that was added last. */
+int settings_add_disk(struct settings *settings, struct failure *failure);
+
+/* The key is a long option without its dashes. Add a disk first. Returns -EINVAL for wrong usage. */
+int settings_set(struct settings *settings, const char *key, const char *value, struct failure *failure);
+
+/* Reads the file of --config, and checks the options against each other. Returns -EINVAL for wrong usage. */
+int settings_check(struct settings *settings, struct failure *failure);
+
+/*
+ * Chooses the budget and each disk's share of it, as docs/reference/memory.md describes. That memory is then promised
+ * to this server, until settings_withdraw_promise or until every process that has these settings has freed them.
+ *
+ * Servers record their promises of the machine's RAM on `shared_folder`. If that is NULL, nothing is known of them.
+ * Returns -EINVAL for wrong usage, or -ENOMEM for a budget that does not fit beside the promises to other servers.
+ */
+int settings_plan_memory(struct settings *settings, const char *shared_folder, struct failure *failure);
+
+int settings_finish(struct settings *settings, struct failure *failure);
+
+/* Gives the promised memory back now, even if a forked process still has a copy of the settings. */
+void settings_withdraw_promise(const struct settings *settings);
+
+void settings_free(struct settings *settings);
+
+/* What the NBD clients of one disk may hold in buffers. Many disks with a small budget get less each. */
+uint64_t footprint_client_bytes(const struct settings *settings, uint64_t budget_bytes);
+
+/* If the disk is from the INI file, puts the file, line and section before the failure's text. Returns `error`. */
+int config_blame_disk(const struct settings *settings, const struct disk_settings *disk, int error,
+                      struct failure *failure);
+
+/* ---- The table of options ---- */
+
+enum setting_scope { SETTING_SERVER, SETTING_DISK };
+
+struct setting {
+    const char *name;
+    const char *value_name; /* NULL for a switch, which takes "true" or "false" */
+    enum setting_scope scope;
+    size_t field_offset; /* in struct settings or struct disk_settings, as the scope says */
+    /* A failure's text is only the cause and the way out. */
+    int (*parse)(void *field, const char *text, struct failure *failure);
+    const char *help;
+};
+
+enum { SETTINGS_MAX = 64 };
+
+/* It ends with an entry that has no name. */
+extern const struct setting settings_table[];
+
+/* Returns NULL if there is no option of that name. */
+const struct setting *settings_find(const char *name);
+
+static inline uint64_t setting_bit(const struct setting *setting)
+{
+    return UINT64_C(1) << (setting - settings_table);
+}

@@ -1,7 +1,6 @@
-#include "config/file.h"
+/* Gives the sections and keys of the INI file their meaning. docs/reference/config.md has the rules. */
+#include "config/private.h"
 
-#include "base/base.h"
-#include "config/syntax.h"
 #include "store/store.h"
 
 #include <ctype.h>
@@ -17,9 +16,9 @@ enum { KEY_MAX = 64 };
 struct reading {
     struct config_listener listener;
     struct settings *settings;
-    uint64_t overridden;  /* the server options of the command line */
-    int folder_length;    /* how much of the file's path goes before a relative one */
-    unsigned server_line; /* of [weir] */
+    uint64_t overridden;  /* the setting_bit of each option that the command line gave; those win */
+    int folder_length;    /* relative paths start from this much of the INI file's own path */
+    unsigned server_line; /* the line of [weir], or 0 */
 
     enum setting_scope scope; /* this and the rest describe the open section */
     unsigned section_line, key_count;

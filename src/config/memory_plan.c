@@ -1,78 +1,105 @@
-#include "config/memory_plan.h"
+/*
+ * Chooses a server's budget, and divides it into pools. docs/reference/memory.md explains the result.
+ *
+ * The *budget* counts only data. The *footprint* is the most that a server may use with that budget, bookkeeping and
+ * buffers included, and it is the footprint that must fit under each memory limit.
+ */
+#include "config/private.h"
 
-#include "base/base.h"
-#include "config/footprint.h"
+#include "store/rbd/rbd.h"
 
 #include <errno.h>
-#include <stdio.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define PAGE_BYTES (4 * KIB)
 
-/* The least room for the page cache above a device, and the part of what is left that it gets if it can. */
+/* ---- The footprint of a budget ---- */
+
+/*
+ * The bytes kept for each page of 4 KiB: its descriptor (32), the record of its use (32), the index (8), a ghost (2)
+ * and the map of occupied chunks (16). The kernel adds a page table entry (8) and the memfd's tree (10). That is under
+ * 2.7%.
+ */
+#define BOOKKEEPING_PER_PAGE_BYTES 108
+
+#define PROCESS_BYTES (4 * MIB) /* the keeper and the worker, in the kernel too */
+#define CORE_BYTES (384 * KIB)  /* an I/O thread's stack and receive buffer */
+#define DISK_BYTES (512 * KIB)  /* reserve frames, the arena's header, tables and the disk thread */
+#define FILL_BYTES (8 * MIB)    /* buffers for reads from stores */
+#define STORE_BYTES (512 * KIB) /* write-back's tables, and a ring or threads */
+#define JOURNAL_BYTES (2 * MIB) /* a deferred disk's buffers */
+#define NBD_STORE_BYTES (16 * MIB)
+#define RBD_STORE_BYTES (64 * MIB) /* half for its slots, and half as an estimate for librbd */
+
+/* A block device's requests are received into buffers, and stay there while they wait for a store. */
+#define FUSE_BYTES (5 * MIB)
+#define FUSE_WAITING_BYTES (32 * MIB)
+#define UBLK_QUEUE_BYTES (16 * MIB)
+enum { UBLK_MOST_QUEUES = 4 };
+
+#define LEAST_CLIENT_BYTES MIB
+#define MOST_CLIENT_BYTES (16 * MIB)
+enum { BUDGET_PER_CLIENT_BYTE = 8 };
+
+static uint64_t store_bytes(const char *text)
+{
+    if (source_is_path(text))
+        return STORE_BYTES;
+    return STORE_BYTES + (rbd_store_kind.recognises(text) ? RBD_STORE_BYTES : NBD_STORE_BYTES);
+}
+
+static uint64_t disk_bytes(const struct disk_settings *disk)
+{
+    if (settings_is_plain(disk))
+        return DISK_BYTES;
+    uint64_t bytes = DISK_BYTES + FILL_BYTES + (disk->spill_path ? STORE_BYTES : 0);
+    for (unsigned i = 0; i < disk->store_count; i++)
+        bytes += store_bytes(disk->stores[i]);
+    if (disk->durability == DURABILITY_DEFERRED)
+        bytes += JOURNAL_BYTES + (disk->journal ? store_bytes(disk->journal) : STORE_BYTES);
+    return bytes;
+}
+
+uint64_t footprint_client_bytes(const struct settings *settings, uint64_t budget_bytes)
+{
+    uint64_t all_bytes = MAX(MOST_CLIENT_BYTES, budget_bytes / BUDGET_PER_CLIENT_BYTE);
+    return clamp(all_bytes / settings->disk_count, LEAST_CLIENT_BYTES, MOST_CLIENT_BYTES);
+}
+
+/* The block driver is chosen later, so this counts the most costly one that could be chosen. */
+static uint64_t device_bytes(const struct device_settings *device, const struct disk_settings *disk)
+{
+    uint64_t fuse_bytes = FUSE_BYTES + (settings_is_plain(disk) ? 0 : FUSE_WAITING_BYTES);
+    bool may_be_ublk = device->driver ? strcmp(device->driver, "ublk") == 0 : access("/dev/ublk-control", F_OK) == 0;
+    uint64_t ublk_bytes = may_be_ublk ? MIN(machine_count_cores(), UBLK_MOST_QUEUES) * UBLK_QUEUE_BYTES : 0;
+    return MAX(fuse_bytes, ublk_bytes);
+}
+
+/* A disk that is a block device is used through that, so its NBD clients are not counted as well. */
+static uint64_t frontend_bytes(const struct settings *settings, uint64_t budget_bytes)
+{
+    if (settings->device)
+        return device_bytes(settings->device, &settings->disks[0]);
+    return settings->disk_count * footprint_client_bytes(settings, budget_bytes);
+}
+
+static uint64_t footprint_bytes(const struct settings *settings, uint64_t budget_bytes)
+{
+    uint64_t bytes = budget_bytes + budget_bytes / PAGE_BYTES * BOOKKEEPING_PER_PAGE_BYTES;
+    bytes += PROCESS_BYTES + machine_count_cores() * CORE_BYTES + frontend_bytes(settings, budget_bytes);
+    for (unsigned i = 0; i < settings->disk_count; i++)
+        bytes += disk_bytes(&settings->disks[i]);
+    return bytes;
+}
+
+/* ---- Choosing the budget ---- */
+
+/* The page cache above a device gets an eighth of what other servers have left if that fits, and at least 16 MiB. */
 #define LEAST_PAGE_CACHE_BYTES (16 * MIB)
 enum { LEFT_PER_PAGE_CACHE = 8 };
-
-/* What a disk counts for beside others of its kind. There are two kinds: all that is not plain is a cache here. */
-static uint64_t weight_of(const struct disk_settings *disk)
-{
-    if (!settings_is_plain(disk))
-        return 1;
-    return clamp(round_up(disk->size_bytes, PAGE_BYTES), DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES) -
-           DISK_MIN_MEMORY_BYTES;
-}
-
-struct kind {
-    bool plain;
-    unsigned count;
-    uint64_t least_bytes, weight;
-};
-
-static struct kind survey(const struct settings *settings, bool plain)
-{
-    struct kind kind = {.plain = plain};
-    for (unsigned i = 0; i < settings->disk_count; i++) {
-        if (settings_is_plain(&settings->disks[i]) == plain) {
-            kind.count++;
-            kind.least_bytes += DISK_MIN_MEMORY_BYTES;
-            kind.weight += weight_of(&settings->disks[i]);
-        }
-    }
-    return kind;
-}
-
-/* A wired disk has a pool of its own. The others of its kind share one, of all that is left. */
-static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
-{
-    uint64_t spare_pages = (bytes - kind.least_bytes) / PAGE_BYTES;
-    struct memory_share shared = {.pool_bytes = bytes};
-    unsigned preloading_count = 0;
-    for (unsigned i = settings->disk_count; i-- > 0;) {
-        struct disk_settings *disk = &settings->disks[i];
-        if (settings_is_plain(disk) != kind.plain)
-            continue;
-        if (disk->wired) {
-            uint64_t pages = (uint64_t)((unsigned __int128)spare_pages * weight_of(disk) / MAX(kind.weight, 1));
-            uint64_t part = DISK_MIN_MEMORY_BYTES + pages * PAGE_BYTES;
-            disk->share = (struct memory_share){i, 1, part, part, part};
-            shared.pool_bytes -= part;
-        } else {
-            shared.pool = i;
-            shared.pool_disk_count++;
-            preloading_count += disk->preload;
-        }
-    }
-    shared.preload_bytes = round_down(shared.pool_bytes / MAX(preloading_count, 1), PAGE_BYTES);
-    for (unsigned i = 0; i < settings->disk_count; i++) {
-        struct disk_settings *disk = &settings->disks[i];
-        if (settings_is_plain(disk) != kind.plain || disk->wired)
-            continue;
-        disk->share = shared;
-        disk->share.most_bytes =
-            MIN(shared.pool_bytes, kind.plain ? DISK_MIN_MEMORY_BYTES + weight_of(disk) : UINT64_MAX);
-    }
-}
 
 /* What the server asks for, apart from the size of its budget. */
 struct demand {
@@ -126,7 +153,7 @@ static bool fits(const struct demand *demand, const struct promise_level *level,
            need_in_ram(demand, budget) <= promise_left_bytes(level);
 }
 
-/* In whole MiB, by bisection. */
+/* The largest budget, in whole MiB, that fits under this limit. It is found by bisection. */
 static uint64_t largest_budget(const struct demand *demand, const struct promise_level *level)
 {
     uint64_t fitting = 0, too_large = MIN(level->limit.bytes, DISK_MAX_MEMORY_BYTES) / MIB + 1;
@@ -140,10 +167,10 @@ static uint64_t largest_budget(const struct demand *demand, const struct promise
     return fitting * MIB;
 }
 
-/* What all the limits over the server come to. */
+/* The least of each figure, over all the limits that apply to the server. */
 struct room {
     uint64_t limit_bytes, left_bytes, most_budget_bytes;
-    const struct promise_level *tightest; /* the one that sets the most */
+    const struct promise_level *tightest; /* the limit that most_budget_bytes comes from */
 };
 
 static struct room measure_room(const struct demand *demand, const struct promise *promise)
@@ -187,17 +214,20 @@ static uint64_t default_budget(const struct demand *demand, const struct room *r
     return MIN(MIN(demand->plain_bytes, room->limit_bytes / 2) + cache_bytes, room->most_budget_bytes);
 }
 
-/* See rights_plan_without_shield. Asking about the shield takes the same right as setting it. */
+/*
+ * A server that may not use PR_SET_IO_FLUSHER could wait for ever for a dirty page of its own device, once its cgroup
+ * is full. So it keeps room for that page cache. Reading the flag takes the same right as setting it.
+ */
 static bool needs_page_cache_room(const struct settings *settings)
 {
-    return settings->device && !settings->device->alone && settings->promise.levels[0].limit.from_cgroup &&
+    return settings->device && !settings->device->alone && settings->promise->levels[0].limit.from_cgroup &&
            prctl(PR_GET_IO_FLUSHER, 0, 0, 0, 0) < 0;
 }
 
 static int choose_budget(struct settings *settings, struct demand *demand, struct failure *failure)
 {
     demand->page_cache_bytes = needs_page_cache_room(settings) ? LEAST_PAGE_CACHE_BYTES : 0;
-    struct room room = measure_room(demand, &settings->promise);
+    struct room room = measure_room(demand, settings->promise);
     uint64_t least = settings->disk_count * DISK_MIN_MEMORY_BYTES;
     uint64_t budget = settings->memory_bytes ? settings->memory_bytes : MAX(default_budget(demand, &room), least);
     if (!demand->has_caches)
@@ -217,27 +247,102 @@ static int choose_budget(struct settings *settings, struct demand *demand, struc
     return 0;
 }
 
-static int promise_budget(struct settings *settings, struct demand *demand, struct failure *failure)
+static int promise_budget(struct settings *settings, struct demand *demand, const char *shared_folder,
+                          struct failure *failure)
 {
-    promise_survey(&settings->promise);
+    ASSERT(!settings->promise);
+    settings->promise = promise_survey(shared_folder);
+    if (!settings->promise)
+        return fail_out_of_memory(failure);
     int error = choose_budget(settings, demand, failure);
     if (!error)
-        error = promise_make(&settings->promise, need_in_cgroup(demand, settings->memory_bytes),
+        error = promise_make(settings->promise, need_in_cgroup(demand, settings->memory_bytes),
                              need_in_ram(demand, settings->memory_bytes), failure);
-    if (error)
-        promise_close(&settings->promise);
+    if (error) {
+        promise_close(settings->promise);
+        settings->promise = NULL;
+    }
     return error;
 }
 
-int settings_plan_budget(struct settings *settings, struct failure *failure)
+/* ---- Dividing it among the disks ---- */
+
+/*
+ * There are two kinds of disk here: plain memory disks, and caches, which include disks that spill. Within a kind,
+ * memory is divided by weight. Caches all weigh the same, and a memory disk weighs what it can hold beyond the minimum.
+ */
+static uint64_t weight_of(const struct disk_settings *disk)
+{
+    if (!settings_is_plain(disk))
+        return 1;
+    return clamp(round_up(disk->size_bytes, PAGE_BYTES), DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES) -
+           DISK_MIN_MEMORY_BYTES;
+}
+
+struct kind {
+    bool plain;
+    unsigned count;
+    uint64_t least_bytes, weight;
+};
+
+static struct kind survey(const struct settings *settings, bool plain)
+{
+    struct kind kind = {.plain = plain};
+    for (unsigned i = 0; i < settings->disk_count; i++) {
+        if (settings_is_plain(&settings->disks[i]) == plain) {
+            kind.count++;
+            kind.least_bytes += DISK_MIN_MEMORY_BYTES;
+            kind.weight += weight_of(&settings->disks[i]);
+        }
+    }
+    return kind;
+}
+
+/* A wired disk has a pool of its own. The other disks of its kind share one pool, which gets all that is left. */
+static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
+{
+    uint64_t spare_pages = (bytes - kind.least_bytes) / PAGE_BYTES;
+    struct memory_share shared = {.pool_bytes = bytes};
+    unsigned preloading_count = 0;
+    for (unsigned i = settings->disk_count; i-- > 0;) {
+        struct disk_settings *disk = &settings->disks[i];
+        if (settings_is_plain(disk) != kind.plain)
+            continue;
+        if (disk->wired) {
+            uint64_t pages = (uint64_t)((unsigned __int128)spare_pages * weight_of(disk) / MAX(kind.weight, 1));
+            uint64_t part = DISK_MIN_MEMORY_BYTES + pages * PAGE_BYTES;
+            disk->share = (struct memory_share){i, 1, part, part, part};
+            shared.pool_bytes -= part;
+        } else {
+            shared.pool = i;
+            shared.pool_disk_count++;
+            preloading_count += disk->preload;
+        }
+    }
+    shared.preload_bytes = round_down(shared.pool_bytes / MAX(preloading_count, 1), PAGE_BYTES);
+    for (unsigned i = 0; i < settings->disk_count; i++) {
+        struct disk_settings *disk = &settings->disks[i];
+        if (settings_is_plain(disk) != kind.plain || disk->wired)
+            continue;
+        disk->share = shared;
+        disk->share.most_bytes =
+            MIN(shared.pool_bytes, kind.plain ? DISK_MIN_MEMORY_BYTES + weight_of(disk) : UINT64_MAX);
+    }
+}
+
+int settings_plan_memory(struct settings *settings, const char *shared_folder, struct failure *failure)
 {
     struct kind plain = survey(settings, true), caches = survey(settings, false);
     uint64_t plain_bytes = plain.least_bytes + plain.weight;
-    int error = promise_budget(settings, &(struct demand){settings, plain_bytes, caches.count > 0, 0}, failure);
+    struct demand demand = {.settings = settings, .plain_bytes = plain_bytes, .has_caches = caches.count > 0};
+    int error = promise_budget(settings, &demand, shared_folder, failure);
     if (error)
         return error;
 
-    /* A memory disk that lacks room fails, while a cache only slows down. So caches are sure of just an eighth. */
+    /*
+     * A memory disk that lacks room fails, while a cache only slows down. So memory disks come first,
+     * and only an eighth of the budget is kept back for caches.
+     */
     uint64_t budget = settings->memory_bytes;
     uint64_t kept_bytes =
         caches.count ? clamp(round_down(budget / 8, PAGE_BYTES), caches.least_bytes, budget - plain.least_bytes) : 0;

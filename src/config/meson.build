@@ -3,7 +3,6 @@ config_library = static_library('config',
   files(
     'check.c',
     'file.c',
-    'footprint.c',
     'memory_plan.c',
     'promise.c',
     'settings.c',

@@ -1,15 +1,21 @@
-#include "runtime/run_folder/promise.h"
-
-#include "base/base.h"
-#include "runtime/run_folder/run_folder_inner.h"
+/*
+ * Lets servers under one memory limit learn how much the others have been promised.
+ *
+ * Each limit has a folder: a cgroup's own, or the run folder for the machine's RAM. A promise is a shared byte-range
+ * lock on that folder, whose length is the amount. Taking one needs no right to write, anyone can measure it, and the
+ * kernel drops it with its last descriptor, so a dead server's promise cannot linger. Servers take turns, by a flock
+ * on the folder, so that reading the others' promises and adding one's own is a single step.
+ */
+#include "config/private.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
 
-/* Each promise starts a slot of its own, and one byte of its lock stands for UNIT_BYTES of memory. */
+/* The folder's byte range is cut into slots, one for each promise. One locked byte stands for UNIT_BYTES of memory. */
 #define SLOT_LENGTH (INT64_C(1) << 40)
 #define UNIT_BYTES KIB
 enum { MAX_SLOTS = 4096 };
@@ -46,6 +52,7 @@ static void read_promises(struct promise_level *level)
 
 static void add_level(struct promise *promise, struct memory_limit limit, const char *folder)
 {
+    ASSERT(promise->level_count < COUNT_OF(promise->levels));
     struct promise_level *level = &promise->levels[promise->level_count++];
     *level = (struct promise_level){.limit = limit, .fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
     if (level->fd < 0)
@@ -61,12 +68,14 @@ static void add_cgroup(struct memory_limit limit, const char *folder, void *prom
 }
 
 /* Every server takes its turns in the same order, from the innermost cgroup outwards, so none can deadlock. */
-void promise_survey(struct promise *promise)
+struct promise *promise_survey(const char *ram_folder)
 {
+    struct promise *promise = calloc(1, sizeof *promise);
+    if (!promise)
+        return NULL;
     memory_limit_walk("/proc/self", add_cgroup, promise);
-    struct run_folder folder;
-    struct failure unheard; /* a server reports this later, and an embedded disk needs no run folder */
-    add_level(promise, memory_limit_of_ram(), run_folder_find(&folder, true, &unheard) == 0 ? folder.path : "");
+    add_level(promise, memory_limit_of_ram(), ram_folder ? ram_folder : "");
+    return promise;
 }
 
 int promise_make(struct promise *promise, uint64_t cgroup_bytes, uint64_t ram_bytes, struct failure *failure)
@@ -87,17 +96,18 @@ int promise_make(struct promise *promise, uint64_t cgroup_bytes, uint64_t ram_by
     return 0;
 }
 
-void promise_withdraw(const struct promise *promise)
+void settings_withdraw_promise(const struct settings *settings)
 {
-    for (unsigned i = 0; i < promise->level_count; i++)
+    const struct promise *promise = settings->promise;
+    for (unsigned i = 0; promise && i < promise->level_count; i++)
         if (promise->levels[i].fd >= 0)
             (void)fcntl(promise->levels[i].fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
 }
 
 void promise_close(struct promise *promise)
 {
-    for (unsigned i = 0; i < promise->level_count; i++)
+    for (unsigned i = 0; promise && i < promise->level_count; i++)
         if (promise->levels[i].fd >= 0)
             close(promise->levels[i].fd);
-    promise->level_count = 0;
+    free(promise);
 }

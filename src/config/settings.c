@@ -1,16 +1,16 @@
-#include "config/settings.h"
+/* The table of options, and the parser of each kind of value. */
+#include "config/private.h"
 
-#include "base/base.h"
-#include "runtime/run_folder/run_folder.h"
 #include "store/stripe/stripe.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #define DIGITS "0123456789"
+#define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ" DIGITS
+
 /* Long text is cut short, so that the cause still fits on the line. */
 #define QUOTED "\"%.200s\""
 
@@ -36,6 +36,13 @@ static int parse_switch(void *field, const char *text, struct failure *failure)
     return fail(failure, EINVAL, QUOTED " is neither true nor false", text);
 }
 
+bool disk_name_is_valid(const char *name)
+{
+    size_t length = strlen(name);
+    return length <= DISK_NAME_MAX && strspn(name, LETTERS_AND_DIGITS) > 0 &&
+           strspn(name, LETTERS_AND_DIGITS "._-") == length;
+}
+
 static int parse_name(void *field, const char *text, struct failure *failure)
 {
     if (!disk_name_is_valid(text))
@@ -58,7 +65,7 @@ static int parse_store(void *field, const char *text, struct failure *failure)
     return error;
 }
 
-/* Other tools take a bare number as megabytes or as sectors, so a small one is more likely a slip than a wish. */
+/* Other tools take a bare number as megabytes or as sectors, so a small one is probably a mistake. */
 static int check_size(const char *text, uint64_t bytes, uint64_t least, uint64_t most, struct failure *failure)
 {
     if (bytes == 0)
@@ -180,7 +187,7 @@ static int parse_socket_path(void *field, const char *text, struct failure *fail
     return replace_text(field, text, failure);
 }
 
-/* Returns the port's text, or NULL. */
+/* Copies the host of HOST:PORT or [HOST]:PORT, and returns the port's text. Returns NULL for any other form. */
 static const char *split_address(const char *text, char host[NI_MAXHOST])
 {
     const char *colon = strrchr(text, ':');
@@ -264,6 +271,16 @@ int settings_add_disk(struct settings *settings, struct failure *failure)
     return 0;
 }
 
+struct disk_policy settings_policy(const struct disk_settings *disk)
+{
+    return disk_policy_for((struct disk_mode){
+        .durability = disk->durability,
+        .has_store = disk->store_count > 0,
+        .spills = disk->spill_path != NULL,
+        .read_only = disk->read_only,
+    });
+}
+
 const struct setting *settings_find(const char *name)
 {
     for (const struct setting *setting = settings_table; setting->name; setting++)
@@ -274,6 +291,7 @@ const struct setting *settings_find(const char *name)
 
 int settings_apply(struct settings *settings, const struct setting *setting, const char *value, struct failure *failure)
 {
+    ASSERT(setting->scope == SETTING_SERVER || settings->disk_count > 0);
     void *owner = setting->scope == SETTING_DISK ? (void *)&settings->disks[settings->disk_count - 1] : settings;
     settings->given |= setting_bit(setting);
     int error = setting->parse((char *)owner + setting->field_offset, value, failure);
@@ -300,7 +318,7 @@ void settings_free(struct settings *settings)
         for (unsigned store = 0; store < settings->disks[i].store_count; store++)
             free(settings->disks[i].stores[store]);
     }
-    promise_close(&settings->promise);
+    promise_close(settings->promise);
     free(settings->disks);
     free(settings->config_path);
     free(settings->socket_path);

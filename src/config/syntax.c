@@ -1,9 +1,11 @@
 /*
- * inih gets its lines from next_line, which keeps three things from it: headings, because inih cuts long ones short and
- * does not report empty sections; indentation, which it takes to continue a value; and comments, which it would also
- * find inside quotes.
+ * Reads an INI file as headings and keys, without knowing what they mean.
+ *
+ * The inih library gets its lines from next_line, which hides three things from it. It hides headings, because inih
+ * cuts long ones short and does not report empty sections. It hides indentation, which inih takes to continue a value.
+ * And it hides comments, because inih would also find them inside quotes.
  */
-#include "config/syntax.h"
+#include "config/private.h"
 
 #include <errno.h>
 #include <ini.h>

@@ -163,13 +163,11 @@ static int open_disk(struct disk_thread *disk_thread, struct failure *failure)
         .budget = disk_thread->budget,
         .arena_fd = disk_thread->resources->arena_fd,
         .wired = settings->wired,
-        .read_only = settings->read_only,
+        .policy = settings_policy(settings),
         .store_count = count_data_stores(settings),
         .stripe_bytes = disk_thread->resources->stripe_bytes,
-        .spill = settings->spill_path != NULL,
         .pageout = settings->pageout,
         .max_rate = settings->max_rate,
-        .durability = settings->durability,
         .delay_ns = settings->delay_ns,
         .store_timeout_ns = settings->store_timeout_ns,
     };
@@ -266,8 +264,8 @@ bool disk_thread_is_failing(const struct disk_thread *disk_thread)
     struct disk_stats stats;
     disk_get_stats(disk_thread->disk, &stats);
     bool is_failing = stats.journal.error || disk_thread_trouble(disk_thread).error;
-    for (unsigned i = 0; i < stats.device_count; i++)
-        is_failing |= stats.devices[i].error || store_permanent_error(disk_thread->stores[i]);
+    for (unsigned i = 0; i < stats.store_count; i++)
+        is_failing |= stats.stores[i].error || store_permanent_error(disk_thread->stores[i]);
     return is_failing;
 }
 

@@ -9,6 +9,7 @@
 #include "runtime/health_log.h"
 #include "runtime/preload.h"
 #include "runtime/resources.h"
+#include "runtime/run_folder/run_folder.h"
 #include "store/lazy/lazy.h"
 
 #include <pthread.h>

@@ -268,5 +268,15 @@ void engine_close(struct engine *engine)
 
 int runtime_finish_settings(struct settings *settings, struct failure *failure)
 {
-    return settings_finish(settings, failure);
+    int error = settings_check(settings, failure);
+    if (error || settings->is_rehearsal)
+        return error;
+    struct run_folder folder;
+    struct failure ignored; /* a server reports it later, and an embedded disk needs no run folder */
+    return settings_plan_memory(settings, run_folder_find(&folder, true, &ignored) == 0 ? folder.path : NULL, failure);
+}
+
+int settings_finish(struct settings *settings, struct failure *failure)
+{
+    return runtime_finish_settings(settings, failure);
 }

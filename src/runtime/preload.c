@@ -22,7 +22,7 @@ static void take_step(struct loop_task *task)
     struct disk_stats stats;
     disk_get_stats(preload->disk, &stats);
     /* Only into free memory: what clients have brought in is worth more than a guess. */
-    uint64_t free_bytes = stats.reach_bytes - MIN(stats.reach_bytes, stats.resident_bytes);
+    uint64_t free_bytes = stats.available_bytes - MIN(stats.available_bytes, stats.resident_bytes);
     uint64_t offset = preload->loaded_bytes, wanted_bytes = preload->goal_bytes - offset;
     uint64_t length = MIN(wanted_bytes, MIN(STEP_BYTES, free_bytes));
     if (length == 0) {

@@ -19,6 +19,7 @@
 #include "runtime/disk_thread.h"
 #include "runtime/engine.h"
 #include "runtime/resources.h"
+#include "runtime/run_folder/run_folder.h"
 #include "runtime/spill.h"
 #include "store/contents/contents.h"
 #include "store/lazy/lazy.h"

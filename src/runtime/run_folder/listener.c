@@ -1,4 +1,5 @@
-#include "runtime/run_folder/listener.h"
+/* Makes listening sockets, and replaces those that dead servers have left behind. */
+#include "runtime/run_folder/run_folder.h"
 
 #include <errno.h>
 #include <fcntl.h>

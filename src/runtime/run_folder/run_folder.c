@@ -1,4 +1,5 @@
-#include "runtime/run_folder/run_folder_inner.h"
+/* Finds the run folder, and claims, lists and watches the names in it. */
+#include "runtime/run_folder/run_folder.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -9,20 +10,11 @@
 #include <string.h>
 #include <unistd.h>
 
-#define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
-
-/* A lock file is a row of these, one for each store. */
+/* A lock file holds one of these for each store of its disk. */
 struct store_record {
     uint64_t device, inode;
     int64_t pid;
 };
-
-bool disk_name_is_valid(const char *name)
-{
-    size_t length = strlen(name);
-    return length <= DISK_NAME_MAX && strspn(name, LETTERS_AND_DIGITS) > 0 &&
-           strspn(name, LETTERS_AND_DIGITS "._-") == length;
-}
 
 static int choose_path(char *path, size_t room)
 {
@@ -50,7 +42,7 @@ int run_folder_find(struct run_folder *folder, bool create, struct failure *fail
     if (create && mkdir(folder->path, 0700) < 0 && errno != EEXIST)
         return refuse_folder(folder, errno, strerror(errno), failure);
 
-    /* Another user's link could be turned elsewhere after this check. */
+    /* A link's own owner matters too, since another user could point it elsewhere after this check. */
     struct stat entry;
     struct stat target;
     if (lstat(folder->path, &entry) < 0 || stat(folder->path, &target) < 0)
@@ -66,6 +58,7 @@ int run_folder_find(struct run_folder *folder, bool create, struct failure *fail
 
 struct run_path run_folder_path(const struct run_folder *folder, const char *name, const char *suffix)
 {
+    ASSERT(strlen(suffix) <= 12);
     struct run_path path;
     (void)snprintf(path.text, sizeof path.text, "%s/%.*s%.12s", folder->path, DISK_NAME_MAX, name, suffix);
     return path;
@@ -207,7 +200,7 @@ void name_release(const struct run_folder *folder, struct name_claim *claim)
     if (claim->fd < 0)
         return;
     unlink(run_folder_path(folder, claim->name.text, LOCK_SUFFIX).text);
-    /* A dead worker that is stuck in the kernel still has a copy of the descriptor. */
+    /* Closing is not enough: a dead worker that is stuck in the kernel still has a copy of the descriptor. */
     (void)fcntl(claim->fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
     close(claim->fd);
     claim->fd = -1;

@@ -88,7 +88,7 @@ void disk_table_release(struct disk_table *disk_table, bool undo)
         if (disk_table->disks[i].shapes)
             munmap(disk_table->disks[i].shapes, sizeof(struct disk_thread_shapes));
     }
-    promise_withdraw(&disk_table->settings->promise);
+    settings_withdraw_promise(disk_table->settings);
     /* Names go last: `weir stop` takes a free name to mean that all the rest is free. */
     for (unsigned i = 0; i < disk_table->disk_count; i++)
         name_release(&disk_table->folder, &disk_table->disks[i].claim);
