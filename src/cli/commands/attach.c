@@ -1,4 +1,4 @@
-#include "cli/commands/attach_request.h"
+#include "cli/attach/attach.h"
 
 static int run_attach(int argc, char **argv, struct failure *failure)
 {

@@ -1,4 +1,4 @@
 #pragma once
 
-#include "cli/commands/attach_request.h"
+#include "cli/attach/attach.h"
 #include "cli/commands/mount_helper.h"

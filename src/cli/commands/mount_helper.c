@@ -4,7 +4,7 @@
 #include "base/base.h"
 #include "blockdev/blockdev.h"
 #include "cli/client/client.h"
-#include "cli/commands/mount_options.h"
+#include "cli/commands/internal.h"
 #include "store/store.h"
 
 #include <errno.h>

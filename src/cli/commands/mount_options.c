@@ -1,4 +1,4 @@
-#include "cli/commands/mount_options.h"
+#include "cli/commands/internal.h"
 
 #include "base/base.h"
 #include "blockdev/blockdev.h"

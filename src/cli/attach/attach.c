@@ -1,5 +1,5 @@
 /* The rules that a block device adds to those of a server. */
-#include "cli/commands/attach_request.h"
+#include "cli/attach/attach.h"
 
 #include "base/base.h"
 #include "blockdev/blockdev.h"

@@ -2,7 +2,7 @@
 #include "base/base.h"
 #include "blockdev/blockdev.h"
 #include "cli/arguments/arguments.h"
-#include "cli/commands/attach_request.h"
+#include "cli/attach/attach.h"
 #include "server/frontend/frontend.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* Reading the source and the options of an fstab line. docs/guide/devices.md has the rules. */
 #pragma once
 
-#include "cli/commands/attach_request.h"
+#include "cli/attach/attach.h"
 
 struct mount_line {
     const char *source;
