@@ -1,6 +1,10 @@
+/* The entry point of `weir`, mount.weir and umount.weir: it picks the command, and makes its result an exit status. */
 #include "base/base.h"
 #include "cli/arguments/arguments.h"
+#include "cli/bench/bench.h"
 #include "cli/commands/commands.h"
+#include "cli/status/status.h"
+#include "cli/top/top.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -27,7 +31,10 @@ static void print_help(FILE *out)
     (void)fputs("\nSee also \"weir COMMAND --help\", \"weir --version\" and \"man weir\".\n", out);
 }
 
-/* Other programs' words. By spelling alone, "umount" would be taken for "mount" and "start" for "restart". */
+/*
+ * Words that other programs use for these commands. By spelling alone, "umount" would be taken for "mount", and "start"
+ * for "restart".
+ */
 static const struct {
     const char *word, *meant;
 } synonyms[] = {
@@ -81,7 +88,10 @@ static int dispatch(int argc, char **argv, struct failure *failure)
     return run_command(argc, argv, failure);
 }
 
-/* Otherwise a store could be opened as descriptor 1 or 2, and have messages written into it. */
+/*
+ * Opens /dev/null on any standard descriptor that is closed. Otherwise a store could be opened as descriptor 1 or 2,
+ * and have messages written into it.
+ */
 static void fill_standard_descriptors(void)
 {
     int fd;

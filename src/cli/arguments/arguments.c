@@ -1,4 +1,5 @@
-#include "cli/arguments/arguments_inner.h"
+/* Parses a command line with getopt_long, and suggests the option that a misspelt one was meant to be. */
+#include "cli/arguments/arguments.h"
 
 #include "base/base.h"
 
@@ -33,7 +34,9 @@ static void print_help(const struct arguments *arguments)
     print_flag(&(struct flag){"help", NULL, "show this"});
 }
 
-/* The word may have any dashes before it, and a value after it. */
+/*
+ * Returns the flag that is spelt most like the word, or NULL. The word may have dashes before it, and a value after it.
+ */
 static const char *nearest_flag(const struct arguments *arguments, const char *word)
 {
     char name[64];
@@ -57,7 +60,7 @@ static int refuse_option(const struct arguments *arguments, char **argv, struct 
     }
     const char letter[] = {'-', (char)optopt, '\0'};
     bool is_letter = optopt && optopt != 'h';
-    /* getopt takes "-size" for four letters, and has not moved past it. */
+    /* getopt reads a word such as "-size" as four short options, and has then not moved past that word. */
     bool is_unfinished = is_letter && argv[optind] && strncmp(argv[optind], letter, 2) == 0;
     const char *word = argv[is_unfinished ? optind : optind - 1];
     const char *meant = !is_letter || is_unfinished ? nearest_flag(arguments, word) : NULL;
@@ -69,6 +72,7 @@ static int refuse_option(const struct arguments *arguments, char **argv, struct 
 
 int arguments_parse(struct arguments *arguments, int argc, char **argv, struct failure *failure)
 {
+    ASSERT(arguments->flag_count <= FLAGS_MAX);
     struct option options[FLAGS_MAX + 2] = {{"help", no_argument, NULL, 'h'}};
     for (size_t i = 0; i < arguments->flag_count; i++) {
         const struct flag *flag = &arguments->flags[i];

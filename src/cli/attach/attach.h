@@ -1,4 +1,8 @@
-/* What `weir attach`, `weir mount` and mount.weir have in common. It starts zeroed, and must not move. */
+/*
+ * Gathers and checks the options for a disk with a block device, and starts its server.
+ *
+ * `weir attach`, `weir mount`, mount.weir and `weir bench` all go through it.
+ */
 #pragma once
 
 #include "cli/arguments/arguments.h"
@@ -6,6 +10,7 @@
 
 #include <limits.h>
 
+/* The options so far. It starts zeroed, and must not be copied or moved, because it points into itself. */
 struct attach_request {
     struct settings settings;
     struct device_settings device;
@@ -18,10 +23,10 @@ int attach_request_init(struct attach_request *request, struct failure *failure)
 /* Whether `weir mount` has this long option, and if so whether it takes a value. */
 bool attach_request_has_option(const char *name, bool *has_value);
 
-/* The name is a long option without its dashes. */
+/* Sets an option of the device or of the server. The name is a long option without its dashes. */
 int attach_request_set(struct attach_request *request, const char *name, const char *value, struct failure *failure);
 
-/* Adds to device.disk_options, as attach_request_set does by itself. */
+/* Records an option in device.disk_options, for a later remount to compare. attach_request_set does this by itself. */
 void attach_request_note(struct attach_request *request, const char *name, const char *value);
 
 int attach_request_set_directory(struct attach_request *request, const char *path, struct failure *failure);
@@ -29,8 +34,8 @@ int attach_request_set_directory(struct attach_request *request, const char *pat
 /* Checks the options against each other and against the machine, and starts nothing. */
 int attach_request_check(struct attach_request *request, struct failure *failure);
 
-/* Does that, and starts the server. */
+/* Makes the same checks, and starts the server in the background. */
 int attach_request_start(struct attach_request *request, struct failure *failure);
 
-/* All of the above, for a command line. If it `mounts`, the last operand is the directory. */
+/* The whole of `weir attach` or, if it `mounts`, of `weir mount`, whose last operand is the directory. */
 int attach_request_run(const struct command *command, bool mounts, int argc, char **argv, struct failure *failure);

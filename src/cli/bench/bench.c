@@ -1,10 +1,165 @@
+/* Reads the options of `weir bench`, works out which subjects to measure, and runs a trial of each. */
+#include "cli/bench/bench.h"
+
 #include "base/base.h"
 #include "cli/arguments/arguments.h"
-#include "cli/bench/results.h"
+#include "cli/bench/internal.h"
+#include "cli/client/client.h"
+#include "server/frontend/frontend.h"
 
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
+#include <weir.h>
+
+/* This is far more than most CPUs' caches hold, and yet is filled in a moment. */
+#define USUAL_SIZE_BYTES (256 * MIB)
+
+/* A comparison has about a hundred phases to get through, and a target about ten. */
+#define COMPARISON_PHASE_NS (200 * MILLISECOND_NS)
+#define TARGET_PHASE_NS SECOND_NS
+
+static struct subject *add(struct plan *plan, const char *name, enum access access, const char *place)
+{
+    ASSERT(plan->subject_count < SUBJECTS_MAX);
+    struct subject *subject = &plan->subjects[plan->subject_count++];
+    *subject = (struct subject){.name = name, .access = access};
+    (void)snprintf(subject->place, sizeof subject->place, "%s", place);
+    return subject;
+}
+
+static void add_mappings(struct plan *plan, const char *disk)
+{
+    add(plan, "direct", ACCESS_CLIENT, disk)->mapping = WEIR_MAP_DIRECT;
+    add(plan, "window", ACCESS_CLIENT, disk)->mapping = WEIR_MAP_WINDOW;
+    add(plan, "ephemeral", ACCESS_CLIENT, disk)->mapping = WEIR_MAP_EPHEMERAL;
+}
+
+static int plan_comparison(struct plan *plan, struct failure *failure)
+{
+    struct memory_limit limit = memory_limit_find();
+    if (plan->size_bytes > limit.bytes / 2)
+        return fail(failure, EINVAL, "--size: %s is over half of %s; give at most %s",
+                    units_format_size(plan->size_bytes).text, limit.source, units_format_size(limit.bytes / 2).text);
+    if (plan->size_bytes == 0)
+        plan->size_bytes = MIN(USUAL_SIZE_BYTES, round_down(limit.bytes / 4, MIB));
+    plan->writes = true;
+
+    add(plan, "memcpy", ACCESS_MEMORY, "");
+    add(plan, "pread", ACCESS_PAGE_CACHE, "");
+    add(plan, "embedded", ACCESS_EMBEDDED, "");
+    add(plan, "embedded-wired", ACCESS_EMBEDDED, "")->wired = true;
+    add_mappings(plan, "");
+    add(plan, "direct-wired", ACCESS_CLIENT, "")->wired = true;
+    add(plan, "nbd", ACCESS_NBD, "");
+    add(plan, "nbd-wired", ACCESS_NBD, "")->wired = true;
+    for (size_t i = 0; driver_at(i) && plan->subject_count < SUBJECTS_MAX; i++)
+        add(plan, driver_at(i)->name, ACCESS_PATH, "")->driver = driver_at(i)->name;
+    return 0;
+}
+
+static int plan_running_disk(struct plan *plan, const struct client *client, struct failure *failure)
+{
+    if (plan->writes && access(plan->target, F_OK) == 0)
+        return fail(failure, EINVAL, "\"%s\" is both a running disk and a file; give ./%s, or run from another folder",
+                    plan->target, plan->target);
+    json_t *status;
+    int error = client_status(client, &status, failure);
+    if (error)
+        return error;
+    const struct driver *driver = driver_find(report_text(status, "route"));
+    const char *uri = report_uri(status);
+    bool is_served = !driver || !driver->in_kernel;
+    (void)snprintf(plan->device, sizeof plan->device, "%s", report_text(status, "device"));
+    if (is_served)
+        add_mappings(plan, plan->target);
+    if (*uri)
+        add(plan, "nbd", ACCESS_NBD, uri);
+    if (plan->device[0])
+        add(plan, "device", ACCESS_PATH, plan->device);
+    for (size_t i = 0; i < plan->subject_count; i++)
+        plan->subjects[i].server_pid = (pid_t)report_count(status, "worker_pid");
+    /* A disk without a worker does not say whether it is mounted, so it is not safe to measure. */
+    if (!report_has_answered(status))
+        error = fail(failure, EAGAIN, "the disk \"%s\" has no worker now; see \"weir status %s\"", plan->target,
+                     plan->target);
+    else if (plan->writes && report_is(status, "read_only"))
+        error = fail(failure, EROFS, "the disk \"%s\" is read-only; leave --write out", plan->target);
+    json_decref(status);
+    return error;
+}
+
+static int plan_target(struct plan *plan, struct failure *failure)
+{
+    const char *target = plan->target;
+    if (plan->size_bytes == 0)
+        plan->size_bytes = USUAL_SIZE_BYTES;
+    if (strlen(target) >= PATH_MAX)
+        return fail(failure, EINVAL, "the target is too long; give under %d bytes", PATH_MAX);
+    if (strncmp(target, "nbd", strlen("nbd")) == 0 && strstr(target, "://")) {
+        add(plan, "nbd", ACCESS_NBD, target);
+        return 0;
+    }
+    struct client *client;
+    int error = disk_name_is_valid(target) ? client_open(target, &client, failure) : -ENOENT;
+    if (!error) {
+        error = plan_running_disk(plan, client, failure);
+        client_close(client);
+        return error;
+    }
+    if (error != -ENOENT)
+        return error;
+    struct stat entry;
+    if (stat(target, &entry) < 0)
+        return fail(failure, ENOENT, "cannot open %.500s: %s; give a file, a device, an NBD URI or a running disk",
+                    target, strerror(errno));
+    if (!S_ISREG(entry.st_mode) && !S_ISBLK(entry.st_mode))
+        return fail(failure, ENOTBLK, "cannot measure %.500s: it is not a file or a block device; name one", target);
+    add(plan, S_ISBLK(entry.st_mode) ? "device" : "file", ACCESS_PATH, target);
+    return 0;
+}
+
+static int refuse_subject(const struct plan *plan, const char *word, size_t length, struct failure *failure)
+{
+    char names[256] = "";
+    for (size_t i = 0; i < plan->subject_count; i++)
+        (void)snprintf(names + strlen(names), sizeof names - strlen(names), "%s%s", i ? ", " : "",
+                       plan->subjects[i].name);
+    return fail(failure, EINVAL, "--only: \"%.*s\" is not a subject here; choose from %s", (int)MIN(length, 200), word,
+                names);
+}
+
+static int keep_only(struct plan *plan, const char *list, struct failure *failure)
+{
+    bool wanted[SUBJECTS_MAX] = {false};
+    do {
+        size_t length = strcspn(list, ","), i = 0;
+        while (i < plan->subject_count &&
+               (strlen(plan->subjects[i].name) != length || strncmp(plan->subjects[i].name, list, length) != 0))
+            i++;
+        if (i == plan->subject_count)
+            return refuse_subject(plan, list, length, failure);
+        wanted[i] = true;
+        list += length;
+    } while (*list++);
+
+    size_t kept = 0;
+    for (size_t i = 0; i < plan->subject_count; i++)
+        if (wanted[i])
+            plan->subjects[kept++] = plan->subjects[i];
+    plan->subject_count = kept;
+    return 0;
+}
+
+/* Lists the subjects, and gives defaults to a size or time of 0. `only` is NULL, or names with commas between. */
+static int plan_finish(struct plan *plan, const char *only, struct failure *failure)
+{
+    if (plan->phase_ns == 0)
+        plan->phase_ns = plan->target ? TARGET_PHASE_NS : COMPARISON_PHASE_NS;
+    int error = plan->target ? plan_target(plan, failure) : plan_comparison(plan, failure);
+    return error || !only ? error : keep_only(plan, only, failure);
+}
 
 struct request {
     struct plan plan;

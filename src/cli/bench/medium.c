@@ -1,4 +1,5 @@
-#include "cli/bench/medium.h"
+/* Opens each kind of subject, so that the phases can read and write them all through the same two calls. */
+#include "cli/bench/internal.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,9 @@
-#include "cli/bench/results.h"
+/* Prints the results of `weir bench`, as tables or as JSON. */
+#include "cli/bench/internal.h"
 
 #include "base/base.h"
 #include "cli/status/status.h"
+#include "server/control/control.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -16,7 +18,7 @@ static void add_percent(struct table *table, uint64_t cpu_ns, uint64_t elapsed_n
         table_cell(table, "%.0f", 100 * (double)cpu_ns / (double)elapsed_ns);
 }
 
-/* At most 5 columns wide, and "0" only for none at all. */
+/* The cell is at most 5 columns wide, and shows "0" only if the count is exactly 0. */
 static void add_ratio(struct table *table, uint64_t count, double mebibytes)
 {
     double ratio = (double)count / mebibytes;
@@ -51,13 +53,16 @@ static int print_phase(const struct plan *plan, const struct trial *trials, size
     (void)snprintf(title, sizeof title, "%-15s", phases[phase].title);
     const struct column columns[] = {{title, false}, {"MiB/s", true}, {"CPU%", true},  {"srv", true}, {"CSW", true},
                                      {"srv", true},  {"all*", true},  {"FAULT", true}, {"srv", true}, {"TLB*", true}};
-    struct table table;
-    table_begin(&table, columns, COUNT_OF(columns));
-    for (size_t i = 0; i < plan->subject_count; i++)
-        if (trials[i].measurements.rows[phase].blocks > 0)
-            add_row(&table, plan->subjects[i].name, &phases[phase], &trials[i].measurements.rows[phase]);
-    bool is_empty = !table.row;
-    int error = table_print(&table, failure);
+    struct table *table = table_begin(columns, COUNT_OF(columns));
+    bool is_empty = true;
+    for (size_t i = 0; i < plan->subject_count; i++) {
+        const struct row *row = &trials[i].measurements.rows[phase];
+        if (row->blocks > 0) {
+            add_row(table, plan->subjects[i].name, &phases[phase], row);
+            is_empty = false;
+        }
+    }
+    int error = table_print(table, failure);
     if (!is_empty)
         putchar('\n');
     return error;
@@ -109,5 +114,62 @@ int results_print_table(const struct plan *plan, const struct trial *trials, str
         puts("Nothing was written; --write adds the phases that overwrite the target.");
     for (size_t i = 0; i < plan->subject_count; i++)
         print_note(plan, plan->subjects[i].name, &trials[i]);
+    return 0;
+}
+
+static json_t *describe_count(uint64_t count)
+{
+    return count == COUNT_UNKNOWN ? json_null() : json_integer((json_int_t)count);
+}
+
+static json_t *describe_time(uint64_t duration_ns)
+{
+    return duration_ns == COUNT_UNKNOWN ? json_null() : json_real((double)duration_ns / (double)SECOND_NS);
+}
+
+static json_t *describe_process(const struct process_counts *counts)
+{
+    return json_pack("{so so so}", "cpu_seconds", describe_time(counts->cpu_ns), "context_switches",
+                     describe_count(counts->switches), "page_faults", describe_count(counts->faults));
+}
+
+static json_t *describe_row(const struct phase *phase, const struct row *row)
+{
+    const struct counters *counted = &row->counters;
+    uint64_t bytes = row->blocks * phase->block_bytes;
+    return json_pack(
+        "{so so so so sf so so s{so so}}", "bytes", describe_count(bytes), "blocks", describe_count(row->blocks),
+        "span_bytes", describe_count(row->span_bytes), "seconds", describe_time(counted->elapsed_ns),
+        "bytes_per_second", (double)bytes * (double)SECOND_NS / (double)counted->elapsed_ns, "client",
+        describe_process(&counted->client), "server", describe_process(&counted->server), "machine", "context_switches",
+        describe_count(counted->machine_switches), "tlb_shootdowns", describe_count(counted->machine_shootdowns));
+}
+
+static json_t *describe_trial(const char *subject, const struct trial *trial)
+{
+    static const char *const states[] = {
+        [TRIAL_SKIPPED] = "skipped", [TRIAL_FAILED] = "failed", [TRIAL_MEASURED] = "measured"};
+    json_t *rows = json_object();
+    for (size_t i = 0; i < PHASE_COUNT; i++)
+        if (trial->measurements.rows[i].blocks > 0)
+            json_object_set_new(rows, phases[i].key, describe_row(&phases[i], &trial->measurements.rows[i]));
+    return json_pack("{ss ss so ss? so}", "name", subject, "state", states[trial->state], "reason",
+                     trial->state == TRIAL_MEASURED ? json_null() : json_text(trial->reason.text), "method",
+                     trial->method, "phases", rows);
+}
+
+int results_print_json(const struct plan *plan, const struct trial *trials, struct failure *failure)
+{
+    json_t *subjects = json_array();
+    for (size_t i = 0; i < plan->subject_count; i++)
+        json_array_append_new(subjects, describe_trial(plan->subjects[i].name, &trials[i]));
+    json_t *results = json_pack("{so sb so so so}", "target", plan->target ? json_text(plan->target) : json_null(),
+                                "writes", plan->writes, "size_bytes", describe_count(plan->size_bytes), "phase_seconds",
+                                describe_time(plan->phase_ns), "subjects", subjects);
+    if (!results)
+        return fail_out_of_memory(failure);
+    (void)json_dumpf(results, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
+    putchar('\n');
+    json_decref(results);
     return 0;
 }

@@ -1,9 +1,6 @@
-#include "cli/client/client_inner.h"
+/* Sends requests to a disk's control socket, and sends them again if its worker dies before it replies. */
+#include "cli/client/internal.h"
 
-#include "cli/arguments/arguments.h"
-#include "cli/client/attached.h"
-#include "cli/client/down.h"
-#include "cli/client/report.h"
 #include "runtime/runtime.h"
 
 #include <errno.h>
@@ -16,7 +13,10 @@
 /* A live server answers in microseconds; this allows for one that is starting, or swapped out. */
 enum { ANSWER_TIMEOUT_MS = 10000 };
 
-/* A request that a dying worker took is sent again, as any may be. The bound is for one that kills workers. */
+/*
+ * A request is sent again if the worker died before it replied, which is safe for every request. The bound is for a
+ * request that kills every worker.
+ */
 enum { MAX_ATTEMPTS = 10 };
 
 static int refuse_not_running(const struct run_folder *folder, const char *target, struct failure *failure)
@@ -27,7 +27,8 @@ static int refuse_not_running(const struct run_folder *folder, const char *targe
     return error;
 }
 
-int client_open(struct client *client, const char *target, struct failure *failure)
+/* On success, the caller closes client->watch_fd. After -ENOENT, client->folder is still set. */
+static int watch_disk(struct client *client, const char *target, struct failure *failure)
 {
     int error = run_folder_find(&client->folder, false, failure);
     if (error)
@@ -45,23 +46,33 @@ int client_open(struct client *client, const char *target, struct failure *failu
     return 0;
 }
 
+int client_open(const char *target, struct client **client, struct failure *failure)
+{
+    *client = malloc(sizeof **client);
+    if (!*client)
+        return fail_out_of_memory(failure);
+    int error = watch_disk(*client, target, failure);
+    if (error) {
+        free(*client);
+        *client = NULL;
+    }
+    return error;
+}
+
 void client_close(struct client *client)
 {
     close(client->watch_fd);
+    free(client);
 }
 
-int client_run(const struct command *command, int argc, char **argv, client_action *act, struct failure *failure)
+const char *client_name(const struct client *client)
 {
-    struct arguments arguments = {.command = command};
-    struct client client;
-    int error = arguments_parse_names(&arguments, argc, argv, 1, 1, failure);
-    if (!error)
-        error = client_open(&client, arguments.operands[0], failure);
-    if (error)
-        return error;
-    error = act(&client, failure);
-    client_close(&client);
-    return error;
+    return client->name.text;
+}
+
+bool client_find_device(const struct client *client, struct attached *found)
+{
+    return attached_find_device_of(&client->folder, client->name.text, found);
 }
 
 /* Returns the connection. */
@@ -101,8 +112,8 @@ static size_t read_some(void *buffer, size_t room, void *context)
 }
 
 /*
- * Takes a request back, so that the server will not act on it later: see server/control.h. Returns false if it is too
- * late, because the reply has just arrived.
+ * Takes a request back, so that the server will not act on it later: see server/control/control.h. Returns false if it
+ * is too late, because the reply has just arrived.
  */
 static bool withdraw_request(int fd)
 {
@@ -111,7 +122,7 @@ static bool withdraw_request(int fd)
     return recv(fd, &first, 1, MSG_PEEK) != 1;
 }
 
-/* Closes the connection. */
+/* It closes the connection, whatever it returns. */
 static int receive_reply(const struct client *client, int fd, json_t **reply, struct failure *failure)
 {
     bool answers = becomes_readable(fd, client->timeout_ms) || !withdraw_request(fd);
@@ -140,9 +151,9 @@ static int ask_once(const struct client *client, const json_t *request, json_t *
     return fd < 0 ? fd : receive_reply(client, fd, reply, failure);
 }
 
-/* Takes the request. */
-static int persist(const struct client *client, exchange *once, json_t *request, json_t **reply,
-                   struct failure *failure)
+/* It releases the request. */
+static int ask_with_retries(const struct client *client, exchange *once, json_t *request, json_t **reply,
+                            struct failure *failure)
 {
     *reply = NULL;
     int error = -ECONNRESET;
@@ -154,7 +165,7 @@ static int persist(const struct client *client, exchange *once, json_t *request,
 
 int client_ask(const struct client *client, json_t *request, json_t **reply, struct failure *failure)
 {
-    return persist(client, ask_once, request, reply, failure);
+    return ask_with_retries(client, ask_once, request, reply, failure);
 }
 
 int client_status(const struct client *client, json_t **status, struct failure *failure)
@@ -165,14 +176,29 @@ int client_status(const struct client *client, json_t **status, struct failure *
 int client_status_of(const char *target, json_t **status, struct failure *failure)
 {
     struct client client;
-    int error = client_open(&client, target, failure);
+    int error = watch_disk(&client, target, failure);
     if (error == -ENOENT && (*status = down_find(&client.folder, target)))
         return 0;
     if (error)
         return error;
     error = client_status(&client, status, failure);
-    client_close(&client);
+    close(client.watch_fd);
     return error;
+}
+
+int client_name_of(const char *target, char *name, size_t name_bytes, struct failure *failure)
+{
+    struct client client;
+    int error = watch_disk(&client, target, failure);
+    json_t *down = error == -ENOENT ? down_find(&client.folder, target) : NULL;
+    if (error && !down)
+        return error;
+    (void)snprintf(name, name_bytes, "%s", down ? report_text(down, "name") : client.name.text);
+    if (down)
+        json_decref(down);
+    else
+        close(client.watch_fd);
+    return 0;
 }
 
 void client_show_progress(const struct client *client, struct progress *progress)
@@ -206,7 +232,7 @@ static int await_once(const struct client *client, const json_t *request, json_t
 
 int client_await_reply(const struct client *client, const char *command, json_t **reply, struct failure *failure)
 {
-    return persist(client, await_once, json_pack("{ss}", "command", command), reply, failure);
+    return ask_with_retries(client, await_once, json_pack("{ss}", "command", command), reply, failure);
 }
 
 int client_await(const struct client *client, const char *command, struct failure *failure)
@@ -229,12 +255,12 @@ static json_t *survey_one(const char *name, int timeout_ms)
     struct client client;
     struct failure ignored;
     json_t *status;
-    if (client_open(&client, name, &ignored) < 0)
+    if (watch_disk(&client, name, &ignored) < 0)
         return NULL;
     client.timeout_ms = timeout_ms;
     if (client_status(&client, &status, &ignored) < 0)
         status = json_pack("{ss ss}", "name", name, "state", "unreachable");
-    client_close(&client);
+    close(client.watch_fd);
     return status;
 }
 

@@ -1,4 +1,5 @@
-#include "cli/client/report.h"
+/* Reads values out of a disk's status. */
+#include "cli/client/client.h"
 
 #include "base/base.h"
 

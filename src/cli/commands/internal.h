@@ -1,4 +1,4 @@
-/* Reading the source and the options of an fstab line. docs/guide/devices.md has the rules. */
+/* What mount_options.c offers to mount_helper.c: reading the source and the options of an fstab line. */
 #pragma once
 
 #include "cli/attach/attach.h"
@@ -17,5 +17,5 @@ bool mount_line_has(const struct mount_line *line, const char *name);
 /* Puts the options into the request. Returns -EINVAL for a malformed one, or -ENOTSUP if one cannot be honoured. */
 int mount_line_take_options(const struct mount_line *line, struct attach_request *request, struct failure *failure);
 
-/* Then, for a new mount: the store, or the defaults of a memory disk. */
+/* For a new mount, after the options: puts the store into the request, or the defaults of a memory disk. */
 int mount_line_take_source(const struct mount_line *line, struct attach_request *request, struct failure *failure);

@@ -1,5 +1,5 @@
 /* What mount(8) and umount(8) run for the file system type "weir". Both are links to this program. */
-#include "cli/commands/mount_helper.h"
+#include "cli/commands/commands.h"
 
 #include "base/base.h"
 #include "blockdev/blockdev.h"
@@ -60,7 +60,10 @@ static bool is_same_store(const char *one, const char *other)
                                        first.st_dev == second.st_dev && first.st_ino == second.st_ino);
 }
 
-/* `mount -a` cannot see that a line is done, since the table of mounts shows another source and type. */
+/*
+ * Succeeds if the disk that is already mounted is the one that the line asks for. `mount -a` runs such a line again,
+ * because the table of mounts shows another source and type than fstab does.
+ */
 static int expect_done(const struct attach_request *request, const char *name, struct failure *failure)
 {
     json_t *status;
@@ -149,7 +152,10 @@ static int carry_out(struct attach_request *request, const struct helper_call *c
     return call->fake ? attach_request_check(request, failure) : attach_request_start(request, failure);
 }
 
-/* -n has nothing to leave out: /etc/mtab is never written, and without UNMOUNT_OPTION an unmount would not drain. */
+/*
+ * -n is accepted and ignored: /etc/mtab is never written, and UNMOUNT_OPTION must be recorded in any case, or an
+ * unmount would not drain the disk.
+ */
 static int read_call(struct helper_call *call, int argc, char **argv, struct failure *failure)
 {
     int letter;
@@ -206,7 +212,7 @@ static int run_on(const struct command *command, char *target, struct failure *f
     return command->run(3, words, failure);
 }
 
-/* For umount -r, once the stop was refused. If this fails too, the refusal is what is reported. */
+/* For umount -r, after the stop was refused. If this fails too, the refusal of the stop is what is reported. */
 static bool turn_read_only(char *target)
 {
     struct run_folder folder;

@@ -1,3 +1,7 @@
+/*
+ * Turns a line of fstab into a request for a disk. It also takes the options of tmpfs, so that a line for tmpfs needs
+ * only a new type. docs/reference/fstab.md has the rules.
+ */
 #include "cli/commands/internal.h"
 
 #include "base/base.h"
@@ -23,8 +27,8 @@ bool mount_line_has(const struct mount_line *line, const char *name)
 }
 
 /*
- * The options of tmpfs, on a memory disk. Each function gets a value that is not empty, and for a refusal returns
- * -ENOTSUP with only the cause and the way out.
+ * Takes one option of tmpfs for a memory disk. The value is never empty. For an option that cannot be honoured, it
+ * returns -ENOTSUP with only the cause and the remedy, and the caller adds the name of the option.
  */
 typedef int tmpfs_taker(struct attach_request *request, const char *value, struct failure *failure);
 
@@ -112,7 +116,7 @@ static int take_inode_width(struct attach_request *request, const char *value, s
     return 0;
 }
 
-/* ext4 would accept some of these, and do nothing. */
+/* These options are refused here, because ext4 would accept some of them and do nothing. */
 static int refuse_feature(struct attach_request *request, const char *value, struct failure *failure)
 {
     (void)request;
@@ -229,7 +233,10 @@ static int take_option(const struct mount_line *line, struct attach_request *req
     if (known)
         return take_tmpfs_option(line, request, known, option, failure);
 
-    /* A bare "owner" is one of mount's own. "discard" is the file system's, and Weir looks for it there. */
+    /*
+     * Two names are passed on as mount options although Weir has them too. A bare "owner" is an option of mount(8).
+     * "discard" is one of the file system, and attach_request_start looks for it among those.
+     */
     bool needs_value;
     if (!attach_request_has_option(option->name, &needs_value) || strcmp(option->text, "owner") == 0 ||
         strcmp(option->name, "discard") == 0)
@@ -270,7 +277,7 @@ static int take_memory_defaults(const struct mount_line *line, struct attach_req
         error = attach_request_set(request, "mode", "1777", failure);
     if (!error && disk->size_bytes == 0)
         error = attach_request_set(request, "size", "50%", failure);
-    /* As for tmpfs, the size is all the leave that it needs to take memory. */
+    /* As with tmpfs, the disk may take as much memory as its size, with no further option. */
     if (!error && request->settings.memory_bytes == 0 && !disk->spill_path)
         error = set_bytes(request, "memory", clamp(disk->size_bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES),
                           failure);

@@ -1,3 +1,4 @@
+/* Maps the keys of a status to Prometheus metrics. docs/reference/monitoring.md lists them. */
 #include "cli/status/prometheus.h"
 
 #include "base/base.h"
@@ -5,7 +6,7 @@
 
 #include <string.h>
 
-/* A name that ends in _total is a counter's, and any other a gauge's. */
+/* A metric whose name ends in _total is a counter, and any other is a gauge. */
 struct metric {
     const char *name, *key, *help;
 };

@@ -1,4 +1,4 @@
-/* Disks' statuses in the text format of Prometheus. docs/reference/monitoring.md lists the metrics. */
+/* Prints an array of disks' statuses in the text format of Prometheus. */
 #pragma once
 
 #include <jansson.h>

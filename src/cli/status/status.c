@@ -1,9 +1,10 @@
+/* The commands status, which shows all about a disk, and list, which shows a line for each. */
+#include "cli/status/status.h"
+
 #include "base/base.h"
 #include "cli/arguments/arguments.h"
 #include "cli/client/client.h"
 #include "cli/status/prometheus.h"
-#include "cli/status/report_words.h"
-#include "cli/status/table.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -57,7 +58,7 @@ static void add_device(struct table *table, const json_t *status)
     }
 }
 
-static void add_ways_in(struct table *table, const json_t *status)
+static void add_frontends(struct table *table, const json_t *status)
 {
     const json_t *uris = json_object_get(status, "uris");
     for (size_t i = 0; i < json_array_size(uris); i++) {
@@ -92,7 +93,7 @@ static void add_disk(struct table *table, const json_t *status)
         table_row(table, "durability");
         table_cell(table, "%s", report_text(status, "durability"));
     }
-    add_ways_in(table, status);
+    add_frontends(table, status);
     add_traffic(table, status);
     const json_t *stores = json_object_get(status, "stores");
     for (size_t i = 0; i < json_array_size(stores); i++)
@@ -111,10 +112,9 @@ static int print_tables(const json_t *report, struct failure *failure)
     for (size_t i = 0; i < count && !error; i++) {
         if (i > 0)
             putchar('\n');
-        struct table table;
-        table_begin(&table, columns, COUNT_OF(columns));
-        add_disk(&table, json_is_array(report) ? json_array_get(report, i) : report);
-        error = table_print(&table, failure);
+        struct table *table = table_begin(columns, COUNT_OF(columns));
+        add_disk(table, json_is_array(report) ? json_array_get(report, i) : report);
+        error = table_print(table, failure);
     }
     return error;
 }
@@ -183,4 +183,78 @@ const struct command command_status = {
     .details = "Shows one disk, or with no NAME all of them. In JSON, one disk is an object\n"
                "and all of them are an array.\n",
     .run = run_status,
+};
+
+static const struct column list_columns[] = {
+    {"NAME", false},     {"STATE", false}, {"SIZE", true},   {"IN RAM", true},
+    {"UNWRITTEN", true}, {"STORE", false}, {"WHERE", false},
+};
+
+static const char *place_of(const json_t *status)
+{
+    const char *const places[] = {report_text(status, "mount_point"), report_text(status, "device"),
+                                  report_uri(status)};
+    for (size_t i = 0; i < COUNT_OF(places); i++)
+        if (*places[i])
+            return places[i];
+    return "-";
+}
+
+static void add_list_row(struct table *table, const json_t *status)
+{
+    table_row(table, report_text(status, "name"));
+    table_cell(table, "%s", report_text(status, "state"));
+    if (down_is(status)) {
+        for (size_t column = 2; column < COUNT_OF(list_columns) - 1; column++)
+            table_cell(table, "-");
+        table_cell(table, "%s", place_of(status));
+    }
+    if (!report_has_answered(status))
+        return;
+    const json_t *store = json_array_get(json_object_get(status, "stores"), 0);
+    table_cell(table, "%s", report_size(status, "size_bytes").text);
+    table_cell(table, "%s", report_size(status, "resident_bytes").text);
+    table_cell(table, "%s", report_is_durable(status) ? report_size(status, "dirty_bytes").text : "-");
+    table_cell(table, "%s", store ? report_text(store, "name") : "-");
+    table_cell(table, "%s", place_of(status));
+}
+
+/* This goes to standard error, so that the output stays one line for each disk. */
+static void explain_down(const json_t *statuses)
+{
+    (void)fflush(stdout);
+    for (size_t i = 0; i < json_array_size(statuses); i++) {
+        const json_t *status = json_array_get(statuses, i);
+        if (down_is(status))
+            log_line("\"%s\" is down: %s", report_text(status, "name"), report_text(status, "trouble"));
+    }
+}
+
+static int run_list(int argc, char **argv, struct failure *failure)
+{
+    struct arguments arguments = {.command = &command_list};
+    json_t *statuses;
+    int error = arguments_parse_names(&arguments, argc, argv, 0, 0, failure);
+    if (!error)
+        error = client_survey(&statuses, failure);
+    if (error)
+        return error;
+
+    struct table *table = table_begin(list_columns, COUNT_OF(list_columns));
+    for (size_t i = 0; i < json_array_size(statuses); i++)
+        add_list_row(table, json_array_get(statuses, i));
+    error = table_print(table, failure);
+    explain_down(statuses);
+    json_decref(statuses);
+    return error;
+}
+
+const struct command command_list = {
+    .name = "list",
+    .synopsis = "[options]",
+    .summary = "list the running disks",
+    .examples = "  weir list\n",
+    .details = "Prints a line for each of your running disks, and nothing if there are none.\n"
+               "A disk whose server was killed is listed as down, until \"weir stop\" clears it.\n",
+    .run = run_list,
 };

@@ -1,11 +1,23 @@
-#include "cli/status/table.h"
+/* Prints tables for people, through libsmartcols. */
+#include "cli/status/status.h"
 
 #include <libsmartcols.h>
 #include <stdarg.h>
 #include <stdlib.h>
 
-void table_begin(struct table *table, const struct column *columns, size_t count)
+struct table {
+    struct libscols_table *table;
+    struct libscols_line *row;
+    size_t next_column;
+    bool broken; /* something failed, which table_print will report */
+};
+
+struct table *table_begin(const struct column *columns, size_t count)
 {
+    ASSERT(count > 0);
+    struct table *table = malloc(sizeof *table);
+    if (!table)
+        return NULL;
     *table = (struct table){.table = scols_new_table()};
     table->broken = !table->table || scols_table_enable_noheadings(table->table, !columns[0].heading) < 0 ||
                     scols_table_set_column_separator(table->table, "  ") < 0 ||
@@ -14,10 +26,13 @@ void table_begin(struct table *table, const struct column *columns, size_t count
     for (size_t i = 0; i < count && !table->broken; i++)
         table->broken = !scols_table_new_column(table->table, columns[i].heading ? columns[i].heading : "", 0,
                                                 columns[i].right_aligned ? SCOLS_FL_RIGHT : 0);
+    return table;
 }
 
 void table_row(struct table *table, const char *text)
 {
+    if (!table)
+        return;
     table->row = table->broken ? NULL : scols_table_new_line(table->table, NULL);
     table->next_column = 0;
     table_cell(table, "%s", text);
@@ -25,6 +40,8 @@ void table_row(struct table *table, const char *text)
 
 void table_cell(struct table *table, const char *format, ...)
 {
+    if (!table)
+        return;
     char *text;
     va_list arguments;
     va_start(arguments, format);
@@ -38,7 +55,10 @@ void table_cell(struct table *table, const char *format, ...)
 
 int table_print(struct table *table, struct failure *failure)
 {
+    if (!table)
+        return fail_out_of_memory(failure);
     bool broken = table->broken || scols_print_table(table->table) < 0;
     scols_unref_table(table->table);
+    free(table);
     return broken ? fail_out_of_memory(failure) : 0;
 }

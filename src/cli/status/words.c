@@ -1,4 +1,5 @@
-#include "cli/status/report_words.h"
+/* Puts a disk's status into the phrases that `weir status` and `weir top` share. */
+#include "cli/status/status.h"
 
 #include "cli/client/client.h"
 

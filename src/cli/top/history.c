@@ -1,4 +1,5 @@
-#include "cli/top/history.h"
+/* Remembers the recent samples of each disk, and turns the counters of its status into rates. */
+#include "cli/top/internal.h"
 
 #include "base/base.h"
 #include "cli/client/client.h"

@@ -1,9 +1,12 @@
+/* The loop of `weir top`: it samples the disks, reads keys, and redraws. */
+#include "cli/top/top.h"
+
 #include "base/base.h"
 #include "cli/arguments/arguments.h"
 #include "cli/client/client.h"
-#include "cli/top/draw.h"
-#include "cli/top/view.h"
+#include "cli/top/internal.h"
 
+#include <curses.h>
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -13,13 +16,13 @@
 #define LEAST_INTERVAL_NS (50 * MILLISECOND_NS)
 #define MOST_INTERVAL_NS (3600 * SECOND_NS)
 
-/* Keys go unanswered while it waits for a server. */
+/* How long to wait for a server. It is short, because keys are not read meanwhile. */
 enum { TIMEOUT_MS = 500 };
 
 struct top {
     uint64_t interval_ns;
     struct history history;
-    char wanted[NAME_MAX]; /* by name, so that it stays chosen while disks come and go */
+    char wanted[NAME_MAX]; /* the chosen disk, by name, so that it stays chosen while others come and go */
 };
 
 static int take_interval(void *context, const char *name, const char *value, struct failure *failure)
@@ -57,7 +60,7 @@ static int take_sample(struct top *top, struct failure *failure)
     return updated ? 0 : fail_out_of_memory(failure);
 }
 
-/* Waits for keys or a new size, at most until the deadline. Returns false when it is time to go. */
+/* Waits for keys or a change of the window size, at most until the deadline. Returns false when top should end. */
 static bool take_keys(struct top *top, uint64_t deadline_ns)
 {
     struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
@@ -85,7 +88,7 @@ static int watch(struct top *top, struct failure *failure)
     nodelay(stdscr, true);
     keypad(stdscr, true);
     curs_set(0);
-    draw_prepare_inks();
+    view_prepare_colors();
     uint64_t due_ns = 0;
     do {
         if (clock_now_ns() >= due_ns) {
@@ -125,21 +128,6 @@ static int watch_on_terminal(struct top *top, struct failure *failure)
     return error;
 }
 
-static int choose_by_name(struct top *top, const char *name, struct failure *failure)
-{
-    struct client client;
-    int error = client_open(&client, name, failure);
-    json_t *down = error == -ENOENT ? down_find(&client.folder, name) : NULL;
-    if (error && !down)
-        return error;
-    (void)snprintf(top->wanted, sizeof top->wanted, "%s", down ? report_text(down, "name") : client.name.text);
-    if (down)
-        json_decref(down);
-    else
-        client_close(&client);
-    return 0;
-}
-
 static int run_top(int argc, char **argv, struct failure *failure)
 {
     static const struct flag flags[] = {{"interval", "TIME", "between samples (1s)"}};
@@ -147,7 +135,7 @@ static int run_top(int argc, char **argv, struct failure *failure)
     struct arguments arguments = {&command_top, flags, COUNT_OF(flags), take_interval, .context = &top};
     int error = arguments_parse_names(&arguments, argc, argv, 0, 1, failure);
     if (!error && arguments.operand_count > 0)
-        error = choose_by_name(&top, arguments.operands[0], failure);
+        error = client_name_of(arguments.operands[0], top.wanted, sizeof top.wanted, failure);
     if (!error)
         error = watch_on_terminal(&top, failure);
     history_free(&top.history);

@@ -1,15 +1,140 @@
-#include "cli/top/view.h"
+/* Draws the screen of `weir top`: a row for each disk, and below them the chosen disk in full, with its graphs. */
+#include "cli/top/internal.h"
 
 #include "base/base.h"
 #include "cli/client/client.h"
 #include "cli/status/status.h"
-#include "cli/top/draw.h"
 
+#include <curses.h>
+#include <langinfo.h>
+#include <stdlib.h>
 #include <string.h>
+#include <wchar.h>
+#include <wctype.h>
+
+enum { EIGHTHS = 8, LEGEND_COLUMNS = 20, NARROW_LEGEND_COLUMNS = 11, NARROW_COLUMNS = 60 };
+
+/* The numbers of the color pairs of curses. */
+enum ink { INK_PLAIN, INK_DIRTY, INK_WRITE, INK_READ, INK_ALARM };
+
+/* A level that is drawn across a graph as a labelled line. */
+struct mark {
+    const char *name;
+    uint64_t value;
+};
+
+struct graph {
+    const struct disk_history *disk;
+    enum series series;
+    enum ink ink;
+    uint64_t top_value;
+    const struct mark *marks; /* where two fall on one row, the earlier is drawn */
+    size_t mark_count;
+};
+
+void view_prepare_colors(void)
+{
+    const char *refusal = getenv("NO_COLOR");
+    if ((refusal && *refusal) || !has_colors() || start_color() == ERR || use_default_colors() == ERR)
+        return;
+    init_pair(INK_DIRTY, COLOR_YELLOW, -1);
+    init_pair(INK_WRITE, COLOR_CYAN, -1);
+    init_pair(INK_READ, COLOR_GREEN, -1);
+    init_pair(INK_ALARM, COLOR_RED, -1);
+}
+
+/* What does not fit is cut off, and what the terminal would not show as text becomes a question mark. */
+__attribute__((format(printf, 4, 5))) static void draw_text(int row, int column, attr_t style, const char *format, ...)
+{
+    char text[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (move(row, column) == ERR)
+        return;
+
+    attr_set(style & ~A_COLOR, (short)PAIR_NUMBER(style), NULL);
+    for (const char *rest = text; *rest;) {
+        wchar_t letter;
+        size_t length = mbrtowc(&letter, rest, strlen(rest), &(mbstate_t){0});
+        bool is_valid = length <= MB_CUR_MAX;
+        if (!is_valid || !iswprint((wint_t)letter))
+            letter = L'?';
+        column += wcwidth(letter);
+        if (column > COLS)
+            break;
+        addnwstr(&letter, 1);
+        rest += is_valid ? length : 1;
+    }
+    attrset(A_NORMAL);
+}
+
+static int plot_columns(void)
+{
+    return MAX(1, COLS - (COLS < NARROW_COLUMNS ? NARROW_LEGEND_COLUMNS : LEGEND_COLUMNS));
+}
+
+/* The highest sample that a graph would show. */
+static uint64_t draw_graph_peak(const struct disk_history *disk, enum series series)
+{
+    uint64_t peak = 0;
+    for (int age = 0; age < plot_columns(); age++)
+        peak = MAX(peak, history_sample(disk, series, (uint64_t)age));
+    return peak;
+}
+
+/* Returns the height in eighths of a row, rounded up so that nothing above zero is invisible. */
+static int height_of(const struct graph *graph, uint64_t value, int rows)
+{
+    return (int)divide_up(value * (uint64_t)rows * EIGHTHS, MAX(graph->top_value, 1));
+}
+
+static const char *cell_text(int eighths, bool is_marked, bool is_base)
+{
+    static const char *const blocks[] = {"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
+    static const char *const letters[] = {".", ".", ":", ":", ":", "#", "#", "#"};
+    bool is_unicode = strcmp(nl_langinfo(CODESET), "UTF-8") == 0;
+    if (eighths > 0)
+        return (is_unicode ? blocks : letters)[MIN(eighths, EIGHTHS) - 1];
+    if (is_marked)
+        return is_unicode ? "┄" : "-";
+    return is_base ? "_" : " ";
+}
+
+static const struct mark *mark_on(const struct graph *graph, int level, int rows)
+{
+    for (const struct mark *mark = graph->marks; mark && mark < graph->marks + graph->mark_count; mark++)
+        if (mark->value > 0 && (height_of(graph, mark->value, rows) - 1) / EIGHTHS == level)
+            return mark;
+    return NULL;
+}
+
+/* A graph is as wide as the screen, with the latest sample on the right. */
+static void draw_graph(const struct graph *graph, int first_row, int rows)
+{
+    int columns = plot_columns();
+    for (int level = 0; level < rows; level++) {
+        int row = first_row + rows - 1 - level;
+        const struct mark *mark = mark_on(graph, level, rows);
+        for (int age = 0; age < columns; age++) {
+            uint64_t value = history_sample(graph->disk, graph->series, (uint64_t)age);
+            int eighths = height_of(graph, value, rows) - level * EIGHTHS;
+            draw_text(row, columns - 1 - age, eighths > 0 ? (attr_t)COLOR_PAIR(graph->ink) : A_DIM, "%s",
+                      cell_text(eighths, mark, level == 0));
+        }
+        if (mark)
+            draw_text(row, columns + 1, A_NORMAL, "%s %s", mark->name,
+                      COLS < NARROW_COLUMNS ? "" : units_format_size(mark->value).text);
+        else if (level == rows - 1 && graph->top_value > 0)
+            draw_text(row, columns + 1, A_NORMAL, "%s%s", units_format_size(graph->top_value).text,
+                      graph->series == SERIES_DIRTY || COLS < NARROW_COLUMNS ? "" : "/s");
+    }
+}
 
 enum field { STATE, UNWRITTEN, SYNC, WRITE, DRAIN, READ, HITS, IN_RAM, AGE, SIZE, FIELD_COUNT };
 
-/* A narrow screen loses them from the right. */
+/* The columns of the list of disks. A narrow screen loses them from the right. */
 static const struct {
     const char *heading;
     int width;
@@ -26,7 +151,7 @@ static struct units_text latest(const struct disk_history *disk, enum series ser
     return units_format_size(history_sample(disk, series, 0));
 }
 
-/* For a server that does not count recent reads, the last two samples stand in. */
+/* For a server that does not count recent reads, the ratio comes from the last two samples instead. */
 static struct units_text hits_text(const struct disk_history *disk)
 {
     struct units_text text = {"-"};
@@ -88,7 +213,7 @@ static attr_t alarm_if(bool alarming)
     return alarming ? (attr_t)COLOR_PAIR(INK_ALARM) | A_BOLD : A_NORMAL;
 }
 
-/* This and the others like it return the next free row. */
+/* This function, and each below that returns an int, returns the next free row. */
 static int draw_list(const struct history *history, size_t chosen)
 {
     int name_columns = (int)strlen("DISK");
@@ -129,7 +254,7 @@ static int draw_stores(int row, const json_t *status)
 {
     const json_t *stores = json_object_get(status, "stores");
     int end_row = row + MAX(MOST_STORE_ROWS, LINES / 6);
-    /* Those that fail come first, in case not all fit. */
+    /* Stores that are failing come first, in case not all fit. */
     for (int pass = 0; pass < 2; pass++)
         for (size_t i = 0; i < json_array_size(stores) && row < end_row; i++)
             if ((*report_text(json_array_get(stores, i), "error") == '\0') == pass)
@@ -187,7 +312,7 @@ static void draw_graphs(const struct disk_history *disk, int row, int rows)
     int rate_rows = rows >= 2 * rate_count + 3 ? MAX(2, rows / (rate_count + 2)) : 0;
     row = draw_level(disk, row, rows - rate_count * rate_rows);
 
-    /* One scale for both, to show whether the stores keep up. */
+    /* Both graphs of writes have one scale, to show whether the stores keep up. */
     uint64_t write_peak = MAX(draw_graph_peak(disk, SERIES_WRITTEN), draw_graph_peak(disk, SERIES_STORED));
     struct graph writes = {.disk = disk, .series = SERIES_WRITTEN, .ink = INK_WRITE, .top_value = write_peak};
     row = draw_titled(&writes, "Written by clients", row, rate_rows);

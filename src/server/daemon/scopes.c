@@ -1,5 +1,5 @@
 /*
- * Gives a server its place among systemd's units. docs/guide/systemd.md has the user's side.
+ * Gives a server its place among systemd's units. docs/reference/server.md has the user's side.
  *
  * A login session is frozen before a suspend, and a session or a mount unit is killed when its stop times out. So the
  * server moves to weir-server-NAME-PID.scope, which a shutdown leaves alone until it kills all that is left.
