@@ -5,6 +5,7 @@
 #include "blockdev/blockdev.h"
 #include "cli/arguments/arguments.h"
 #include "cli/client/client.h"
+#include "runtime/runtime.h"
 #include "server/frontend/frontend.h"
 #include "server/server.h"
 
@@ -117,7 +118,7 @@ static int check_budget(const struct disk_settings *disk, struct failure *failur
 int attach_request_check(struct attach_request *request, struct failure *failure)
 {
     struct settings *settings = &request->settings;
-    int error = settings_finish(settings, failure);
+    int error = runtime_finish_settings(settings, failure);
     if (!error && settings->disk_count > 1)
         return fail(failure, EINVAL, "%s has %u disks, and a block device takes one; give each a file of its own",
                     settings->config_path, settings->disk_count);

@@ -10,9 +10,10 @@
 #include "blockdev/blockdev.h"
 #include "cli/attach/attach.h"
 #include "cli/client/client.h"
+#include "runtime/runtime.h"
 #include "server/frontend/frontend.h"
 #include "server/server.h"
-#include "store/store.h"
+#include "store/stack/stack.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -49,7 +50,7 @@ static int serve(const char *name, uint64_t size_bytes, const struct subject *su
         if (options[i][1])
             error = attach_request_set(&request, options[i][0], options[i][1], failure);
     if (!error)
-        error = settings_finish(&request.settings, failure);
+        error = runtime_finish_settings(&request.settings, failure);
     if (!error && subject->driver)
         rights_plan_without_shield(&request.settings, &request.device);
     if (!error)

@@ -7,7 +7,6 @@
 #include "base/base.h"
 #include "blockdev/blockdev.h"
 #include "export/direct/direct.h"
-#include "runtime/runtime.h"
 #include "server/control/control.h"
 #include "server/frontend/frontend.h"
 

@@ -1,7 +1,7 @@
 /* Sends requests to a disk's control socket, and sends them again if its worker dies before it replies. */
 #include "cli/client/internal.h"
 
-#include "runtime/runtime.h"
+#include "server/control/control.h"
 
 #include <errno.h>
 #include <poll.h>

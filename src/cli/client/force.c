@@ -12,7 +12,7 @@
 #include "cli/client/internal.h"
 
 #include "base/base.h"
-#include "runtime/runtime.h"
+#include "server/control/control.h"
 #include "server/frontend/frontend.h"
 
 #include <dirent.h>

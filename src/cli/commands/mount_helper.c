@@ -5,7 +5,8 @@
 #include "blockdev/blockdev.h"
 #include "cli/client/client.h"
 #include "cli/commands/internal.h"
-#include "store/store.h"
+#include "runtime/runtime.h"
+#include "store/stack/stack.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -142,7 +143,7 @@ static int carry_out(struct attach_request *request, const struct helper_call *c
         return error;
     if (mounted) {
         request->settings.is_rehearsal = true;
-        error = settings_finish(&request->settings, failure);
+        error = runtime_finish_settings(&request->settings, failure);
         return error ? error : expect_done(request, found.record.name.text, failure);
     }
     if (is_excused(request, call)) {

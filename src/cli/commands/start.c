@@ -31,7 +31,7 @@ static int read_serve_settings(struct settings *settings, int argc, char **argv,
         error = arguments_parse(&arguments, argc, argv, failure);
     for (int i = 0; i < arguments.operand_count && !error; i++)
         error = settings_set(settings, "store", arguments.operands[i], failure);
-    return error ? error : settings_finish(settings, failure);
+    return error ? error : runtime_finish_settings(settings, failure);
 }
 
 static int run_serve(int argc, char **argv, struct failure *failure)
@@ -123,11 +123,11 @@ static int read_recover_settings(struct settings *settings, int argc, char **arg
 
 static int recover(struct disk_settings *settings, struct failure *failure)
 {
-    struct resources resources;
+    struct resources *resources;
     settings->must_exist = true;
-    int error = resources_take(&resources, settings, DISK_MIN_MEMORY_BYTES, failure);
-    struct recovery_report report = resources.journaling.report;
-    resources_release(&resources, false);
+    int error = resources_create(settings, DISK_MIN_MEMORY_BYTES, &resources, failure);
+    struct recovery_report report = error ? (struct recovery_report){0} : resources_recovery_report(resources);
+    resources_destroy(resources, false);
     if (error)
         return error;
     if (report.replayed)

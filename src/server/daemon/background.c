@@ -2,7 +2,7 @@
 #include "server/daemon/internal.h"
 
 #include "base/base.h"
-#include "store/store.h"
+#include "store/stack/stack.h"
 
 #include <dirent.h>
 #include <errno.h>

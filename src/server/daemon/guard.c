@@ -10,7 +10,7 @@
 
 #include "base/base.h"
 #include "blockdev/blockdev.h"
-#include "runtime/runtime.h"
+#include "server/control/control.h"
 
 #include <errno.h>
 #include <fcntl.h>

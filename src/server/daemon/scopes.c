@@ -11,7 +11,7 @@
 #include "server/daemon/internal.h"
 
 #include "base/base.h"
-#include "store/store.h"
+#include "store/stack/stack.h"
 
 #include <errno.h>
 #include <fnmatch.h>
