@@ -1,4 +1,4 @@
-/* weir_open: the engine inside the caller's process. */
+/* weir_open runs a disk, with an engine of its own, inside the caller's process. */
 #include "library/handle.h"
 #include "runtime/runtime.h"
 
@@ -12,17 +12,19 @@
 /* How long weir_close waits for I/O that is stuck in the kernel. */
 enum { HALT_TIMEOUT_SECONDS = 10 };
 
-/* Apart from the handle, so that it can outlive one whose store is stuck. */
-struct machinery {
+/* What the engine's threads use. It is allocated apart from the handle, because it is never freed if a store is stuck.
+ */
+struct instance {
     struct settings settings;
-    struct resources resources;
-    struct engine engine;
+    struct resources *resources;
+    struct engine *engine;
+    struct disk_thread *thread;
 };
 
 struct embedded {
     struct weir_disk handle;
     struct disk *disk;
-    struct machinery *machinery;
+    struct instance *instance;
 };
 
 struct waiter {
@@ -67,21 +69,21 @@ static int get_embedded_stats(struct weir_disk *handle, struct direct_stats *of_
     return 0;
 }
 
-static int dismantle(struct machinery *machinery, bool undo)
+static int close_instance(struct instance *instance, bool undo)
 {
-    if (!engine_halt(&machinery->engine, HALT_TIMEOUT_SECONDS))
+    if (!engine_halt(instance->engine, HALT_TIMEOUT_SECONDS))
         return -ETIMEDOUT;
-    engine_destroy(&machinery->engine);
-    resources_release(&machinery->resources, undo);
-    settings_free(&machinery->settings);
-    free(machinery);
+    engine_close(instance->engine);
+    resources_destroy(instance->resources, undo);
+    settings_free(&instance->settings);
+    free(instance);
     return 0;
 }
 
 static int close_embedded(struct weir_disk *handle)
 {
     int sync_error = perform(handle, (struct direct_request){.op = DIRECT_SYNC}, NULL);
-    int halt_error = dismantle(CONTAINER_OF(handle, struct embedded, handle)->machinery, false);
+    int halt_error = close_instance(CONTAINER_OF(handle, struct embedded, handle)->instance, false);
     return sync_error ? sync_error : halt_error;
 }
 
@@ -127,7 +129,7 @@ static int read_settings(struct settings *settings, const char *const *next, str
             error = take_option(settings, &next, failure);
         }
     }
-    return error ? error : settings_finish(settings, failure);
+    return error ? error : runtime_finish_settings(settings, failure);
 }
 
 struct opening {
@@ -137,20 +139,19 @@ struct opening {
     int error;
 };
 
-static int assemble(struct machinery *machinery, const char *const *arguments, struct failure *failure)
+static int open_instance(struct instance *instance, const char *const *arguments, struct failure *failure)
 {
-    struct settings *settings = &machinery->settings;
-    machinery->resources.arena_fd = -1;
+    struct settings *settings = &instance->settings;
     int error = read_settings(settings, arguments, failure);
     if (error)
         return error;
     const struct disk_settings *disk = &settings->disks[0];
-    error = resources_take(&machinery->resources, disk, disk->share.most_bytes, failure);
+    error = resources_create(disk, disk->share.most_bytes, &instance->resources, failure);
     if (!error)
-        error = engine_create(&machinery->engine, 1, 0, failure);
+        error = engine_open(&(struct engine_options){0}, &instance->engine, failure);
     if (!error)
-        error = engine_add_disk(&machinery->engine, disk->name ? disk->name : "embedded", &machinery->resources, NULL,
-                                failure);
+        error = engine_open_disk(instance->engine, disk->name ? disk->name : "embedded", instance->resources,
+                                 &instance->thread, failure);
     return error;
 }
 
@@ -158,27 +159,27 @@ static void *run_opening(void *argument)
 {
     struct opening *opening = argument;
     struct embedded *embedded = opening->embedded;
-    embedded->machinery = calloc(1, sizeof *embedded->machinery);
-    if (!embedded->machinery) {
+    embedded->instance = calloc(1, sizeof *embedded->instance);
+    if (!embedded->instance) {
         opening->error = fail_out_of_memory(&opening->failure);
         return NULL;
     }
-    opening->error = assemble(embedded->machinery, opening->arguments, &opening->failure);
+    opening->error = open_instance(embedded->instance, opening->arguments, &opening->failure);
     if (opening->error) {
-        (void)dismantle(embedded->machinery, true);
+        (void)close_instance(embedded->instance, true);
         return NULL;
     }
-    embedded->disk = embedded->machinery->engine.disk_threads[0].disk;
+    embedded->disk = disk_thread_disk(embedded->instance->thread);
     embedded->handle.size_bytes = disk_size(embedded->disk);
     embedded->handle.read_only = disk_is_read_only(embedded->disk);
     return NULL;
 }
 
 /*
- * On a thread with every signal blocked. The engine's threads inherit that, and a SIGPIPE or SIGXFSZ that the opening
- * raises ends with the thread instead of reaching the program.
+ * Opens the disk on a thread that has every signal blocked. The engine's threads inherit that mask, and a SIGPIPE or
+ * SIGXFSZ that the opening raises ends with the thread instead of reaching the program.
  */
-static int open_apart(struct opening *opening)
+static int open_on_own_thread(struct opening *opening)
 {
     sigset_t all, callers;
     pthread_t thread;
@@ -203,7 +204,7 @@ static int open_embedded(struct opening *opening, struct weir_disk **disk)
     opening->embedded = handle_allocate(sizeof *opening->embedded, &embedded_ops);
     if (!opening->embedded)
         return fail_out_of_memory(&opening->failure);
-    int error = open_apart(opening);
+    int error = open_on_own_thread(opening);
     if (error)
         handle_free(&opening->embedded->handle);
     else

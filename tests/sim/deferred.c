@@ -1,6 +1,6 @@
 #include "deferred.h"
 
-#include "core/disk/state.h"
+#include "core/writeback/state.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -39,7 +39,7 @@ const char *const cut_point_names[CUT_POINT_COUNT] = {
 
 enum cut_point deferred_cut_point(const struct host *host)
 {
-    const struct epochs *epochs = host->disk->writeback.epochs;
+    const struct epochs *epochs = disk_writeback(host->disk)->epochs;
     enum journal_step step = epochs->journal.step;
     switch (epochs->phase) {
     case PHASE_COMMITTING:
@@ -57,8 +57,8 @@ enum cut_point deferred_cut_point(const struct host *host)
     }
 }
 
-struct driver {
-    struct store_driver driver;
+struct recovery_run {
+    struct store_waiter waiter;
     struct host *host;
     bool stopped;
     uint64_t events_to_live; /* 0 spares it */
@@ -74,46 +74,46 @@ static enum cut_point recovery_cut_point(struct host *host)
     return first + (store->last_op == STORE_READ ? 0 : store->last_op == STORE_FLUSH ? 2 : 1);
 }
 
-static void interrupt(struct driver *driver)
+static void interrupt(struct recovery_run *recovery)
 {
-    struct host *host = driver->host;
+    struct host *host = recovery->host;
     bool cuts = random_chance(host->world, 80);
     world_trace(host->world, "recovery %s", cuts ? "loses power" : "is killed");
     host->world->tally.cuts[recovery_cut_point(host)] += cuts;
     host_close(host);
     host_end_io(host, cuts);
-    longjmp(driver->interruption, 1);
+    longjmp(recovery->interruption, 1);
 }
 
-static int run_driver(struct store_driver *store_driver)
+static int run_recovery(struct store_waiter *waiter)
 {
-    struct driver *driver = CONTAINER_OF(store_driver, struct driver, driver);
-    for (driver->stopped = false; !driver->stopped;) {
-        REQUIRE(driver->host->world,
-                recovery_cut_point(driver->host) != CUT_RECOVERY_WRITE_STORE ||
-                    TAILQ_EMPTY(&host_journal(driver->host)->medium.unflushed),
+    struct recovery_run *recovery = CONTAINER_OF(waiter, struct recovery_run, waiter);
+    for (recovery->stopped = false; !recovery->stopped;) {
+        REQUIRE(recovery->host->world,
+                recovery_cut_point(recovery->host) != CUT_RECOVERY_WRITE_STORE ||
+                    TAILQ_EMPTY(&host_journal(recovery->host)->medium.unflushed),
                 "recovery replays a commit that a power cut could take back");
-        if (driver->events_to_live && !--driver->events_to_live)
-            interrupt(driver);
-        struct event *event = world_advance(driver->host->world, NEVER_NS);
-        REQUIRE(driver->host->world, event, "recovery waits for nothing");
+        if (recovery->events_to_live && !--recovery->events_to_live)
+            interrupt(recovery);
+        struct event *event = world_advance(recovery->host->world, NEVER_NS);
+        REQUIRE(recovery->host->world, event, "recovery waits for nothing");
         event->run(event);
     }
     return 0;
 }
 
-static void stop_driver(struct store_driver *store_driver)
+static void stop_recovery(struct store_waiter *waiter)
 {
-    CONTAINER_OF(store_driver, struct driver, driver)->stopped = true;
+    CONTAINER_OF(waiter, struct recovery_run, waiter)->stopped = true;
 }
 
-static int drive(struct driver *driver, const struct recovery_config *config, struct recovery_report *report)
+static int drive(struct recovery_run *recovery, const struct recovery_config *config, struct recovery_report *report)
 {
-    if (setjmp(driver->interruption))
+    if (setjmp(recovery->interruption))
         return -EINTR;
     struct failure failure;
     int error = journal_recover(config, report, &failure);
-    world_trace(driver->host->world, "recovery: %s", error ? failure.text : report->replayed ? "replayed" : "clean");
+    world_trace(recovery->host->world, "recovery: %s", error ? failure.text : report->replayed ? "replayed" : "clean");
     return error;
 }
 
@@ -121,11 +121,12 @@ static int drive(struct driver *driver, const struct recovery_config *config, st
 static int attempt(struct host *host, struct recovery_config config, struct recovery_report *report,
                    uint64_t events_to_live)
 {
-    struct driver driver = {.driver = {run_driver, stop_driver}, .host = host, .events_to_live = events_to_live};
+    struct recovery_run recovery = {
+        .waiter = {run_recovery, stop_recovery}, .host = host, .events_to_live = events_to_live};
     struct store *stores[SIM_MAX_STORES];
     for (unsigned i = 0; i < host->settings.store_count; i++)
         stores[i] = &host->stores[i].store;
-    config.driver = &driver.driver;
+    config.driver = &recovery.waiter;
     config.journal = &host_journal(host)->store;
     config.stores = stores;
     config.store_count = host->settings.store_count;
@@ -134,7 +135,7 @@ static int attempt(struct host *host, struct recovery_config config, struct reco
     struct event_queue others = TAILQ_HEAD_INITIALIZER(others);
     TAILQ_CONCAT(&others, &host->world->events, link);
     host_allow_submissions(host, true);
-    int error = drive(&driver, &config, report);
+    int error = drive(&recovery, &config, report);
     host_allow_submissions(host, false);
     TAILQ_CONCAT(&host->world->events, &others, link);
     return error;
@@ -184,10 +185,10 @@ static void check_segments(struct host *host, const struct journal_commit *commi
     uint64_t disk_pages = divide_up(host_spread_bytes(host), FRAME_BYTES);
     struct journal_segment segment;
     for (uint64_t at = JOURNAL_SEGMENTS_AT; at < commit->end_bytes; at += journal_segment_bytes(&segment)) {
-        REQUIRE(host->world,
-                journal_decode_segment(medium->durable + at, commit->end_bytes - at, &segment, &commit->stamp, at,
-                                       disk_pages),
-                "disk %s has written a commit whose segment at %" PRIu64 " is not durable", host->name, at);
+        REQUIRE(
+            host->world,
+            journal_decode_segment(medium->durable + at, commit->end_bytes - at, &segment, &commit->id, at, disk_pages),
+            "disk %s has written a commit whose segment at %" PRIu64 " is not durable", host->name, at);
         REQUIRE(host->world, segment.count, "disk %s has committed an empty segment, or no witness", host->name);
     }
 }

@@ -1,6 +1,6 @@
 #include "host.h"
 
-#include "core/disk/state.h"
+#include "core/writeback/writeback.h"
 #include "deferred.h"
 
 #include <inttypes.h>
@@ -67,14 +67,9 @@ void host_allow_submissions(struct host *host, bool allow)
         host->stores[i].may_submit = allow;
 }
 
-const struct cache *host_cache(const struct host *host)
-{
-    return _Generic(&host->disk->cache, struct cache * : &host->disk->cache, default : host->disk->cache);
-}
-
 static bool is_held(const struct host *host, uint64_t offset)
 {
-    const struct cache *cache = host_cache(host);
+    const struct cache *cache = disk_cache(host->disk);
     uint64_t page = islands_spread(host->settings.islands, offset) / FRAME_BYTES;
     uint32_t frame = cache_find(cache, page);
     return (frame != NO_FRAME && cache_tag(cache, frame).dirty) || cache_find_range(cache, page);
@@ -133,7 +128,7 @@ static void run_poll(struct event *event)
     check_after_flushes(host);
     if (host_has_journal(host))
         deferred_check_journal(host, count_changes(host) > changes);
-    if (host_has_journal(host) && writeback_oldest_ns(&host->disk->writeback) == NEVER_NS)
+    if (host_has_journal(host) && writeback_oldest_ns(disk_writeback(host->disk)) == NEVER_NS)
         host->caught_up_ns = host->world->now_ns;
     poll_by(host, due_ns);
 }
@@ -231,16 +226,20 @@ void host_destroy(struct host *host)
 
 void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
 {
+    const struct disk_mode mode = {
+        .durability = host->settings.durability,
+        .has_store = host_is_durable(host),
+        .spills = host->settings.spill,
+    };
     struct disk_config config = {
         .host = &host->hooks,
         .budget = budget,
         .arena_fd = host->arena_fd,
         .store_count = host->settings.store_count,
         .stripe_bytes = host->settings.stripe_bytes,
-        .spill = host->settings.spill,
+        .policy = disk_policy_for(mode),
         .pageout = host->settings.pageout,
         .max_rate = host->settings.max_rate,
-        .durability = host->settings.durability,
         .delay_ns = host->settings.delay_ns,
         .store_timeout_ns = host->settings.store_timeout_ns,
     };
@@ -260,7 +259,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
 
 void host_close(struct host *host)
 {
-    struct arena arena = host->disk ? *cache_arena(host_cache(host)) : (struct arena){0};
+    struct arena arena = host->disk ? *cache_arena(disk_cache(host->disk)) : (struct arena){0};
     host_allow_submissions(host, false);
     for (unsigned i = 0; i < host_model_count(host); i++) {
         model_store_orphan(&host->stores[i], &arena);

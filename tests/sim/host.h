@@ -109,6 +109,3 @@ uint64_t host_page_ns(const struct host *host);
 
 /* The longest that its stores take over all the zeroes that have crossed the gaps of a sparse disk. */
 uint64_t host_gaps_ns(const struct host *host);
-
-/* The cache of the disk, which is open. */
-const struct cache *host_cache(const struct host *host);

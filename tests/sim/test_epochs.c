@@ -1,5 +1,5 @@
 /* A directed case for each rule about epochs. Every power cut and sync here is also checked as in a random run. */
-#include "core/disk/state.h"
+#include "core/writeback/state.h"
 #include "deferred.h"
 #include "rig.h"
 
@@ -17,7 +17,7 @@ static void start_with(struct rig *rig, uint64_t disk_bytes, uint64_t memory_byt
 
 static uint32_t open_epoch(const struct rig *rig)
 {
-    return cache_open_epoch(host_cache(rig->host));
+    return cache_open_epoch(disk_cache(rig->host->disk));
 }
 
 static uint64_t journaled_bytes(struct rig *rig)
@@ -190,7 +190,7 @@ static void an_epoch_closes_before_its_zeroes_fill_the_range_table(void **state)
         assert_int_equal(perform(rig, DISK_ZERO, page * PAGE, PAGE), 0);
         perform(rig, DISK_FLUSH, 0, 0);
     }
-    assert_true(cache_range_count(host_cache(rig->host)) < RANGE_SLOTS);
+    assert_true(cache_range_count(disk_cache(rig->host->disk)) < RANGE_SLOTS);
     run_to(rig, CUT_APPLYING);
     machine_cut_power(&rig->machine);
     assert_int_equal(rig->world.tally.replays, 1);
@@ -221,7 +221,7 @@ static void neighbouring_zeroes_share_a_record(void **state)
         perform(rig, DISK_ZERO, page * PAGE, PAGE);
     }
     assert_int_equal(open_epoch(rig), 0);
-    assert_int_equal(cache_range_count(host_cache(rig->host)), 1);
+    assert_int_equal(cache_range_count(disk_cache(rig->host->disk)), 1);
     run_to(rig, CUT_APPLYING);
     machine_cut_power(&rig->machine);
     assert_int_equal(rig->world.tally.replays, 1);
@@ -239,7 +239,7 @@ static void a_zero_leaves_alone_a_neighbour_that_was_written_over(void **state)
         perform(rig, DISK_WRITE, start + written_pages[side] * PAGE, PAGE);
         perform(rig, DISK_ZERO, start + 6 * PAGE, 2 * PAGE);
     }
-    assert_int_equal(cache_range_count(host_cache(rig->host)), 4);
+    assert_int_equal(cache_range_count(disk_cache(rig->host->disk)), 4);
     machine_kill_worker(&rig->machine);
     assert_int_equal(stats_of(rig->host).dirty_bytes, 2 * PAGE);
     stop(rig);
@@ -400,8 +400,8 @@ static void a_later_zero_does_not_keep_a_store_failing(void **state)
     break_store(rig, EVERY_STORE_OP, MOMENT_NS);
     perform(rig, DISK_ZERO, PAGE, PAGE);
     run_to(rig, CUT_WAITING);
-    assert_true(stats_of(rig->host).devices[0].errors > 0);
-    assert_int_equal(stats_of(rig->host).devices[0].error, 0);
+    assert_true(stats_of(rig->host).stores[0].errors > 0);
+    assert_int_equal(stats_of(rig->host).stores[0].error, 0);
     stop(rig);
 }
 
@@ -412,10 +412,10 @@ static void a_store_that_hangs_on_a_witness_is_blamed_itself(void **state)
     span_a_flush(rig);
     hang(rig, TIMEOUT_NS + DELAY_NS);
     assert_int_equal(attempt(rig, DISK_SYNC, 0, 0), -ETIMEDOUT);
-    assert_int_equal(stats_of(rig->host).devices[0].error, -ETIMEDOUT);
+    assert_int_equal(stats_of(rig->host).stores[0].error, -ETIMEDOUT);
     assert_int_equal(stats_of(rig->host).journal.error, 0);
     run_to(rig, CUT_WAITING);
-    assert_int_equal(stats_of(rig->host).devices[0].error, 0);
+    assert_int_equal(stats_of(rig->host).stores[0].error, 0);
     stop(rig);
 }
 

@@ -259,7 +259,7 @@ static void no_commit_is_sent_until_a_witness_has_been_read(void **state)
     break_store(rig, 1U << STORE_READ, 2 * DELAY_NS);
     machine_run_for(&rig->machine, 2 * DELAY_NS - MOMENT_NS);
     assert_int_equal(deferred_cut_point(rig->host), CUT_READ_WITNESSES);
-    assert_int_equal(stats_of(rig->host).devices[0].error, -ENOTCONN);
+    assert_int_equal(stats_of(rig->host).stores[0].error, -ENOTCONN);
     run_and_cut(rig, CUT_APPLYING);
     assert_refused_if_restored(rig, rig->store, 0, 32 * PAGE);
     reboot_and_stop(rig);
@@ -274,7 +274,7 @@ static void an_epoch_without_witnesses_is_refused_unless_forced(void **state)
     struct journal_commit commit;
     journal_decode_state(journal->medium.durable + JOURNAL_STATE_AT, &commit);
     char block[JOURNAL_BLOCK_BYTES];
-    journal_encode_segment(block, &(struct journal_segment){.kind = SEGMENT_WITNESSES}, &commit.stamp,
+    journal_encode_segment(block, &(struct journal_segment){.kind = SEGMENT_WITNESSES}, &commit.id,
                            JOURNAL_SEGMENTS_AT);
     overwrite(journal, JOURNAL_SEGMENTS_AT, sizeof block, block);
     assert_refused(rig, usual, -ESTALE);

@@ -269,10 +269,10 @@ static void a_dead_store_fails_requests_at_the_timeout_and_loses_nothing(void **
     machine_run_for(&rig->machine, TIMEOUT_NS + TROUBLE_GAP_NS);
     for (size_t i = 0; i < COUNT_OF(outcomes); i++)
         assert_int_equal(outcomes[i], -ENOTCONN);
-    assert_int_equal(stats_of(rig->host).devices[0].error, -ENOTCONN);
+    assert_int_equal(stats_of(rig->host).stores[0].error, -ENOTCONN);
     machine_run_for(&rig->machine, TIMEOUT_NS);
     machine_settle(&rig->machine, false);
-    assert_int_equal(stats_of(rig->host).devices[0].error, 0);
+    assert_int_equal(stats_of(rig->host).stores[0].error, 0);
     stop(rig);
 }
 
@@ -378,7 +378,7 @@ static void expect_only_one_page_held_back(struct rig *rig, enum store_op op, ui
     machine_run_for(&rig->machine, TIMEOUT_NS);
     struct disk_stats stats = stats_of(rig->host);
     assert_int_equal(stats.dirty_bytes, PAGE);
-    assert_int_equal(stats.devices[0].error, -ENOTCONN);
+    assert_int_equal(stats.stores[0].error, -ENOTCONN);
     machine_run_for(&rig->machine, 2 * TIMEOUT_NS);
     stop(rig);
 }
