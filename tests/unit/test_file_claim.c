@@ -1,6 +1,6 @@
 #include "store_rig.h"
 
-#include "store/file/fence.h"
+#include "store/file/internal.h"
 #include "store/store.h"
 
 #include <errno.h>

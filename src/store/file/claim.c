@@ -1,20 +1,123 @@
-/* Takes a file or a device for one server. The locks that file_fence.c uses are left free. */
-#include "store/file/file_inner.h"
-
+/*
+ * Takes a file or a device for one server, and makes a source of it. It refuses one that somebody else is using, and
+ * says who that is. The locks that the fence uses (see target.c) are left free.
+ */
 #include "base/base.h"
-#include "store/file/fence.h"
-#include "store/file/holder.h"
-#include "store/file/kernel.h"
+#include "store/file/internal.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <libmount.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
+
+/* Another loop device's file may be on a server that hangs, so it is looked at only if it could be this one. */
+static bool is_same_file(const char *other, const char *path, const struct stat *status)
+{
+    if (status->st_nlink == 1 && strcmp(basename(other), basename(path)) != 0)
+        return false;
+    struct stat other_status;
+    return stat(other, &other_status) == 0 && other_status.st_dev == status->st_dev &&
+           other_status.st_ino == status->st_ino;
+}
+
+static bool is_read_only(const char *device_name)
+{
+    char value[8];
+    return file_read_attribute(value, sizeof value, "/sys/block/%s/ro", device_name) && strcmp(value, "1") == 0;
+}
+
+static int refuse_unknown(const struct file_options *options, int code, struct failure *failure)
+{
+    return fail(failure, code, "cannot tell whether a loop device is using %s: %s; try again", options->path,
+                strerror(code));
+}
+
+/* Refuses a store that a loop device is using, unless both only read. A loop device takes no file lock. */
+static int refuse_looped(const struct file_options *options, int fd, const struct stat *status, struct failure *failure)
+{
+    char path[PATH_MAX] = "";
+    if (readlink(file_descriptor_path(fd).text, path, sizeof path - 1) < 0)
+        return refuse_unknown(options, errno, failure);
+    DIR *devices = opendir("/sys/block");
+    /* A sandbox may hide the machine's devices for good. Any other failure leaves the question open. */
+    if (!devices)
+        return errno == ENOENT || errno == EACCES || errno == EPERM ? 0 : refuse_unknown(options, errno, failure);
+    int error = 0;
+    for (const struct dirent *device; !error && (device = readdir(devices));) {
+        const char *name = device->d_name;
+        char backing[PATH_MAX];
+        if (file_read_attribute(backing, sizeof backing, "/sys/block/%s/loop/backing_file", name) &&
+            is_same_file(backing, path, status) && !(options->read_only && is_read_only(name)))
+            error = fail(failure, EBUSY, "cannot open %s: it is in use by /dev/%s; run \"losetup -d /dev/%s\" first",
+                         options->path, name, name);
+    }
+    closedir(devices);
+    return error;
+}
+
+/* Btrfs reports a device number of its own making, so the source's node is asked first. */
+static dev_t device_of_mount(struct libmnt_fs *mount)
+{
+    const char *source = mnt_fs_get_srcpath(mount);
+    struct stat status;
+    if (source && strncmp(source, "/dev/", strlen("/dev/")) == 0 && stat(source, &status) == 0 &&
+        S_ISBLK(status.st_mode))
+        return status.st_rdev;
+    return mnt_fs_get_devno(mount);
+}
+
+static bool is_partition_of(dev_t part, dev_t whole)
+{
+    char wanted[32];
+    char parent[32];
+    (void)snprintf(wanted, sizeof wanted, "%u:%u", major(whole), minor(whole));
+    return file_read_attribute(parent, sizeof parent, "/sys/dev/block/%u:%u/../dev", major(part), minor(part)) &&
+           strcmp(parent, wanted) == 0;
+}
+
+static int blame_mount(const struct file_options *options, dev_t device, struct failure *failure)
+{
+    struct libmnt_table *mounts = mnt_new_table_from_file("/proc/self/mountinfo");
+    struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_FORWARD);
+    struct libmnt_fs *mount;
+    int error = 0;
+    while (!error && mounts && iterator && mnt_table_next_fs(mounts, iterator, &mount) == 0) {
+        dev_t mounted = device_of_mount(mount);
+        if (mounted == device)
+            error = fail(failure, EBUSY, "cannot open %s: it is mounted on %s; unmount it first", options->path,
+                         mnt_fs_get_target(mount));
+        else if (is_partition_of(mounted, device))
+            error = fail(failure, EBUSY, "cannot open %s: its partition %s is mounted on %s; unmount it first",
+                         options->path, mnt_fs_get_source(mount), mnt_fs_get_target(mount));
+    }
+    mnt_free_iter(iterator);
+    mnt_unref_table(mounts);
+    return error;
+}
+
+/* Says who has a block device that could not be opened exclusively. */
+static int blame_holder(const struct file_options *options, dev_t device, struct failure *failure)
+{
+    int error = blame_mount(options, device, failure);
+    if (error)
+        return error;
+    return fail(failure, EBUSY,
+                "cannot open %s: it is in use by another server, or for swap, RAID or LVM; release it there first",
+                options->path);
+}
+
+/* Takes a file or a device for one server. The locks that file_fence.c uses are left free. */
 
 /* QEMU read-locks one byte for each thing it does with an image, and one for each thing that it forbids others. */
 enum { QEMU_DOES = 100, QEMU_FORBIDS = 200 };
@@ -117,14 +220,14 @@ static int claim_existing(const struct file_options *options, int path_fd, struc
     if (fd < 0 && errno == ENOENT)
         return fail(failure, ENOENT, "cannot open %s: /proc is not mounted; mount it first", options->path);
     if (fd < 0)
-        return device && errno == EBUSY ? file_blame_holder(options, status.st_rdev, failure)
+        return device && errno == EBUSY ? blame_holder(options, status.st_rdev, failure)
                                         : explain_open(options, errno, failure);
 
     error = lock_store(options, fd, failure);
     if (!error)
         error = refuse_unusable(options, fd, device, failure);
     if (!error)
-        error = file_refuse_looped(options, fd, &status, failure);
+        error = refuse_looped(options, fd, &status, failure);
     if (error)
         close(fd);
     return error ? error : fd;
@@ -191,3 +294,72 @@ int file_claim(const struct file_options *options, bool *created, struct failure
     *created = fd >= 0;
     return fd;
 }
+
+static struct file_options file_options_of(const struct source *source)
+{
+    return (struct file_options){
+        .path = source->options.text,
+        .read_only = source->options.read_only,
+        .create_bytes = source->options.create_bytes,
+        .memo = source->state,
+    };
+}
+
+/* Notes what must stay the same for every opener, whatever happens to the file later. */
+static int examine(struct source *source, struct file_memo *memo)
+{
+    struct stat status;
+    off_t end = lseek(source->fd, 0, SEEK_END);
+    if (end < 0 || fstat(source->fd, &status) < 0)
+        return -errno;
+    source->size_bytes = memo->size_bytes = (uint64_t)end;
+    if (S_ISBLK(status.st_mode)) {
+        int sector_bytes;
+        if (ioctl(source->fd, BLKSSZGET, &sector_bytes) < 0)
+            return -errno;
+        source->sector_bytes = (uint32_t)sector_bytes;
+        return 0;
+    }
+
+    /* A file that has no name now, such as a memfd given through /proc, was never meant to outlast its users. */
+    memo->needs_name = !source->options.read_only && !file_is_deleted(source->fd);
+    bool is_preallocated = (uint64_t)status.st_blocks * S_BLKSIZE >= source->size_bytes;
+    memo->keeps_allocated = is_preallocated && !source->created && !source->options.discard;
+    return 0;
+}
+
+static int claim_file(struct source *source, struct failure *failure)
+{
+    struct file_options options = file_options_of(source);
+    int fd = file_claim(&options, &source->created, failure);
+    if (fd < 0)
+        return fd;
+    source->fd = fd;
+    struct file_memo *memo = mmap(NULL, sizeof *memo, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (memo == MAP_FAILED)
+        return fail_out_of_memory(failure);
+    memo->server_id = (uint32_t)getpid();
+    source->state = memo;
+    int error = examine(source, memo);
+    if (error)
+        return fail(failure, EIO, "cannot examine %s: %s", options.path, strerror(-error));
+    source->identity = realpath(options.path, NULL);
+    /* A file that has no name, reached through /proc. */
+    if (!source->identity)
+        source->identity = strdup(options.path);
+    return source->identity ? 0 : fail_out_of_memory(failure);
+}
+
+static int open_file(const struct source *source, struct loop *loop, struct store **store, struct failure *failure)
+{
+    struct file_options options = file_options_of(source);
+    return file_open(&options, source->fd, loop, store, failure);
+}
+
+static void release_file(struct source *source)
+{
+    if (source->state)
+        munmap(source->state, sizeof(struct file_memo));
+}
+
+const struct source_kind file_store_kind = {.claim = claim_file, .open = open_file, .release = release_file};

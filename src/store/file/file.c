@@ -11,12 +11,10 @@
  * The kernel reports lost writes once, to whichever fdatasync comes first, and that may be a flush which was not asked
  * to cover them. So flushes run one at a time, and the failure of one is known before the next succeeds.
  */
-#include "store/file/file_inner.h"
+#include "store/file/internal.h"
 
 #include "base/base.h"
-#include "store/file/fence.h"
-#include "store/file/pool.h"
-#include "store/file/ring.h"
+#include "store/file/internal.h"
 #include "store/store.h"
 
 #include <assert.h>

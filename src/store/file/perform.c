@@ -1,7 +1,6 @@
 /* Each store operation as blocking system calls. */
 #include "base/base.h"
-#include "store/file/kernel.h"
-#include "store/file/target.h"
+#include "store/file/internal.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,19 +1,89 @@
-/* Opens a claimed store and finds out what it can do, changing none of its bytes. */
-#include "store/file/target.h"
-
+/*
+ * Opens a claimed file or device, and learns about it without changing any of its bytes: what the kernel says of it,
+ * what it can do, and when an earlier opener's I/O has ended.
+ */
 #include "base/base.h"
-#include "store/file/kernel.h"
+#include "store/file/internal.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <linux/magic.h>
 #include <stdalign.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
+
+struct descriptor_path file_descriptor_path(int fd)
+{
+    struct descriptor_path path;
+    (void)snprintf(path.text, sizeof path.text, "/proc/self/fd/%d", fd);
+    return path;
+}
+
+bool file_read_attribute(char *value, size_t room, const char *format, ...)
+{
+    char path[PATH_MAX];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(path, sizeof path, format, arguments);
+    va_end(arguments);
+
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    ssize_t length = read(fd, value, room - 1);
+    close(fd);
+    if (length <= 0)
+        return false;
+    value[length - (value[length - 1] == '\n')] = '\0';
+    return true;
+}
+
+/* An NFS client does not delete a file that is open. It renames it to ".nfs" and 24 hex digits until it is closed. */
+static bool is_silly_renamed(int fd)
+{
+    enum { SILLY_DIGITS = 24 };
+    char path[PATH_MAX];
+    ssize_t length = readlink(file_descriptor_path(fd).text, path, sizeof path - 1);
+    if (length < 0)
+        return false;
+    path[length] = '\0';
+    const char *name = basename(path);
+    if (strncmp(name, ".nfs", strlen(".nfs")) != 0)
+        return false;
+    const char *digits = name + strlen(".nfs");
+    return strlen(digits) == SILLY_DIGITS && strspn(digits, "0123456789abcdef") == SILLY_DIGITS;
+}
+
+bool file_is_deleted(int fd)
+{
+    struct statx status;
+    /* Any other failure also fails file_length, and with it every write and flush. */
+    if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_NLINK, &status) < 0)
+        return errno == ENOENT || errno == ESTALE;
+    return status.stx_nlink == 0 || is_silly_renamed(fd);
+}
+
+int64_t file_length(int fd, bool device)
+{
+    if (device) {
+        uint64_t bytes = 0;
+        return ioctl(fd, BLKGETSIZE64, &bytes) < 0 ? -errno : (int64_t)bytes;
+    }
+    struct statx status;
+    if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &status) < 0)
+        return -errno;
+    return (int64_t)status.stx_size;
+}
+
+/* Opens a claimed store and finds out what it can do, changing none of its bytes. */
 
 enum { MIN_BLOCK_BYTES = 512, MAX_BLOCK_BYTES = 4096 };
 
@@ -166,4 +236,61 @@ void file_target_close(struct file_target *target)
 int file_target_permanent_error(const struct file_target *target)
 {
     return target->needs_name && file_is_deleted(target->fd) ? STORE_DELETED : 0;
+}
+
+/*
+ * Each opener locks the open file description that it does I/O through. A lock lasts as long as its description, which
+ * lasts as long as any I/O through it. So the next opener gets the lock only when that I/O has ended.
+ *
+ * `cached_fd` needs no lock: it is used only in blocking calls, and a process keeps all its descriptors until its last
+ * thread has left the kernel.
+ */
+
+/* Read-only servers share a file, so each has a byte of its own to lock, far from those that QEMU uses. */
+static int fence_reads(const struct file_target *target)
+{
+    struct flock mine = {.l_type = F_RDLCK, .l_start = (off_t)(GIB + target->server_id), .l_len = 1};
+    struct flock earlier = mine;
+    earlier.l_type = F_WRLCK;
+    if (fcntl(target->fd, F_OFD_SETLK, &mine) < 0 || fcntl(target->fd, F_OFD_GETLK, &earlier) < 0)
+        return -errno;
+    return earlier.l_type == F_UNLCK || earlier.l_start != mine.l_start ? 0 : -EAGAIN;
+}
+
+static int lock_fence_byte(int fd)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_start = FILE_FENCE_BYTE, .l_len = 1};
+    if (fcntl(fd, F_OFD_SETLK, &lock) == 0)
+        return 0;
+    return errno == EACCES ? -EAGAIN : -errno;
+}
+
+/*
+ * udev takes a shared flock on a disk for each event, so an exclusive one would hold up its events. Older versions of
+ * Weir did hold one, and a shared flock, taken for a moment, shows that their I/O has ended too.
+ */
+static int fence_device(int fd)
+{
+    if (flock(fd, LOCK_SH | LOCK_NB) < 0 || flock(fd, LOCK_UN) < 0)
+        return -errno;
+    return lock_fence_byte(fd);
+}
+
+static int fence_file(int fd)
+{
+    struct statfs system;
+    if (fstatfs(fd, &system) < 0)
+        return -errno;
+    /* These file systems turn a flock into a lock on every byte, which the server's own claim would block for ever. */
+    uint32_t type = (uint32_t)system.f_type;
+    if (type == NFS_SUPER_MAGIC || type == CIFS_SUPER_MAGIC || type == SMB2_SUPER_MAGIC)
+        return lock_fence_byte(fd);
+    return flock(fd, LOCK_EX | LOCK_NB) < 0 ? -errno : 0;
+}
+
+int file_fence_try(const struct file_target *target)
+{
+    if (target->read_only)
+        return fence_reads(target);
+    return target->device ? fence_device(target->fd) : fence_file(target->fd);
 }

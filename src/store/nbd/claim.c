@@ -2,7 +2,7 @@
 #include "store/nbd/nbd.h"
 
 #include "base/base.h"
-#include "store/nbd/remote.h"
+#include "store/nbd/internal.h"
 
 #include <ctype.h>
 #include <errno.h>

@@ -6,18 +6,208 @@
  *      +--------------------------+                        fail with the cause while away
  */
 #include "base/base.h"
-#include "store/nbd/command.h"
-#include "store/nbd/dialer.h"
-#include "store/store.h"
+#include "store/nbd/internal.h"
 
 #include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+/* Turns store operations into libnbd commands. Private to the NBD store. */
+
+/* libnbd takes no vectors, so scattered data passes through slots. Only those that were ever used take memory. */
+#define NBD_SLOT_BYTES (128 * KIB)
+#define NBD_SLOT_COUNT 64 /* the bits of a word */
+
+TAILQ_HEAD(nbd_commands, nbd_command);
+
+/* Reads have a lane of their own, so that they never wait for the slots of writes. */
+struct nbd_lane {
+    struct nbd_commands waiting;
+    char *slots;
+    uint64_t busy_slots;
+};
+
+struct nbd_command {
+    struct store_io *io;
+    struct nbd_lane *lane;
+    struct nbd_commands *queue; /* the one that it is in */
+    struct nbd_commands *ended; /* where the reply puts it */
+    uint64_t slots;
+    uint64_t sent_bytes, piece_bytes; /* of all its requests so far, and of the latest */
+    struct nbd_change *change;        /* its place in the ledger */
+    int error;
+    TAILQ_ENTRY(nbd_command) link;
+};
+
+enum { REQUEST_HEADER_BYTES = 28 }; /* or more, with extended headers */
+
+static void nbd_command_move(struct nbd_command *command, struct nbd_commands *queue)
+{
+    if (command->queue)
+        TAILQ_REMOVE(command->queue, command, link);
+    TAILQ_INSERT_TAIL(queue, command, link);
+    command->queue = queue;
+}
+
+static bool is_scattered(const struct store_io *io)
+{
+    if (io->op != STORE_READ && io->op != STORE_WRITE)
+        return false;
+    for (int i = 1; i < io->segment_count; i++)
+        if (io->segments[i].iov_base != (char *)io->segments[i - 1].iov_base + io->segments[i - 1].iov_len)
+            return true;
+    return false;
+}
+
+static bool nbd_command_reserve(struct nbd_command *command)
+{
+    if (!is_scattered(command->io))
+        return true;
+    command->slots = slots_find(command->lane->busy_slots, divide_up(command->io->length, NBD_SLOT_BYTES));
+    command->lane->busy_slots |= command->slots;
+    return command->slots != 0;
+}
+
+static char *buffer_of(const struct nbd_command *command)
+{
+    if (!command->slots)
+        return command->io->segments[0].iov_base;
+    return command->lane->slots + slots_first(command->slots) * NBD_SLOT_BYTES;
+}
+
+static void end(struct nbd_command *command, int error)
+{
+    if (!command->error)
+        command->error = error;
+    nbd_command_move(command, command->ended);
+}
+
+/* libnbd holds its lock here, so the rest waits until it has returned. */
+static int take_reply(void *context, int *code) /* NOLINT(readability-non-const-parameter) */
+{
+    struct nbd_command *command = context;
+    /* No server can give this error. It is libnbd's own, for the commands of a connection that has ended. */
+    if (*code != ENOTCONN)
+        command->change->cookie = 0;
+    end(command, -*code);
+    return 1;
+}
+
+/* NOLINTNEXTLINE(readability-non-const-parameter) */
+static int take_extent(void *context, const char *kind, uint64_t offset, uint32_t *entries, size_t count, int *code)
+{
+    (void)code;
+    struct store_io *io = ((struct nbd_command *)context)->io;
+    if (strcmp(kind, LIBNBD_CONTEXT_BASE_ALLOCATION) == 0 && count >= 2 && offset + entries[0] > io->offset)
+        io->extent = (struct extent){MIN(offset + entries[0] - io->offset, io->length),
+                                     entries[1] & (EXTENT_HOLE | EXTENT_ZERO)};
+    return 0;
+}
+
+static int64_t ask_extent(struct nbd_command *command, const struct nbd_link *link, nbd_completion_callback replied)
+{
+    struct store_io *io = command->io;
+    uint64_t start = round_down(io->offset, link->shape.block_bytes);
+    uint64_t stop = MIN(round_up(io->offset + io->length, link->shape.block_bytes), link->shape.size_bytes);
+    io->extent = (struct extent){io->length, 0};
+    nbd_extent_callback found = {.callback = take_extent, .user_data = command};
+    return nbd_aio_block_status(link->handle, MIN(stop - start, NBD_MAX_PIECE_BYTES), start, found, replied,
+                                LIBNBD_CMD_FLAG_REQ_ONE);
+}
+
+static int64_t issue(struct nbd_command *command, const struct nbd_link *link)
+{
+    const struct store_io *io = command->io;
+    nbd_completion_callback replied = {.callback = take_reply, .user_data = command};
+    uint32_t durably = !link->shape.can_flush && link->shape.can_fua ? LIBNBD_CMD_FLAG_FUA : 0;
+    uint64_t offset = io->offset + command->sent_bytes;
+    uint64_t length = io->op == STORE_EXTENT ? io->length : MIN(io->length - command->sent_bytes, link->piece_bytes);
+    command->piece_bytes = length;
+    command->sent_bytes += length;
+    switch (io->op) {
+    case STORE_READ:
+        return nbd_aio_pread(link->handle, buffer_of(command), length, offset, replied, 0);
+    case STORE_WRITE:
+        if (command->slots)
+            slots_copy(io, buffer_of(command));
+        return nbd_aio_pwrite(link->handle, buffer_of(command), length, offset, replied, durably);
+    case STORE_ZERO:
+        return nbd_aio_zero(link->handle, length, offset, replied,
+                            durably | (io->keep_allocated ? LIBNBD_CMD_FLAG_NO_HOLE : 0));
+    case STORE_TRIM:
+        return nbd_aio_trim(link->handle, length, offset, replied, durably);
+    case STORE_FLUSH:
+        return nbd_aio_flush(link->handle, replied, 0);
+    case STORE_EXTENT:
+        break;
+    }
+    return ask_extent(command, link, replied);
+}
+
+/* A change enters the ledger before its first byte is sent, and leaves it in take_reply. */
+static int issue_and_record(struct nbd_command *command, const struct nbd_link *link)
+{
+    const struct store_io *io = command->io;
+    uint64_t end_bytes = link->ledger->issued_bytes + REQUEST_HEADER_BYTES + (io->op == STORE_WRITE ? io->length : 0);
+    command->change->end_bytes = end_bytes;
+    if (store_op_changes(io->op))
+        command->change->cookie = NBD_UNKNOWN_COOKIE;
+    int64_t cookie = issue(command, link);
+    if (cookie < 0) {
+        int error = nbd_get_errno() ? -nbd_get_errno() : -EIO;
+        if (!nbd_aio_is_dead(link->handle))
+            command->change->cookie = 0;
+        return error;
+    }
+    link->ledger->issued_bytes = end_bytes;
+    if (command->change->cookie)
+        command->change->cookie = (uint64_t)cookie;
+    link->ledger->last_cookie = (uint64_t)cookie;
+    return 0;
+}
+
+static void nbd_command_send(struct nbd_command *command, const struct nbd_link *link)
+{
+    enum store_op op = command->io->op;
+    const struct nbd_shape *shape = &link->shape;
+    int error;
+    if ((op == STORE_ZERO && !shape->can_zero) || (op == STORE_TRIM && !shape->can_trim) ||
+        (op == STORE_EXTENT && !shape->can_extents))
+        end(command, -EOPNOTSUPP);
+    else if (op == STORE_FLUSH && (!shape->can_flush || shape->read_only))
+        end(command, 0); /* its writes were sent with FUA, or it has no cache to speak of */
+    else if ((error = issue_and_record(command, link)))
+        end(command, error);
+}
+
+/* A server may refuse a zero or a trim that is longer than its largest write, although it carries no data. */
+static bool is_refused_as_too_long(const struct nbd_command *command, const struct nbd_link *link)
+{
+    enum store_op op = command->io->op;
+    return (op == STORE_ZERO || op == STORE_TRIM) && (command->error == -EOVERFLOW || command->error == -EINVAL) &&
+           link->handle && command->piece_bytes > link->shape.payload_bytes;
+}
+
+static bool nbd_command_finish(struct nbd_command *command, struct nbd_link *link)
+{
+    if (is_refused_as_too_long(command, link)) {
+        link->piece_bytes = link->shape.payload_bytes;
+        command->sent_bytes -= command->piece_bytes;
+        command->error = 0;
+        return false;
+    }
+    if (command->slots && command->io->op == STORE_READ && !command->error)
+        slots_copy(command->io, buffer_of(command));
+    command->lane->busy_slots &= ~command->slots;
+    command->slots = 0;
+    return command->error || command->sent_bytes == command->io->length;
+}
 
 #define FIRST_PAUSE_NS (10 * MILLISECOND_NS)
 #define LONGEST_PAUSE_NS (500 * MILLISECOND_NS)

@@ -1,7 +1,7 @@
 /* Takes an image for one server, by starting the processes that hold it. */
 #include "store/rbd/rbd.h"
 
-#include "store/rbd/supervisor.h"
+#include "store/rbd/wire.h"
 
 #include <errno.h>
 #include <poll.h>

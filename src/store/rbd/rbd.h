@@ -4,5 +4,3 @@
 #include "store/store.h"
 
 extern const struct source_kind rbd_store_kind;
-
-int rbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure);

@@ -1,4 +1,4 @@
-#include "store/rbd/supervisor.h"
+#include "store/rbd/wire.h"
 
 #include "rbd_paths.h"
 

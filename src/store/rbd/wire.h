@@ -18,6 +18,7 @@
 #pragma once
 
 #include "base/base.h"
+#include "store/store.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -84,3 +85,11 @@ struct rbd_reply {
 
 /* The module's one symbol: the whole life of a client. The process must end when it returns. */
 __attribute__((visibility("default"))) void RBD_MODULE_ENTRY(struct rbd_remote *remote, int door_fd);
+
+/* How long a client may take to let go of the image, once the door is shut. */
+enum { RBD_FAREWELL_MS = 5000 };
+
+/* For a child that has just been forked, with every signal blocked. It closes all descriptors but the door. */
+_Noreturn void rbd_supervisor_run(struct rbd_remote *remote, int door_fd);
+
+int rbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure);

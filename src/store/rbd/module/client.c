@@ -1,6 +1,6 @@
 /* The module's entry: holds the image, and performs the requests of one session after another. */
 #include "base/base.h"
-#include "store/rbd/module/lock.h"
+#include "store/rbd/module/image.h"
 #include "store/store.h"
 
 #include <errno.h>

@@ -1,4 +1,4 @@
-#include "store/rbd/module/lock.h"
+#include "store/rbd/module/image.h"
 
 #include <errno.h>
 #include <limits.h>

@@ -1,0 +1,107 @@
+/* What the files of the NBD store share: the fence between two connections, a claimed export, and connecting to it. */
+#pragma once
+
+#include "base/base.h"
+#include "store/nbd/ledger.h"
+#include "store/store.h"
+
+#include <libnbd.h>
+#include <pthread.h>
+
+/*
+ * Keeps the requests of an old connection from landing after those of a new one. Private to the NBD store.
+ *
+ * A copy of the connection's socket lies unread in a socket pair, which belongs to the claim. So the connection
+ * outlives a worker that dies, and so does the ledger of its unanswered changes. End of file proves nothing: qemu-nbd
+ * shuts a half-closed socket down at once, with writes still under way. So whoever connects next does this first:
+ *
+ * 1. It forgets the changes that TCP's byte count shows were never sent whole. It reads the replies that are due, for
+ *    as long as they take, with the connection still open.
+ * 2. It half-closes the connection and reads to its end.
+ * 3. If a change is still unanswered, it waits until the server has closed its descriptor, which a server does only
+ *    when the requests that came through it have ended.
+ *
+ * Only a Unix socket shows step 3. On any other, an unanswered change gets ten seconds between steps 1 and 2, during
+ * which the store fails with STORE_UNFENCED so that the user hears of the doubt.
+ */
+
+struct nbd_fence {
+    int ends[2];
+    struct nbd_ledger *ledger; /* of the connection that is kept */
+};
+
+/* These return 0 or a negative errno. */
+int nbd_fence_create(struct nbd_fence *fence);
+void nbd_fence_destroy(struct nbd_fence *fence);
+
+/* Call it before the first request is sent, and after nbd_fence_await has succeeded. */
+int nbd_fence_keep(const struct nbd_fence *fence, struct nbd_handle *handle);
+
+/*
+ * Ends the connection that is kept, if any. It blocks for as long as that takes, or until cancel_fd is readable. After
+ * STORE_UNFENCED, call it again.
+ */
+int nbd_fence_await(const struct nbd_fence *fence, int cancel_fd);
+
+/*
+ * Whether a kept socket is TCP and its peer has long stopped acknowledging; if so, discards all that is unsent. A peer
+ * that acknowledges but does not read is only slow: it may yet perform what it has, so it must be waited for. That is
+ * why TCP_USER_TIMEOUT, which gives up on both, is not used.
+ */
+bool nbd_fence_cut_if_dead(int socket_fd);
+
+/* A claimed export, and the blocking calls that connect to it. Private to the NBD store. */
+
+/* The protocol's lengths have 32 bits. */
+#define NBD_MAX_PIECE_BYTES GIB
+
+struct nbd_shape {
+    uint64_t size_bytes;
+    uint32_t block_bytes, max_io_bytes;
+    uint32_t sector_bytes;  /* the least block that the server states, or 0 if that is under 512 bytes */
+    uint32_t payload_bytes; /* the longest request that the server is bound to take */
+    bool read_only, can_flush, can_fua, can_zero, can_trim, can_extents;
+};
+
+/* A source's `state`; constant once it is claimed. */
+struct nbd_remote {
+    char *uri; /* with a socket's path made absolute */
+    struct nbd_shape shape;
+    struct nbd_fence fence;
+};
+
+struct nbd_link {
+    struct nbd_handle *handle;
+    struct nbd_shape shape;
+    struct nbd_ledger *ledger;
+    uint64_t piece_bytes; /* the longest zero or trim that is sent as one request */
+};
+
+/* Connects and negotiates, for ten seconds at most, or until cancel_fd (which may be -1) is readable. */
+int nbd_link_dial(struct nbd_link *link, const struct source *source, int cancel_fd, struct failure *failure);
+
+/* Says goodbye if the link still works, without waiting. It may already be closed. */
+void nbd_link_close(struct nbd_link *link);
+
+int nbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure);
+
+/* Makes one attempt to connect, on a thread, since resolving a name and the fence block. Private to the NBD store. */
+
+struct nbd_dialer {
+    /* The caller sets these and zeroes the rest. */
+    const struct source *source;
+    struct loop *loop;
+    struct loop_task ended; /* posted when it is time for nbd_dialer_finish */
+
+    bool running;
+    pthread_t thread;
+    int cancel_fd, error;
+    struct nbd_link link;
+};
+
+/* These return 0 or a negative errno; -EMEDIUMTYPE is an export that has shrunk or has stricter block sizes. */
+int nbd_dialer_start(struct nbd_dialer *dialer);
+int nbd_dialer_finish(struct nbd_dialer *dialer, struct nbd_link *link);
+
+/* Abandons the attempt, if there is one. */
+void nbd_dialer_cancel(struct nbd_dialer *dialer);
