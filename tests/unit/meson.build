@@ -17,7 +17,7 @@ unit_tests = {
   'layout': store,
   'log': [base, scratch],
   'memory_limit': [base, scratch],
-  'nbd_ledger': store,
+  'nbd_tracker': store,
   'nbd_parking': export_nbd,
   'occupancy': checked_core,
   'pacing_rules': checked_core,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/base.h"
-#include "store/nbd/ledger.h"
+#include "store/nbd/tracker.h"
 #include "store/store.h"
 
 #include <libnbd.h>

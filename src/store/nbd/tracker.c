@@ -1,4 +1,4 @@
-#include "store/nbd/ledger.h"
+#include "store/nbd/tracker.h"
 
 #include "base/base.h"
 

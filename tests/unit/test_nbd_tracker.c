@@ -1,7 +1,7 @@
 /* Which replies of a dead worker's NBD connection are waited for, and how they are found in what is left of it. */
 #include "scratch.h"
 
-#include "store/nbd/ledger.h"
+#include "store/nbd/tracker.h"
 
 /* The end of a read's data, an error chunk for cookie 7 that is not its last, and last replies for cookies 5 and 7. */
 static const uint8_t stream[] = "\x67\x44\x66\x00 data"
