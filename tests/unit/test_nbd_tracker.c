@@ -14,50 +14,50 @@ static void replies_are_found_however_the_stream_is_cut(void **state)
     (void)state;
     const size_t last = sizeof stream - 2;
     for (size_t cut = 0; cut <= last; cut++) {
-        struct nbd_ledger ledger = {.changes = {{.cookie = 5}, {.cookie = 7}}, .sent_cookie = 7};
-        nbd_ledger_scan(&ledger, stream, cut);
-        nbd_ledger_scan(&ledger, stream + cut, last - cut);
-        assert_int_equal(ledger.changes[0].cookie, 0);
-        assert_true(nbd_ledger_has_reply_due(&ledger));
-        nbd_ledger_scan(&ledger, stream + last, 1);
-        assert_false(nbd_ledger_has_unanswered(&ledger));
+        struct nbd_tracker tracker = {.changes = {{.cookie = 5}, {.cookie = 7}}, .sent_cookie = 7};
+        nbd_tracker_scan(&tracker, stream, cut);
+        nbd_tracker_scan(&tracker, stream + cut, last - cut);
+        assert_int_equal(tracker.changes[0].cookie, 0);
+        assert_true(nbd_tracker_has_reply_due(&tracker));
+        nbd_tracker_scan(&tracker, stream + last, 1);
+        assert_false(nbd_tracker_has_unanswered(&tracker));
     }
 }
 
 static void a_reply_that_may_never_come_is_unanswered_but_not_due(void **state)
 {
     (void)state;
-    const struct nbd_ledger doubtful[] = {
+    const struct nbd_tracker doubtful[] = {
         {.changes = {{.cookie = NBD_UNKNOWN_COOKIE}}, .sent_cookie = 7},
         {.changes = {{.cookie = 8}, {.cookie = 9}}, .sent_cookie = 7},
         {.changes = {{.cookie = 7}, {.cookie = 8}}, .sent_cookie = 7, .mid_reply = true},
         {.changes = {{.cookie = 5}, {.cookie = 6}, {.cookie = 7}}, .sent_cookie = 7, .unreadable = true},
     };
     for (size_t i = 0; i < sizeof doubtful / sizeof *doubtful; i++) {
-        assert_true(nbd_ledger_has_unanswered(&doubtful[i]));
-        assert_false(nbd_ledger_has_reply_due(&doubtful[i]));
+        assert_true(nbd_tracker_has_unanswered(&doubtful[i]));
+        assert_false(nbd_tracker_has_reply_due(&doubtful[i]));
     }
-    assert_true(nbd_ledger_has_reply_due(
-        &(struct nbd_ledger){.changes = {{.cookie = 5}, {.cookie = 7}}, .sent_cookie = 7, .mid_reply = true}));
+    assert_true(nbd_tracker_has_reply_due(
+        &(struct nbd_tracker){.changes = {{.cookie = 5}, {.cookie = 7}}, .sent_cookie = 7, .mid_reply = true}));
 }
 
 static void only_a_change_that_lacks_a_byte_is_dropped_as_unsent(void **state)
 {
     (void)state;
-    struct nbd_ledger ledger = {.changes = {{.cookie = 5, .end_bytes = 4124}}};
-    nbd_ledger_drop_unsent(&ledger, 4124);
-    assert_true(nbd_ledger_has_unanswered(&ledger));
-    nbd_ledger_drop_unsent(&ledger, 4123);
-    assert_false(nbd_ledger_has_unanswered(&ledger));
+    struct nbd_tracker tracker = {.changes = {{.cookie = 5, .end_bytes = 4124}}};
+    nbd_tracker_drop_unsent(&tracker, 4124);
+    assert_true(nbd_tracker_has_unanswered(&tracker));
+    nbd_tracker_drop_unsent(&tracker, 4123);
+    assert_false(nbd_tracker_has_unanswered(&tracker));
 }
 
 static void a_change_whose_cookie_was_never_returned_is_known_by_the_next_cookie(void **state)
 {
     (void)state;
     for (uint64_t last_cookie = 6; last_cookie <= 7; last_cookie++) {
-        struct nbd_ledger ledger = {.changes = {{.cookie = NBD_UNKNOWN_COOKIE}}, .last_cookie = last_cookie};
-        nbd_ledger_scan(&ledger, stream, sizeof stream - 1);
-        assert_int_equal(nbd_ledger_has_unanswered(&ledger), last_cookie == 7);
+        struct nbd_tracker tracker = {.changes = {{.cookie = NBD_UNKNOWN_COOKIE}}, .last_cookie = last_cookie};
+        nbd_tracker_scan(&tracker, stream, sizeof stream - 1);
+        assert_int_equal(nbd_tracker_has_unanswered(&tracker), last_cookie == 7);
     }
 }
 

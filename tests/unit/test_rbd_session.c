@@ -12,17 +12,17 @@
 struct scene {
     struct rig rig;
     struct source source;
-    int door[2], session_fd;
+    int control[2], session_fd;
     struct rig_io first, flush;
 };
 
 static int set_up(void **state)
 {
     struct scene *scene = *state = calloc(1, sizeof *scene);
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, scene->door) < 0 || loop_create(&scene->rig.loop))
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, scene->control) < 0 || loop_create(&scene->rig.loop))
         return -1;
-    scene->rig.claim_fd = scene->door[0];
-    scene->source = (struct source){.fd = scene->door[0], .state = calloc(1, sizeof(struct rbd_remote))};
+    scene->rig.claim_fd = scene->control[0];
+    scene->source = (struct source){.fd = scene->control[0], .state = calloc(1, sizeof(struct rbd_remote))};
     return rbd_store_open(&scene->source, scene->rig.loop, &scene->rig.store, &(struct failure){""});
 }
 
@@ -30,7 +30,7 @@ static int tear_down(void **state)
 {
     struct scene *scene = *state;
     rig_close(&scene->rig);
-    close(scene->door[1]);
+    close(scene->control[1]);
     close(scene->session_fd);
     free(scene->source.state);
     free(scene);
@@ -53,7 +53,7 @@ static void greet(struct scene *scene)
 {
     turn(scene);
     struct passed_fds session = {0};
-    assert_int_equal(passing_receive(scene->door[1], &(char){0}, 1, MSG_DONTWAIT, &session), 1);
+    assert_int_equal(passing_receive(scene->control[1], &(char){0}, 1, MSG_DONTWAIT, &session), 1);
     scene->session_fd = passing_take(&session, 0);
     reply(scene, 0);
 }
@@ -106,7 +106,7 @@ static void a_dead_clients_last_answer_fails_the_flush_that_covers_it(void **sta
 
 static void writes_wait_for_slots_and_reads_pass_them(void **state)
 {
-    enum { SLOTS_EACH = 3, FITTING = RBD_LANE_SLOTS / SLOTS_EACH };
+    enum { SLOTS_EACH = 3, FITTING = RBD_QUEUE_SLOTS / SLOTS_EACH };
     struct scene *scene = *state;
     char *data = calloc(SLOTS_EACH, RBD_SLOT_BYTES);
     struct rig_io ios[FITTING + 2];

@@ -1,4 +1,6 @@
 /*
+ * Reads as much of a disk as it takes to tell what it holds.
+ *
  * Formats are recognised at a disk's two ends. libblkid reads only descriptors, so it is shown a sparse copy of those.
  * If both ends are blank, the rest is searched for data, at a cost that does not grow with the disk's size.
  */

@@ -1,6 +1,6 @@
 /*
- * What a store holds: nothing, a format that has a name, or unknown data. Whatever is not blank is somebody's data.
- * docs/reference/config.md says how far the search for data goes.
+ * Finds out what a store holds: nothing, a format that has a name, or unknown data. Whatever is not blank is somebody's
+ * data. docs/reference/stores.md says how far the search for data goes.
  */
 #pragma once
 
@@ -22,7 +22,7 @@ struct signature {
     uint32_t sector_bytes; /* the largest sector with which the contents are known to work; 512 in doubt */
 };
 
-/* Whether a store's first 4 KiB are those of a Weir journal, whose format belongs to a higher layer. */
+/* Whether a store's first 4 KiB are those of a Weir journal, whose format belongs to a higher module. */
 typedef bool journal_test(const void *first_block);
 
 /* Examines the disk that `layout` makes of the sources, one for each member. It blocks, and leaves no thread behind. */

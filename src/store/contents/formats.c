@@ -1,3 +1,4 @@
+/* Recognises formats, with libblkid and a table of magic numbers, and finds the sector size that each was made for. */
 #include "store/contents/formats.h"
 
 #include "base/base.h"
@@ -232,7 +233,7 @@ static bool has_label(const struct disk_copy *copy)
 
 int signature_name_format(const struct disk_copy *copy, journal_test *is_journal, struct signature *signature)
 {
-    /* These two hold pieces of a disk, which libblkid could take for the whole. */
+    /* A journal and a stripe's member hold parts of a disk, which libblkid could take for the whole disk. */
     char first_block[4 * KIB];
     peek(copy, 0, first_block, sizeof first_block);
     bool holds_journal = is_journal(first_block);

@@ -1,4 +1,4 @@
-/* Names a disk's format from a sparse copy of the few places that show it. Only signature.c uses this. */
+/* Names a disk's format from a sparse copy of the few places that show it. */
 #pragma once
 
 #include "store/contents/contents.h"

@@ -21,10 +21,19 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-/* Another loop device's file may be on a server that hangs, so it is looked at only if it could be this one. */
+static const char *last_component(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+/*
+ * A loop device's file may be on a server that hangs. So it is examined only if its name, or a second hard link,
+ * means that it could be our file.
+ */
 static bool is_same_file(const char *other, const char *path, const struct stat *status)
 {
-    if (status->st_nlink == 1 && strcmp(basename(other), basename(path)) != 0)
+    if (status->st_nlink == 1 && strcmp(last_component(other), last_component(path)) != 0)
         return false;
     struct stat other_status;
     return stat(other, &other_status) == 0 && other_status.st_dev == status->st_dev &&
@@ -56,9 +65,9 @@ static int refuse_looped(const struct file_options *options, int fd, const struc
     int error = 0;
     for (const struct dirent *device; !error && (device = readdir(devices));) {
         const char *name = device->d_name;
-        char backing[PATH_MAX];
-        if (file_read_attribute(backing, sizeof backing, "/sys/block/%s/loop/backing_file", name) &&
-            is_same_file(backing, path, status) && !(options->read_only && is_read_only(name)))
+        char image[PATH_MAX];
+        if (file_read_attribute(image, sizeof image, "/sys/block/%s/loop/backing_file", name) &&
+            is_same_file(image, path, status) && !(options->read_only && is_read_only(name)))
             error = fail(failure, EBUSY, "cannot open %s: it is in use by /dev/%s; run \"losetup -d /dev/%s\" first",
                          options->path, name, name);
     }
@@ -117,7 +126,7 @@ static int blame_holder(const struct file_options *options, dev_t device, struct
                 options->path);
 }
 
-/* Takes a file or a device for one server. The locks that file_fence.c uses are left free. */
+/* The claim itself: locks that keep out other servers and QEMU, and the creation of a missing file. */
 
 /* QEMU read-locks one byte for each thing it does with an image, and one for each thing that it forbids others. */
 enum { QEMU_DOES = 100, QEMU_FORBIDS = 200 };
@@ -131,7 +140,10 @@ static int lock_range(int fd, short type, off_t start, off_t length)
     return errno == EAGAIN || errno == EACCES ? -EBUSY : -errno;
 }
 
-/* Announces one thing, then looks for anybody who announces its opposite. Of two who race, one at least sees it. */
+/*
+ * Locks the byte that announces one use, and then looks for anybody who has locked the byte of the opposite use. If
+ * two processes race, at least one of them sees the other.
+ */
 static int announce(int fd, off_t byte, off_t opposite_byte)
 {
     int error = lock_range(fd, F_RDLCK, byte, 1);
@@ -151,7 +163,7 @@ static int lock_for_reading(int fd)
     return error ? error : announce(fd, QEMU_FORBIDS + QEMU_RESIZE, QEMU_DOES + QEMU_RESIZE);
 }
 
-/* A writer keeps out readers too: behind a write-back cache, the file is out of date. */
+/* A writer keeps out readers too, because a file behind a write-back cache is out of date. */
 static int lock_store(const struct file_options *options, int fd, struct failure *failure)
 {
     int error = options->read_only ? lock_for_reading(fd) : lock_range(fd, F_WRLCK, 0, FILE_FENCE_BYTE);
@@ -305,7 +317,7 @@ static struct file_options file_options_of(const struct source *source)
     };
 }
 
-/* Notes what must stay the same for every opener, whatever happens to the file later. */
+/* Records what must stay the same for every opener, whatever happens to the file later. */
 static int examine(struct source *source, struct file_memo *memo)
 {
     struct stat status;

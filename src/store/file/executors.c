@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 
-/* How long to leave a kernel that had no memory for a batch. */
+/* How long to wait before submitting again, after the kernel had no memory for a batch. */
 #define RESEND_NS MILLISECOND_NS
 
 struct file_ring {
@@ -69,10 +69,11 @@ void file_ring_submit(struct file_ring *ring, struct file_request *request)
     const struct store_io *io = request->io;
     /* There is an entry for every operation that may be in flight, so one is free. */
     struct io_uring_sqe *entry = io_uring_get_sqe(&ring->uring);
+    ASSERT(entry);
     io_uring_prep_rw(io->op == STORE_READ ? IORING_OP_READV : IORING_OP_WRITEV, entry, ring->target->fd, io->segments,
                      (unsigned)io->segment_count, io->offset);
     io_uring_sqe_set_data(entry, request);
-    /* Left alone, the kernel would try such a file on this thread first. */
+    /* Without this flag the kernel would first try the transfer on this thread, and might block it. */
     if (ring->target->may_block)
         io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
     loop_post(ring->loop, &ring->send);
@@ -84,7 +85,10 @@ void file_ring_collect(struct file_ring *ring, struct file_requests *finished)
     while (io_uring_peek_cqe(&ring->uring, &completion) == 0) {
         struct file_request *request = io_uring_cqe_get_data(completion);
         int result = completion->res;
-        /* These say that the ring gave up, not the device: a transfer that stopped short at no bytes. */
+        /*
+         * These errors come from the ring and not from the device, so they count as a transfer that stopped at 0
+         * bytes.
+         */
         bool given_up = result == -EAGAIN || result == -EINTR || result == -ECANCELED;
         request->error = given_up ? 0 : MIN(result, 0);
         request->done_bytes = (uint64_t)MAX(result, 0);
@@ -116,7 +120,7 @@ void file_ring_destroy(struct file_ring *ring)
 /* Ample for one system call, and small enough not to matter when all memory is locked. */
 #define STACK_BYTES (128 * KIB)
 
-struct file_pool {
+struct file_threads {
     const struct file_target *target;
     struct loop *loop;
     struct loop_task *notice;
@@ -127,35 +131,38 @@ struct file_pool {
     bool stopping;
 
     unsigned thread_count;
-    pthread_t threads[];
+    pthread_t ids[];
 };
 
-static struct file_request *await_request(struct file_pool *pool)
+static struct file_request *await_request(struct file_threads *threads)
 {
-    pthread_mutex_lock(&pool->lock);
-    while (!pool->stopping && STAILQ_EMPTY(&pool->waiting))
-        pthread_cond_wait(&pool->wanted, &pool->lock);
-    struct file_request *request = pool->stopping ? NULL : file_requests_take(&pool->waiting);
-    pthread_mutex_unlock(&pool->lock);
+    pthread_mutex_lock(&threads->lock);
+    while (!threads->stopping && STAILQ_EMPTY(&threads->waiting))
+        pthread_cond_wait(&threads->wanted, &threads->lock);
+    struct file_request *request = threads->stopping ? NULL : file_requests_take(&threads->waiting);
+    pthread_mutex_unlock(&threads->lock);
     return request;
 }
 
 static void *work(void *argument)
 {
-    struct file_pool *pool = argument;
+    struct file_threads *threads = argument;
     (void)pthread_setname_np(pthread_self(), "weir-file");
-    for (struct file_request *request; (request = await_request(pool));) {
-        request->error = file_perform(pool->target, request->io, request->done_bytes);
-        pthread_mutex_lock(&pool->lock);
-        STAILQ_INSERT_TAIL(&pool->finished, request, link);
-        pthread_mutex_unlock(&pool->lock);
-        loop_post(pool->loop, pool->notice);
+    for (struct file_request *request; (request = await_request(threads));) {
+        request->error = file_perform(threads->target, request->io, request->done_bytes);
+        pthread_mutex_lock(&threads->lock);
+        STAILQ_INSERT_TAIL(&threads->finished, request, link);
+        pthread_mutex_unlock(&threads->lock);
+        loop_post(threads->loop, threads->notice);
     }
     return NULL;
 }
 
-/* All start now, since cleaning memory must never need any. They leave the program's signals to its own threads. */
-static int start_threads(struct file_pool *pool, unsigned count)
+/*
+ * Every thread starts now, because writing dirty memory out must never itself need memory. The threads block all
+ * signals, and so leave them to the program's own threads.
+ */
+static int start_threads(struct file_threads *threads, unsigned count)
 {
     sigset_t all_signals;
     sigfillset(&all_signals);
@@ -163,18 +170,18 @@ static int start_threads(struct file_pool *pool, unsigned count)
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     int error = pthread_attr_setsigmask_np(&attributes, &all_signals);
-    while (!error && pool->thread_count < count) {
-        error = pthread_create(&pool->threads[pool->thread_count], &attributes, work, pool);
-        pool->thread_count += !error;
+    while (!error && threads->thread_count < count) {
+        error = pthread_create(&threads->ids[threads->thread_count], &attributes, work, threads);
+        threads->thread_count += !error;
     }
     pthread_attr_destroy(&attributes);
     return -error;
 }
 
-int file_pool_create(const struct file_target *target, unsigned thread_count, struct loop *loop,
-                     struct loop_task *finished, struct file_pool **pool)
+int file_threads_create(const struct file_target *target, unsigned thread_count, struct loop *loop,
+                        struct loop_task *finished, struct file_threads **threads)
 {
-    struct file_pool *made = calloc(1, sizeof *made + thread_count * sizeof(pthread_t));
+    struct file_threads *made = calloc(1, sizeof *made + thread_count * sizeof(pthread_t));
     if (!made)
         return -ENOMEM;
     made->target = target;
@@ -186,38 +193,38 @@ int file_pool_create(const struct file_target *target, unsigned thread_count, st
     STAILQ_INIT(&made->finished);
     int error = start_threads(made, thread_count);
     if (error)
-        file_pool_destroy(made);
+        file_threads_destroy(made);
     else
-        *pool = made;
+        *threads = made;
     return error;
 }
 
-void file_pool_submit(struct file_pool *pool, struct file_request *request)
+void file_threads_submit(struct file_threads *threads, struct file_request *request)
 {
-    pthread_mutex_lock(&pool->lock);
-    STAILQ_INSERT_TAIL(&pool->waiting, request, link);
-    pthread_mutex_unlock(&pool->lock);
-    pthread_cond_signal(&pool->wanted);
+    pthread_mutex_lock(&threads->lock);
+    STAILQ_INSERT_TAIL(&threads->waiting, request, link);
+    pthread_mutex_unlock(&threads->lock);
+    pthread_cond_signal(&threads->wanted);
 }
 
-void file_pool_collect(struct file_pool *pool, struct file_requests *finished)
+void file_threads_collect(struct file_threads *threads, struct file_requests *finished)
 {
-    pthread_mutex_lock(&pool->lock);
-    STAILQ_CONCAT(finished, &pool->finished);
-    pthread_mutex_unlock(&pool->lock);
+    pthread_mutex_lock(&threads->lock);
+    STAILQ_CONCAT(finished, &threads->finished);
+    pthread_mutex_unlock(&threads->lock);
 }
 
-void file_pool_destroy(struct file_pool *pool)
+void file_threads_destroy(struct file_threads *threads)
 {
-    if (!pool)
+    if (!threads)
         return;
-    pthread_mutex_lock(&pool->lock);
-    pool->stopping = true;
-    pthread_mutex_unlock(&pool->lock);
-    pthread_cond_broadcast(&pool->wanted);
-    for (unsigned i = 0; i < pool->thread_count; i++)
-        pthread_join(pool->threads[i], NULL);
-    pthread_cond_destroy(&pool->wanted);
-    pthread_mutex_destroy(&pool->lock);
-    free(pool);
+    pthread_mutex_lock(&threads->lock);
+    threads->stopping = true;
+    pthread_mutex_unlock(&threads->lock);
+    pthread_cond_broadcast(&threads->wanted);
+    for (unsigned i = 0; i < threads->thread_count; i++)
+        pthread_join(threads->ids[i], NULL);
+    pthread_cond_destroy(&threads->wanted);
+    pthread_mutex_destroy(&threads->lock);
+    free(threads);
 }

@@ -1,12 +1,13 @@
 /*
- * The file store sends each operation one of two ways.
+ * The file store, which sends each operation one of two ways.
  *
- *   submit --+-- direct read or write --> ring --+--------------> done
- *            |                                   | stopped short   ^
- *            +-- everything else ------> pool <--+                 |
- *                                          +-----------------------+
+ *   submit --+-- direct read or write --> ring -----+--------------> done
+ *            |                                      | stopped short   ^
+ *            +-- everything else ------> threads <--+                 |
+ *                                           +-------------------------+
  *
- * The pool is always there: io_uring has no call for extents, and would itself hand flushes and holes to a thread.
+ * The I/O threads are always there: io_uring has no call for extents, and would itself hand flushes and holes to a
+ * thread.
  *
  * The kernel reports lost writes once, to whichever fdatasync comes first, and that may be a flush which was not asked
  * to cover them. So flushes run one at a time, and the failure of one is known before the next succeeds.
@@ -15,9 +16,7 @@
 
 #include "base/base.h"
 #include "store/file/internal.h"
-#include "store/store.h"
 
-#include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,9 +31,9 @@ struct file_store {
     struct file_target target;
     struct loop *loop;
     struct file_ring *ring; /* or NULL */
-    struct file_pool *pool;
+    struct file_threads *threads;
     struct loop_watch ring_finished;
-    struct loop_task pool_finished;
+    struct loop_task threads_finished;
 
     bool flushing;
     struct file_requests waiting_flushes;
@@ -50,7 +49,7 @@ static void start_next_flush(struct file_store *file)
     struct file_request *flush = file_requests_take(&file->waiting_flushes);
     file->flushing = flush != NULL;
     if (flush)
-        file_pool_submit(file->pool, flush);
+        file_threads_submit(file->threads, flush);
 }
 
 static void submit_flush(struct file_store *file, struct file_request *flush)
@@ -64,7 +63,7 @@ static void file_submit(struct store *store, struct store_io *io)
 {
     struct file_store *file = CONTAINER_OF(store, struct file_store, store);
     struct file_request *request = file_requests_take(&file->spare);
-    assert(request && "more than STORE_MAX_IN_FLIGHT operations");
+    ASSERT(request && "more than STORE_MAX_IN_FLIGHT operations");
     *request = (struct file_request){.io = io};
     flush_errors_note_submission(&file->flush_errors, io);
     if (io->op == STORE_FLUSH)
@@ -72,7 +71,7 @@ static void file_submit(struct store *store, struct store_io *io)
     else if (file->ring && file_is_direct_transfer(&file->target, io))
         file_ring_submit(file->ring, request);
     else
-        file_pool_submit(file->pool, request);
+        file_threads_submit(file->threads, request);
 }
 
 static void complete(struct file_store *file, struct file_request *request)
@@ -83,11 +82,11 @@ static void complete(struct file_store *file, struct file_request *request)
     flush_errors_complete(&file->flush_errors, request->io, request->error);
 }
 
-static void collect_from_pool(struct loop_task *task)
+static void collect_from_threads(struct loop_task *task)
 {
-    struct file_store *file = CONTAINER_OF(task, struct file_store, pool_finished);
+    struct file_store *file = CONTAINER_OF(task, struct file_store, threads_finished);
     struct file_requests finished = STAILQ_HEAD_INITIALIZER(finished);
-    file_pool_collect(file->pool, &finished);
+    file_threads_collect(file->threads, &finished);
     for (struct file_request *request; (request = file_requests_take(&finished));)
         complete(file, request);
 }
@@ -102,15 +101,15 @@ static void collect_from_ring(struct loop_watch *watch, uint32_t events)
         if (request->error || request->done_bytes == request->io->length)
             complete(file, request);
         else
-            file_pool_submit(file->pool, request);
+            file_threads_submit(file->threads, request);
     }
 }
 
 static void file_close(struct store *store)
 {
     struct file_store *file = CONTAINER_OF(store, struct file_store, store);
-    file_pool_destroy(file->pool);
-    loop_cancel(file->loop, &file->pool_finished);
+    file_threads_destroy(file->threads);
+    loop_cancel(file->loop, &file->threads_finished);
     file_ring_destroy(file->ring);
     file_target_close(&file->target);
     free(file);
@@ -143,7 +142,7 @@ static int start(struct file_store *file, struct loop *loop)
 {
     file->loop = loop;
     file->ring_finished.ready = collect_from_ring;
-    file->pool_finished.run = collect_from_pool;
+    file->threads_finished.run = collect_from_threads;
     STAILQ_INIT(&file->waiting_flushes);
     STAILQ_INIT(&file->spare);
     for (size_t i = 0; i < COUNT_OF(file->requests); i++)
@@ -160,8 +159,8 @@ static int start(struct file_store *file, struct loop *loop)
         .max_io_bytes = STORE_MAX_SEGMENTS * 4 * KIB,
         .zeroes_cheaply = file->target.zeroes_cheaply,
     };
-    return file_pool_create(&file->target, file->ring ? THREADS_BESIDE_RING : THREADS_ALONE, loop, &file->pool_finished,
-                            &file->pool);
+    return file_threads_create(&file->target, file->ring ? THREADS_BESIDE_RING : THREADS_ALONE, loop,
+                               &file->threads_finished, &file->threads);
 }
 
 int file_open(const struct file_options *options, int claim_fd, struct loop *loop, struct store **store,

@@ -1,28 +1,15 @@
-/* A regular file or a block device as a store. */
+/* Makes a store of a regular file or a block device. */
 #pragma once
 
 #include "base/base.h"
 #include "store/store.h"
-
-/* Shared by the processes that open one claimed store in turn. */
-struct file_memo {
-    /* Set when the store is claimed. */
-    uint32_t server_id;   /* no other server has it */
-    uint64_t size_bytes;  /* the store keeps this size even if the file grows; 0 takes the file's length */
-    bool needs_name;      /* flushes fail once the file has been deleted */
-    bool keeps_allocated; /* the file was preallocated, and gets no holes */
-
-    /* What the first opener found by trial I/O, which the others must not repeat: the store may hang by then. */
-    bool known, zeroes_cheaply, may_block;
-    uint32_t direct_alignment;
-};
 
 struct file_options {
     const char *path;
     bool read_only;
     bool buffered;          /* go through the page cache even where O_DIRECT works */
     uint64_t create_bytes;  /* if not 0 and the file is missing, file_claim creates it, sparse and durably */
-    struct file_memo *memo; /* optional */
+    struct file_memo *memo; /* NULL, except where a source is opened */
 };
 
 /*
@@ -41,6 +28,5 @@ int file_claim(const struct file_options *options, bool *created, struct failure
 int file_open(const struct file_options *options, int claim_fd, struct loop *loop, struct store **store,
               struct failure *failure);
 
-/* A file or a block device as a source: the kind of any STORE that no other kind recognises. */
-
+/* The kind of any STORE that no other kind recognises. */
 extern const struct source_kind file_store_kind;

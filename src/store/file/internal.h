@@ -7,14 +7,29 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* An open file or device: what it can do, and the blocking calls that do it. Private to the file store. */
+/* What is remembered about a claimed file, in memory that the processes which open it in turn all share. */
+struct file_memo {
+    /* Set when the store is claimed. */
+    uint32_t server_id;   /* no other server has it */
+    uint64_t size_bytes;  /* the store keeps this size even if the file grows; 0 takes the file's length */
+    bool needs_name;      /* flushes fail once the file has been deleted */
+    bool keeps_allocated; /* the file was preallocated, and gets no holes */
 
-/* Constant once open, so any thread may use it. */
+    /* The first opener finds these by trial I/O. Later openers must not repeat that, as the file may hang by then. */
+    bool known, zeroes_cheaply, may_block;
+    uint32_t direct_alignment;
+};
+
+/*
+ * An open file or device, and what it can do. It is constant once open, so any thread may use it. The *tail* is the
+ * last page of a file whose length is no multiple of the block: O_DIRECT cannot serve it.
+ */
 struct file_target {
     int fd;
     /*
-     * A second description, never O_DIRECT. It carries the tail, and waits for buffered writes. The kernel reports a
-     * write-back error once to each description, so waiting here hides no error from the next flush of `fd`.
+     * A second open file description, never O_DIRECT. It carries the tail, and is used to wait for buffered writes. The
+     * kernel reports a write-back error once to each description, so waiting here hides no error from the next flush of
+     * `fd`.
      */
     int cached_fd;
     uint64_t size_bytes;
@@ -48,7 +63,7 @@ int file_target_open(struct file_target *target, const struct file_options *opti
                      struct failure *failure);
 void file_target_close(struct file_target *target);
 
-/* See `ruin` in store.h. Does not block. */
+/* See `permanent_error` in store.h. Does not block. */
 int file_target_permanent_error(const struct file_target *target);
 
 /* Whether this is a valid read or write that one O_DIRECT call can do. Does not block. */
@@ -57,15 +72,13 @@ bool file_is_direct_transfer(const struct file_target *target, const struct stor
 /* Does any operation, from done_bytes on, and waits for it. Returns 0 or a negative errno. */
 int file_perform(const struct file_target *target, struct store_io *io, uint64_t done_bytes);
 
-/* Tells when the I/O that an earlier process sent to a file or a device has ended. Private to the file store. */
-
 /* A writer's claim locks the bytes before this one, and its fence may lock this one. No store is so long. */
 #define FILE_FENCE_BYTE ((int64_t)1 << 62)
 
-/* See `fence` in store.h. */
+/* Tells whether the I/O that an earlier process sent has ended. See `fence` in store.h. */
 int file_fence_try(const struct file_target *target);
 
-/* What /proc and /sys know about files and devices. Private to the file store. */
+/* What /proc and /sys know about files and devices. */
 
 struct descriptor_path {
     char text[32];
@@ -74,7 +87,7 @@ struct descriptor_path {
 /* A path that opens the very file behind a descriptor, whatever has become of its name. */
 struct descriptor_path file_descriptor_path(int fd);
 
-/* Reads the attribute at the formatted path, less its last newline. */
+/* Reads the short text file at the formatted path, such as one in /sys, and drops its last newline. */
 __attribute__((format(printf, 3, 4))) bool file_read_attribute(char *value, size_t room, const char *format, ...);
 
 /* Whether the file goes when its last descriptor closes. Asks no server, so it does not block. */
@@ -83,11 +96,14 @@ bool file_is_deleted(int fd);
 /* The length of a regular file or a block device, or a negative errno. Asks no server, so it does not block. */
 int64_t file_length(int fd, bool device);
 
-/* Direct reads and writes through io_uring. Private to the file store. */
+/* Direct reads and writes through io_uring. */
 
 struct file_ring;
 
-/* NULL where io_uring is forbidden. `finished` is given its descriptor, and is ready when there is more to collect. */
+/*
+ * Returns NULL where io_uring is forbidden. It sets the descriptor of `finished` and adds that to the loop, so that
+ * `finished` is ready whenever there are requests to collect.
+ */
 struct file_ring *file_ring_create(const struct file_target *target, struct loop *loop, struct loop_watch *finished);
 
 /* All the requests of one turn of the loop enter the kernel together. */
@@ -99,18 +115,18 @@ void file_ring_collect(struct file_ring *ring, struct file_requests *finished);
 /* Waits for the requests that the kernel has and forgets the rest. */
 void file_ring_destroy(struct file_ring *ring);
 
-/* Threads that make a store's blocking calls. Private to the file store. */
+/* Threads that make a store's blocking calls. */
 
-struct file_pool;
+struct file_threads;
 
 /* `finished` is posted to the loop when there is something to collect. Returns 0 or a negative errno. */
-int file_pool_create(const struct file_target *target, unsigned thread_count, struct loop *loop,
-                     struct loop_task *finished, struct file_pool **pool);
+int file_threads_create(const struct file_target *target, unsigned thread_count, struct loop *loop,
+                        struct loop_task *finished, struct file_threads **threads);
 
-void file_pool_submit(struct file_pool *pool, struct file_request *request);
+void file_threads_submit(struct file_threads *threads, struct file_request *request);
 
 /* Appends the requests that have ended, with `error` set. */
-void file_pool_collect(struct file_pool *pool, struct file_requests *finished);
+void file_threads_collect(struct file_threads *threads, struct file_requests *finished);
 
 /* Waits for the calls under way and forgets the rest. */
-void file_pool_destroy(struct file_pool *pool);
+void file_threads_destroy(struct file_threads *threads);

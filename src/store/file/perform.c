@@ -1,4 +1,4 @@
-/* Each store operation as blocking system calls. */
+/* Performs each store operation on a file or a device, with blocking system calls. */
 #include "base/base.h"
 #include "store/file/internal.h"
 
@@ -17,8 +17,9 @@ static int check_length(const struct file_target *target)
 }
 
 /*
- * If somebody has cut the file short, a read notices by itself. A write would grow it again, and the lost part would
- * then read as zeroes; a flush would vouch for bytes that are gone.
+ * Checks an operation before it is performed. If somebody has cut the file short, a read notices that by itself,
+ * but the others must look. A write would grow the file again, and the lost part would then read as zeroes. A flush
+ * would report bytes as durable that are gone.
  */
 static int check(const struct file_target *target, const struct store_io *io)
 {
@@ -37,7 +38,7 @@ bool file_is_direct_transfer(const struct file_target *target, const struct stor
            check(target, io) == 0;
 }
 
-/* The segments that hold the operation's bytes from `start` to `end`. */
+/* Fills `part` with the segments that hold the operation's bytes from `start` to `end`, and returns their count. */
 static int slice(const struct store_io *io, uint64_t start, uint64_t end, struct iovec *part)
 {
     int count = 0;
@@ -51,25 +52,25 @@ static int slice(const struct store_io *io, uint64_t start, uint64_t end, struct
     return count;
 }
 
-struct route {
+struct transfer_mode {
     int fd, write_flags;
     uint32_t alignment; /* a short transfer carries on from a multiple of this */
 };
 
-static int move_bytes(const struct store_io *io, struct route route, uint64_t start, uint64_t end)
+static int move_bytes(const struct store_io *io, struct transfer_mode mode, uint64_t start, uint64_t end)
 {
     while (start < end) {
         struct iovec part[STORE_MAX_SEGMENTS];
         int count = slice(io, start, end, part);
         off_t offset = (off_t)(io->offset + start);
         ssize_t moved =
-            TEMP_FAILURE_RETRY(io->op == STORE_READ ? preadv(route.fd, part, count, offset)
-                                                    : pwritev2(route.fd, part, count, offset, route.write_flags));
+            TEMP_FAILURE_RETRY(io->op == STORE_READ ? preadv(mode.fd, part, count, offset)
+                                                    : pwritev2(mode.fd, part, count, offset, mode.write_flags));
         if (moved < 0)
             return -errno;
-        if (moved < (ssize_t)route.alignment)
+        if (moved < (ssize_t)mode.alignment)
             return -EIO;
-        start += round_down((uint64_t)moved, route.alignment);
+        start += round_down((uint64_t)moved, mode.alignment);
     }
     return 0;
 }
@@ -81,9 +82,9 @@ static int move_bytes(const struct store_io *io, struct route route, uint64_t st
 static int move_buffered(const struct file_target *target, const struct store_io *io, uint64_t start)
 {
     /* A flush syncs only `fd`, so the tail, which goes through the other description, makes itself durable. */
-    struct route route =
-        target->direct ? (struct route){target->cached_fd, RWF_DSYNC, 1} : (struct route){target->fd, 0, 1};
-    int error = move_bytes(io, route, start, io->length);
+    struct transfer_mode mode = target->direct ? (struct transfer_mode){target->cached_fd, RWF_DSYNC, 1}
+                                               : (struct transfer_mode){target->fd, 0, 1};
+    int error = move_bytes(io, mode, start, io->length);
 
     off_t first = (off_t)round_down(io->offset + start, target->page_bytes);
     off_t length = (off_t)round_up(io->offset + io->length, target->page_bytes) - first;
@@ -97,7 +98,7 @@ static int move_buffered(const struct file_target *target, const struct store_io
 static int transfer(const struct file_target *target, const struct store_io *io, uint64_t done_bytes)
 {
     uint64_t direct_end = clamp(target->direct_bytes, io->offset, io->offset + io->length) - io->offset;
-    struct route direct = {target->fd, 0, target->block_bytes};
+    struct transfer_mode direct = {target->fd, 0, target->block_bytes};
     int error = move_bytes(io, direct, round_down(done_bytes, target->block_bytes), direct_end);
     if (!error && direct_end < io->length)
         error = move_buffered(target, io, direct_end);
@@ -135,7 +136,7 @@ static int trim(const struct file_target *target, const struct store_io *io)
     return errno == EINVAL ? -EOPNOTSUPP : -errno;
 }
 
-/* The name is checked last, so that a file which was deleted during a long fdatasync is not vouched for. */
+/* The name is checked last, so that the flush fails if the file was deleted during a long fdatasync. */
 static int flush(const struct file_target *target)
 {
     if (target->read_only)

@@ -96,7 +96,10 @@ static int try_read(const struct file_target *target, uint32_t block_bytes, int 
     return preadv2(target->fd, &segment, 1, offset, flags) < 0 ? errno : 0;
 }
 
-/* The alignment that O_DIRECT needs, or 0 if it cannot be used. Few file systems state it; the rest are tried. */
+/*
+ * Returns the alignment that O_DIRECT needs, or 0 if it cannot be used. Few file systems state it, so on the others
+ * it is found by trial reads.
+ */
 static uint32_t direct_alignment(const struct file_target *target, const struct statx *status)
 {
     if (status->stx_mask & STATX_DIOALIGN) {
@@ -125,12 +128,12 @@ static void use_direct_if_possible(struct file_target *target, const struct stat
         memo->may_block = try_read(target, target->block_bytes, RWF_NOWAIT) == EOPNOTSUPP;
     target->may_block = memo->may_block;
 
-    /* The tail takes its whole page along: writing a cached page back would undo direct writes elsewhere in it. */
+    /* The tail is the whole last page, because writing a cached page back would undo direct writes elsewhere in it. */
     bool has_tail = target->size_bytes % target->block_bytes != 0;
     target->direct_bytes = has_tail ? round_down(target->size_bytes, target->page_bytes) : target->size_bytes;
 }
 
-/* A partition's queue is that of the disk above it. */
+/* Whether a limit of the device's request queue is other than 0. A partition has the queue of its whole disk. */
 static bool queue_offers(const struct statx *status, const char *limit)
 {
     char value[32];
@@ -151,7 +154,10 @@ static void examine_device(struct file_target *target, const struct statx *statu
     target->zeroes_cheaply = !target->read_only && target->offloads_zeroes && queue_offers(status, "discard_max_bytes");
 }
 
-/* Past the end there is nothing to lose, and a file system that cannot punch refuses all the same. */
+/*
+ * Tries to punch a hole past the end of the file, where there is no data to lose. A file system that cannot punch
+ * holes refuses even there.
+ */
 static bool can_punch(const struct file_target *target, uint64_t file_bytes)
 {
     off_t past_end = (off_t)round_up(file_bytes, target->page_bytes);
@@ -239,6 +245,8 @@ int file_target_permanent_error(const struct file_target *target)
 }
 
 /*
+ * The fence.
+ *
  * Each opener locks the open file description that it does I/O through. A lock lasts as long as its description, which
  * lasts as long as any I/O through it. So the next opener gets the lock only when that I/O has ended.
  *

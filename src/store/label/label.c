@@ -1,3 +1,4 @@
+/* Encodes a label, and decodes one from bytes that may be anything. */
 #include "store/label/label.h"
 
 #include "base/base.h"

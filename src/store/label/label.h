@@ -1,4 +1,4 @@
-/* The label at the end of each member of a stripe. docs/reference/formats.md has its bytes. */
+/* The format of the label at the end of each member of a stripe. docs/reference/formats.md has its bytes. */
 #pragma once
 
 #include "store/store.h"

@@ -1,3 +1,4 @@
+/* Forwards everything to the real store once there is one, and until then records why there is none. */
 #include "store/lazy/lazy.h"
 
 #include "base/base.h"
@@ -25,7 +26,7 @@ static struct lazy_store *lazy_of(const struct store *store)
     return CONTAINER_OF(store, struct lazy_store, store);
 }
 
-/* The failure is read only with an error. */
+/* Records how a try to open or fence the store has ended. `failure` is read only if there is an error. */
 static void note_trouble(struct lazy_store *lazy, int error, const struct failure *failure)
 {
     pthread_mutex_lock(&lazy->lock);

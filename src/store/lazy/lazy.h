@@ -1,7 +1,7 @@
 /*
- * A store that exists before it is open. A new worker serves what is in memory at once, and opens the real stores
- * afterwards, however long that takes. Until then this stands for one, with the shape that the first worker found, and
- * its fence holds all I/O back. From then on it passes everything to the real store.
+ * A layer that stands for a store which is not open yet. A new worker serves what is in memory at once, and opens
+ * the real stores afterwards, however long that takes. Until then this layer shows the shape that the first worker
+ * found, and its fence holds all I/O back. From then on it passes everything to the real store.
  */
 #pragma once
 
@@ -56,6 +56,8 @@ bool lazy_store_is_open(const struct lazy_store *lazy);
 void lazy_store_begin_opening(struct lazy_store *lazy);
 int lazy_store_end_opening(struct lazy_store *lazy, struct store *real, int error, const struct failure *failure);
 
-/* For any thread and any kind of store: only a lazy one has trouble. An opening that hangs counts, as does a fence that
- * fails. */
+/*
+ * Any thread may ask this of any kind of store, but only a lazy one has trouble. Trouble is an opening that failed
+ * or hangs, or a fence that fails.
+ */
 struct store_trouble lazy_store_trouble(const struct store *store);

@@ -67,7 +67,7 @@ static char *compose(const char *head, int head_length, const char *first, const
 }
 
 /* A server in the background changes its folder, and must still find the socket when it reconnects. */
-static char *anchor(const char *uri)
+static char *make_socket_absolute(const char *uri)
 {
     const char *value = find_socket(uri);
     char path[PATH_MAX];
@@ -96,7 +96,10 @@ static char *identify(const char *uri, struct nbd_handle *handle)
     return identity;
 }
 
-/* The lock is a name in the abstract socket namespace, which the kernel frees with its holder. Readers only look. */
+/*
+ * The lock is a name in the abstract socket namespace, which the kernel frees when its holder ends. A read-only
+ * server takes no lock, and only checks that nobody has it.
+ */
 static int lock_export(struct source *source, struct failure *failure)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -131,7 +134,7 @@ static int claim_export(struct source *source, struct failure *failure)
         return fail(failure, -error, "cannot open %s: %s", source->options.text, strerror(-error));
     }
     source->state = remote;
-    remote->uri = anchor(source->options.text);
+    remote->uri = make_socket_absolute(source->options.text);
     if (!remote->uri)
         return fail_out_of_memory(failure);
 

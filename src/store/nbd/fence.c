@@ -23,7 +23,8 @@
 
 enum {
     PROBE_SECONDS = 5,
-    DEAD_AFTER_MS = 20000, /* shorter notices sooner, but cuts more links that would have mended, unfenced */
+    /* A shorter time notices a dead peer sooner, but cuts, without a fence, more links that would have recovered. */
+    DEAD_AFTER_MS = 20000,
     DEAD_AFTER_ATTEMPTS = 2,
     CHECK_EVERY_MS = 1000,
     PEER_CHECK_EVERY_MS = 10,
@@ -32,13 +33,13 @@ enum {
 
 int nbd_fence_create(struct nbd_fence *fence)
 {
-    fence->ledger = mmap(NULL, sizeof *fence->ledger, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (fence->ledger == MAP_FAILED)
+    fence->tracker = mmap(NULL, sizeof *fence->tracker, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (fence->tracker == MAP_FAILED)
         return -errno;
     if (socketpair(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, fence->ends) == 0)
         return 0;
     int error = -errno;
-    munmap(fence->ledger, sizeof *fence->ledger);
+    munmap(fence->tracker, sizeof *fence->tracker);
     return error;
 }
 
@@ -46,7 +47,7 @@ void nbd_fence_destroy(struct nbd_fence *fence)
 {
     close(fence->ends[0]);
     close(fence->ends[1]);
-    munmap(fence->ledger, sizeof *fence->ledger);
+    munmap(fence->tracker, sizeof *fence->tracker);
 }
 
 /* Fails harmlessly on a socket that is not TCP. */
@@ -87,7 +88,7 @@ int nbd_fence_keep(const struct nbd_fence *fence, struct nbd_handle *handle)
     int socket_fd = nbd_aio_get_fd(handle);
     uint64_t handshake_bytes = 0;
     (void)count_acknowledged(socket_fd, &handshake_bytes);
-    nbd_ledger_reset(fence->ledger, handle, handshake_bytes);
+    nbd_tracker_reset(fence->tracker, handle, handshake_bytes);
     probe_when_idle(socket_fd);
     ssize_t sent = passing_send(fence->ends[0], "", 1, 0, &socket_fd, 1);
     return (int)MIN(sent, 0);
@@ -159,7 +160,7 @@ static int unix_peer_is_open(int socket_fd)
 }
 
 struct old_connection {
-    struct nbd_ledger *ledger;
+    struct nbd_tracker *tracker;
     int socket_fd, cancel_fd;
     bool has_ended; /* nothing more can be read from it */
 };
@@ -168,10 +169,10 @@ struct old_connection {
 static int read_replies(struct old_connection *old)
 {
     uint8_t bytes[16 * KIB];
-    /* The bytes stay in the socket until they are in the ledger, in case this process dies too. */
+    /* The bytes stay in the socket until they are in the tracker, in case this process dies too. */
     ssize_t got = recv(old->socket_fd, bytes, sizeof bytes, MSG_DONTWAIT | MSG_PEEK);
     if (got > 0) {
-        nbd_ledger_scan(old->ledger, bytes, (size_t)got);
+        nbd_tracker_scan(old->tracker, bytes, (size_t)got);
         (void)recv(old->socket_fd, bytes, (size_t)got, MSG_DONTWAIT);
         return 0;
     }
@@ -182,20 +183,23 @@ static int read_replies(struct old_connection *old)
     return poll(waits, COUNT_OF(waits), CHECK_EVERY_MS) > 0 && waits[1].revents ? -ECANCELED : 0;
 }
 
-/* For changes whose end nothing is sure to show. Their replies may still come, and usually do so at once. */
+/*
+ * Waits for changes that may never be answered, on a socket that cannot show when the server has let go of it.
+ * Their replies may still come, and usually do so at once.
+ */
 static int wait_out_doubt(struct old_connection *old)
 {
-    struct nbd_ledger *ledger = old->ledger;
+    struct nbd_tracker *tracker = old->tracker;
     uint64_t now_ns = clock_now_ns();
-    if (!ledger->give_up_ns)
-        ledger->give_up_ns = now_ns + DOUBT_NS;
-    else if (now_ns >= ledger->give_up_ns)
+    if (!tracker->give_up_ns)
+        tracker->give_up_ns = now_ns + DOUBT_NS;
+    else if (now_ns >= tracker->give_up_ns)
         return 0;
     uint64_t report_ns = now_ns + CHECK_EVERY_MS * MILLISECOND_NS;
     int error = 0;
-    while (!error && !old->has_ended && nbd_ledger_has_unanswered(ledger) && clock_now_ns() < report_ns)
+    while (!error && !old->has_ended && nbd_tracker_has_unanswered(tracker) && clock_now_ns() < report_ns)
         error = read_replies(old);
-    return !error && nbd_ledger_has_unanswered(ledger) ? STORE_UNFENCED : error;
+    return !error && nbd_tracker_has_unanswered(tracker) ? STORE_UNFENCED : error;
 }
 
 static int await_peer_close(const struct old_connection *old)
@@ -209,15 +213,15 @@ static int await_peer_close(const struct old_connection *old)
 
 static int await_end(struct old_connection *old)
 {
-    nbd_ledger_drop_unsent(old->ledger, most_written_bytes(old->socket_fd));
+    nbd_tracker_drop_unsent(old->tracker, most_written_bytes(old->socket_fd));
     int error = 0;
-    while (!error && !old->has_ended && nbd_ledger_has_reply_due(old->ledger))
+    while (!error && !old->has_ended && nbd_tracker_has_reply_due(old->tracker))
         error = read_replies(old);
     if (error)
         return error;
 
     bool shows_close = unix_peer_is_open(old->socket_fd) >= 0;
-    if (!shows_close && nbd_ledger_has_unanswered(old->ledger))
+    if (!shows_close && nbd_tracker_has_unanswered(old->tracker))
         error = wait_out_doubt(old);
     if (error)
         return error;
@@ -225,18 +229,18 @@ static int await_end(struct old_connection *old)
     (void)shutdown(old->socket_fd, SHUT_WR);
     while (!error && !old->has_ended)
         error = read_replies(old);
-    return !error && shows_close && nbd_ledger_has_unanswered(old->ledger) ? await_peer_close(old) : error;
+    return !error && shows_close && nbd_tracker_has_unanswered(old->tracker) ? await_peer_close(old) : error;
 }
 
 int nbd_fence_await(const struct nbd_fence *fence, int cancel_fd)
 {
     char byte;
     struct passed_fds kept = {0};
-    /* Only a look, so that the socket is still there if this process dies while it waits. */
+    /* This only peeks, so that the socket is still there if this process dies while it waits. */
     ssize_t got = passing_receive(fence->ends[1], &byte, 1, MSG_PEEK, &kept);
     if (got < 0)
         return got == -EAGAIN ? 0 : (int)got;
-    struct old_connection old = {.ledger = fence->ledger, .socket_fd = kept.all[0], .cancel_fd = cancel_fd};
+    struct old_connection old = {.tracker = fence->tracker, .socket_fd = kept.all[0], .cancel_fd = cancel_fd};
     int error = kept.count ? await_end(&old) : -EMFILE;
     passing_close(&kept);
     if (!error && recv(fence->ends[1], &byte, 1, 0) < 0)

@@ -9,10 +9,10 @@
 #include <pthread.h>
 
 /*
- * Keeps the requests of an old connection from landing after those of a new one. Private to the NBD store.
+ * The fence keeps the requests of an old connection from landing after those of a new one.
  *
  * A copy of the connection's socket lies unread in a socket pair, which belongs to the claim. So the connection
- * outlives a worker that dies, and so does the ledger of its unanswered changes. End of file proves nothing: qemu-nbd
+ * outlives a worker that dies, and so does the tracker of its unanswered changes. End of file proves nothing: qemu-nbd
  * shuts a half-closed socket down at once, with writes still under way. So whoever connects next does this first:
  *
  * 1. It forgets the changes that TCP's byte count shows were never sent whole. It reads the replies that are due, for
@@ -27,7 +27,7 @@
 
 struct nbd_fence {
     int ends[2];
-    struct nbd_ledger *ledger; /* of the connection that is kept */
+    struct nbd_tracker *tracker; /* of the connection that is kept */
 };
 
 /* These return 0 or a negative errno. */
@@ -50,10 +50,10 @@ int nbd_fence_await(const struct nbd_fence *fence, int cancel_fd);
  */
 bool nbd_fence_cut_if_dead(int socket_fd);
 
-/* A claimed export, and the blocking calls that connect to it. Private to the NBD store. */
+/* A claimed export, and the blocking calls that connect to it. */
 
 /* The protocol's lengths have 32 bits. */
-#define NBD_MAX_PIECE_BYTES GIB
+#define NBD_MAX_PART_BYTES GIB
 
 struct nbd_shape {
     uint64_t size_bytes;
@@ -73,19 +73,19 @@ struct nbd_remote {
 struct nbd_link {
     struct nbd_handle *handle;
     struct nbd_shape shape;
-    struct nbd_ledger *ledger;
-    uint64_t piece_bytes; /* the longest zero or trim that is sent as one request */
+    struct nbd_tracker *tracker;
+    uint64_t part_bytes; /* the longest zero or trim that is sent as one request */
 };
 
 /* Connects and negotiates, for ten seconds at most, or until cancel_fd (which may be -1) is readable. */
 int nbd_link_dial(struct nbd_link *link, const struct source *source, int cancel_fd, struct failure *failure);
 
-/* Says goodbye if the link still works, without waiting. It may already be closed. */
+/* Sends a disconnect request if the link still works, and closes it without waiting. It may already be closed. */
 void nbd_link_close(struct nbd_link *link);
 
 int nbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure);
 
-/* Makes one attempt to connect, on a thread, since resolving a name and the fence block. Private to the NBD store. */
+/* The dialer makes one attempt to connect. It does so on a thread, because the fence and name resolution both block. */
 
 struct nbd_dialer {
     /* The caller sets these and zeroes the rest. */

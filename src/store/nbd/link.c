@@ -88,7 +88,7 @@ int nbd_link_dial(struct nbd_link *link, const struct source *source, int cancel
     const struct nbd_remote *remote = source->state;
     const char *name = source->options.text;
     struct nbd_handle *handle = nbd_create();
-    *link = (struct nbd_link){.handle = handle, .ledger = remote->fence.ledger, .piece_bytes = NBD_MAX_PIECE_BYTES};
+    *link = (struct nbd_link){.handle = handle, .tracker = remote->fence.tracker, .part_bytes = NBD_MAX_PART_BYTES};
 
     int error;
     /* The URI is the user's own, so it may name their TLS keys. */
@@ -115,7 +115,7 @@ void nbd_link_close(struct nbd_link *link)
     link->handle = NULL;
 }
 
-static bool can_stand_in(const struct nbd_shape *found, const struct nbd_shape *claimed)
+static bool can_replace(const struct nbd_shape *found, const struct nbd_shape *claimed)
 {
     return found->size_bytes >= claimed->size_bytes && found->block_bytes <= claimed->block_bytes &&
            found->max_io_bytes >= claimed->max_io_bytes;
@@ -124,14 +124,14 @@ static bool can_stand_in(const struct nbd_shape *found, const struct nbd_shape *
 static int attempt(struct nbd_dialer *dialer)
 {
     const struct nbd_remote *remote = dialer->source->state;
-    struct failure unheard;
+    struct failure ignored;
     int error = nbd_fence_await(&remote->fence, dialer->cancel_fd);
     if (!error)
-        error = nbd_link_dial(&dialer->link, dialer->source, dialer->cancel_fd, &unheard);
+        error = nbd_link_dial(&dialer->link, dialer->source, dialer->cancel_fd, &ignored);
     if (error)
         return error;
-    error = can_stand_in(&dialer->link.shape, &remote->shape) ? nbd_fence_keep(&remote->fence, dialer->link.handle)
-                                                              : -EMEDIUMTYPE;
+    error = can_replace(&dialer->link.shape, &remote->shape) ? nbd_fence_keep(&remote->fence, dialer->link.handle)
+                                                             : -EMEDIUMTYPE;
     if (error)
         nbd_link_close(&dialer->link);
     return error;

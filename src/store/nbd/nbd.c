@@ -1,5 +1,5 @@
 /*
- * The NBD store keeps one connection alive.
+ * The NBD store, which turns operations into libnbd commands and keeps one connection alive for them.
  *
  *   opening ---> connected <---> away         operations:  wait while opening,
  *      |                          ^                        are sent while connected,
@@ -8,7 +8,6 @@
 #include "base/base.h"
 #include "store/nbd/internal.h"
 
-#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -18,16 +17,14 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* Turns store operations into libnbd commands. Private to the NBD store. */
-
-/* libnbd takes no vectors, so scattered data passes through slots. Only those that were ever used take memory. */
+/* libnbd takes no vectors, so scattered data passes through slots. A slot takes memory only once it has been used. */
 #define NBD_SLOT_BYTES (128 * KIB)
 #define NBD_SLOT_COUNT 64 /* the bits of a word */
 
 TAILQ_HEAD(nbd_commands, nbd_command);
 
-/* Reads have a lane of their own, so that they never wait for the slots of writes. */
-struct nbd_lane {
+/* Commands that wait to be sent, with their slots. Reads have their own, so they never wait for the slots of writes. */
+struct send_queue {
     struct nbd_commands waiting;
     char *slots;
     uint64_t busy_slots;
@@ -35,19 +32,19 @@ struct nbd_lane {
 
 struct nbd_command {
     struct store_io *io;
-    struct nbd_lane *lane;
-    struct nbd_commands *queue; /* the one that it is in */
-    struct nbd_commands *ended; /* where the reply puts it */
+    struct send_queue *send_queue;
+    struct nbd_commands *queue; /* the list that it is in */
+    struct nbd_commands *ended; /* the list that its reply moves it to */
     uint64_t slots;
-    uint64_t sent_bytes, piece_bytes; /* of all its requests so far, and of the latest */
-    struct nbd_change *change;        /* its place in the ledger */
+    uint64_t sent_bytes, part_bytes; /* the length of all its parts so far, and of the latest */
+    struct nbd_change *change;       /* its place in the tracker */
     int error;
     TAILQ_ENTRY(nbd_command) link;
 };
 
 enum { REQUEST_HEADER_BYTES = 28 }; /* or more, with extended headers */
 
-static void nbd_command_move(struct nbd_command *command, struct nbd_commands *queue)
+static void command_move(struct nbd_command *command, struct nbd_commands *queue)
 {
     if (command->queue)
         TAILQ_REMOVE(command->queue, command, link);
@@ -65,12 +62,13 @@ static bool is_scattered(const struct store_io *io)
     return false;
 }
 
-static bool nbd_command_reserve(struct nbd_command *command)
+/* Takes the slots that the command needs, or returns false. */
+static bool command_reserve(struct nbd_command *command)
 {
     if (!is_scattered(command->io))
         return true;
-    command->slots = slots_find(command->lane->busy_slots, divide_up(command->io->length, NBD_SLOT_BYTES));
-    command->lane->busy_slots |= command->slots;
+    command->slots = slots_find(command->send_queue->busy_slots, divide_up(command->io->length, NBD_SLOT_BYTES));
+    command->send_queue->busy_slots |= command->slots;
     return command->slots != 0;
 }
 
@@ -78,17 +76,17 @@ static char *buffer_of(const struct nbd_command *command)
 {
     if (!command->slots)
         return command->io->segments[0].iov_base;
-    return command->lane->slots + slots_first(command->slots) * NBD_SLOT_BYTES;
+    return command->send_queue->slots + slots_first(command->slots) * NBD_SLOT_BYTES;
 }
 
 static void end(struct nbd_command *command, int error)
 {
     if (!command->error)
         command->error = error;
-    nbd_command_move(command, command->ended);
+    command_move(command, command->ended);
 }
 
-/* libnbd holds its lock here, so the rest waits until it has returned. */
+/* libnbd holds its lock during this call, so the command is only moved here, and is completed later. */
 static int take_reply(void *context, int *code) /* NOLINT(readability-non-const-parameter) */
 {
     struct nbd_command *command = context;
@@ -117,7 +115,7 @@ static int64_t ask_extent(struct nbd_command *command, const struct nbd_link *li
     uint64_t stop = MIN(round_up(io->offset + io->length, link->shape.block_bytes), link->shape.size_bytes);
     io->extent = (struct extent){io->length, 0};
     nbd_extent_callback found = {.callback = take_extent, .user_data = command};
-    return nbd_aio_block_status(link->handle, MIN(stop - start, NBD_MAX_PIECE_BYTES), start, found, replied,
+    return nbd_aio_block_status(link->handle, MIN(stop - start, NBD_MAX_PART_BYTES), start, found, replied,
                                 LIBNBD_CMD_FLAG_REQ_ONE);
 }
 
@@ -127,8 +125,8 @@ static int64_t issue(struct nbd_command *command, const struct nbd_link *link)
     nbd_completion_callback replied = {.callback = take_reply, .user_data = command};
     uint32_t durably = !link->shape.can_flush && link->shape.can_fua ? LIBNBD_CMD_FLAG_FUA : 0;
     uint64_t offset = io->offset + command->sent_bytes;
-    uint64_t length = io->op == STORE_EXTENT ? io->length : MIN(io->length - command->sent_bytes, link->piece_bytes);
-    command->piece_bytes = length;
+    uint64_t length = io->op == STORE_EXTENT ? io->length : MIN(io->length - command->sent_bytes, link->part_bytes);
+    command->part_bytes = length;
     command->sent_bytes += length;
     switch (io->op) {
     case STORE_READ:
@@ -150,11 +148,11 @@ static int64_t issue(struct nbd_command *command, const struct nbd_link *link)
     return ask_extent(command, link, replied);
 }
 
-/* A change enters the ledger before its first byte is sent, and leaves it in take_reply. */
+/* A change enters the tracker before its first byte is sent, and leaves it in take_reply. */
 static int issue_and_record(struct nbd_command *command, const struct nbd_link *link)
 {
     const struct store_io *io = command->io;
-    uint64_t end_bytes = link->ledger->issued_bytes + REQUEST_HEADER_BYTES + (io->op == STORE_WRITE ? io->length : 0);
+    uint64_t end_bytes = link->tracker->issued_bytes + REQUEST_HEADER_BYTES + (io->op == STORE_WRITE ? io->length : 0);
     command->change->end_bytes = end_bytes;
     if (store_op_changes(io->op))
         command->change->cookie = NBD_UNKNOWN_COOKIE;
@@ -165,14 +163,15 @@ static int issue_and_record(struct nbd_command *command, const struct nbd_link *
             command->change->cookie = 0;
         return error;
     }
-    link->ledger->issued_bytes = end_bytes;
+    link->tracker->issued_bytes = end_bytes;
     if (command->change->cookie)
         command->change->cookie = (uint64_t)cookie;
-    link->ledger->last_cookie = (uint64_t)cookie;
+    link->tracker->last_cookie = (uint64_t)cookie;
     return 0;
 }
 
-static void nbd_command_send(struct nbd_command *command, const struct nbd_link *link)
+/* Sends the command, or its next part. Now or later, the command moves to `ended` with `error` set. */
+static void command_send(struct nbd_command *command, const struct nbd_link *link)
 {
     enum store_op op = command->io->op;
     const struct nbd_shape *shape = &link->shape;
@@ -191,20 +190,21 @@ static bool is_refused_as_too_long(const struct nbd_command *command, const stru
 {
     enum store_op op = command->io->op;
     return (op == STORE_ZERO || op == STORE_TRIM) && (command->error == -EOVERFLOW || command->error == -EINVAL) &&
-           link->handle && command->piece_bytes > link->shape.payload_bytes;
+           link->handle && command->part_bytes > link->shape.payload_bytes;
 }
 
-static bool nbd_command_finish(struct nbd_command *command, struct nbd_link *link)
+/* For a command that has ended: delivers what was read, and frees its slots. Returns false if it has more to send. */
+static bool command_finish(struct nbd_command *command, struct nbd_link *link)
 {
     if (is_refused_as_too_long(command, link)) {
-        link->piece_bytes = link->shape.payload_bytes;
-        command->sent_bytes -= command->piece_bytes;
+        link->part_bytes = link->shape.payload_bytes;
+        command->sent_bytes -= command->part_bytes;
         command->error = 0;
         return false;
     }
     if (command->slots && command->io->op == STORE_READ && !command->error)
         slots_copy(command->io, buffer_of(command));
-    command->lane->busy_slots &= ~command->slots;
+    command->send_queue->busy_slots &= ~command->slots;
     command->slots = 0;
     return command->error || command->sent_bytes == command->io->length;
 }
@@ -212,15 +212,15 @@ static bool nbd_command_finish(struct nbd_command *command, struct nbd_link *lin
 #define FIRST_PAUSE_NS (10 * MILLISECOND_NS)
 #define LONGEST_PAUSE_NS (500 * MILLISECOND_NS)
 #define PEER_CHECK_NS (5 * SECOND_NS)
-#define LANE_BYTES (NBD_SLOT_COUNT * NBD_SLOT_BYTES)
+#define QUEUE_BYTES (NBD_SLOT_COUNT * NBD_SLOT_BYTES)
 
-enum { LANE_READS, LANE_OTHERS, LANE_COUNT };
+enum { QUEUE_READS, QUEUE_OTHERS, QUEUE_COUNT };
 
 struct nbd_store {
     struct store store;
     struct loop *loop;
     struct nbd_link link;
-    struct nbd_ledger *ledger;
+    struct nbd_tracker *tracker;
     struct loop_watch socket; /* a copy of libnbd's descriptor, which it closes without notice */
     uint32_t events;
     struct loop_timer peer_check, pause;
@@ -230,7 +230,7 @@ struct nbd_store {
     int away_error;
     struct flush_errors flush_errors;
 
-    struct nbd_lane lanes[LANE_COUNT];
+    struct send_queue send_queues[QUEUE_COUNT];
     struct nbd_commands spare, sent, ended;
     struct nbd_command commands[STORE_MAX_IN_FLIGHT];
 };
@@ -239,7 +239,7 @@ static void fail_all(struct nbd_store *nbd, struct nbd_commands *queue)
 {
     for (struct nbd_command *command; (command = TAILQ_FIRST(queue));) {
         command->error = nbd->away_error;
-        nbd_command_move(command, &nbd->ended);
+        command_move(command, &nbd->ended);
     }
 }
 
@@ -250,8 +250,11 @@ static void hang_up(struct nbd_store *nbd)
     if (nbd->socket.fd < 0)
         return;
     loop_remove(nbd->loop, &nbd->socket);
-    /* The fence has a copy, so closing would tell the server nothing. A half-close could cost the fence its replies. */
-    if (!nbd_ledger_has_unanswered(nbd->ledger))
+    /*
+     * The fence has a copy of the socket, so closing ours would tell the server nothing. A half-close does tell it, but
+     * might lose the replies that the fence needs, so it is done only if every change is answered.
+     */
+    if (!nbd_tracker_has_unanswered(nbd->tracker))
         (void)shutdown(nbd->socket.fd, SHUT_WR);
     close(nbd->socket.fd);
     nbd->socket.fd = -1;
@@ -262,7 +265,7 @@ static void go_away(struct nbd_store *nbd, int error)
     hang_up(nbd);
     nbd->away_error = error;
     fail_all(nbd, &nbd->sent);
-    nbd->pause_ns = clamp(2 * nbd->pause_ns, FIRST_PAUSE_NS, LONGEST_PAUSE_NS);
+    nbd->pause_ns = backoff_next_ns(nbd->pause_ns, FIRST_PAUSE_NS, LONGEST_PAUSE_NS);
     loop_set_timer(nbd->loop, &nbd->pause, clock_now_ns() + nbd->pause_ns);
     loop_post(nbd->loop, &nbd->advance);
 }
@@ -302,18 +305,19 @@ static void dial_ended(struct loop_task *task)
 static void check_peer(struct loop_timer *timer)
 {
     struct nbd_store *nbd = CONTAINER_OF(timer, struct nbd_store, peer_check);
-    nbd->pause_ns = 0; /* only now, so that a server which keeps hanging up is not hammered */
+    /* The back-off ends only once a connection has lasted, so that a server which keeps hanging up is not hammered. */
+    nbd->pause_ns = 0;
     if (nbd_fence_cut_if_dead(nbd->socket.fd))
         lose_connection(nbd, -EHOSTUNREACH);
     else
         loop_set_timer(nbd->loop, timer, clock_now_ns() + PEER_CHECK_NS);
 }
 
-/* Follows every call that lets libnbd use the socket. */
+/* Call this after every call that lets libnbd use the socket. */
 static void follow_link(struct nbd_store *nbd)
 {
     struct nbd_handle *handle = nbd->link.handle;
-    nbd_ledger_follow(nbd->ledger, handle);
+    nbd_tracker_follow(nbd->tracker, handle);
     if (nbd_aio_is_dead(handle) || nbd_aio_is_closed(handle)) {
         lose_connection(nbd, -ENOTCONN);
         return;
@@ -331,7 +335,7 @@ static void socket_ready(struct loop_watch *watch, uint32_t events)
 {
     struct nbd_store *nbd = CONTAINER_OF(watch, struct nbd_store, socket);
     if (nbd->events & EPOLLIN && events & (EPOLLIN | EPOLLHUP | EPOLLERR)) {
-        nbd_ledger_preview(nbd->ledger, nbd->socket.fd);
+        nbd_tracker_preview(nbd->tracker, nbd->socket.fd);
         (void)nbd_aio_notify_read(nbd->link.handle);
     } else {
         (void)nbd_aio_notify_write(nbd->link.handle);
@@ -340,21 +344,21 @@ static void socket_ready(struct loop_watch *watch, uint32_t events)
     loop_post(nbd->loop, &nbd->advance);
 }
 
-static void send_lane(struct nbd_store *nbd, struct nbd_lane *lane)
+static void send_waiting(struct nbd_store *nbd, struct send_queue *send_queue)
 {
     struct nbd_command *command;
-    /* Only while libnbd has nothing left to send, so that the ledger knows which changes have gone whole. */
-    while (nbd->link.handle && nbd_aio_is_ready(nbd->link.handle) && (command = TAILQ_FIRST(&lane->waiting)) &&
-           nbd_command_reserve(command)) {
-        nbd_command_move(command, &nbd->sent);
-        nbd_command_send(command, &nbd->link);
+    /* Send only while libnbd has nothing left to send, so that the tracker knows which changes have gone out whole. */
+    while (nbd->link.handle && nbd_aio_is_ready(nbd->link.handle) && (command = TAILQ_FIRST(&send_queue->waiting)) &&
+           command_reserve(command)) {
+        command_move(command, &nbd->sent);
+        command_send(command, &nbd->link);
         follow_link(nbd);
     }
     if (nbd->away_error)
-        fail_all(nbd, &lane->waiting);
+        fail_all(nbd, &send_queue->waiting);
 }
 
-/* What ends meanwhile waits for the next turn. */
+/* Completes the commands that have ended. Any that end during this call wait for the next turn of the loop. */
 static void complete_ended(struct nbd_store *nbd)
 {
     const struct nbd_command *last = TAILQ_LAST(&nbd->ended, nbd_commands);
@@ -363,8 +367,8 @@ static void complete_ended(struct nbd_store *nbd)
         /* A server that is shutting down waits for its clients to leave. */
         if (command->error == -ESHUTDOWN && nbd->link.handle)
             lose_connection(nbd, -ENOTCONN);
-        bool finished = nbd_command_finish(command, &nbd->link);
-        nbd_command_move(command, finished ? &nbd->spare : &command->lane->waiting);
+        bool finished = command_finish(command, &nbd->link);
+        command_move(command, finished ? &nbd->spare : &command->send_queue->waiting);
         if (finished)
             flush_errors_complete(&nbd->flush_errors, command->io, command->error);
     }
@@ -374,8 +378,8 @@ static void advance(struct loop_task *task)
 {
     struct nbd_store *nbd = CONTAINER_OF(task, struct nbd_store, advance);
     complete_ended(nbd);
-    for (struct nbd_lane *lane = nbd->lanes; lane < nbd->lanes + LANE_COUNT; lane++)
-        send_lane(nbd, lane);
+    for (struct send_queue *send_queue = nbd->send_queues; send_queue < nbd->send_queues + QUEUE_COUNT; send_queue++)
+        send_waiting(nbd, send_queue);
     if (!TAILQ_EMPTY(&nbd->ended))
         loop_post(nbd->loop, &nbd->advance);
 }
@@ -384,16 +388,16 @@ static void submit(struct store *store, struct store_io *io)
 {
     struct nbd_store *nbd = CONTAINER_OF(store, struct nbd_store, store);
     struct nbd_command *command = TAILQ_FIRST(&nbd->spare);
-    assert(command && "more than STORE_MAX_IN_FLIGHT operations");
+    ASSERT(command && "more than STORE_MAX_IN_FLIGHT operations");
     TAILQ_REMOVE(&nbd->spare, command, link);
     *command = (struct nbd_command){
         .io = io,
-        .lane = &nbd->lanes[io->op == STORE_READ ? LANE_READS : LANE_OTHERS],
+        .send_queue = &nbd->send_queues[io->op == STORE_READ ? QUEUE_READS : QUEUE_OTHERS],
         .ended = &nbd->ended,
-        .change = &nbd->ledger->changes[command - nbd->commands],
+        .change = &nbd->tracker->changes[command - nbd->commands],
     };
     flush_errors_note_submission(&nbd->flush_errors, io);
-    nbd_command_move(command, io->owed_error ? &nbd->ended : &command->lane->waiting);
+    command_move(command, io->owed_error ? &nbd->ended : &command->send_queue->waiting);
     loop_post(nbd->loop, &nbd->advance);
 }
 
@@ -404,7 +408,7 @@ static void close_store(struct store *store)
     hang_up(nbd);
     loop_set_timer(nbd->loop, &nbd->pause, NEVER_NS);
     loop_cancel(nbd->loop, &nbd->advance);
-    munmap(nbd->lanes[0].slots, LANE_COUNT * LANE_BYTES);
+    munmap(nbd->send_queues[0].slots, QUEUE_COUNT * QUEUE_BYTES);
     free(nbd);
 }
 
@@ -412,15 +416,15 @@ static const struct store_ops nbd_ops = {.kind = "nbd", .submit = submit, .close
 
 static void init_queues(struct nbd_store *nbd, char *slots)
 {
-    for (size_t i = 0; i < LANE_COUNT; i++) {
-        nbd->lanes[i].slots = slots + i * LANE_BYTES;
-        TAILQ_INIT(&nbd->lanes[i].waiting);
+    for (size_t i = 0; i < QUEUE_COUNT; i++) {
+        nbd->send_queues[i].slots = slots + i * QUEUE_BYTES;
+        TAILQ_INIT(&nbd->send_queues[i].waiting);
     }
     TAILQ_INIT(&nbd->spare);
     TAILQ_INIT(&nbd->sent);
     TAILQ_INIT(&nbd->ended);
     for (size_t i = 0; i < COUNT_OF(nbd->commands); i++)
-        nbd_command_move(&nbd->commands[i], &nbd->spare);
+        command_move(&nbd->commands[i], &nbd->spare);
 }
 
 int nbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure)
@@ -428,7 +432,7 @@ int nbd_store_open(const struct source *source, struct loop *loop, struct store 
     struct nbd_store *nbd = calloc(1, sizeof *nbd);
     if (!nbd)
         return fail_out_of_memory(failure);
-    char *slots = mmap(NULL, LANE_COUNT * LANE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *slots = mmap(NULL, QUEUE_COUNT * QUEUE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (slots == MAP_FAILED) {
         free(nbd);
         return fail_out_of_memory(failure);
@@ -447,7 +451,7 @@ int nbd_store_open(const struct source *source, struct loop *loop, struct store 
         .max_io_bytes = shape->max_io_bytes,
     };
     nbd->loop = loop;
-    nbd->ledger = remote->fence.ledger;
+    nbd->tracker = remote->fence.tracker;
     nbd->socket = (struct loop_watch){.ready = socket_ready, .fd = -1};
     nbd->peer_check.expired = check_peer;
     nbd->pause.expired = dial;

@@ -1,4 +1,4 @@
-/* An export of another NBD server as a store, named by its URI. */
+/* Makes a store of an export of another NBD server, which is named by its URI. */
 #pragma once
 
 #include "store/store.h"

@@ -1,11 +1,10 @@
 /*
- * The changes (writes, zeroes and trims) of one connection that the server has not answered. The ledger is in memory
- * that outlives a worker, and is right at every instant, because the worker may be killed at any. Private to the NBD
- * store.
+ * Tracks the changes (writes, zeroes and trims) of one connection that the server has not answered. The tracker is in
+ * memory that outlives a worker. It must be right at every instant, because the worker may be killed at any.
  *
  * libnbd does the sending and receiving, so two things can be in doubt when its process dies:
  * - a change that it had not finished sending, which the server will never answer;
- * - a reply whose start came in pieces and was partly read, which nobody else will see.
+ * - a reply whose start came in fragments and was partly read, which nobody else will see.
  * A reply is *due* if neither doubt can explain its absence.
  */
 #pragma once
@@ -26,7 +25,7 @@ struct nbd_change {
     uint64_t end_bytes;      /* it has not been sent whole before this much has been written to the socket */
 };
 
-struct nbd_ledger {
+struct nbd_tracker {
     struct nbd_change changes[STORE_MAX_IN_FLIGHT]; /* one for each command of the store */
     uint64_t issued_bytes;        /* the least that the socket will have been given once libnbd has sent all it has */
     _Atomic uint64_t last_cookie; /* of the latest command; libnbd's cookies count upward */
@@ -34,25 +33,25 @@ struct nbd_ledger {
     atomic_bool mid_reply;        /* libnbd may have read a reply that is not crossed off */
     atomic_bool unreadable;       /* the replies are encrypted, or made no sense to libnbd */
 
-    /* For whoever reads the replies in libnbd's place. */
+    /* For the fence, which reads the replies once libnbd has gone. */
     uint8_t last_bytes[NBD_REPLY_START_BYTES - 1];
     uint64_t give_up_ns; /* when the wait for replies that are not due ends; 0 until it begins */
 };
 
 /* For a new connection, to whose socket at least `written_bytes` have been written. */
-void nbd_ledger_reset(struct nbd_ledger *ledger, struct nbd_handle *handle, uint64_t written_bytes);
+void nbd_tracker_reset(struct nbd_tracker *tracker, struct nbd_handle *handle, uint64_t written_bytes);
 
-/* Precedes every call that lets libnbd read from the socket. */
-void nbd_ledger_preview(struct nbd_ledger *ledger, int socket_fd);
+/* Call it before every call that lets libnbd read from the socket. */
+void nbd_tracker_preview(struct nbd_tracker *tracker, int socket_fd);
 
-/* Follows every call that lets libnbd use the socket. */
-void nbd_ledger_follow(struct nbd_ledger *ledger, struct nbd_handle *handle);
+/* Call it after every call that lets libnbd use the socket. */
+void nbd_tracker_follow(struct nbd_tracker *tracker, struct nbd_handle *handle);
 
 /* Crosses off the changes that are answered in these next bytes from the server, which may begin inside a message. */
-void nbd_ledger_scan(struct nbd_ledger *ledger, const uint8_t *bytes, size_t length);
+void nbd_tracker_scan(struct nbd_tracker *tracker, const uint8_t *bytes, size_t length);
 
 /* Crosses off the changes that the server can never perform, since at most this much was written to the socket. */
-void nbd_ledger_drop_unsent(struct nbd_ledger *ledger, uint64_t written_bytes);
+void nbd_tracker_drop_unsent(struct nbd_tracker *tracker, uint64_t written_bytes);
 
-bool nbd_ledger_has_unanswered(const struct nbd_ledger *ledger);
-bool nbd_ledger_has_reply_due(const struct nbd_ledger *ledger);
+bool nbd_tracker_has_unanswered(const struct nbd_tracker *tracker);
+bool nbd_tracker_has_reply_due(const struct nbd_tracker *tracker);

@@ -68,7 +68,10 @@ static int read_name(struct rbd_remote *remote, struct failure *failure)
     return 0;
 }
 
-/* The children keep every signal blocked: one that stops the server must leave them to write its data. */
+/*
+ * The children keep every signal blocked, because a signal that stops the server must leave them alive to write its
+ * data.
+ */
 static int start_supervisor(struct source *source, struct rbd_remote *remote)
 {
     int ends[2];
@@ -148,7 +151,7 @@ static void release_image(struct source *source)
         (void)shutdown(source->fd, SHUT_WR);
     if (remote->supervisor_fd >= 0) {
         siginfo_t ending;
-        (void)await_readable(remote->supervisor_fd, 2 * RBD_FAREWELL_MS);
+        (void)await_readable(remote->supervisor_fd, 2 * RBD_RELEASE_MS);
         (void)waitid(P_PIDFD, (id_t)remote->supervisor_fd, &ending, WEXITED | WNOHANG);
         close(remote->supervisor_fd);
     }

@@ -17,9 +17,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { LANE_READS, LANE_OTHERS, LANE_COUNT };
+enum { QUEUE_READS, QUEUE_OTHERS, QUEUE_COUNT };
 
-struct lane {
+struct send_queue {
     struct store_io_queue waiting;
     uint64_t taken; /* a bit for each slot */
 };
@@ -33,13 +33,13 @@ struct rbd_store {
     struct store store;
     struct loop *loop;
     struct rbd_remote *remote;
-    int door_fd;
+    int control_fd;
     struct loop_watch session;
     struct loop_task advance;
     bool greeted;
     struct flush_errors flush_errors;
 
-    struct lane lanes[LANE_COUNT];
+    struct send_queue queues[QUEUE_COUNT];
     struct sent sent[RBD_SLOT_COUNT]; /* by first slot */
     struct store_io_queue ended;
 };
@@ -53,9 +53,9 @@ static void end(struct rbd_store *rbd, struct store_io *io, int error)
 
 static void fail_waiting(struct rbd_store *rbd, int error)
 {
-    for (struct lane *lane = rbd->lanes; lane < rbd->lanes + LANE_COUNT; lane++)
-        for (struct store_io *io; (io = TAILQ_FIRST(&lane->waiting));) {
-            TAILQ_REMOVE(&lane->waiting, io, link);
+    for (struct send_queue *queue = rbd->queues; queue < rbd->queues + QUEUE_COUNT; queue++)
+        for (struct store_io *io; (io = TAILQ_FIRST(&queue->waiting));) {
+            TAILQ_REMOVE(&queue->waiting, io, link);
             end(rbd, io, error);
         }
 }
@@ -75,7 +75,7 @@ static int begin_session(struct rbd_store *rbd)
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return -errno;
-    int error = passing_send(rbd->door_fd, "", 1, MSG_DONTWAIT, &ends[1], 1) < 0 ? -ENOTCONN : 0;
+    int error = passing_send(rbd->control_fd, "", 1, MSG_DONTWAIT, &ends[1], 1) < 0 ? -ENOTCONN : 0;
     close(ends[1]);
     rbd->session.fd = ends[0];
     if (!error)
@@ -102,25 +102,25 @@ static void lose_session(struct rbd_store *rbd)
         if (rbd->sent[slot].io)
             end(rbd, rbd->sent[slot].io, error);
     memset(rbd->sent, 0, sizeof rbd->sent);
-    for (size_t i = 0; i < LANE_COUNT; i++)
-        rbd->lanes[i].taken = 0;
+    for (size_t i = 0; i < QUEUE_COUNT; i++)
+        rbd->queues[i].taken = 0;
     fail_waiting(rbd, error);
 }
 
-/* One without data takes a slot too, as its name in the reply. */
+/* An operation without data takes a slot too, because the slot's number names it in the reply. */
 static uint64_t slot_count_of(const struct store_io *io)
 {
     return io->op == STORE_READ || io->op == STORE_WRITE ? MAX(divide_up(io->length, RBD_SLOT_BYTES), 1) : 1;
 }
 
 /* Returns false if the operation must wait: the next reply, or the session's end, brings another try. */
-static bool send_first(struct rbd_store *rbd, struct lane *lane)
+static bool send_first(struct rbd_store *rbd, struct send_queue *queue)
 {
-    struct store_io *io = TAILQ_FIRST(&lane->waiting);
-    uint64_t slots = slots_find(lane->taken, slot_count_of(io));
+    struct store_io *io = TAILQ_FIRST(&queue->waiting);
+    uint64_t slots = slots_find(queue->taken, slot_count_of(io));
     if (!slots)
         return false;
-    uint32_t slot = (uint32_t)(lane - rbd->lanes) * RBD_LANE_SLOTS + slots_first(slots);
+    uint32_t slot = (uint32_t)(queue - rbd->queues) * RBD_QUEUE_SLOTS + slots_first(slots);
     if (io->op == STORE_WRITE)
         slots_copy(io, rbd_slot_data(rbd->remote, slot));
     struct rbd_request request = {io->offset, io->length, slot, (uint16_t)io->op, io->keep_allocated};
@@ -129,8 +129,8 @@ static bool send_first(struct rbd_store *rbd, struct lane *lane)
             lose_session(rbd);
         return false;
     }
-    TAILQ_REMOVE(&lane->waiting, io, link);
-    lane->taken |= slots;
+    TAILQ_REMOVE(&queue->waiting, io, link);
+    queue->taken |= slots;
     rbd->sent[slot] = (struct sent){io, slots};
     return true;
 }
@@ -141,7 +141,7 @@ static void take_reply(struct rbd_store *rbd, const struct rbd_reply *reply)
     rbd->sent[reply->slot].io = NULL;
     if (sent.io->op == STORE_READ && !reply->error)
         slots_copy(sent.io, rbd_slot_data(rbd->remote, reply->slot));
-    rbd->lanes[reply->slot / RBD_LANE_SLOTS].taken &= ~sent.slots;
+    rbd->queues[reply->slot / RBD_QUEUE_SLOTS].taken &= ~sent.slots;
     end(rbd, sent.io, reply->error);
 }
 
@@ -161,7 +161,7 @@ static void session_ready(struct loop_watch *watch, uint32_t events)
     loop_post(rbd->loop, &rbd->advance);
 }
 
-/* What ends meanwhile waits for the next turn. */
+/* Completes the operations that have ended. Any that end during this call wait for the next turn of the loop. */
 static void complete_ended(struct rbd_store *rbd)
 {
     struct store_io_queue batch = TAILQ_HEAD_INITIALIZER(batch);
@@ -181,8 +181,8 @@ static void advance(struct loop_task *task)
         error = begin_session(rbd);
     if (error)
         fail_waiting(rbd, error);
-    for (struct lane *lane = rbd->lanes; lane < rbd->lanes + LANE_COUNT; lane++)
-        while (rbd->greeted && !TAILQ_EMPTY(&lane->waiting) && send_first(rbd, lane))
+    for (struct send_queue *queue = rbd->queues; queue < rbd->queues + QUEUE_COUNT; queue++)
+        while (rbd->greeted && !TAILQ_EMPTY(&queue->waiting) && send_first(rbd, queue))
             continue;
 }
 
@@ -195,7 +195,7 @@ static void submit(struct store *store, struct store_io *io)
     } else if (io->owed_error) {
         end(rbd, io, 0);
     } else {
-        TAILQ_INSERT_TAIL(&rbd->lanes[io->op == STORE_READ ? LANE_READS : LANE_OTHERS].waiting, io, link);
+        TAILQ_INSERT_TAIL(&rbd->queues[io->op == STORE_READ ? QUEUE_READS : QUEUE_OTHERS].waiting, io, link);
         loop_post(rbd->loop, &rbd->advance);
     }
 }
@@ -226,12 +226,12 @@ int rbd_store_open(const struct source *source, struct loop *loop, struct store 
                   .zeroes_cheaply = true},
         .loop = loop,
         .remote = source->state,
-        .door_fd = source->fd,
+        .control_fd = source->fd,
         .session = {.ready = session_ready, .fd = -1},
         .advance.run = advance,
     };
-    for (size_t i = 0; i < LANE_COUNT; i++)
-        TAILQ_INIT(&rbd->lanes[i].waiting);
+    for (size_t i = 0; i < QUEUE_COUNT; i++)
+        TAILQ_INIT(&rbd->queues[i].waiting);
     TAILQ_INIT(&rbd->ended);
     *store = &rbd->store;
     return 0;

@@ -1,4 +1,4 @@
-/* An image of a Ceph cluster as a store, named rbd:POOL/IMAGE. rbd_wire.h shows the parts. */
+/* Makes a store of an image in a Ceph cluster, which is named rbd:POOL/IMAGE. wire.h shows the processes behind it. */
 #pragma once
 
 #include "store/store.h"

@@ -1,3 +1,4 @@
+/* The supervisor: a process that keeps one client of the cluster running for a claimed image. */
 #include "store/rbd/wire.h"
 
 #include "rbd_paths.h"
@@ -22,7 +23,7 @@
 #define QUOTE(name) #name
 #define NAME_OF(macro) QUOTE(macro)
 
-enum { DOOR_FD = STDERR_FILENO + 1, PAUSE_MS = 250 };
+enum { CONTROL_FD = STDERR_FILENO + 1, PAUSE_MS = 250 };
 
 /* A program may lie in a folder that others write to, so a module beside it counts only if it has the same owner. */
 static bool find_beside_program(char path[PATH_MAX + sizeof MODULE])
@@ -52,7 +53,7 @@ static int run_module(struct rbd_remote *remote, struct failure *failure)
     if (!entry)
         return fail(failure, ENOPKG, "cannot open %s: %s belongs to another version of Weir; install Weir afresh",
                     remote->text, path);
-    entry(remote, DOOR_FD);
+    entry(remote, CONTROL_FD);
     return 0;
 }
 
@@ -62,46 +63,49 @@ static _Noreturn void become_client(struct rbd_remote *remote)
     struct rbd_report report = {0};
     report.error = run_module(remote, &report.failure);
     if (report.error && !remote->claimed)
-        (void)send(DOOR_FD, &report, sizeof report, MSG_NOSIGNAL);
+        (void)send(CONTROL_FD, &report, sizeof report, MSG_NOSIGNAL);
     _exit(EXIT_SUCCESS);
 }
 
-static bool await_shut_door(int timeout_ms)
+static bool await_control_shutdown(int timeout_ms)
 {
-    return poll(&(struct pollfd){.fd = DOOR_FD, .events = POLLRDHUP}, 1, timeout_ms) > 0;
+    return poll(&(struct pollfd){.fd = CONTROL_FD, .events = POLLRDHUP}, 1, timeout_ms) > 0;
 }
 
 /* Returns when the client is gone. */
 static void watch_client(const struct rbd_remote *remote, pid_t pid)
 {
-    struct pollfd watched[] = {{.fd = pidfd_open(pid, 0), .events = POLLIN}, {.fd = DOOR_FD, .events = POLLRDHUP}};
+    struct pollfd watched[] = {{.fd = pidfd_open(pid, 0), .events = POLLIN}, {.fd = CONTROL_FD, .events = POLLRDHUP}};
     if (watched->fd >= 0) {
         (void)TEMP_FAILURE_RETRY(poll(watched, COUNT_OF(watched), -1));
-        (void)poll(watched, 1, remote->claimed ? RBD_FAREWELL_MS : 0);
+        (void)poll(watched, 1, remote->claimed ? RBD_RELEASE_MS : 0);
         close(watched->fd);
     }
     kill(pid, SIGKILL);
     (void)waitpid(pid, NULL, 0);
 }
 
-/* The claimer's locks and pipes must close with it, and librados would print. */
-static bool keep_only_door(int door_fd)
+/*
+ * Closes every other descriptor, since the claimer's locks and pipes must close when the claimer does. The standard
+ * streams go to /dev/null, since librados would print to them.
+ */
+static bool keep_only_control(int control_fd)
 {
-    if (dup2(door_fd, DOOR_FD) < 0)
+    if (dup2(control_fd, CONTROL_FD) < 0)
         return false;
-    closefrom(DOOR_FD + 1);
-    for (int fd = 0; fd < DOOR_FD; fd++)
+    closefrom(CONTROL_FD + 1);
+    for (int fd = 0; fd < CONTROL_FD; fd++)
         close(fd);
     return open("/dev/null", O_RDWR) == STDIN_FILENO && dup2(STDIN_FILENO, STDOUT_FILENO) >= 0 &&
            dup2(STDIN_FILENO, STDERR_FILENO) >= 0;
 }
 
-_Noreturn void rbd_supervisor_run(struct rbd_remote *remote, int door_fd)
+_Noreturn void rbd_supervisor_run(struct rbd_remote *remote, int control_fd)
 {
-    (void)prctl(PR_SET_NAME, "weir-rbd-warden");
-    /* Were it ignored, a client's id could be reused before it is waited for. */
+    (void)prctl(PR_SET_NAME, "weir-rbd-super");
+    /* If SIGCHLD were ignored, a client's process id could be reused before it is waited for. */
     (void)signal(SIGCHLD, SIG_DFL);
-    if (!keep_only_door(door_fd))
+    if (!keep_only_control(control_fd))
         _exit(EXIT_FAILURE);
     do {
         pid_t pid = fork();
@@ -109,6 +113,6 @@ _Noreturn void rbd_supervisor_run(struct rbd_remote *remote, int door_fd)
             become_client(remote);
         if (pid > 0)
             watch_client(remote, pid);
-    } while (remote->claimed && !remote->permanent_error && !await_shut_door(PAUSE_MS));
+    } while (remote->claimed && !remote->permanent_error && !await_control_shutdown(PAUSE_MS));
     _exit(EXIT_SUCCESS);
 }

@@ -1,19 +1,20 @@
 /*
  * What the processes behind an RBD store share. Private to that store and its module.
  *
- *   claimer ----forks----> warden ----forks----> client: loads the module, holds the image's lock
+ *   claimer ---forks---> supervisor ---forks---> client: loads the module, holds the image's lock
  *      |                                          ^   ^
- *      +---------------- door --------------------+   |
+ *      +------------ control socket --------------+   |
  *   each opener ------ session, slots ----------------+
  *
  * librados survives no fork and abandons no operation, and a claimer must do both. So it runs in the client alone,
  * which lasts from claim to release: the lock is never let go between two openers.
  *
- * 1. The door is the source's descriptor. The first client sends a struct rbd_report through it. When it is shut, the
- *    client lets go of the image, and both processes end.
- * 2. An opener sends one end of a new socket, its session, through the door. The client hangs up on the previous
- *    session, waits until all its operations have ended, and sends a greeting. Only then are the slots the opener's.
- * 3. The warden replaces a client that dies. The new one blocklists the old before it greets anybody.
+ * 1. The control socket is the source's descriptor. The first client sends a struct rbd_report through it. When it is
+ *    shut down, the client lets go of the image, and both processes end.
+ * 2. An opener sends one end of a new socket, its session, through the control socket. The client hangs up on the
+ *    previous session, waits until all its operations have ended, and sends a greeting. Only then may the opener use
+ *    the slots.
+ * 3. The supervisor replaces a client that dies. The new one blocklists the old before it greets anybody.
  */
 #pragma once
 
@@ -29,8 +30,8 @@
 #define RBD_SLOT_BYTES (256 * KIB)
 
 enum {
-    RBD_LANE_SLOTS = 64, /* the bits of a word */
-    RBD_SLOT_COUNT = 2 * RBD_LANE_SLOTS,
+    RBD_QUEUE_SLOTS = 64, /* the bits of a word */
+    RBD_SLOT_COUNT = 2 * RBD_QUEUE_SLOTS,
     RBD_PART_BYTES = 256,
     RBD_ADDRESS_BYTES = 128,
     RBD_TIMEOUT_SECONDS = 10,
@@ -70,26 +71,27 @@ static inline char *rbd_slot_data(struct rbd_remote *remote, uint32_t slot)
     return remote->slots + slot * RBD_SLOT_BYTES;
 }
 
-/* Its data starts in the slot, and runs on into the following ones. */
+/* A request's data starts in its slot, and runs on into the following slots. */
 struct rbd_request {
     uint64_t offset, length;
     uint32_t slot;
     uint16_t op, keep_allocated;
 };
 
-/* The first of a session is the greeting, and means nothing else. */
+/* The first reply of a session is the greeting, and answers no request. */
 struct rbd_reply {
     uint32_t slot;
     int32_t error;
 };
 
 /* The module's one symbol: the whole life of a client. The process must end when it returns. */
-__attribute__((visibility("default"))) void RBD_MODULE_ENTRY(struct rbd_remote *remote, int door_fd);
+__attribute__((visibility("default"))) void RBD_MODULE_ENTRY(struct rbd_remote *remote, int control_fd);
 
-/* How long a client may take to let go of the image, once the door is shut. */
-enum { RBD_FAREWELL_MS = 5000 };
+/* How long a client may take to let go of the image, once the control socket is shut. */
+enum { RBD_RELEASE_MS = 5000 };
 
-/* For a child that has just been forked, with every signal blocked. It closes all descriptors but the door. */
-_Noreturn void rbd_supervisor_run(struct rbd_remote *remote, int door_fd);
+/* For a child that has just been forked, with every signal blocked. It closes all descriptors but the control socket.
+ */
+_Noreturn void rbd_supervisor_run(struct rbd_remote *remote, int control_fd);
 
 int rbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure);

@@ -1,4 +1,6 @@
 /*
+ * Reads, checks and writes the labels of a stripe's members.
+ *
  * Labels are written in two rounds, each flushed: first incomplete ones, then complete ones. No data is written before
  * both have ended. So stores without a complete label hold nothing and may be labelled afresh, and one complete label
  * proves that every member has had a label: a member without one is then not new, but wrong.
@@ -116,7 +118,7 @@ static int read_label(struct member *member, struct failure *failure)
     return 0;
 }
 
-/* NULL erases it. */
+/* Writes and flushes a label. NULL erases the label. */
 static int write_label(struct member *member, const struct label *label, struct failure *failure)
 {
     _Alignas(LABEL_BLOCK_BYTES) uint8_t block[LABEL_BLOCK_BYTES] = {0};
@@ -156,7 +158,8 @@ static void close_members(struct assembly *assembly)
         sync_store_close(assembly->members[i].store);
 }
 
-static const struct member *find_witness(const struct assembly *assembly)
+/* Finds a member with a complete label, against which the others are checked. Returns NULL if there is none. */
+static const struct member *find_reference(const struct assembly *assembly)
 {
     for (const struct member *member = assembly->members; member < assembly->members + assembly->count; member++)
         if (member->state == LABEL_VALID && member->label.complete)
@@ -165,7 +168,7 @@ static const struct member *find_witness(const struct assembly *assembly)
 }
 
 /* If every member has grown, no label is at an end, and yet the stores are not new. One label leads to the others. */
-static int search_for_witness(struct assembly *assembly, struct failure *failure)
+static int search_for_reference(struct assembly *assembly, struct failure *failure)
 {
     for (struct member *member = assembly->members; member < assembly->members + assembly->count; member++) {
         struct label label;
@@ -180,7 +183,10 @@ static int search_for_witness(struct assembly *assembly, struct failure *failure
     return 0;
 }
 
-/* Reads the label of a member that is larger than the stripe remembers at the place where it used to end. */
+/*
+ * If a member is larger than the stripe's labels record, takes it at the recorded size, and reads its label at the
+ * place where it used to end.
+ */
 static int discount_growth(struct member *member, uint64_t labelled_bytes, struct failure *failure)
 {
     if (member->size_bytes <= labelled_bytes)
@@ -201,14 +207,14 @@ static bool is_same_set(const struct label *one, const struct label *other)
            memcmp(one->member_bytes, other->member_bytes, sizeof one->member_bytes) == 0;
 }
 
-static int check_member(const struct member *member, unsigned index, const struct member *witness,
+static int check_member(const struct member *member, unsigned index, const struct member *reference,
                         struct failure *failure)
 {
-    const struct label *set = &witness->label;
+    const struct label *set = &reference->label;
     bool labelled = member->state == LABEL_VALID;
     if (labelled && !is_same_set(&member->label, set))
         return fail(failure, EMEDIUMTYPE, "%s belongs to another stripe than %s; give the members of one stripe",
-                    member->name, witness->name);
+                    member->name, reference->name);
     if (labelled && member->label.index != index)
         return fail(failure, EMEDIUMTYPE,
                     "%s is member %u of its stripe, but was given as member %u; correct the order", member->name,
@@ -220,30 +226,30 @@ static int check_member(const struct member *member, unsigned index, const struc
                     member->name, member->size_bytes, index + 1, set->member_bytes[index]);
     if (!labelled)
         return fail(failure, EMEDIUMTYPE, "%s has no stripe label, but %s has; give member %u of that stripe instead",
-                    member->name, witness->name, index + 1);
+                    member->name, reference->name, index + 1);
     return 0;
 }
 
-static int resume(struct assembly *assembly, const struct member *witness, struct failure *failure)
+static int resume(struct assembly *assembly, const struct member *reference, struct failure *failure)
 {
     const struct stripe_request *request = assembly->request;
-    const struct label *set = &witness->label;
+    const struct label *set = &reference->label;
     if (set->count != assembly->count)
         return fail(failure, EMEDIUMTYPE, "%s is member %u of a stripe of %u, but %u %s given; give all %u, in order",
-                    witness->name, set->index + 1, set->count, assembly->count,
+                    reference->name, set->index + 1, set->count, assembly->count,
                     assembly->count == 1 ? "store was" : "stores were", set->count);
     bool complete = true;
     for (unsigned i = 0; i < assembly->count; i++) {
         int error = discount_growth(&assembly->members[i], set->member_bytes[i], failure);
         if (!error)
-            error = check_member(&assembly->members[i], i, witness, failure);
+            error = check_member(&assembly->members[i], i, reference, failure);
         if (error)
             return error;
         complete &= assembly->members[i].label.complete;
     }
     if (request->stripe_bytes && request->stripe_bytes != set->stripe_bytes)
         return fail(failure, EMEDIUMTYPE, "%s was striped by %" PRIu64 "K, not %" PRIu64 "K; leave --stripe out",
-                    witness->name, set->stripe_bytes / KIB, request->stripe_bytes / KIB);
+                    reference->name, set->stripe_bytes / KIB, request->stripe_bytes / KIB);
     return complete || request->sources[0].options.read_only ? 0 : write_round(assembly, *set, failure);
 }
 
@@ -286,23 +292,27 @@ static int create(struct assembly *assembly, struct label *set, struct failure *
     return error ? error : write_round(assembly, *set, failure);
 }
 
-static int settle(struct assembly *assembly, struct layout *layout, struct failure *failure)
+/* Takes up the stripe that the labels describe, or creates one, and gives its layout. */
+static int resume_or_create(struct assembly *assembly, struct layout *layout, struct failure *failure)
 {
-    const struct member *witness = find_witness(assembly);
-    if (!witness && assembly->count == 1) {
+    const struct member *reference = find_reference(assembly);
+    if (!reference && assembly->count == 1) {
         layout_init(layout, &assembly->members[0].size_bytes, 1, 0);
         return 0;
     }
-    if (!witness && assembly->request->must_exist)
+    if (!reference && assembly->request->must_exist)
         return fail(failure, ENOMEDIUM, "%s is no member of a stripe; name the stores of one disk",
                     assembly->members[0].name);
-    struct label set = witness ? witness->label : (struct label){0};
-    int error = witness ? resume(assembly, witness, failure) : create(assembly, &set, failure);
-    if (error && witness && witness->size_bytes < sync_store_source(witness->store)->size_bytes) {
-        /* Whoever means to use this store for something else could not find its label to erase it. */
+    struct label set = reference ? reference->label : (struct label){0};
+    int error = reference ? resume(assembly, reference, failure) : create(assembly, &set, failure);
+    if (error && reference && reference->size_bytes < sync_store_source(reference->store)->size_bytes) {
+        /*
+         * Say where the label is. Somebody who wants this store for something else could not otherwise find the label
+         * to erase it.
+         */
         struct failure refusal = *failure;
         return fail(failure, -error, "%.700s (%.200s has grown, and its label is at byte %" PRIu64 ")", refusal.text,
-                    witness->name, label_offset(witness->size_bytes));
+                    reference->name, label_offset(reference->size_bytes));
     }
     if (error)
         return error;
@@ -316,12 +326,13 @@ static int settle(struct assembly *assembly, struct layout *layout, struct failu
 
 int stripe_assemble(const struct stripe_request *request, struct layout *layout, struct failure *failure)
 {
+    ASSERT(request->count >= 1 && request->count <= LAYOUT_MAX_MEMBERS);
     struct assembly assembly = {.request = request};
     int error = open_members(&assembly, failure);
-    if (!error && assembly.count > 1 && !find_witness(&assembly))
-        error = search_for_witness(&assembly, failure);
+    if (!error && assembly.count > 1 && !find_reference(&assembly))
+        error = search_for_reference(&assembly, failure);
     if (!error)
-        error = settle(&assembly, layout, failure);
+        error = resume_or_create(&assembly, layout, failure);
     close_members(&assembly);
     return error;
 }
@@ -329,9 +340,9 @@ int stripe_assemble(const struct stripe_request *request, struct layout *layout,
 void stripe_dissolve(const struct stripe_request *request)
 {
     struct assembly assembly = {.request = request};
-    struct failure unheard;
-    if (open_members(&assembly, &unheard) == 0)
+    struct failure ignored;
+    if (open_members(&assembly, &ignored) == 0)
         for (unsigned i = 0; i < assembly.count; i++)
-            (void)write_label(&assembly.members[i], NULL, &unheard);
+            (void)write_label(&assembly.members[i], NULL, &ignored);
     close_members(&assembly);
 }

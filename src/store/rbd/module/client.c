@@ -20,7 +20,7 @@ struct operation {
 
 struct client {
     struct image image;
-    int door_fd;
+    int control_fd;
     pthread_mutex_t mutex;
     pthread_cond_t idle;
     int session_fd;     /* changes only while nothing is in flight */
@@ -33,9 +33,12 @@ static void answer(struct operation *operation, int error)
 {
     struct client *client = operation->client;
     struct rbd_remote *remote = client->image.remote;
-    /* Blocklisted, or without the lock. A blocklisting expires, and librbd would then carry on. */
+    /*
+     * These errors mean that the client is blocklisted or has lost the lock. That is made permanent here, because a
+     * blocklisting expires, and librbd would then carry on writing.
+     */
     if (!remote->read_only && (error == -ESHUTDOWN || error == -EROFS))
-        remote->permanent_error = -ENOLCK;
+        remote->permanent_error = STORE_LOCK_LOST;
     struct rbd_reply reply = {operation->slot, remote->permanent_error ? remote->permanent_error : error};
     pthread_mutex_lock(&client->mutex);
     (void)send(client->session_fd, &reply, sizeof reply, MSG_NOSIGNAL);
@@ -111,11 +114,11 @@ static void change_session(struct client *client, int next_fd)
         (void)send(next_fd, &(struct rbd_reply){0}, sizeof(struct rbd_reply), MSG_NOSIGNAL);
 }
 
-/* Returns false once the door is shut. */
-static bool answer_door(struct client *client)
+/* Returns false once the control socket is shut. */
+static bool accept_session(struct client *client)
 {
     struct passed_fds session = {0};
-    bool is_open = passing_receive(client->door_fd, &(char){0}, 1, 0, &session) > 0;
+    bool is_open = passing_receive(client->control_fd, &(char){0}, 1, 0, &session) > 0;
     change_session(client, passing_take(&session, 0));
     return is_open;
 }
@@ -125,12 +128,12 @@ static void serve(struct client *client)
     for (uint32_t slot = 0; slot < RBD_SLOT_COUNT; slot++)
         client->operations[slot] = (struct operation){.client = client, .slot = slot};
     for (;;) {
-        struct pollfd watched[] = {{client->door_fd, POLLIN, 0}, {client->session_fd, POLLIN, 0}};
+        struct pollfd watched[] = {{client->control_fd, POLLIN, 0}, {client->session_fd, POLLIN, 0}};
         struct rbd_request request;
         if (poll(watched, COUNT_OF(watched), -1) <= 0)
             continue;
         if (watched[0].revents) {
-            if (!answer_door(client))
+            if (!accept_session(client))
                 return;
         } else if (recv(client->session_fd, &request, sizeof request, 0) == sizeof request) {
             perform(client, &request);
@@ -140,16 +143,19 @@ static void serve(struct client *client)
     }
 }
 
-/* librbd tells nobody of a lock that was broken without a blocklisting, and cuts a write short at the image's end. */
+/*
+ * A thread that watches for two things which librbd does not report: a lock that was broken without a blocklisting,
+ * and an image that has shrunk, at whose new end librbd would cut a write short.
+ */
 static void *guard(void *argument)
 {
     struct client *client = argument;
     struct rbd_remote *remote = client->image.remote;
-    struct pollfd door = {.fd = client->door_fd, .events = POLLRDHUP};
-    while (!remote->read_only && !remote->permanent_error && poll(&door, 1, LOCK_CHECK_MS) <= 0) {
+    struct pollfd control = {.fd = client->control_fd, .events = POLLRDHUP};
+    while (!remote->read_only && !remote->permanent_error && poll(&control, 1, LOCK_CHECK_MS) <= 0) {
         uint64_t size_bytes;
         if (lock_is_lost(&client->image))
-            remote->permanent_error = -ENOLCK;
+            remote->permanent_error = STORE_LOCK_LOST;
         else if (rbd_get_size(client->image.handle, &size_bytes) == 0 && size_bytes < remote->shape.size_bytes)
             remote->permanent_error = -EMEDIUMTYPE;
     }
@@ -167,33 +173,33 @@ static int claim(struct client *client)
             image_close(&client->image);
     }
     remote->claimed = !report.error;
-    (void)send(client->door_fd, &report, sizeof report, MSG_NOSIGNAL);
+    (void)send(client->control_fd, &report, sizeof report, MSG_NOSIGNAL);
     return report.error;
 }
 
-/* After any failure but a ruin, the warden tries again. */
+/* Takes the place of a client that died. After any failure but a permanent error, the supervisor tries again. */
 static int take_over(struct client *client)
 {
     struct rbd_remote *remote = client->image.remote;
     struct rbd_shape shape;
-    struct failure unheard;
-    int error = image_open(&client->image, &shape, &unheard);
+    struct failure ignored;
+    int error = image_open(&client->image, &shape, &ignored);
     if (error)
         return error;
     bool is_same = shape.size_bytes >= remote->shape.size_bytes && !strcmp(shape.identity, remote->shape.identity);
     error = is_same ? lock_inherit(&client->image) : -EMEDIUMTYPE;
-    if (error == -ENOLCK || error == -EMEDIUMTYPE)
+    if (error == STORE_LOCK_LOST || error == -EMEDIUMTYPE)
         remote->permanent_error = error;
     if (error)
         image_close(&client->image);
     return error;
 }
 
-void RBD_MODULE_ENTRY(struct rbd_remote *remote, int door_fd)
+void RBD_MODULE_ENTRY(struct rbd_remote *remote, int control_fd)
 {
     struct client client = {
         .image.remote = remote,
-        .door_fd = door_fd,
+        .control_fd = control_fd,
         .mutex = PTHREAD_MUTEX_INITIALIZER,
         .idle = PTHREAD_COND_INITIALIZER,
         .session_fd = -1,

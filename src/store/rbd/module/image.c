@@ -1,3 +1,4 @@
+/* Joins the cluster as Ceph's own tools would, and opens the image. */
 #include "store/rbd/module/image.h"
 
 #include <errno.h>

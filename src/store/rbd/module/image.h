@@ -12,7 +12,7 @@ struct image {
     rbd_image_t handle;
 };
 
-/* A failure leaves it half open, for the process's end to clear away. */
+/* A failure leaves the image half open. The process then ends, which clears that away. */
 int image_open(struct image *image, struct rbd_shape *shape, struct failure *failure);
 
 void image_close(struct image *image);

@@ -1,3 +1,4 @@
+/* Takes, inherits and releases the image's exclusive lock, and evicts a holder that has died. */
 #include "store/rbd/module/image.h"
 
 #include <errno.h>
@@ -15,7 +16,10 @@
 
 enum { NOTE_BYTES = 512, PLACE_BYTES = 80, MOST_WATCHERS = 256, DECIMAL = 10 };
 
-/* An image that is open for reading answers only this call, with what it saw when it was opened. */
+/*
+ * Finds the holder for an image that is open read-only. Such an image answers only rbd_list_lockers, and does so
+ * with what it saw when it was opened.
+ */
 static int recall_holder(struct image *image, char address[RBD_ADDRESS_BYTES])
 {
     char texts[4][NOTE_BYTES];
@@ -45,7 +49,7 @@ static int find_holder(struct image *image, char address[RBD_ADDRESS_BYTES])
     return 0;
 }
 
-/* Where process ids mean what they mean here: this boot of this machine, and this namespace. */
+/* Names the place in which our process ids are valid: this boot of this machine, and this PID namespace. */
 static bool find_place(char place[PLACE_BYTES])
 {
     char boot_id[sizeof "00000000-0000-0000-0000-000000000000"];
@@ -60,7 +64,10 @@ static bool find_place(char place[PLACE_BYTES])
     return known;
 }
 
-/* Without it the holder is only harder to name, and slower to replace. */
+/*
+ * Records who holds the lock. A failure is ignored: without the note, the holder is only harder to name, and slower
+ * to replace.
+ */
 static void write_note(struct image *image)
 {
     const struct rbd_remote *remote = image->remote;
@@ -119,7 +126,10 @@ static bool may_be_watching(struct image *image, const char *address)
     return found;
 }
 
-/* Our operations carry the map that we have, so no OSD performs one before it knows of the blocklisting. */
+/*
+ * Blocklists a dead holder and breaks its lock. Our later operations carry the OSD map that we wait for here, so no
+ * OSD performs one of them before it knows of the blocklisting.
+ */
 static int evict(struct image *image, char *address)
 {
     int error = rados_blocklist_add(image->cluster, address, 0);
@@ -141,7 +151,10 @@ static int acquire(struct image *image)
     return 0;
 }
 
-/* Asking for the lock would not do: a running virtual machine would hand it over, and never get it back. */
+/*
+ * Refuses an image whose lock has a live holder, and evicts a dead one. Simply asking for the lock would be wrong:
+ * a running virtual machine would hand it over, and never get it back.
+ */
 static int clear_the_way(struct image *image, struct failure *failure)
 {
     const char *text = image->remote->text;
