@@ -1,7 +1,7 @@
 /* Gives the sections and keys of the INI file their meaning. docs/reference/config.md has the rules. */
 #include "config/private.h"
 
-#include "store/store.h"
+#include "store/stack/stack.h"
 
 #include <ctype.h>
 #include <errno.h>

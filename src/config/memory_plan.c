@@ -6,7 +6,7 @@
  */
 #include "config/private.h"
 
-#include "store/rbd/rbd.h"
+#include "store/stack/stack.h"
 
 #include <errno.h>
 #include <string.h>
@@ -48,7 +48,7 @@ static uint64_t store_bytes(const char *text)
 {
     if (source_is_path(text))
         return STORE_BYTES;
-    return STORE_BYTES + (rbd_store_kind.recognises(text) ? RBD_STORE_BYTES : NBD_STORE_BYTES);
+    return STORE_BYTES + (source_is_rbd(text) ? RBD_STORE_BYTES : NBD_STORE_BYTES);
 }
 
 static uint64_t disk_bytes(const struct disk_settings *disk)

@@ -1,7 +1,7 @@
 /* The table of options, and the parser of each kind of value. */
 #include "config/private.h"
 
-#include "store/stripe/stripe.h"
+#include "store/label/label.h"
 
 #include <errno.h>
 #include <stdlib.h>
