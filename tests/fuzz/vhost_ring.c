@@ -2,7 +2,7 @@
  * Runs a real queue on guest memory that the input fills. Each region is an allocation of its own, so that the
  * sanitizer sees any step outside one.
  *
- * The first byte says how the queue is set up; then come the in-flight ledger, the ring and the rest of the memory.
+ * The first byte says how the queue is set up; then come the in-flight log, the ring and the rest of the memory.
  */
 #include "base/base.h"
 #include "export/vhost/queue.h"
@@ -11,11 +11,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { EVENT_INDEX = 1, HAS_LEDGER = 2, HELD_WRITES = 4, READ_ONLY = 8, WRITE_THROUGH = 16 };
+enum { EVENT_INDEX = 1, HAS_LOG = 2, HELD_WRITES = 4, READ_ONLY = 8, WRITE_THROUGH = 16 };
 
 enum {
     RING_SIZE = 8,
-    LEDGER_BYTES = sizeof(struct vhost_ledger) + RING_SIZE * sizeof((struct vhost_ledger *)0)->heads[0],
+    LOG_BYTES = sizeof(struct vhost_log) + RING_SIZE * sizeof((struct vhost_log *)0)->heads[0],
     TURNS = 4,
 };
 
@@ -73,7 +73,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
     struct world world;
     world_open(&world, manner & READ_ONLY);
 
-    struct vhost_ledger *ledger = allocate_from(&input, LEDGER_BYTES);
+    struct vhost_log *log = allocate_from(&input, LOG_BYTES);
     struct vhost_shared shared = {.control_loop = world.loop, .attention.run = ignore};
     vhost_block_init(&shared.block, world.disk, "a-name-longer-than-a-serial", 512);
     shared.block.write_through = manner & WRITE_THROUGH;
@@ -87,7 +87,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
     struct vhost_queue queue;
     vhost_queue_init(&queue, &shared, world.loop);
     queue.ring = (struct vhost_ring){.size = RING_SIZE, .has_event_index = manner & EVENT_INDEX};
-    queue.ledger = manner & HAS_LEDGER ? ledger : NULL;
+    queue.log = manner & HAS_LOG ? log : NULL;
     require(vhost_ring_locate(&queue.ring, &shared.memory, &addresses), "the ring is misplaced");
     run_queue(&world, &queue, manner & HELD_WRITES);
     run_queue(&world, &queue, false); /* as the next worker would find it */
@@ -95,6 +95,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
     world_close(&world);
     for (size_t i = 0; i < COUNT_OF(regions); i++)
         free(contents[i]);
-    free(ledger);
+    free(log);
     return 0;
 }

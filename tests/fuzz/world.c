@@ -35,8 +35,10 @@ void world_open(struct world *world, bool read_only)
     *world = (struct world){.host = {.now_ns = now_ns, .wake = wake}, .budget = budget_create(MEMORY_BYTES, 1)};
     world->arena_fd = disk_create_arena("fuzz", DISK_BYTES, MEMORY_BYTES, &failure);
     require(world->budget && world->arena_fd >= 0 && loop_create(&world->loop) == 0, failure.text);
-    struct disk_config disk = {
-        .host = &world->host, .budget = world->budget, .arena_fd = world->arena_fd, .read_only = read_only};
+    struct disk_config disk = {.host = &world->host,
+                               .budget = world->budget,
+                               .arena_fd = world->arena_fd,
+                               .policy.export_is_read_only = read_only};
     require(disk_open(&disk, &world->disk, &failure) == 0, failure.text);
 }
 

@@ -2,7 +2,7 @@
 #include "base/base.h"
 #include "core/cache/cache.h"
 #include "core/disk/disk.h"
-#include "export/nbd/bounds.h"
+#include "export/nbd/connection.h"
 #include "export/nbd/nbd.h"
 #include "export/nbd/wire.h"
 
@@ -260,6 +260,37 @@ static void a_dead_store_holds_bounded_memory_and_only_its_own_requests(void **s
     close(other);
 }
 
+static void a_withdrawn_export_is_idle_once_its_parked_requests_have_ended(void **state)
+{
+    struct world *world = *state;
+    int leaving = connect_to(world, SLOW), staying = connect_to(world, RAM);
+    world->stalled = true;
+    ask(leaving, NBD_CMD_READ, 0, 0, 4096);
+    turn(world);
+    nbd_export_withdraw(world->exports[SLOW]);
+    assert_int_equal(expect_bytes(world, leaving, 0, 1), 0);
+    assert_int_equal(connect_to(world, SLOW), -1);
+    assert_false(nbd_export_is_idle(world->exports[SLOW]));
+
+    world->stalled = false;
+    for (int turns = 0; !nbd_export_is_idle(world->exports[SLOW]); turns++) {
+        assert_true(turns < MAX_TURNS);
+        turn(world);
+    }
+    nbd_export_remove(world->exports[SLOW]);
+    assert_int_equal(connect_to(world, SLOW), -1);
+    expect_read(world, staying, 0, 4096, 0);
+
+    const struct nbd_export_config again = {.name = "0", .disk = world->disks[SLOW]};
+    struct failure failure;
+    assert_int_equal(nbd_export_add(world->server, &again, &world->exports[SLOW], &failure), 0);
+    int returning = connect_to(world, SLOW);
+    expect_read(world, returning, 0, 4096, STORED_BYTE);
+    close(returning);
+    close(leaving);
+    close(staying);
+}
+
 static void clients_that_abandon_requests_are_limited_for_each_disk(void **state)
 {
     struct world *world = *state;
@@ -286,6 +317,8 @@ int main(void)
         cmocka_unit_test_setup_teardown(hits_pass_a_miss_and_a_fua_write, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_failed_read_is_reported_or_else_ends_the_connection, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_dead_store_holds_bounded_memory_and_only_its_own_requests, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_withdrawn_export_is_idle_once_its_parked_requests_have_ended, set_up,
+                                        tear_down),
         cmocka_unit_test_setup_teardown(clients_that_abandon_requests_are_limited_for_each_disk, set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

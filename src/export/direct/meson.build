@@ -1,6 +1,5 @@
 export_direct_library = static_library('export_direct',
   files(
-    'connection.c',
     'message.c',
     'server.c',
   ),

@@ -1,6 +1,5 @@
+/* Making, inheriting and aborting a FUSE connection and its mount. */
 #include "export/fuse/channel.h"
-
-#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -59,7 +58,7 @@ static int mount_device(struct fuse_channel *channel)
 
 static int save_greeting(struct fuse_channel *channel)
 {
-    /* The kernel refuses to read into less. */
+    /* The kernel refuses a read into a smaller buffer. */
     uint64_t buffer[FUSE_MIN_READ_BUFFER / sizeof(uint64_t)] = {0};
     ssize_t length = read(channel->device_fd, buffer, sizeof buffer);
     if (length < 0)
@@ -82,7 +81,7 @@ static int open_device(void)
     return open("/dev/fuse", O_RDWR | O_NONBLOCK | O_CLOEXEC);
 }
 
-int fuse_channel_open(struct fuse_channel *channel, struct failure *failure)
+static int open_channel(struct fuse_channel *channel, struct failure *failure)
 {
     *channel = (struct fuse_channel){.device_fd = open_device(), .mount_fd = -1};
     if (channel->device_fd < 0)
@@ -92,12 +91,34 @@ int fuse_channel_open(struct fuse_channel *channel, struct failure *failure)
         error = save_greeting(channel);
     if (!error)
         return 0;
-    fuse_channel_close(channel);
     return fail(failure, EIO, "cannot mount FUSE: %s (it needs CAP_SYS_ADMIN and the fsopen call of Linux 5.2)",
                 strerror(-error));
 }
 
-int fuse_channel_tap(const struct fuse_channel *channel)
+int fuse_channel_open(struct fuse_channel **result, struct failure *failure)
+{
+    struct fuse_channel *channel = malloc(sizeof *channel);
+    if (!channel)
+        return fail_out_of_memory(failure);
+    int error = open_channel(channel, failure);
+    if (error)
+        fuse_channel_close(channel);
+    else
+        *result = channel;
+    return error;
+}
+
+uint32_t fuse_channel_connection(const struct fuse_channel *channel)
+{
+    return channel->connection;
+}
+
+bool fuse_channel_can_resend(const struct fuse_channel *channel)
+{
+    return channel->can_resend;
+}
+
+int fuse_channel_open_queue(const struct fuse_channel *channel)
 {
     /* Requests taken through a clone fail when it closes. Those taken through the original wait to be sent again. */
     int fd = channel->can_resend ? fcntl(channel->device_fd, F_DUPFD_CLOEXEC, 0) : open_device();
@@ -152,13 +173,12 @@ void fuse_channel_abort(int abort_fd)
 void fuse_channel_close(struct fuse_channel *channel)
 {
     fuse_channel_leave(channel);
-    if (channel->mount_fd < 0)
-        return;
-    int abort_fd = fuse_channel_open_abort(channel->connection);
+    int abort_fd = channel->mount_fd < 0 ? -1 : fuse_channel_open_abort(channel->connection);
     if (abort_fd >= 0) {
         fuse_channel_abort(abort_fd);
         close(abort_fd);
     }
-    close(channel->mount_fd);
-    channel->mount_fd = -1;
+    if (channel->mount_fd >= 0)
+        close(channel->mount_fd);
+    free(channel);
 }

@@ -1,3 +1,4 @@
+/* The allocator of the memory in which FUSE requests are received and parked. */
 #include "export/fuse/staging.h"
 
 #include "base/base.h"
@@ -60,6 +61,7 @@ struct staging_claim *staging_claim(struct staging *staging, size_t bytes)
 void staging_shrink(struct staging *staging, struct staging_claim *claim, size_t bytes)
 {
     pthread_mutex_lock(&staging->lock);
+    ASSERT(bytes <= claim->bytes);
     claim->bytes = round_up(bytes, STAGING_PAGE_BYTES);
     pthread_mutex_unlock(&staging->lock);
 }

@@ -1,8 +1,8 @@
 /*
  * The bounded memory in which requests are received, and in which parked ones wait. Any thread may call.
  *
- * Whatever is claimed is already mapped and writable. The kernel fails a request, rather than keep it for the next
- * server, if it has to fault a page in for a process that is being killed.
+ * Whatever is claimed is already mapped and writable. If the kernel had to fault a page in for a process that is being
+ * killed, it would fail the request instead of keeping it for the next server.
  */
 #pragma once
 
@@ -12,7 +12,7 @@
 
 enum { STAGING_PAGE_BYTES = 4096 };
 
-/* Lies at the start of the bytes that it stands for. */
+/* The header of a claimed range, at its start. */
 struct staging_claim {
     TAILQ_ENTRY(staging_claim) link;
     size_t bytes;

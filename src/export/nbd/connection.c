@@ -1,20 +1,9 @@
+/* A client's life: it joins a loop, takes turns whenever its socket or the disk is ready, and is hung up on. */
 #include "export/nbd/connection.h"
-
-#include "base/base.h"
-#include "export/nbd/command.h"
-#include "export/nbd/handshake.h"
 
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <unistd.h>
-
-void nbd_connection_schedule(struct nbd_connection *connection)
-{
-    if (connection->turn_posted)
-        return;
-    connection->turn_posted = true;
-    loop_post(connection->thread->loop, &connection->turn);
-}
 
 static void hang_up(struct nbd_connection *connection)
 {
@@ -95,7 +84,7 @@ static void take_turn(struct nbd_connection *connection, uint32_t events)
     bool backlogged = nbd_output_is_backlogged(connection);
     watch_for(connection, backlogged ? EPOLLOUT : wants_input ? EPOLLIN : connection->transport.handshake_events);
 
-    /* A hang-up is reported whether or not it is watched for, so it must be acted on unless reading will find it. */
+    /* epoll reports a hang-up even if it is not watched for. Act on it here, unless a read is going to find it. */
     bool gone = (events & (EPOLLHUP | EPOLLERR)) && connection->watched_events != EPOLLIN;
     bool finished = connection->phase == NBD_PHASE_LEAVING && connection->command_count == 0 && !backlogged;
     bool has_more =
@@ -142,7 +131,7 @@ static void run_turn(struct loop_task *task)
         take_turn(connection, 0);
 }
 
-void nbd_connection_open(struct nbd_thread *thread, int fd, bool deep)
+void nbd_connection_open(struct nbd_thread *thread, int fd, bool large_buffer)
 {
     struct nbd_connection *connection = calloc(1, sizeof *connection);
     if (!connection) {
@@ -150,7 +139,7 @@ void nbd_connection_open(struct nbd_thread *thread, int fd, bool deep)
         return;
     }
     connection->thread = thread;
-    nbd_transport_open(&connection->transport, fd, deep);
+    nbd_transport_open(&connection->transport, fd, large_buffer);
     connection->watch = (struct loop_watch){.ready = socket_ready, .fd = fd};
     connection->turn.run = run_turn;
     connection->handshake.deadline.expired = handshake_expired;

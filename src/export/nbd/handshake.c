@@ -1,15 +1,14 @@
-#include "export/nbd/handshake.h"
-
-#include "base/base.h"
-#include "export/nbd/wire.h"
+/* NBD's fixed newstyle handshake: the greeting, and the options with which a client chooses an export and its terms. */
+#include "export/nbd/connection.h"
 
 #include <errno.h>
+#include <string.h>
 
-_Static_assert(NBD_OPTION_BYTES + NBD_MAX_OPTION_BYTES <= NBD_LEAN_STEP_BYTES, "an option is parsed in one piece");
+_Static_assert(NBD_OPTION_BYTES + NBD_MAX_OPTION_BYTES <= NBD_LEAN_STEP_BYTES, "an option is parsed all at once");
 
 static const char allocation_context[] = "base:allocation";
 
-/* An option being read. Reading past its end gives zeroes and marks it. */
+/* An option being read. Reading past its end gives zeroes and sets `malformed`. */
 struct option {
     struct nbd_connection *connection;
     uint32_t code;
@@ -90,6 +89,7 @@ static bool check_form(const struct option *option)
     return good;
 }
 
+/* The caller holds the server's lock. */
 static struct nbd_export *find_export(const struct nbd_thread *thread, struct text name)
 {
     struct nbd_export *export;
@@ -138,7 +138,7 @@ static void finish(struct nbd_connection *connection, struct nbd_export *export)
     connection->phase = NBD_PHASE_REQUESTS;
 }
 
-/* This old option has no way to refuse but to hang up. */
+/* The only way to refuse this old option is to hang up. */
 static void handle_export_name(struct option *option)
 {
     struct nbd_connection *connection = option->connection;
@@ -230,7 +230,7 @@ static void handle_meta_context(struct option *option)
     acknowledge(option);
 }
 
-/* Nothing can have been agreed before, since every other option was refused; so there is nothing to forget. */
+/* The protocol says to forget what was agreed before TLS. Here nothing was, since every other option was refused. */
 static void handle_starttls(struct option *option)
 {
     struct nbd_connection *connection = option->connection;
@@ -280,7 +280,7 @@ static enum nbd_step take_option(struct nbd_connection *connection)
 
     nbd_input_consume(input, NBD_OPTION_BYTES);
     connection->handshake.skip_bytes = length;
-    if (code == NBD_OPT_SET_META_CONTEXT) /* even one that fails forgets the one before */
+    if (code == NBD_OPT_SET_META_CONTEXT) /* even if it fails, it cancels the earlier selection */
         connection->handshake.context_export_id = 0;
     struct option option = {.connection = connection, .code = code, .rest = input->bytes, .rest_bytes = length};
     if (premature) {

@@ -1,12 +1,138 @@
-#include "export/nbd/output.h"
-
-#include "base/base.h"
+/* A connection's I/O: its socket, the input that it has received, and the replies that are on their way out. */
 #include "export/nbd/connection.h"
-#include "export/nbd/reply.h"
 
 #include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* ---- The socket ---- */
+
+enum {
+    /*
+     * A Unix socket's buffer does not grow by itself, and replies that do not fit in it cost a copy. The kernel doubles
+     * this figure.
+     */
+    LARGE_SEND_BUFFER_BYTES = 1 << 20,
+
+    /* With these, the connection of a peer that lost power ends after two minutes. */
+    KEEPALIVE_IDLE_SECONDS = 60,
+    KEEPALIVE_INTERVAL_SECONDS = 10,
+    KEEPALIVE_PROBES = 6,
+};
+
+/* A socket works without any of these options, so a refusal is no reason to turn the client away. */
+static void tune(int fd, int level, int option, int value)
+{
+    (void)setsockopt(fd, level, option, &value, sizeof value);
+}
+
+void nbd_transport_open(struct nbd_transport *transport, int fd, bool large_buffer)
+{
+    transport->fd = fd;
+    int domain = AF_UNIX;
+    (void)getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &(socklen_t){sizeof domain});
+    if (domain != AF_UNIX) {
+        tune(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+        tune(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+        tune(fd, IPPROTO_TCP, TCP_KEEPIDLE, KEEPALIVE_IDLE_SECONDS);
+        tune(fd, IPPROTO_TCP, TCP_KEEPINTVL, KEEPALIVE_INTERVAL_SECONDS);
+        tune(fd, IPPROTO_TCP, TCP_KEEPCNT, KEEPALIVE_PROBES);
+    } else if (large_buffer) {
+        tune(fd, SOL_SOCKET, SO_SNDBUF, LARGE_SEND_BUFFER_BYTES);
+    }
+}
+
+void nbd_transport_close(struct nbd_transport *transport)
+{
+    if (transport->session)
+        nbd_transport_tls_close(transport);
+    close(transport->fd);
+    *transport = (struct nbd_transport){.fd = -1};
+}
+
+/* This and transport_send keep the contract of their TLS counterparts. */
+static ssize_t transport_receive(struct nbd_transport *transport, void *buffer, size_t length)
+{
+    if (transport->session)
+        return nbd_transport_tls_receive(transport, buffer, length);
+    ssize_t received = recv(transport->fd, buffer, length, 0);
+    return received < 0 ? -errno : received;
+}
+
+static ssize_t transport_send(struct nbd_transport *transport, struct iovec *segments, size_t count)
+{
+    if (transport->session)
+        return nbd_transport_tls_send(transport, segments, count);
+    struct msghdr message = {.msg_iov = segments, .msg_iovlen = count};
+    ssize_t sent = sendmsg(transport->fd, &message, MSG_NOSIGNAL);
+    return sent < 0 ? -errno : sent;
+}
+
+/* ---- Input ---- */
+
+static void free_stash(struct nbd_connection *connection)
+{
+    free(connection->input.stash);
+    connection->input.stash = NULL;
+    nbd_connection_charge(connection, &connection->input.charged_bytes, 0);
+}
+
+void nbd_input_discard(struct nbd_connection *connection)
+{
+    free_stash(connection);
+    connection->input.bytes = NULL;
+    connection->input.length = 0;
+}
+
+void nbd_input_receive(struct nbd_connection *connection)
+{
+    struct nbd_input *input = &connection->input;
+    struct nbd_thread *thread = connection->thread;
+    ASSERT_SLOW(input->length < NBD_LEAN_STEP_BYTES);
+    if (!thread->receive_buffer)
+        thread->receive_buffer = malloc(NBD_STEP_BYTES);
+    if (!thread->receive_buffer) {
+        connection->broken = true;
+        return;
+    }
+    if (input->length)
+        memcpy(thread->receive_buffer, input->bytes, input->length);
+    input->bytes = thread->receive_buffer;
+    free_stash(connection);
+
+    size_t room = nbd_connection_step_bytes(connection) - input->length;
+    ssize_t received = transport_receive(&connection->transport, input->bytes + input->length, room);
+    if (received > 0)
+        input->length += (size_t)received;
+    else if (received == 0)
+        connection->phase = NBD_PHASE_LEAVING;
+    else if (received != -EAGAIN)
+        connection->broken = true;
+}
+
+void nbd_input_end_turn(struct nbd_connection *connection)
+{
+    struct nbd_input *input = &connection->input;
+    if (input->length == 0) {
+        nbd_input_discard(connection);
+        return;
+    }
+    if (input->stash)
+        return;
+    input->stash = malloc(input->length);
+    if (!input->stash) {
+        connection->broken = true;
+        return;
+    }
+    input->bytes = memcpy(input->stash, input->bytes, input->length);
+    nbd_connection_charge(connection, &input->charged_bytes, input->length);
+}
+
+/* ---- Output ---- */
 
 void nbd_batch_init(struct nbd_batch *batch)
 {
@@ -39,7 +165,7 @@ void nbd_output_discard(struct nbd_connection *connection)
 
 static size_t send_some(struct nbd_connection *connection, struct iovec *segments, size_t count)
 {
-    ssize_t sent = nbd_transport_send(&connection->transport, segments, count);
+    ssize_t sent = transport_send(&connection->transport, segments, count);
     if (sent < 0) {
         connection->broken |= sent != -EAGAIN;
         return 0;
@@ -120,6 +246,7 @@ static bool fits(const struct nbd_batch *batch, size_t text_bytes, size_t segmen
 
 uint8_t *nbd_output_text(struct nbd_connection *connection, size_t length)
 {
+    ASSERT_SLOW(length <= NBD_BATCH_TEXT_BYTES);
     struct nbd_batch *batch = &connection->thread->batch;
     if (!fits(batch, length, 1))
         nbd_output_flush(connection);
@@ -144,7 +271,10 @@ static void append_header(struct nbd_batch *batch, struct iovec header)
     batch->text_bytes += header.iov_len;
 }
 
-/* The kernel copies one segment after another, and would wait for each one's page walk and first lines in turn. */
+/*
+ * The kernel copies one segment after another. Without this it would stall at the start of each, for the page-table
+ * walk and the first cache lines.
+ */
 static void prefetch_start(const struct iovec *segment)
 {
     enum { LINE_BYTES = 64, PREFETCH_BYTES = 256 };

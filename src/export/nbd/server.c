@@ -1,16 +1,13 @@
 /* The server as a whole: its exports, its listening sockets, and which thread gets each new client. */
-#include "export/nbd/nbd.h"
-
-#include "base/base.h"
 #include "export/nbd/connection.h"
-#include "export/nbd/wire.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
-enum { DEEP_CONNECTIONS = 16 }; /* those that come later get the kernel's usual socket buffers */
+enum { LARGE_BUFFER_CONNECTIONS = 16 }; /* those that come later get the kernel's usual socket buffers */
 
 struct nbd_listener {
     struct nbd_server *server;
@@ -41,7 +38,7 @@ void nbd_server_adopt(struct nbd_server *server, int fd)
     if (count >= NBD_MAX_CONNECTIONS)
         close(fd);
     else
-        nbd_connection_open(least_busy_thread(server), fd, count < DEEP_CONNECTIONS);
+        nbd_connection_open(least_busy_thread(server), fd, count < LARGE_BUFFER_CONNECTIONS);
 }
 
 static void admit(struct acceptor *acceptor, int fd)

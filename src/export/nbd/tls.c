@@ -1,9 +1,9 @@
-#include "export/nbd/tls.h"
-
-#include "base/base.h"
+/* TLS: the server's credentials, the checking of clients, and a connection's bytes after STARTTLS. */
+#include "export/nbd/connection.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <gnutls/gnutls.h>
 #include <gnutls/x509.h>
 #include <limits.h>
 #include <stdatomic.h>
@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -20,7 +21,7 @@
 
 enum {
     MAX_FILE_BYTES = 16 << 20,
-    MAX_HANDSHAKE_BYTES = 64 << 10, /* what a stranger can make a session hold; a long chain needs a fifth of it */
+    MAX_HANDSHAKE_BYTES = 64 << 10, /* what an unknown client can make us hold; a long chain needs a fifth */
 };
 
 struct key {
@@ -29,7 +30,7 @@ struct key {
 
 struct nbd_tls {
     gnutls_priority_t priorities;
-    gnutls_certificate_credentials_t certificates; /* this, or the next */
+    gnutls_certificate_credentials_t certificates; /* either this or `psk` is set */
     gnutls_psk_server_credentials_t psk;
     gnutls_typed_vdata_st client_purpose;
     gnutls_datum_t key_file; /* cut into the strings of `keys` */
@@ -96,7 +97,7 @@ static int load_certificates(struct nbd_tls *tls, const char *folder, struct fai
     for (size_t i = 0; i < COUNT_OF(files) && !error; i++) {
         char path[PATH_MAX + NAME_MAX];
         (void)snprintf(path, sizeof path, "%s/%s", folder, certificate_files[i]);
-        /* A link to nothing is not the same as no list: it would let revoked clients in. */
+        /* The revocation list is optional, but a dangling link to it is an error: it would let revoked clients in. */
         if (i != REVOCATIONS || lstat(path, &(struct stat){0}) == 0)
             error = read_file(path, &files[i], failure);
     }
@@ -200,7 +201,8 @@ static int demand_proof(struct nbd_tls *tls, gnutls_session_t session)
     return gnutls_credentials_set(session, GNUTLS_CRD_CERTIFICATE, tls->certificates);
 }
 
-gnutls_session_t nbd_tls_begin(struct nbd_tls *tls, int fd)
+/* From any thread. Returns a server's session on a non-blocking socket, or NULL when out of memory. */
+static gnutls_session_t begin_session(struct nbd_tls *tls, int fd)
 {
     gnutls_session_t session;
     if (gnutls_init(&session, GNUTLS_SERVER | GNUTLS_NONBLOCK | GNUTLS_NO_SIGNAL | GNUTLS_NO_TICKETS) < 0)
@@ -211,12 +213,13 @@ gnutls_session_t nbd_tls_begin(struct nbd_tls *tls, int fd)
     }
     gnutls_session_set_ptr(session, tls);
     gnutls_handshake_set_max_packet_length(session, MAX_HANDSHAKE_BYTES);
-    gnutls_handshake_set_timeout(session, 0); /* the connection has a deadline, and this one would poll */
+    gnutls_handshake_set_timeout(session, 0); /* the connection has a deadline, and GnuTLS's own would poll */
     gnutls_transport_set_int(session, fd);
     return session;
 }
 
-void nbd_tls_refuse(gnutls_session_t session, int error)
+/* Tells the client why its handshake failed with this GnuTLS error, and counts the failure. */
+static void refuse_client(gnutls_session_t session, int error)
 {
     struct nbd_tls *tls = gnutls_session_get_ptr(session);
     tls->last_error = error;
@@ -229,4 +232,102 @@ unsigned nbd_tls_refusals(const struct nbd_tls *tls, const char **cause)
     unsigned count = tls->refusal_count;
     *cause = count ? gnutls_strerror(tls->last_error) : NULL;
     return count;
+}
+
+/* ---- One connection ---- */
+
+enum { RECORD_BYTES = 16 << 10 };
+
+static bool means_wait(ssize_t result)
+{
+    return result == GNUTLS_E_AGAIN || result == GNUTLS_E_INTERRUPTED;
+}
+
+int nbd_transport_secure(struct nbd_transport *transport, struct nbd_tls *tls)
+{
+    if (!transport->session)
+        transport->session = begin_session(tls, transport->fd);
+    if (!transport->session)
+        return -ENOMEM;
+    int result = gnutls_handshake(transport->session);
+    transport->handshake_events = 0;
+    if (means_wait(result)) {
+        transport->handshake_events = gnutls_record_get_direction(transport->session) ? EPOLLOUT : EPOLLIN;
+        return -EAGAIN;
+    }
+    if (result < 0) {
+        refuse_client(transport->session, result);
+        return -EACCES;
+    }
+    transport->secure = true;
+    return 0;
+}
+
+bool nbd_transport_has_hidden_input(const struct nbd_transport *transport)
+{
+    return transport->secure && (transport->ending || gnutls_record_check_pending(transport->session) > 0);
+}
+
+/* Anything but data ends the stream. That includes a warning or a renegotiation, for which no NBD client has a use. */
+ssize_t nbd_transport_tls_receive(struct nbd_transport *transport, void *buffer, size_t length)
+{
+    size_t received = 0;
+    while (received < length && !transport->ending) {
+        ssize_t got = gnutls_record_recv(transport->session, (char *)buffer + received, length - received);
+        if (means_wait(got))
+            break;
+        transport->ending = got <= 0;
+        received += (size_t)MAX(got, 0);
+    }
+    return received || transport->ending ? (ssize_t)received : -EAGAIN;
+}
+
+struct cursor {
+    const struct iovec *segment, *end;
+    size_t offset;
+};
+
+/* Moves on by up to `length` bytes, copying them if `to` is given. Returns how many there were. */
+static size_t advance(struct cursor *cursor, char *to, size_t length)
+{
+    size_t done = 0;
+    while (done < length && cursor->segment < cursor->end) {
+        size_t part = MIN(length - done, cursor->segment->iov_len - cursor->offset);
+        if (to)
+            memcpy(to + done, (const char *)cursor->segment->iov_base + cursor->offset, part);
+        done += part;
+        cursor->offset += part;
+        if (cursor->offset == cursor->segment->iov_len)
+            *cursor = (struct cursor){cursor->segment + 1, cursor->end, 0};
+    }
+    return done;
+}
+
+/*
+ * GnuTLS keeps a record that the socket would not take, and sends that when it is next called, whatever it is given.
+ * The record's bytes count as unsent until then. So the caller offers them again at the start of its next send, and
+ * the cursor then skips them.
+ */
+ssize_t nbd_transport_tls_send(struct nbd_transport *transport, const struct iovec *segments, size_t count)
+{
+    struct cursor cursor = {segments, segments + count, 0};
+    size_t total = 0;
+    for (;;) {
+        char record[RECORD_BYTES];
+        struct cursor ahead = cursor;
+        size_t length = advance(&ahead, record, sizeof record);
+        ssize_t sent = length ? gnutls_record_send(transport->session, record, length) : 0;
+        if (sent < 0 && !means_wait(sent))
+            return -EPIPE;
+        if (sent <= 0)
+            return total || sent == 0 ? (ssize_t)total : -EAGAIN;
+        total += advance(&cursor, NULL, (size_t)sent);
+    }
+}
+
+void nbd_transport_tls_close(struct nbd_transport *transport)
+{
+    if (transport->secure)
+        (void)gnutls_bye(transport->session, GNUTLS_SHUT_WR);
+    gnutls_deinit(transport->session);
 }

@@ -1,7 +1,5 @@
+/* The commands that add, start, recover, stop and delete a device, which go through /dev/ublk-control. */
 #include "export/ublk/control.h"
-
-#include "base/base.h"
-#include "export/ublk/wire.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,7 +9,10 @@
 #define CONTROL_PATH "/dev/ublk-control"
 #define RECOVERY_FLAGS (UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE)
 
-/* A start reads from the store, and a deletion only waits for users who may never leave. */
+/*
+ * Most calls get a long timeout, since a start reads from the store. A deletion gets a short one: it only waits for the
+ * device's users, who may never leave.
+ */
 #define TIMEOUT_NS (60 * SECOND_NS)
 #define DELETE_TIMEOUT_NS SECOND_NS
 
@@ -78,7 +79,7 @@ static struct channel_path channel_path_of(const struct ublk_device *device)
     return path;
 }
 
-static int check_means(struct failure *failure)
+static int check_kernel(struct failure *failure)
 {
     int fd = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
     if (fd < 0)
@@ -96,7 +97,7 @@ static int check_means(struct failure *failure)
 
 int ublk_control_add(struct ublk_device *device, struct failure *failure)
 {
-    int error = check_means(failure);
+    int error = check_kernel(failure);
     if (error)
         return error;
     struct ublksrv_ctrl_dev_info info = {
@@ -172,7 +173,7 @@ int ublk_control_state(const struct ublk_device *device)
 int ublk_control_begin_recovery(const struct ublk_device *device)
 {
     int error = order(device, UBLK_ORDER(UBLK_CMD_START_USER_RECOVERY), 0);
-    /* Before Linux 6.15, this says that a server began one and died before it fetched. That one can be carried on. */
+    /* Before Linux 6.15, EINVAL means that a server began a recovery and died before it fetched. We can carry it on. */
     return error == -EINVAL ? 0 : error;
 }
 

@@ -2,7 +2,6 @@ export_ublk_needs = [core, dependency('liburing')]
 export_ublk_library = static_library('export_ublk',
   files(
     'control.c',
-    'queue.c',
     'server.c',
   ),
   c_args: strict_warnings, dependencies: export_ublk_needs)

@@ -1,6 +1,5 @@
-#include "export/vhost/block.h"
-
-#include "base/base.h"
+/* virtio-blk: what the device says of itself, and how a chain of buffers becomes a disk request. */
+#include "export/vhost/virtio.h"
 
 #include <endian.h>
 #include <errno.h>
@@ -62,11 +61,11 @@ struct body {
 
 static struct iovec advance(struct body *body, size_t length)
 {
-    struct iovec piece = {body->next->iov_base, MIN(length, body->next->iov_len)};
-    *body->next = (struct iovec){(char *)piece.iov_base + piece.iov_len, body->next->iov_len - piece.iov_len};
+    struct iovec part = {body->next->iov_base, MIN(length, body->next->iov_len)};
+    *body->next = (struct iovec){(char *)part.iov_base + part.iov_len, body->next->iov_len - part.iov_len};
     if (body->next->iov_len == 0)
         body->next++;
-    return piece;
+    return part;
 }
 
 static bool take(struct body *body, void *to, size_t length)
@@ -75,9 +74,9 @@ static bool take(struct body *body, void *to, size_t length)
         return false;
     body->readable_bytes -= length;
     for (size_t done = 0; done < length;) {
-        struct iovec piece = advance(body, length - done);
-        memcpy((char *)to + done, piece.iov_base, piece.iov_len);
-        done += piece.iov_len;
+        struct iovec part = advance(body, length - done);
+        memcpy((char *)to + done, part.iov_base, part.iov_len);
+        done += part.iov_len;
     }
     atomic_signal_fence(memory_order_seq_cst); /* or the compiler could fetch a field again after it was checked */
     return true;
@@ -130,9 +129,9 @@ static int give_serial(const struct vhost_block *block, struct body *body, struc
         return -EINVAL;
     request->data_bytes = (uint32_t)MIN(body->writable_bytes, sizeof block->serial);
     for (size_t done = 0; done < request->data_bytes;) {
-        struct iovec piece = advance(body, request->data_bytes - done);
-        memcpy(piece.iov_base, block->serial + done, piece.iov_len);
-        done += piece.iov_len;
+        struct iovec part = advance(body, request->data_bytes - done);
+        memcpy(part.iov_base, block->serial + done, part.iov_len);
+        done += part.iov_len;
     }
     return 0;
 }

@@ -1,6 +1,5 @@
+/* Checks each vhost-user message against a table of rules, and applies it to the device. */
 #include "export/vhost/device.h"
-
-#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -161,7 +160,7 @@ static int enable_ring(const struct call *call)
     return 0;
 }
 
-/* Gives -1 if the message says that it has none. No descriptor of the front end's may block a loop. */
+/* Sets *fd to -1 if the message says that it has none. It is made non-blocking, so that it cannot stall a loop. */
 static int take_ring_descriptor(const struct call *call, int *fd)
 {
     struct vhost_message *message = call->message;
@@ -177,7 +176,7 @@ static int take_ring_descriptor(const struct call *call, int *fd)
 static bool locate_ring(struct vhost_device *device, struct vhost_queue *queue)
 {
     queue->ring.has_event_index = device->features & FEATURE(VIRTIO_RING_F_EVENT_IDX);
-    queue->ledger = vhost_inflight_ledger(&device->inflight, (unsigned)(queue - device->queues), queue->ring.size);
+    queue->log = vhost_inflight_log(&device->inflight, (unsigned)(queue - device->queues), queue->ring.size);
     return vhost_ring_locate(&queue->ring, &device->shared.memory, &queue->addresses);
 }
 
@@ -239,7 +238,7 @@ static int get_config(const struct call *call)
     return 0;
 }
 
-/* The switch is the only field that can be written. */
+/* The write-cache switch is the only field that can be written. */
 static int set_config(const struct call *call)
 {
     if (!is_config_range_valid(call))
@@ -271,7 +270,7 @@ static int set_inflight(const struct call *call)
     int error = vhost_inflight_open(&device->inflight, &call->in->inflight, call->message->fds.all[0], call->failure);
     if (error)
         return error;
-    uint8_t noted = *vhost_inflight_note(&device->inflight);
+    uint8_t noted = *vhost_inflight_cache_mode(&device->inflight);
     if (!device->cache_mode_was_set && (noted == VHOST_CACHE_WRITE_BACK || noted == VHOST_CACHE_WRITE_THROUGH))
         device->cache_mode = noted;
     return 0;
@@ -344,12 +343,12 @@ static int dispatch(struct call *call)
 }
 
 /*
- * A front end that reconnects neither reads the switch nor sets it again, so it is noted in the in-flight region. When
- * it is unknown all the same, the guest may be counting on write-through.
+ * A client that reconnects neither reads the write-cache switch nor sets it again, so the switch is kept in the
+ * in-flight region. If it is unknown all the same, writes go through, because the guest may be counting on that.
  */
 static void apply_cache_mode(struct vhost_device *device)
 {
-    _Atomic uint8_t *note = vhost_inflight_note(&device->inflight);
+    _Atomic uint8_t *note = vhost_inflight_cache_mode(&device->inflight);
     if (note)
         *note = (uint8_t)device->cache_mode;
     bool can_flush = device->features & FEATURE(VIRTIO_BLK_F_FLUSH);
@@ -357,7 +356,7 @@ static void apply_cache_mode(struct vhost_device *device)
     device->shared.block.write_through = !can_flush || (has_switch && device->cache_mode != VHOST_CACHE_WRITE_BACK);
 }
 
-/* A ring whose memory has been withdrawn rests until that is back: a front end replaces a region in two messages. */
+/* A ring whose memory has been removed rests until it is back, since a client replaces a region in two messages. */
 static void resume_queues(struct vhost_device *device)
 {
     bool all_enabled = !(device->features & FEATURE(VHOST_F_PROTOCOL_FEATURES));

@@ -1,6 +1,5 @@
-#include "export/vhost/inflight.h"
-
-#include "base/base.h"
+/* The in-flight region, from which a new worker learns which requests are still unanswered. */
+#include "export/vhost/memory.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,21 +8,21 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { LEDGER_VERSION = 1, CACHE_LINE_BYTES = 64 };
+enum { LOG_VERSION = 1, CACHE_LINE_BYTES = 64 };
 
-/* Release keeps the stores in the order written, which is all that a successor needs. */
+/* Release keeps the writes in the order written, which is all that a successor needs. */
 #define RECORD(place, value) atomic_store_explicit(&(place), value, memory_order_release)
 
-static size_t ledger_bytes(uint16_t ring_size)
+static size_t log_bytes(uint16_t ring_size)
 {
-    return round_up(offsetof(struct vhost_ledger, heads) + ring_size * sizeof((struct vhost_ledger *)0)->heads[0],
+    return round_up(offsetof(struct vhost_log, heads) + ring_size * sizeof((struct vhost_log *)0)->heads[0],
                     CACHE_LINE_BYTES);
 }
 
-/* The ledgers, and then the note. */
+/* The logs, and then a cache line for the cache mode. */
 static size_t region_bytes(const struct vhost_inflight_description *description)
 {
-    return description->queue_count * ledger_bytes(description->ring_size) + CACHE_LINE_BYTES;
+    return description->queue_count * log_bytes(description->ring_size) + CACHE_LINE_BYTES;
 }
 
 static int check_shape(const struct vhost_inflight_description *description, struct failure *failure)
@@ -64,18 +63,18 @@ int vhost_inflight_open(struct vhost_inflight *inflight, const struct vhost_infl
     return vhost_mapping_open(&inflight->mapping, fd, description->file_offset, region_bytes(description), failure);
 }
 
-struct vhost_ledger *vhost_inflight_ledger(const struct vhost_inflight *inflight, unsigned queue, uint16_t ring_size)
+struct vhost_log *vhost_inflight_log(const struct vhost_inflight *inflight, unsigned queue, uint16_t ring_size)
 {
     if (!inflight->mapping.bytes || queue >= inflight->queue_count || ring_size > inflight->ring_size)
         return NULL;
-    return (void *)(inflight->mapping.bytes + queue * ledger_bytes(inflight->ring_size));
+    return (void *)(inflight->mapping.bytes + queue * log_bytes(inflight->ring_size));
 }
 
-_Atomic uint8_t *vhost_inflight_note(const struct vhost_inflight *inflight)
+_Atomic uint8_t *vhost_inflight_cache_mode(const struct vhost_inflight *inflight)
 {
     if (!inflight->mapping.bytes)
         return NULL;
-    return (void *)(inflight->mapping.bytes + inflight->queue_count * ledger_bytes(inflight->ring_size));
+    return (void *)(inflight->mapping.bytes + inflight->queue_count * log_bytes(inflight->ring_size));
 }
 
 static int compare_orders(const void *left, const void *right)
@@ -84,42 +83,41 @@ static int compare_orders(const void *left, const void *right)
     return (a->order > b->order) - (a->order < b->order);
 }
 
-int vhost_ledger_recover(struct vhost_ledger *ledger, uint16_t ring_size, uint16_t used_index,
-                         struct vhost_taken *unanswered)
+int vhost_log_recover(struct vhost_log *log, uint16_t ring_size, uint16_t used_index, struct vhost_taken *unanswered)
 {
-    if (ledger->version != LEDGER_VERSION) {
-        ledger->size = ring_size;
-        RECORD(ledger->used_index, used_index);
-        RECORD(ledger->version, LEDGER_VERSION);
+    if (log->version != LOG_VERSION) {
+        log->size = ring_size;
+        RECORD(log->used_index, used_index);
+        RECORD(log->version, LOG_VERSION);
         return 0;
     }
-    vhost_ledger_settle(ledger, ring_size, used_index);
+    vhost_log_settle(log, ring_size, used_index);
     size_t count = 0;
     for (uint16_t head = 0; head < ring_size; head++)
-        if (ledger->heads[head].taken)
-            unanswered[count++] = (struct vhost_taken){ledger->heads[head].order, head};
+        if (log->heads[head].taken)
+            unanswered[count++] = (struct vhost_taken){log->heads[head].order, head};
     qsort(unanswered, count, sizeof *unanswered, compare_orders);
     return (int)count;
 }
 
-void vhost_ledger_take(struct vhost_ledger *ledger, uint16_t head, uint64_t order)
+void vhost_log_take(struct vhost_log *log, uint16_t head, uint64_t order)
 {
-    RECORD(ledger->heads[head].order, order);
-    RECORD(ledger->heads[head].taken, 1);
+    RECORD(log->heads[head].order, order);
+    RECORD(log->heads[head].taken, 1);
 }
 
-void vhost_ledger_answer(struct vhost_ledger *ledger, uint16_t head)
+void vhost_log_answer(struct vhost_log *log, uint16_t head)
 {
-    RECORD(ledger->heads[head].next, ledger->last_answered);
-    RECORD(ledger->last_answered, head);
+    RECORD(log->heads[head].next, log->last_answered);
+    RECORD(log->last_answered, head);
 }
 
-void vhost_ledger_settle(struct vhost_ledger *ledger, uint16_t ring_size, uint16_t used_index)
+void vhost_log_settle(struct vhost_log *log, uint16_t ring_size, uint16_t used_index)
 {
-    uint16_t published = (uint16_t)(used_index - ledger->used_index), head = ledger->last_answered;
+    uint16_t published = (uint16_t)(used_index - log->used_index), head = log->last_answered;
     for (uint16_t done = 0; done < published && done < ring_size && head < ring_size; done++) {
-        RECORD(ledger->heads[head].taken, 0);
-        head = ledger->heads[head].next;
+        RECORD(log->heads[head].taken, 0);
+        head = log->heads[head].next;
     }
-    RECORD(ledger->used_index, used_index);
+    RECORD(log->used_index, used_index);
 }

@@ -1,6 +1,5 @@
+/* Maps the files that a client shares, and translates the guest's addresses into them. */
 #include "export/vhost/memory.h"
-
-#include "base/base.h"
 
 #include <errno.h>
 #include <string.h>
@@ -54,7 +53,10 @@ bool vhost_mapping_absorb_fault(struct vhost_mapping *mapping, const void *addre
     if (within >= mapped_bytes)
         return false;
     *lost = true; /* first, so that whoever reads the zeroes also finds this */
-    /* Writes in flight still need the pages that remain. Those go too only if the kernel will split no further. */
+    /*
+     * Replace only this page, since writes in flight still need the others. The whole mapping is replaced only if the
+     * kernel refuses to split it any further.
+     */
     return replace_with_zeroes(pages + round_down(within, mapping->page_bytes), mapping->page_bytes) ||
            replace_with_zeroes(pages, mapped_bytes);
 }
@@ -119,12 +121,12 @@ void *vhost_memory_find(const struct vhost_memory *memory, uint64_t guest_addres
 
 bool vhost_memory_read(const struct vhost_memory *memory, uint64_t guest_address, void *to, size_t length)
 {
-    for (uint64_t done = 0, piece; done < length; done += piece) {
-        piece = length - done;
-        const void *from = vhost_memory_find(memory, guest_address + done, &piece);
+    for (uint64_t done = 0, part; done < length; done += part) {
+        part = length - done;
+        const void *from = vhost_memory_find(memory, guest_address + done, &part);
         if (!from)
             return false;
-        memcpy((char *)to + done, from, piece);
+        memcpy((char *)to + done, from, part);
     }
     return true;
 }

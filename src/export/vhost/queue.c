@@ -1,6 +1,5 @@
+/* Serves one ring on one loop: takes requests in batches, submits them to the disk, and publishes the answers. */
 #include "export/vhost/queue.h"
-
-#include "base/base.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,7 +14,10 @@ enum {
     TURN_BATCHES = 16,  /* then the loop's other work has its turn */
 };
 
-/* A few times what a kick and a wake-up cost. Longer suits slower guests, and wastes more each time one pauses. */
+/*
+ * How long an empty ring is polled: a few times what a kick and a wake-up cost. A longer time would suit slower guests,
+ * but waste more each time a guest pauses.
+ */
 #define POLL_NS (50 * MICROSECOND_NS)
 #define LOOK_INTERVAL_NS MILLISECOND_NS
 
@@ -48,13 +50,17 @@ static void ask_for_attention(struct vhost_queue *queue)
     loop_post(queue->shared->control_loop, &queue->shared->attention);
 }
 
-/* Nothing more is taken or answered. What is unanswered stays in the ledger, for whoever serves the guest next. */
+/* Nothing more is taken or answered. What is unanswered stays in the in-flight log, for whoever serves the guest next.
+ */
 static bool is_cut_off(const struct vhost_queue *queue)
 {
     return queue->shared->memory.lost || queue->shared->withdrawn;
 }
 
-/* With no place for a status, any answer could pass for success. So the ring takes no more until it is set up anew. */
+/*
+ * A broken request has no place for a status, so any answer to it could pass for success. Instead, the ring takes no
+ * more requests until the guest sets it up anew.
+ */
 static void break_ring(struct vhost_queue *queue, const char *problem)
 {
     if (queue->broken || is_cut_off(queue))
@@ -67,11 +73,12 @@ static void break_ring(struct vhost_queue *queue, const char *problem)
 
 static void finish(struct vhost_queue *queue, struct vhost_slot *slot)
 {
+    ASSERT_SLOW(slot->busy && queue->busy_count > 0);
     if (!is_cut_off(queue)) {
         uint16_t head = (uint16_t)(slot - queue->slots);
         vhost_ring_put(&queue->ring, head, vhost_block_answer(&slot->request));
-        if (queue->ledger)
-            vhost_ledger_answer(queue->ledger, head);
+        if (queue->log)
+            vhost_log_answer(queue->log, head);
     }
     vhost_block_release(&slot->request);
     slot->busy = false;
@@ -86,12 +93,12 @@ static bool publish(struct vhost_queue *queue)
         return false;
     if (vhost_ring_publish(ring))
         vhost_queue_notify(&queue->call_fd);
-    if (queue->ledger)
-        vhost_ledger_settle(queue->ledger, ring->size, ring->next_used);
+    if (queue->log)
+        vhost_log_settle(queue->log, ring->size, ring->next_used);
     return true;
 }
 
-/* On the disk's home thread. The slot may be gone as soon as it is on the list, but the queue stays. */
+/* On the disk thread. The slot may be gone as soon as it is on the list, but the queue stays. */
 static void request_ended(struct disk_request *request)
 {
     struct vhost_slot *slot = CONTAINER_OF(request, struct vhost_slot, request.disk);
@@ -158,8 +165,8 @@ static bool serve_batch(struct vhost_queue *queue)
         struct vhost_slot *slot = decode(queue, head);
         if (!slot)
             break;
-        if (queue->ledger && !is_cut_off(queue))
-            vhost_ledger_take(queue->ledger, head, queue->next_order++);
+        if (queue->log && !is_cut_off(queue))
+            vhost_log_take(queue->log, head, queue->next_order++);
         if (slot->for_disk && slot->request.disk.op == DISK_READ)
             read_offsets[read_count++] = slot->request.disk.offset;
         batch[count++] = slot;
@@ -173,7 +180,7 @@ static bool serve_batch(struct vhost_queue *queue)
 }
 
 /*
- * Does again what an earlier worker took and did not answer. The front end's base is ignored: QEMU's predates those
+ * Does again what an earlier worker took and did not answer. The client's base is ignored: QEMU's predates those
  * requests, and Cloud Hypervisor's skips even the ones that were never taken.
  */
 static void redo_unanswered(struct vhost_queue *queue)
@@ -184,7 +191,7 @@ static void redo_unanswered(struct vhost_queue *queue)
         break_ring(queue, "there is no memory to recover its requests");
         return;
     }
-    int count = vhost_ledger_recover(queue->ledger, ring->size, ring->next_used, unanswered);
+    int count = vhost_log_recover(queue->log, ring->size, ring->next_used, unanswered);
     ring->next_available = (uint16_t)(ring->next_used + count);
     for (int i = 0; i < count && !queue->broken; i++) {
         queue->next_order = unanswered[i].order + 1;
@@ -199,10 +206,10 @@ static void recover(struct vhost_queue *queue)
 {
     struct vhost_ring *ring = &queue->ring;
     ring->next_used = ring->published_used = vhost_ring_used_index(ring);
-    if (queue->ledger)
+    if (queue->log)
         redo_unanswered(queue);
     publish(queue);
-    vhost_queue_notify(&queue->call_fd); /* it may have died between an answer and its interrupt */
+    vhost_queue_notify(&queue->call_fd); /* the last worker may have died between an answer and its interrupt */
     queue->recovered = true;
 }
 
@@ -322,6 +329,7 @@ static void close_if_open(int fd)
 
 int vhost_queue_start(struct vhost_queue *queue, int kick_fd)
 {
+    ASSERT(queue->state == VHOST_QUEUE_RESTING);
     close_if_open(queue->kick.fd);
     queue->kick.fd = kick_fd;
     if (!queue->slots)
@@ -344,6 +352,7 @@ void vhost_queue_stop(struct vhost_queue *queue)
 
 void vhost_queue_serve(struct vhost_queue *queue)
 {
+    ASSERT(queue->state == VHOST_QUEUE_RESTING && queue->slots);
     queue->state = VHOST_QUEUE_SERVING;
     loop_post(queue->loop, &queue->turn);
 }

@@ -12,8 +12,7 @@
 #pragma once
 
 #include "base/base.h"
-#include "export/vhost/block.h"
-#include "export/vhost/inflight.h"
+#include "export/vhost/virtio.h"
 
 struct vhost_slot;
 
@@ -21,7 +20,7 @@ struct vhost_slot;
 struct vhost_shared {
     struct vhost_block block;
     struct vhost_memory memory;
-    atomic_bool withdrawn; /* the disk has stopped, and the server has not */
+    atomic_bool withdrawn; /* the disk is being removed from a server that goes on */
     struct loop *control_loop;
     struct loop_task attention; /* posted there when a queue comes to rest or breaks, or finds the memory lost */
 };
@@ -34,11 +33,11 @@ struct vhost_queue {
     _Atomic enum vhost_queue_state state;
     _Atomic(const char *) unreported; /* why it broke, until the control thread takes that */
 
-    /* From the front end. */
+    /* From the client. */
     struct vhost_ring ring;
     struct vhost_ring_addresses addresses;
-    struct vhost_ledger *ledger; /* may be NULL */
-    struct loop_watch kick;      /* with no descriptor, the ring is looked at by the clock */
+    struct vhost_log *log;  /* may be NULL */
+    struct loop_watch kick; /* if it has no descriptor, a timer polls the ring */
     atomic_int call_fd, error_fd;
     bool enabled;
 
@@ -47,7 +46,7 @@ struct vhost_queue {
     bool recovered, broken;
     uint64_t next_order;
     unsigned busy_count;
-    _Atomic(struct vhost_slot *) ended; /* by the disk's home thread; newest first */
+    _Atomic(struct vhost_slot *) ended; /* by the disk thread; newest first */
 
     struct loop_task turn;
     struct loop_timer look;
@@ -62,10 +61,10 @@ int vhost_queue_start(struct vhost_queue *queue, int kick_fd);
 void vhost_queue_stop(struct vhost_queue *queue);
 void vhost_queue_serve(struct vhost_queue *queue);
 
-/* Stops it and forgets what the front end said. It is resting, or its loop and the disk have stopped for good. */
+/* Stops it and forgets what the client said. It is resting, or its loop and the disk have stopped for good. */
 void vhost_queue_reset(struct vhost_queue *queue);
 
-/* Returns whether it rests. If not, it will, and then asks for attention. */
+/* Returns whether it rests. If not, it will come to rest, and then post `attention`. */
 bool vhost_queue_drain(struct vhost_queue *queue);
 
 /* Makes `call_fd` or `error_fd` a copy of `fd`, in any state. */

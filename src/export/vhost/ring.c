@@ -1,15 +1,14 @@
-#include "export/vhost/ring.h"
-
-#include "base/base.h"
+/* The device's side of a split virtqueue: its indexes, and its chains of descriptors. */
+#include "export/vhost/virtio.h"
 
 #include <endian.h>
 
-static uint16_t load(const uint16_t *word, memory_order order)
+static uint16_t read_word(const uint16_t *word, memory_order order)
 {
     return le16toh(atomic_load_explicit((const _Atomic uint16_t *)word, order));
 }
 
-static void store(uint16_t *word, uint16_t value, memory_order order)
+static void write_word(uint16_t *word, uint16_t value, memory_order order)
 {
     atomic_store_explicit((_Atomic uint16_t *)word, htole16(value), order);
 }
@@ -29,18 +28,18 @@ bool vhost_ring_locate(struct vhost_ring *ring, const struct vhost_memory *memor
 
 uint16_t vhost_ring_used_index(const struct vhost_ring *ring)
 {
-    return load(&ring->used->idx, memory_order_relaxed);
+    return read_word(&ring->used->idx, memory_order_relaxed);
 }
 
 uint16_t vhost_ring_waiting(const struct vhost_ring *ring)
 {
     /* Acquire: the index is read before the entries and descriptors that it announces. */
-    return (uint16_t)(load(&ring->available->idx, memory_order_acquire) - ring->next_available);
+    return (uint16_t)(read_word(&ring->available->idx, memory_order_acquire) - ring->next_available);
 }
 
 uint16_t vhost_ring_take(struct vhost_ring *ring)
 {
-    return load(&ring->available->ring[ring->next_available++ & (ring->size - 1)], memory_order_relaxed);
+    return read_word(&ring->available->ring[ring->next_available++ & (ring->size - 1)], memory_order_relaxed);
 }
 
 void vhost_ring_put(struct vhost_ring *ring, uint16_t head, uint32_t written_bytes)
@@ -54,31 +53,32 @@ bool vhost_ring_publish(struct vhost_ring *ring)
     uint16_t before = ring->published_used;
     ring->published_used = ring->next_used;
     /*
-     * Data, status and entries come before the index. And the index comes before the load of the guest's wish, as the
-     * guest's wish comes before its load of the index, so at least one side sees the other.
+     * The release orders the data, the status and the entries before the index. The fence orders the index before our
+     * read of whether the guest wants an interrupt. The guest writes that before it reads the index, so at least one
+     * side sees the other's write.
      */
-    store(&ring->used->idx, ring->next_used, memory_order_release);
+    write_word(&ring->used->idx, ring->next_used, memory_order_release);
     atomic_thread_fence(memory_order_seq_cst);
     if (ring->has_event_index)
-        return vring_need_event(load(&ring->available->ring[ring->size], memory_order_relaxed), ring->next_used,
+        return vring_need_event(read_word(&ring->available->ring[ring->size], memory_order_relaxed), ring->next_used,
                                 before);
-    return !(load(&ring->available->flags, memory_order_relaxed) & VRING_AVAIL_F_NO_INTERRUPT);
+    return !(read_word(&ring->available->flags, memory_order_relaxed) & VRING_AVAIL_F_NO_INTERRUPT);
 }
 
 void vhost_ring_ask_for_kicks(struct vhost_ring *ring)
 {
     if (ring->has_event_index)
-        store((uint16_t *)&ring->used->ring[ring->size], ring->next_available, memory_order_relaxed);
+        write_word((uint16_t *)&ring->used->ring[ring->size], ring->next_available, memory_order_relaxed);
     else
-        store(&ring->used->flags, 0, memory_order_relaxed);
-    atomic_thread_fence(memory_order_seq_cst); /* that store, before the caller's next load of the available index */
+        write_word(&ring->used->flags, 0, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst); /* orders that write before the next read of the available index */
 }
 
-/* An event index declines by itself, as it falls behind. */
+/* With an event index there is nothing to do: the guest stops kicking once the index has fallen behind. */
 void vhost_ring_decline_kicks(struct vhost_ring *ring)
 {
     if (!ring->has_event_index)
-        store(&ring->used->flags, VRING_USED_F_NO_NOTIFY, memory_order_relaxed);
+        write_word(&ring->used->flags, VRING_USED_F_NO_NOTIFY, memory_order_relaxed);
 }
 
 /* The ring's own descriptors, or an indirect table, which may lie across regions. */
@@ -118,14 +118,14 @@ static const char *enter_table(struct table *table, const struct vring_desc *des
 
 static void add_segments(struct vhost_chain *chain, const struct vhost_memory *memory, const struct vring_desc *buffer)
 {
-    for (uint64_t done = 0, piece; done < buffer->len; done += piece) {
-        piece = buffer->len - done;
-        void *bytes = vhost_memory_find(memory, buffer->addr + done, &piece);
+    for (uint64_t done = 0, part; done < buffer->len; done += part) {
+        part = buffer->len - done;
+        void *bytes = vhost_memory_find(memory, buffer->addr + done, &part);
         if (!bytes || chain->segment_count == VHOST_MAX_SEGMENTS) {
             chain->incomplete = true;
             return;
         }
-        chain->segments[chain->segment_count++] = (struct iovec){bytes, piece};
+        chain->segments[chain->segment_count++] = (struct iovec){bytes, part};
     }
 }
 

@@ -1,7 +1,6 @@
-#include "export/vhost/vhost.h"
-
-#include "base/base.h"
+/* The server's socket: it accepts one client at a time, passes its messages to the device, and disconnects it. */
 #include "export/vhost/device.h"
+#include "export/vhost/vhost.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,6 +10,63 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <unistd.h>
+
+/* ---- Messages, on a non-blocking socket ---- */
+
+_Static_assert((int)VHOST_TABLE_REGIONS == PASSING_MAX_FDS, "a table has a descriptor for each region, and no more");
+
+/* Never reads into the next message, whose descriptors would be taken for this one's. */
+static int receive_part(struct vhost_message *message, int socket_fd, void *to, size_t length)
+{
+    ssize_t count = passing_receive(socket_fd, to, length, 0, &message->fds);
+    if (count <= 0)
+        return count < 0 ? (int)count : -ECONNRESET;
+    message->received_bytes += (size_t)count;
+    return message->fds.some_lost ? -EPROTO : 0;
+}
+
+/*
+ * Goes on with a message that began zeroed. Returns 0 once it is whole, -EAGAIN until then, -EPROTO if it is not
+ * vhost-user, or the socket's error.
+ */
+static int receive_message(struct vhost_message *message, int socket_fd)
+{
+    struct vhost_header *header = &message->header;
+    for (size_t at; (at = message->received_bytes) < sizeof *header;) {
+        int error = receive_part(message, socket_fd, (char *)header + at, sizeof *header - at);
+        if (error)
+            return error;
+    }
+    if ((header->flags & VHOST_VERSION_MASK) != VHOST_VERSION || header->size > sizeof message->payload)
+        return -EPROTO;
+    for (size_t at; (at = message->received_bytes - sizeof *header) < header->size;) {
+        int error = receive_part(message, socket_fd, (char *)&message->payload + at, header->size - at);
+        if (error)
+            return error;
+    }
+    return 0;
+}
+
+/* A client waits for each reply, so a full socket is an error like any other. */
+static int send_message(const struct vhost_message *message, int socket_fd)
+{
+    char bytes[sizeof message->header + sizeof message->payload];
+    memcpy(mempcpy(bytes, &message->header, sizeof message->header), &message->payload, message->header.size);
+    size_t length = sizeof message->header + message->header.size;
+    ssize_t count = passing_send(socket_fd, bytes, length, 0, message->fds.all, message->fds.count);
+    if (count < 0)
+        return (int)count;
+    return (size_t)count == length ? 0 : -EAGAIN;
+}
+
+/* Closes its descriptors and zeroes it. */
+static void clear_message(struct vhost_message *message)
+{
+    passing_close(&message->fds);
+    memset(message, 0, sizeof *message);
+}
+
+/* ---- The server ---- */
 
 #define COMPLAINT_INTERVAL_NS (10 * SECOND_NS)
 
@@ -61,10 +117,10 @@ static void close_socket(struct vhost_server *server)
     loop_remove(server->loop, &server->socket);
     close(server->socket.fd);
     server->socket.fd = -1;
-    vhost_message_clear(&server->message);
+    clear_message(&server->message);
 }
 
-/* `cause` is NULL if the front end left by itself. */
+/* `cause` is NULL if the client left by itself. */
 static void disconnect(struct vhost_server *server, const char *cause)
 {
     if (cause)
@@ -92,9 +148,9 @@ static void handle_message(struct vhost_server *server)
         server->phase = WAITING;
         return;
     }
-    bool replied = !reply.header.request || vhost_message_send(&reply, server->socket.fd) == 0;
-    vhost_message_clear(&reply);
-    vhost_message_clear(&server->message);
+    bool replied = !reply.header.request || send_message(&reply, server->socket.fd) == 0;
+    clear_message(&reply);
+    clear_message(&server->message);
     if (error || !replied)
         disconnect(server, error ? failure.text : NULL);
     else if (server->phase == WAITING)
@@ -105,7 +161,7 @@ static void socket_ready(struct loop_watch *watch, uint32_t events)
 {
     (void)events;
     struct vhost_server *server = CONTAINER_OF(watch, struct vhost_server, socket);
-    int error = vhost_message_receive(&server->message, watch->fd);
+    int error = receive_message(&server->message, watch->fd);
     if (!error)
         handle_message(server);
     else if (error != -EAGAIN)
@@ -154,11 +210,12 @@ static void attend(struct loop_task *task)
 
 void vhost_server_adopt(struct vhost_server *server, int fd)
 {
+    ASSERT(server->phase == VACANT);
     server->socket.fd = fd;
     watch_socket(server);
 }
 
-/* A front end that reconnects must not be refused for its own last connection. */
+/* A client that reconnects must not be refused because its own last connection is still ending, so it waits. */
 static bool is_leaving(const struct acceptor *acceptor)
 {
     const struct vhost_server *server = CONTAINER_OF(acceptor, const struct vhost_server, acceptor);

@@ -1,7 +1,7 @@
 /*
- * A vhost-user-blk server, which gives one disk to one virtual machine at a time. See docs/guide/vhost-user.md.
+ * A vhost-user-blk server, which gives one disk to one virtual machine at a time. See docs/reference/vhost-user.md.
  *
- * The *client* is the machine's monitor, such as QEMU. The specification and the log call it the front end.
+ * The *client* is the machine's monitor, such as QEMU. The specification and Weir's messages call it the front end.
  */
 #pragma once
 

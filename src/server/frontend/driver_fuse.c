@@ -4,7 +4,6 @@
 #include "server/frontend/ops.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -13,12 +12,11 @@ static int take_fuse(struct frontend *frontend, struct failure *failure)
     int error = loopdev_check(failure);
     if (error)
         return error;
-    struct fuse_channel *channel = frontend->held = malloc(sizeof *channel);
-    if (!channel)
-        return fail_out_of_memory(failure);
-    error = fuse_channel_open(channel, failure);
+    struct fuse_channel *channel = NULL;
+    error = fuse_channel_open(&channel, failure);
+    frontend->held = channel;
     if (!error)
-        frontend->attachment->fuse_connection = channel->connection;
+        frontend->attachment->fuse_connection = fuse_channel_connection(channel);
     return error;
 }
 
@@ -58,7 +56,7 @@ static int attach_fuse(struct frontend *frontend, const struct disk_entry *entry
 static void describe_fuse(const struct frontend *frontend, json_t *status)
 {
     const struct fuse_channel *channel = frontend->held;
-    json_object_set_new(status, "resends", json_boolean(channel->can_resend));
+    json_object_set_new(status, "resends", json_boolean(fuse_channel_can_resend(channel)));
 }
 
 static void quiesce_fuse(struct frontend *frontend, uint64_t deadline_ns)
@@ -75,7 +73,6 @@ static void release_fuse(struct frontend *frontend)
 {
     if (frontend->held)
         fuse_channel_close(frontend->held);
-    free(frontend->held);
 }
 
 static void enter_helper(struct frontend *frontend)
