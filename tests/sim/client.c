@@ -105,6 +105,8 @@ static void check_flush(const struct client_request *client)
     }
     oracle_flushed(&host->oracle, client->view);
     host_check_durable(host, 0, host->size_bytes);
+    if (client->order.op == DISK_SYNC)
+        host_check_drained(host, client->view);
     if (host_has_journal(host))
         deferred_check_image(host, 0);
 }
@@ -130,12 +132,13 @@ static void check_success(const struct client_request *client)
         check_flush(client);
 }
 
+/* Time for which a store was slow on purpose is no trouble, so it is no excuse for a failed request. */
 static bool store_has_timed_out(const struct host *host)
 {
     uint64_t now_ns = host->world->now_ns;
     for (unsigned i = 0; i < host_model_count(host); i++) {
-        const struct model_store *store = &host->stores[i];
-        /* A caller times a hang from the submission, which is a little before the model notices it. */
+        const struct fault_layer *store = &host->layers[i];
+        /* A caller times a hang from the submission, which is a little before the layer notices it. */
         uint64_t early_ns = store->hung_until_ns >= store->trouble_began_ns ? SECOND_NS / 2 : 0;
         if (store->trouble_ended_ns && now_ns <= store->trouble_ended_ns + TROUBLE_GAP_NS &&
             now_ns + early_ns >= store->trouble_began_ns + host->settings.store_timeout_ns)
@@ -231,7 +234,7 @@ static enum change_kind trim_kind(const struct host *host)
     return CHANGE_ZEROES;
 }
 
-/* An order has packed offsets, and the engine takes spread ones. A range outside the disk stays as far outside. */
+/* An order has packed offsets, and the core takes spread ones. A range outside the disk stays as far outside. */
 static void spread(struct client_request *client)
 {
     struct host *host = client->host;

@@ -67,11 +67,11 @@ struct recovery_run {
 
 static enum cut_point recovery_cut_point(struct host *host)
 {
-    const struct model_store *store = host->stores;
-    while (!store->in_flight_count)
-        store++;
-    enum cut_point first = store == host_journal(host) ? CUT_RECOVERY_READ_JOURNAL : CUT_RECOVERY_READ_STORE;
-    return first + (store->last_op == STORE_READ ? 0 : store->last_op == STORE_FLUSH ? 2 : 1);
+    const struct fault_layer *layer = host->layers;
+    while (!layer->traffic.in_flight_count)
+        layer++;
+    enum cut_point first = layer == host_journal_layer(host) ? CUT_RECOVERY_READ_JOURNAL : CUT_RECOVERY_READ_STORE;
+    return first + (layer->traffic.last_op == STORE_READ ? 0 : layer->traffic.last_op == STORE_FLUSH ? 2 : 1);
 }
 
 static void interrupt(struct recovery_run *recovery)
@@ -125,9 +125,9 @@ static int attempt(struct host *host, struct recovery_config config, struct reco
         .waiter = {run_recovery, stop_recovery}, .host = host, .events_to_live = events_to_live};
     struct store *stores[SIM_MAX_STORES];
     for (unsigned i = 0; i < host->settings.store_count; i++)
-        stores[i] = &host->stores[i].store;
+        stores[i] = fault_layer_open(&host->layers[i]);
     config.driver = &recovery.waiter;
-    config.journal = &host_journal(host)->store;
+    config.journal = fault_layer_open(host_journal_layer(host));
     config.stores = stores;
     config.store_count = host->settings.store_count;
     config.stripe_bytes = host->settings.stripe_bytes;
@@ -167,8 +167,8 @@ void deferred_recover(struct host *host)
         pause_ns = MIN(2 * pause_ns, 4 * SECOND_NS);
     }
     for (unsigned i = 0; i < host_model_count(host); i++)
-        REQUIRE(world, TAILQ_EMPTY(&host->stores[i].medium.unflushed), "recovery left store %s unflushed",
-                host->stores[i].name);
+        REQUIRE(world, TAILQ_EMPTY(&host->stores[i].medium.unflushed) || fault_layer_log_is_complete(&host->layers[i]),
+                "recovery left store %s unflushed", host->stores[i].name);
 }
 
 bool deferred_is_committed(const struct host *host)

@@ -9,7 +9,7 @@ extern const char *const cut_point_names[CUT_POINT_COUNT];
 /* Where a power cut would find the open disk. */
 enum cut_point deferred_cut_point(const struct host *host);
 
-/* One uninterrupted journal_recover. `config` has the options; the stores and the driver are filled in. */
+/* One uninterrupted journal_recover. `config` has the options; the stores and the waiter are filled in. */
 int deferred_try_recovery(struct host *host, struct recovery_config config, struct recovery_report *report);
 
 /* Recovers, through any failures and further cuts, until the journal is ready for a disk. No refusal is allowed. */

@@ -34,7 +34,7 @@ static void health_changed(struct disk_host *hooks, const struct store *store, i
 {
     struct host *host = CONTAINER_OF(hooks, struct host, hooks);
     world_trace(host->world, "%s reports health %d", store->name, error);
-    REQUIRE(host->world, !error || CONTAINER_OF(store, struct model_store, store)->trouble_ended_ns,
+    REQUIRE(host->world, !error || CONTAINER_OF(store, struct fault_layer, store)->trouble_ended_ns,
             "store %s is reported as failing, but never failed", store->name);
 }
 
@@ -64,7 +64,7 @@ static void check_not_spinning(struct host *host)
 void host_allow_submissions(struct host *host, bool allow)
 {
     for (unsigned i = 0; i < host_model_count(host); i++)
-        host->stores[i].may_submit = allow;
+        host->layers[i].may_submit = allow;
 }
 
 static bool is_held(const struct host *host, uint64_t offset)
@@ -73,6 +73,19 @@ static bool is_held(const struct host *host, uint64_t offset)
     uint64_t page = islands_spread(host->settings.islands, offset) / FRAME_BYTES;
     uint32_t frame = cache_find(cache, page);
     return (frame != NO_FRAME && cache_tag(cache, frame).dirty) || cache_find_range(cache, page);
+}
+
+/* How many bytes at this place of a member, from the start, the view allows after a power cut that spares nothing. */
+static uint64_t allowed_if_cut(const struct host *host, struct view view, uint64_t offset, struct place place)
+{
+    const uint8_t *durable = host->stores[place.member].medium.durable + place.offset;
+    if (!host->layers[place.member].log_bytes)
+        return oracle_allowed(&host->oracle, view, offset, durable, place.run_bytes);
+    uint8_t *replayed = duplicate(durable, place.run_bytes);
+    fault_layer_replay(&host->layers[place.member], place.offset, place.run_bytes, replayed);
+    uint64_t good = oracle_allowed(&host->oracle, view, offset, replayed, place.run_bytes);
+    free(replayed);
+    return good;
 }
 
 /* A page that the cache no longer holds as dirty must be safe whichever unflushed writes a store loses. */
@@ -86,7 +99,7 @@ static void check_unflushed_is_held(struct host *host, unsigned member)
             uint64_t offset = layout_disk_offset(&host->layout, member, at), length = MIN(FRAME_BYTES, end - at);
             REQUIRE(host->world,
                     is_held(host, offset) ||
-                        oracle_allowed(&host->oracle, view, offset, medium->durable + at, length) == length,
+                        allowed_if_cut(host, view, offset, (struct place){member, at, length}) == length,
                     "disk %s has let go of the page at %" PRIu64 ", which is not yet durable", host->name, offset);
         }
     }
@@ -96,17 +109,17 @@ static void check_unflushed_is_held(struct host *host, unsigned member)
 static void check_after_flushes(struct host *host)
 {
     for (unsigned member = 0; member < host->settings.store_count && host_is_durable(host); member++) {
-        if (host->stores[member].has_ended_flush)
+        if (host->layers[member].has_ended_flush)
             check_unflushed_is_held(host, member);
-        host->stores[member].has_ended_flush = false;
+        host->layers[member].has_ended_flush = false;
     }
 }
 
 static uint64_t count_changes(const struct host *host)
 {
     uint64_t count = 0;
-    for (const struct model_store *store = host->stores; store < host->stores + host->settings.store_count; store++)
-        count += store->submitted[STORE_WRITE] + store->submitted[STORE_ZERO];
+    for (const struct fault_layer *layer = host->layers; layer < host->layers + host->settings.store_count; layer++)
+        count += layer->traffic.submitted[STORE_WRITE] + layer->traffic.submitted[STORE_ZERO];
     return count;
 }
 
@@ -139,6 +152,7 @@ uint8_t *host_durable_image(const struct host *host)
     for (uint64_t offset = 0; offset < host->size_bytes;) {
         struct place place = layout_locate(&host->layout, offset);
         memcpy(image + offset, host->stores[place.member].medium.durable + place.offset, place.run_bytes);
+        fault_layer_replay(&host->layers[place.member], place.offset, place.run_bytes, image + offset);
         offset += place.run_bytes;
     }
     return image;
@@ -152,12 +166,40 @@ void host_check_durable(struct host *host, uint64_t offset, uint64_t length)
         uint64_t run = MIN(place.run_bytes, end - offset);
         /* A power cut may keep none of the unflushed writes, or all of them. */
         struct view view = oracle_view_durable(&host->oracle);
-        uint64_t good = oracle_allowed(&host->oracle, view, offset, store->medium.durable + place.offset, run);
+        uint64_t good = allowed_if_cut(host, view, offset, (struct place){place.member, place.offset, run});
         good = oracle_allowed(&host->oracle, view, offset, store->medium.visible + place.offset, good);
         REQUIRE(host->world, good == run, "byte %" PRIu64 " (%" PRIu64 " of store %s) is not durable as promised",
                 offset + good, place.offset + good, store->name);
         offset += run;
     }
+}
+
+void host_check_drained(struct host *host, struct view view)
+{
+    for (uint64_t offset = 0; host_is_durable(host) && offset < host->size_bytes;) {
+        struct place place = layout_locate(&host->layout, offset);
+        const struct model_store *store = &host->stores[place.member];
+        uint64_t good = place.run_bytes;
+        if (host->layers[place.member].store.needs_drain)
+            good = oracle_allowed(&host->oracle, view, offset, store->medium.durable + place.offset, good);
+        REQUIRE(host->world, good == place.run_bytes, "a sync has not taken byte %" PRIu64 " down to store %s",
+                offset + good, store->name);
+        offset += place.run_bytes;
+    }
+}
+
+uint64_t host_undrained_bytes(const struct host *host)
+{
+    uint64_t bytes = 0;
+    for (unsigned i = 0; i < host_model_count(host); i++) {
+        struct store_status top = store_get_status(&host->layers[i].store);
+        REQUIRE(host->world, top.below_count == 1 && top.below[0] == &host->stores[i].store,
+                "the status of %s does not lead to the store below it", top.name);
+        struct store_status bottom = store_get_status(top.below[0]);
+        REQUIRE(host->world, !bottom.below_count, "the status of %s has a store below a leaf", bottom.name);
+        bytes += top.undrained_bytes + bottom.undrained_bytes;
+    }
+    return bytes;
 }
 
 static void power_on(struct host *host)
@@ -190,6 +232,13 @@ static void lay_out(struct host *host)
     world_trace(host->world, "disk %s has %" PRIu64 " bytes", host->name, host->size_bytes);
 }
 
+static void init_store(struct host *host, unsigned index, const struct store_settings *settings, char letter)
+{
+    model_store_init(&host->stores[index], host->world, settings, (char[]){host->name[0], letter, 0});
+    fault_layer_init(&host->layers[index], host->world, &host->stores[index].store, settings->log_room_bytes);
+    host->layers[index].may_submit = false;
+}
+
 void host_init(struct host *host, struct world *world, struct worker *worker, const struct settings *settings,
                unsigned index)
 {
@@ -208,10 +257,10 @@ void host_init(struct host *host, struct world *world, struct worker *worker, co
     TAILQ_INIT(&host->requests);
     TAILQ_INIT(&host->pins);
     for (unsigned i = 0; i < disk->store_count; i++)
-        model_store_init(&host->stores[i], world, &disk->stores[i], (char[]){host->name[0], (char)('0' + i), 0});
+        init_store(host, i, &disk->stores[i], (char)('0' + i));
     lay_out(host);
     if (host_has_journal(host)) {
-        model_store_init(host_journal(host), world, &disk->journal, (char[]){host->name[0], 'j', 0});
+        init_store(host, disk->store_count, &disk->journal, 'j');
         deferred_recover(host);
     }
     power_on(host);
@@ -219,8 +268,10 @@ void host_init(struct host *host, struct world *world, struct worker *worker, co
 
 void host_destroy(struct host *host)
 {
-    for (unsigned i = 0; i < host_model_count(host); i++)
+    for (unsigned i = 0; i < host_model_count(host); i++) {
+        fault_layer_destroy(&host->layers[i]);
         model_store_destroy(&host->stores[i]);
+    }
     power_off(host);
 }
 
@@ -244,9 +295,9 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
         .store_timeout_ns = host->settings.store_timeout_ns,
     };
     for (unsigned i = 0; i < config.store_count; i++)
-        config.stores[i] = &host->stores[i].store;
+        config.stores[i] = fault_layer_open(&host->layers[i]);
     if (host_has_journal(host)) {
-        config.journal = &host_journal(host)->store;
+        config.journal = fault_layer_open(host_journal_layer(host));
         config.run_id = random_below(host->world, UINT64_MAX);
     }
     host->fenced = true;
@@ -262,8 +313,9 @@ void host_close(struct host *host)
     struct arena arena = host->disk ? *cache_arena(disk_cache(host->disk)) : (struct arena){0};
     host_allow_submissions(host, false);
     for (unsigned i = 0; i < host_model_count(host); i++) {
+        fault_layer_let_go(&host->layers[i]);
         model_store_orphan(&host->stores[i], &arena);
-        store_close(&host->stores[i].store);
+        store_close(&host->layers[i].store);
     }
     if (host->disk)
         disk_close(host->disk);
@@ -272,10 +324,23 @@ void host_close(struct host *host)
     world_schedule(host->world, &host->poll, NEVER_NS);
 }
 
+/* When the power comes back, the layer's log is replayed before anybody uses the store. */
+static void cut_power(struct model_store *store, struct fault_layer *layer)
+{
+    model_store_cut_power(store);
+    fault_layer_replay(layer, 0, store->medium.size_bytes, store->medium.durable);
+    fault_layer_replay(layer, 0, store->medium.size_bytes, store->medium.visible);
+    fault_layer_empty_log(layer);
+}
+
 void host_end_io(struct host *host, bool cuts_power)
 {
-    for (unsigned i = 0; i < host_model_count(host); i++)
-        (cuts_power ? model_store_cut_power : model_store_land_orphans)(&host->stores[i]);
+    for (unsigned i = 0; i < host_model_count(host); i++) {
+        if (cuts_power)
+            cut_power(&host->stores[i], &host->layers[i]);
+        else
+            model_store_land_orphans(&host->stores[i]);
+    }
 }
 
 /* While the machine is down, a store is resized, or comes back behind another driver. */
@@ -315,7 +380,7 @@ uint64_t host_hindered_ns(const struct host *host)
     bool obstructed = host->fenced || host->holding_writes || !TAILQ_EMPTY(&host->pins);
     uint64_t hindered_ns = obstructed ? host->world->now_ns : host->obstructed_ns;
     for (unsigned i = 0; i < host_model_count(host); i++)
-        hindered_ns = MAX(hindered_ns, host->stores[i].trouble_ended_ns);
+        hindered_ns = MAX(hindered_ns, MAX(host->layers[i].trouble_ended_ns, host->layers[i].pressed_until_ns));
     return hindered_ns;
 }
 

@@ -1,4 +1,4 @@
-/* One disk, with what its worker gives it: an arena, stores, a clock and a home thread. */
+/* One disk, with what its worker gives it: an arena, stores, a clock and a disk thread. */
 #pragma once
 
 #include "oracle.h"
@@ -22,6 +22,7 @@ struct host {
     uint64_t sure_bytes; /* the memory that it can count on, whatever other disks do */
     struct layout layout;
     struct model_store stores[SIM_MAX_STORES + 1]; /* the members, and then any journal */
+    struct fault_layer layers[SIM_MAX_STORES + 1]; /* one over each of those; the disk is given these */
     struct oracle oracle;
     int arena_fd;
     struct disk *disk; /* NULL between workers */
@@ -73,6 +74,11 @@ static inline struct model_store *host_journal(struct host *host)
     return &host->stores[host->settings.store_count];
 }
 
+static inline struct fault_layer *host_journal_layer(struct host *host)
+{
+    return &host->layers[host->settings.store_count];
+}
+
 static inline unsigned host_model_count(const struct host *host)
 {
     return host->settings.store_count + host_has_journal(host);
@@ -83,7 +89,7 @@ static inline bool host_is_durable(const struct host *host)
     return host->settings.store_count && !host->settings.spill;
 }
 
-/* The disk's size as the engine sees it. */
+/* The disk's size as the core sees it. */
 static inline uint64_t host_spread_bytes(const struct host *host)
 {
     return islands_spread_end(host->settings.islands, host->size_bytes);
@@ -97,6 +103,12 @@ static inline uint64_t host_island_run(const struct host *host, uint64_t offset,
 
 /* Checks that the stores durably hold all that was promised for this range. */
 void host_check_durable(struct host *host, uint64_t offset, uint64_t length);
+
+/* Checks that a sync which began with this view has gone all the way down: the models need no log to hold it. */
+void host_check_drained(struct host *host, struct view view);
+
+/* What the status of its stores says that a drain would have to move, found by walking each stack from its top. */
+uint64_t host_undrained_bytes(const struct host *host);
 
 /* The disk as its stores durably hold it. The caller frees it. */
 uint8_t *host_durable_image(const struct host *host);

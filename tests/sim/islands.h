@@ -2,7 +2,7 @@
  * How a disk of terabytes is simulated in a few pages. Its data lies in islands of equal size, with equal gaps between
  * them. Zeroes, trims and extents may cross a gap, but nothing is read or written there on a client's behalf.
  *
- *   spread offsets, as the engine sees them    |island|------ gap ------|island|------ gap ------|isl|
+ *   spread offsets, as the core sees them      |island|------ gap ------|island|------ gap ------|isl|
  *   packed offsets, for all that keeps bytes   |island|island|isl|
  */
 #pragma once

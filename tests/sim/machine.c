@@ -232,6 +232,7 @@ void machine_settle(struct machine *machine, bool sync)
         if (sync) {
             int outcome = machine_perform(machine, host, (struct order){.op = DISK_SYNC});
             REQUIRE(world, !outcome, "the last sync of disk %s failed with %d", host->name, outcome);
+            REQUIRE(world, !host_undrained_bytes(host), "the last sync of disk %s left writes in a log", host->name);
         }
         wait_until_clean(machine, host);
         compare_with_stores(machine, host);

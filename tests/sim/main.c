@@ -1,4 +1,4 @@
-/* Runs seeds in child processes, so that a crash or a hang in the engine still names its seed. */
+/* Runs seeds in child processes, so that a crash or a hang in the core still names its seed. */
 #include "deferred.h"
 #include "workload.h"
 
@@ -51,6 +51,9 @@ static void add_tally(struct tally *total, const struct tally *tally)
     total->deaths += tally->deaths;
     total->rebuild_deaths += tally->rebuild_deaths;
     total->late_operations += tally->late_operations;
+    total->pressed_operations += tally->pressed_operations;
+    total->logged_flushes += tally->logged_flushes;
+    total->full_logs += tally->full_logs;
     total->power_cuts += tally->power_cuts;
     total->replays += tally->replays;
     for (int point = 0; point < CUT_POINT_COUNT; point++)
@@ -121,6 +124,9 @@ static bool report(const struct run *run)
            run->passed, run->passed + run->failures, total.requests, total.request_errors, total.store_operations,
            total.store_errors, total.late_operations, total.deaths, total.rebuild_deaths, total.power_cuts,
            total.replays);
+    printf("%" PRIu64 " store operations waited on purpose, %" PRIu64
+           " flushes ended in a log, and a log was full %" PRIu64 " times\n",
+           total.pressed_operations, total.logged_flushes, total.full_logs);
     bool is_covered = true;
     for (int point = 0; run->deferred && run->passed >= COVERING_SEEDS && point < CUT_POINT_COUNT; point++) {
         printf("%10" PRIu64 " cuts in %s%s\n", total.cuts[point], cut_point_names[point],

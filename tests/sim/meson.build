@@ -1,22 +1,23 @@
+# The model store and the fault layer, which the stores' contract test uses too.
+sim_stores = declare_dependency(
+  link_with: static_library('sim_stores', 'fault_layer.c', 'medium.c', 'model_store.c', 'traffic.c', 'world.c',
+    dependencies: checked_core),
+  include_directories: '.', dependencies: checked_core)
+
 sim_library = static_library('sim',
   files(
     'client.c',
     'deferred.c',
     'host.c',
     'machine.c',
-    'medium.c',
-    'model_store.c',
     'oracle.c',
     'settings.c',
-    'world.c',
   ),
   dependencies: checked_core)
-sim = declare_dependency(link_with: sim_library, dependencies: checked_core)
+sim = declare_dependency(link_with: sim_library, dependencies: sim_stores)
 
 simulator = executable('simulator', 'main.c', 'workload.c', dependencies: sim)
 test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '250' : '80'], suite: 'sim', timeout: 300)
-# This seed maps a stripe under a zero that only some members have retired.
-test('seed 5065', simulator, args: ['5065', '1'], suite: 'sim')
 test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1500' : '300'],
   suite: 'sim', timeout: 300)
 

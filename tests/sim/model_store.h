@@ -1,5 +1,6 @@
 /*
- * A store that is as awkward as store/store.h allows, and that checks its caller's side of the contract.
+ * A plain device as a leaf store: it takes time, has a volatile write cache, and never fails. fault_layer.h adds
+ * faults.
  *
  * Transfers, seeks and slow zeroes queue, and latencies overlap. An operation takes effect at one moment between its
  * submission and its completion. The model outlives store_close, so that the next worker can use it.
@@ -9,11 +10,9 @@
 #include "core/arena/arena.h"
 #include "islands.h"
 #include "medium.h"
-#include "store/store.h"
+#include "traffic.h"
 
 enum trim_effect { TRIM_ZEROES, TRIM_KEEPS, TRIM_SCRAMBLES };
-
-enum { STORE_OP_COUNT = STORE_EXTENT + 1, EVERY_STORE_OP = (1 << STORE_OP_COUNT) - 1 };
 
 struct store_limits {
     uint64_t request_ns;            /* the least that any operation occupies the device: a limit on requests a second */
@@ -31,14 +30,7 @@ struct store_settings {
     unsigned refused_ops; /* bits by store_op: these answer -EOPNOTSUPP */
     bool zeroes_cheaply, starts_blank;
     enum trim_effect trim_effect;
-};
-
-struct store_fault {
-    unsigned ops; /* bits by store_op */
-    unsigned percent;
-    int error;
-    uint64_t until_ns;
-    uint64_t bad_offset, bad_bytes; /* if there are any, only operations that touch these fail */
+    uint64_t log_room_bytes; /* for the fault layer above the store */
 };
 
 struct model_store {
@@ -47,30 +39,13 @@ struct model_store {
     struct store_settings settings;
     struct medium medium;
     char name[16];
-
-    /* The caller may set these at any time. */
-    struct store_fault fault;
-    uint64_t hung_until_ns; /* nothing takes effect or completes before this */
-    /* Until then the store is thin and nearly full: filling a page of zeroes takes a free page, and a hole frees one.
-     */
-    uint64_t full_until_ns, free_pages;
-    bool may_submit;
-    bool has_ended_flush; /* since the caller last cleared this */
-
-    uint64_t submitted[STORE_OP_COUNT], written_bytes;
-    enum store_op last_op;
-    uint64_t trouble_began_ns, trouble_ended_ns; /* the latest spell of failures and hangs; 0 if there was none */
+    struct traffic traffic;
 
     uint64_t busy_until_ns, head_offset;
     uint64_t slowest_page_ns; /* under any earlier settings */
-    uint64_t doomed_flush;    /* flushes up to this number cover writes that were lost */
-    unsigned in_flight_count;
-    TAILQ_HEAD(, operation) in_flight;
+    uint64_t last_barrier;
     TAILQ_HEAD(, operation) orphans;
 };
-
-/* Failures this close together are one spell: it leaves the caller time to back off and to catch up. */
-#define TROUBLE_GAP_NS (5 * SECOND_NS)
 
 void model_store_init(struct model_store *model, struct world *world, const struct store_settings *settings,
                       const char *name);
@@ -96,3 +71,20 @@ void model_store_cut_power(struct model_store *model);
 
 /* The longest that a healthy store with nothing else to do takes, or ever took, over one page. */
 uint64_t model_store_page_ns(const struct model_store *model);
+
+/* For the fault layer. */
+
+/* NULL if the store is of another kind. */
+struct model_store *model_store_of(struct store *store);
+
+bool model_store_refuses(const struct model_store *model, enum store_op op);
+uint64_t model_store_draw_latency_ns(struct model_store *model);
+
+/* How many pages of zeroes a change would fill. For one that makes a hole, it is minus the pages that it would free. */
+int64_t model_store_pages_needed(const struct model_store *model, const struct store_io *io);
+
+/* Returns a number that stands for all the changes that have ended so far. */
+uint64_t model_store_barrier(struct model_store *model);
+
+/* Keeps, drops or tears each unflushed change from before the barrier, as a reset of the device would. */
+void model_store_lose(struct model_store *model, uint64_t barrier);

@@ -24,6 +24,7 @@ struct rig {
     struct machine machine;
     struct host *host;
     struct model_store *store;
+    struct fault_layer *layer; /* over that store */
 };
 
 static inline void failed(const char *text)
@@ -51,6 +52,7 @@ static inline int set_up(void **state)
     rig->settings.disks[0].journal.starts_blank = true;
     rig->host = &rig->machine.hosts[0];
     rig->store = &rig->host->stores[0];
+    rig->layer = &rig->host->layers[0];
     return 0;
 }
 
@@ -96,19 +98,19 @@ static inline void park(struct rig *rig, enum disk_op op, uint64_t offset, uint6
 
 static inline void run_until_sent(struct rig *rig, enum store_op op)
 {
-    uint64_t before = rig->store->submitted[op], limit_ns = rig->world.now_ns + 2 * DELAY_NS;
-    while (rig->store->submitted[op] == before)
+    uint64_t before = rig->layer->traffic.submitted[op], limit_ns = rig->world.now_ns + 2 * DELAY_NS;
+    while (rig->layer->traffic.submitted[op] == before)
         assert_true(machine_step(&rig->machine, limit_ns));
 }
 
 static inline void hang(struct rig *rig, uint64_t duration_ns)
 {
-    rig->store->hung_until_ns = rig->world.now_ns + duration_ns;
+    rig->layer->hung_until_ns = rig->world.now_ns + duration_ns;
 }
 
 static inline void break_store(struct rig *rig, unsigned ops, uint64_t duration_ns)
 {
-    rig->store->fault = (struct store_fault){ops, 100, -ENOTCONN, .until_ns = rig->world.now_ns + duration_ns};
+    rig->layer->fault = (struct store_fault){ops, 100, -ENOTCONN, .until_ns = rig->world.now_ns + duration_ns};
 }
 
 static inline struct disk_stats stats_of(struct host *host)

@@ -111,6 +111,12 @@ static void choose_disk(struct disk_settings *disk, struct world *world, const s
         choose_islands(disk, world, most_bytes);
     for (unsigned i = 0; i < disk->store_count && !disk->islands.gap_bytes; i++)
         choose_store(&disk->stores[i], world, MAX(disk->stripe_bytes, 1), most_bytes / disk->store_count);
+    /* The log keeps spread offsets, and would outlast a spill file. In a flood nothing may excuse a lag. */
+    bool may_log = !disk->islands.gap_bytes && !disk->spill && !settings->is_flood && random_chance(world, 15);
+    for (unsigned i = 0; may_log && i < disk->store_count; i++) {
+        disk->stores[i].log_room_bytes = RANDOM_PICK(world, 0, 16 * KIB, 128 * KIB, MIB);
+        world_trace(world, " store %u has a log of %" PRIu64 " bytes", i, disk->stores[i].log_room_bytes);
+    }
     if (disk->store_count && disk->durability == DURABILITY_DEFERRED)
         choose_journal(&disk->journal, world, most_bytes);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/disk/disk.h"
-#include "model_store.h"
+#include "fault_layer.h"
 
 enum { SIM_MAX_DISKS = 2, SIM_MAX_STORES = 3 };
 
@@ -17,7 +17,7 @@ struct disk_settings {
     enum pageout_policy pageout;
     enum durability durability;
     uint64_t delay_ns, store_timeout_ns, max_rate;
-    uint64_t poll_lag_ns; /* the most by which the home thread is late */
+    uint64_t poll_lag_ns; /* the most by which the disk thread is late */
 };
 
 struct settings {

@@ -57,6 +57,73 @@ static void an_idle_disk_gives_memory_to_a_busy_one(void **state)
     stop(rig);
 }
 
+static void extents_see_data_under_a_zero_that_only_some_members_have_retired(void **state)
+{
+    struct rig *rig = *state;
+    struct disk_settings *disk = &rig->settings.disks[0];
+    disk->store_count = 2;
+    disk->stripe_bytes = PAGE;
+    disk->stores[1] = disk->stores[0];
+    start(rig);
+    /* The first member cannot make a zero durable, but it still answers everything else. */
+    break_store(rig, 1U << STORE_FLUSH, 4 * DELAY_NS);
+    perform(rig, DISK_ZERO, 0, 16 * PAGE);
+    perform(rig, DISK_WRITE, PAGE, PAGE);
+    machine_run_for(&rig->machine, 2 * DELAY_NS);
+    assert_int_equal(stats_of(rig->host).dirty_bytes, 0);
+    assert_true(stats_of(rig->host).zeroing_bytes > 0);
+    perform(rig, DISK_EXTENTS, 0, 16 * PAGE);
+    machine_run_for(&rig->machine, 3 * DELAY_NS);
+    stop(rig);
+}
+
+static void a_flush_may_end_in_a_log_but_a_sync_reaches_the_bottom(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.disks[0].stores[0].log_room_bytes = MIB;
+    start(rig);
+    perform(rig, DISK_WRITE, 0, 4 * PAGE);
+    perform(rig, DISK_FLUSH, 0, 0);
+    assert_int_equal(host_undrained_bytes(rig->host), 4 * PAGE);
+    perform(rig, DISK_SYNC, 0, 0);
+    assert_int_equal(host_undrained_bytes(rig->host), 0);
+    assert_true(TAILQ_EMPTY(&rig->store->medium.unflushed));
+    stop(rig);
+}
+
+static void a_store_that_is_slow_on_purpose_fails_no_request(void **state)
+{
+    struct rig *rig = *state;
+    start(rig);
+    rig->layer->slow_until_ns = rig->world.now_ns + 3 * TIMEOUT_NS;
+    int read, write;
+    park(rig, DISK_READ, DISK_BYTES - PAGE, PAGE, &read);
+    park(rig, DISK_WRITE, 0, 2 * rig->settings.budget_bytes, &write);
+    assert_true(perform(rig, DISK_FLUSH, 0, 0) >= 3 * TIMEOUT_NS);
+    machine_drain(&rig->machine);
+    assert_int_equal(read, 0);
+    assert_int_equal(write, 0);
+    stop(rig);
+}
+
+static void a_store_that_is_making_room_fails_no_request(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.disks[0].stores[0].log_room_bytes = PAGE;
+    start(rig);
+    perform(rig, DISK_WRITE, 0, PAGE);
+    perform(rig, DISK_FLUSH, 0, 0);
+    rig->layer->slow_until_ns = rig->world.now_ns + 3 * TIMEOUT_NS;
+    perform(rig, DISK_WRITE, PAGE, PAGE);
+    int flush;
+    park(rig, DISK_FLUSH, 0, 0, &flush);
+    machine_run_for(&rig->machine, 2 * TIMEOUT_NS);
+    assert_int_equal(store_get_status(&rig->layer->store).pressure, STORE_PRESSURE_FULL);
+    machine_drain(&rig->machine);
+    assert_int_equal(flush, 0);
+    stop(rig);
+}
+
 static void ignore_wake(void *context)
 {
     (void)context;
@@ -88,6 +155,10 @@ int main(void)
         CASE(write_through_waits_for_zeroes_and_trims),
         CASE(reads_from_a_hung_store_leave_frames_for_writers),
         CASE(an_idle_disk_gives_memory_to_a_busy_one),
+        CASE(extents_see_data_under_a_zero_that_only_some_members_have_retired),
+        CASE(a_flush_may_end_in_a_log_but_a_sync_reaches_the_bottom),
+        CASE(a_store_that_is_slow_on_purpose_fails_no_request),
+        CASE(a_store_that_is_making_room_fails_no_request),
         CASE(memory_that_was_given_back_waits_for_the_disk_that_is_short),
     };
     return cmocka_run_group_tests(cases, NULL, NULL);

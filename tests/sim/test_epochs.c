@@ -22,7 +22,7 @@ static uint32_t open_epoch(const struct rig *rig)
 
 static uint64_t journaled_bytes(struct rig *rig)
 {
-    return host_journal(rig->host)->written_bytes;
+    return host_journal_layer(rig->host)->traffic.written_bytes;
 }
 
 static void stream(struct rig *rig, uint64_t offset, uint64_t length)
@@ -47,7 +47,7 @@ static void flush_and_fua_do_not_wait_for_dead_stores(void **state)
     struct rig *rig = *state;
     start_deferred(rig);
     hang(rig, 2 * DELAY_NS);
-    host_journal(rig->host)->hung_until_ns = rig->store->hung_until_ns;
+    host_journal_layer(rig->host)->hung_until_ns = rig->layer->hung_until_ns;
     span_a_flush(rig);
     machine_run_for(&rig->machine, DELAY_NS + MOMENT_NS);
     uint64_t began_ns = rig->world.now_ns;
@@ -83,7 +83,7 @@ static void a_stream_is_written_once(void **state)
     stream(rig, 0, 4 * MIB);
     perform(rig, DISK_SYNC, 0, 0);
     assert_int_equal(journaled_bytes(rig), before);
-    assert_int_equal(rig->store->written_bytes, 4 * MIB);
+    assert_int_equal(rig->layer->traffic.written_bytes, 4 * MIB);
     stop(rig);
 }
 
@@ -124,7 +124,7 @@ static void overwrites_merge(void **state)
     for (int i = 0; i < 100; i++)
         span_a_flush(rig);
     perform(rig, DISK_SYNC, 0, 0);
-    assert_int_equal(rig->store->written_bytes, 2 * PAGE);
+    assert_int_equal(rig->layer->traffic.written_bytes, 2 * PAGE);
     /* Beside the pages: the witnesses, their list, the commit and the retirement. */
     assert_int_equal(journaled_bytes(rig) - before, 2 * PAGE + 4 * BLOCK);
     stop(rig);
@@ -289,11 +289,11 @@ static void each_step_is_durable_before_the_next(void **state)
     run_to(rig, CUT_WRITE_COMMIT);
     assert_true(TAILQ_EMPTY(&journal->unflushed) && !deferred_is_committed(rig->host));
     run_to(rig, CUT_FLUSH_COMMIT);
-    assert_int_equal(rig->store->submitted[STORE_WRITE], 0);
+    assert_int_equal(rig->layer->traffic.submitted[STORE_WRITE], 0);
     run_to(rig, CUT_APPLYING);
     assert_true(TAILQ_EMPTY(&journal->unflushed) && deferred_is_committed(rig->host));
     run_to(rig, CUT_WRITE_RETIREMENT);
-    assert_true(TAILQ_EMPTY(&rig->store->medium.unflushed) && rig->store->written_bytes == 2 * PAGE);
+    assert_true(TAILQ_EMPTY(&rig->store->medium.unflushed) && rig->layer->traffic.written_bytes == 2 * PAGE);
     run_to(rig, CUT_WAITING);
     assert_false(deferred_is_committed(rig->host));
     stop(rig);
@@ -305,10 +305,10 @@ static void nothing_goes_in_place_until_the_journal_is_retired(void **state)
     start_deferred(rig);
     span_a_flush(rig);
     run_to(rig, CUT_FLUSH_RETIREMENT);
-    host_journal(rig->host)->hung_until_ns = rig->world.now_ns + 3 * DELAY_NS;
+    host_journal_layer(rig->host)->hung_until_ns = rig->world.now_ns + 3 * DELAY_NS;
     perform(rig, DISK_WRITE, 0, 400 * KIB);
     machine_run_for(&rig->machine, 2 * DELAY_NS);
-    assert_int_equal(rig->store->written_bytes, 2 * PAGE);
+    assert_int_equal(rig->layer->traffic.written_bytes, 2 * PAGE);
     stop(rig);
 }
 
@@ -425,12 +425,12 @@ static void a_commit_waits_until_the_host_allows_it(void **state)
     start_deferred(rig);
     span_a_flush(rig);
     rig->host->commit_error = -EIO;
-    struct model_store *journal = host_journal(rig->host);
+    struct fault_layer *journal = host_journal_layer(rig->host);
     journal->trouble_began_ns = rig->world.now_ns;
     journal->trouble_ended_ns = rig->world.now_ns + 2 * TIMEOUT_NS;
     assert_int_equal(attempt(rig, DISK_SYNC, 0, 0), -EIO);
     assert_int_equal(stats_of(rig->host).journal.error, -EIO);
-    assert_false(deferred_is_committed(rig->host) || rig->store->written_bytes);
+    assert_false(deferred_is_committed(rig->host) || rig->layer->traffic.written_bytes);
     rig->host->commit_error = 0;
     run_to(rig, CUT_WAITING);
     assert_int_equal(stats_of(rig->host).journal.error, 0);

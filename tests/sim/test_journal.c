@@ -15,7 +15,7 @@ static void start_try(struct rig *rig, uint64_t seed)
 /* Fails what the journal has in flight, and nothing after. */
 static void fail_journal_once(struct rig *rig)
 {
-    struct model_store *journal = host_journal(rig->host);
+    struct fault_layer *journal = host_journal_layer(rig->host);
     journal->fault = (struct store_fault){EVERY_STORE_OP, 100, -EIO, .until_ns = rig->world.now_ns + 2 * LATENCY_NS};
     machine_run_for(&rig->machine, 2 * LATENCY_NS);
     assert_true(stats_of(rig->host).journal.error);

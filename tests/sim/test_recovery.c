@@ -49,8 +49,9 @@ static void flip(struct model_store *store, uint64_t offset, uint8_t bits)
 static uint64_t changes(const struct host *host)
 {
     uint64_t count = 0;
-    for (const struct model_store *store = host->stores; store < host->stores + host_model_count(host); store++)
-        count += store->submitted[STORE_WRITE] + store->submitted[STORE_ZERO] + store->submitted[STORE_TRIM];
+    for (const struct fault_layer *layer = host->layers; layer < host->layers + host_model_count(host); layer++)
+        count += layer->traffic.submitted[STORE_WRITE] + layer->traffic.submitted[STORE_ZERO] +
+                 layer->traffic.submitted[STORE_TRIM];
     return count;
 }
 
@@ -95,7 +96,7 @@ static void segments_without_a_commit_are_dropped(void **state)
     struct rig *rig = *state;
     cut_at(rig, CUT_FLUSH_SEGMENTS);
     assert_false(recover(rig, usual).replayed);
-    assert_int_equal(rig->store->written_bytes, 0);
+    assert_int_equal(rig->layer->traffic.written_bytes, 0);
     reboot_and_stop(rig);
 }
 
@@ -120,7 +121,7 @@ static void a_torn_commit_is_dropped(void **state)
         overwrite(host_journal(rig->host), JOURNAL_STATE_AT + tear, SECTOR_BYTES - tear, commit + tear);
         assert_false(recover(rig, usual).replayed);
     }
-    assert_int_equal(rig->store->written_bytes, 0);
+    assert_int_equal(rig->layer->traffic.written_bytes, 0);
     reboot_and_stop(rig);
 }
 

@@ -57,7 +57,7 @@ static void descriptors_outlive_the_worker_and_pins_do_not(void **state)
     assert_int_equal(disk_pinned_frames(rig->host->disk), 0);
     assert_int_equal(perform(rig, DISK_READ, 0, 4 * PAGE), 0);
     assert_int_equal(perform(rig, DISK_READ, 8 * PAGE + 1024, 512), 0);
-    assert_int_equal(rig->store->submitted[STORE_READ], 0);
+    assert_int_equal(rig->layer->traffic.submitted[STORE_READ], 0);
     stop(rig);
 }
 
@@ -107,7 +107,7 @@ static void a_pin_takes_only_what_is_cached_and_waits_for_nothing(void **state)
     assert_int_equal(disk_pinned_frames(rig->host->disk), 3);
     machine_drain(&rig->machine);
     assert_int_equal(disk_pinned_frames(rig->host->disk), 0);
-    assert_int_equal(rig->store->submitted[STORE_READ], 0);
+    assert_int_equal(rig->layer->traffic.submitted[STORE_READ], 0);
     stop(rig);
 }
 
@@ -179,7 +179,7 @@ static void unsent_data_that_is_replaced_is_never_written(void **state)
         write_pages(rig);
     perform(rig, DISK_TRIM, PAGE, 3 * PAGE);
     perform(rig, DISK_FLUSH, 0, 0);
-    assert_int_equal(rig->store->written_bytes, PAGE);
+    assert_int_equal(rig->layer->traffic.written_bytes, PAGE);
     stop(rig);
 }
 
@@ -221,7 +221,7 @@ static void the_flusher_sends_its_own_flushes(void **state)
     struct rig *rig = *state;
     start(rig);
     assert_true(perform(rig, DISK_WRITE, 0, DISK_BYTES) < DELAY_NS);
-    assert_true(rig->store->submitted[STORE_FLUSH] > 0);
+    assert_true(rig->layer->traffic.submitted[STORE_FLUSH] > 0);
     machine_settle(&rig->machine, false);
     stop(rig);
 }
@@ -239,7 +239,7 @@ static void a_store_flush_covers_only_writes_that_had_completed(void **state)
     machine_drain(&rig->machine);
     assert_int_equal(first, 0);
     assert_int_equal(second, 0);
-    assert_int_equal(rig->store->submitted[STORE_FLUSH], 2);
+    assert_int_equal(rig->layer->traffic.submitted[STORE_FLUSH], 2);
     stop(rig);
 }
 
@@ -251,8 +251,8 @@ static void a_failed_flush_has_everything_written_again(void **state)
     perform(rig, DISK_ZERO, 16 * PAGE, 16 * PAGE);
     break_store(rig, 1U << STORE_FLUSH, MOMENT_NS);
     perform(rig, DISK_FLUSH, 0, 0);
-    assert_true(rig->store->written_bytes >= 2 * (4 * PAGE));
-    assert_true(rig->store->submitted[STORE_ZERO] >= 2);
+    assert_true(rig->layer->traffic.written_bytes >= 2 * (4 * PAGE));
+    assert_true(rig->layer->traffic.submitted[STORE_ZERO] >= 2);
     stop(rig);
 }
 
@@ -283,7 +283,7 @@ static void a_hung_store_fails_requests_at_the_timeout(void **state)
     write_pages(rig);
     hang(rig, 2 * TIMEOUT_NS);
     assert_true(attempt(rig, DISK_FLUSH, 0, 0) < 0);
-    assert_true(rig->world.now_ns < rig->store->hung_until_ns);
+    assert_true(rig->world.now_ns < rig->layer->hung_until_ns);
     machine_run_for(&rig->machine, 2 * TIMEOUT_NS);
     stop(rig);
 }
@@ -372,8 +372,8 @@ static void an_unpin_resumes_a_writer_that_used_up_the_reserve(void **state)
 static void expect_only_one_page_held_back(struct rig *rig, enum store_op op, uint64_t bad_offset)
 {
     break_store(rig, 1 << op, 3 * TIMEOUT_NS);
-    rig->store->fault.bad_offset = bad_offset;
-    rig->store->fault.bad_bytes = 512;
+    rig->layer->fault.bad_offset = bad_offset;
+    rig->layer->fault.bad_bytes = 512;
     assert_int_equal(attempt(rig, DISK_SYNC, 0, 0), -ENOTCONN);
     machine_run_for(&rig->machine, TIMEOUT_NS);
     struct disk_stats stats = stats_of(rig->host);

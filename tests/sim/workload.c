@@ -12,6 +12,7 @@ enum action {
     ACTION_FAIL_STORE,
     ACTION_HANG_STORE,
     ACTION_FILL_STORE,
+    ACTION_SLOW_STORE,
     ACTION_CHANGE_STORE,
     ACTION_DOOM_WORKER,
     ACTION_KILL_WORKER,
@@ -21,11 +22,11 @@ enum action {
 
 /* A run leaves some actions out and multiplies others, since an even mixture of everything reaches few extremes. */
 static const unsigned usual_weights[ACTION_COUNT] = {
-    [DISK_READ] = 200,         [DISK_WRITE] = 400,       [DISK_ZERO] = 50,        [DISK_TRIM] = 40,
-    [DISK_FLUSH] = 30,         [DISK_SYNC] = 8,          [DISK_PREFETCH] = 15,    [DISK_EXTENTS] = 40,
-    [ACTION_PIN] = 50,         [ACTION_HOLD] = 3,        [ACTION_FAIL_STORE] = 6, [ACTION_HANG_STORE] = 2,
-    [ACTION_DOOM_WORKER] = 15, [ACTION_KILL_WORKER] = 3, [ACTION_CUT_POWER] = 2,  [ACTION_FILL_STORE] = 2,
-    [ACTION_CHANGE_STORE] = 2,
+    [DISK_READ] = 200,         [DISK_WRITE] = 400,        [DISK_ZERO] = 50,        [DISK_TRIM] = 40,
+    [DISK_FLUSH] = 30,         [DISK_SYNC] = 8,           [DISK_PREFETCH] = 15,    [DISK_EXTENTS] = 40,
+    [ACTION_PIN] = 50,         [ACTION_HOLD] = 3,         [ACTION_FAIL_STORE] = 6, [ACTION_HANG_STORE] = 2,
+    [ACTION_DOOM_WORKER] = 15, [ACTION_KILL_WORKER] = 3,  [ACTION_CUT_POWER] = 2,  [ACTION_FILL_STORE] = 2,
+    [ACTION_SLOW_STORE] = 2,   [ACTION_CHANGE_STORE] = 2,
 };
 
 enum { STREAM_COUNT = 3, MAX_PINNED_FRAMES = 24, AIM_ACTIONS = 8 };
@@ -121,18 +122,27 @@ static void trouble_store(struct world *world, struct host *host, enum action ac
 {
     if (!host->settings.store_count)
         return;
-    struct model_store *store = &host->stores[random_below(world, host_model_count(host))];
+    struct fault_layer *store = &host->layers[random_below(world, host_model_count(host))];
     uint64_t most_ns = random_chance(world, 20) ? 2 * host->settings.store_timeout_ns : 30 * host_page_ns(host);
     uint64_t until_ns = world->now_ns + random_between(world, 0, most_ns);
-    const char *what = action == ACTION_HANG_STORE ? "hangs" : action == ACTION_FILL_STORE ? "is full" : "fails";
-    world_trace(world, "%s %s until %.6f", store->name, what, (double)until_ns / SECOND_NS);
+    static const char *const texts[] = {
+        [ACTION_FAIL_STORE] = "fails",
+        [ACTION_HANG_STORE] = "hangs",
+        [ACTION_FILL_STORE] = "is short of space",
+        [ACTION_SLOW_STORE] = "is slow on purpose",
+    };
+    world_trace(world, "%s %s until %.6f", store->name, texts[action], (double)until_ns / SECOND_NS);
     if (action == ACTION_FILL_STORE) {
-        store->full_until_ns = until_ns;
+        store->thin_until_ns = until_ns;
         store->free_pages = random_below(world, 8);
         return;
     }
     if (action == ACTION_HANG_STORE) {
         store->hung_until_ns = MAX(store->hung_until_ns, until_ns);
+        return;
+    }
+    if (action == ACTION_SLOW_STORE) {
+        store->slow_until_ns = MAX(store->slow_until_ns, until_ns);
         return;
     }
     store->fault.until_ns = until_ns;
@@ -184,6 +194,7 @@ static void act(struct workload *workload, struct host *host, unsigned action)
     case ACTION_FAIL_STORE:
     case ACTION_HANG_STORE:
     case ACTION_FILL_STORE:
+    case ACTION_SLOW_STORE:
         trouble_store(world, host, action);
         break;
     case ACTION_CHANGE_STORE:
@@ -222,7 +233,7 @@ static void tick(struct event *event)
     act(workload, host, choose_action(workload));
 }
 
-/* A way in may submit its next request from inside `done`. */
+/* A frontend may submit its next request from inside `done`. */
 static void follow_up(struct event *event)
 {
     struct workload *workload = CONTAINER_OF(event, struct workload, follow_up);
@@ -335,11 +346,8 @@ static void end_faults(struct workload *workload)
     machine->worker.stores_to_live = 0;
     uint64_t healthy_ns = world->now_ns;
     for (unsigned i = 0; i < machine->settings.disk_count; i++) {
-        for (unsigned member = 0; member < host_model_count(&machine->hosts[i]); member++) {
-            const struct model_store *store = &machine->hosts[i].stores[member];
-            healthy_ns = MAX(healthy_ns, MAX(store->fault.until_ns, store->hung_until_ns));
-            healthy_ns = MAX(healthy_ns, store->full_until_ns);
-        }
+        for (unsigned member = 0; member < host_model_count(&machine->hosts[i]); member++)
+            healthy_ns = MAX(healthy_ns, fault_layer_healthy_ns(&machine->hosts[i].layers[member]));
     }
     if (workload->let_writes_go.armed)
         healthy_ns = MAX(healthy_ns, workload->let_writes_go.due_ns);

@@ -40,6 +40,7 @@ enum cut_point {
 /* How often the rarer things happened, to show that a run reached them. */
 struct tally {
     uint64_t requests, request_errors, store_operations, store_errors, deaths, rebuild_deaths, late_operations;
+    uint64_t pressed_operations, logged_flushes, full_logs;
     uint64_t power_cuts, replays, cuts[CUT_POINT_COUNT];
 };
 
