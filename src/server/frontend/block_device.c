@@ -96,9 +96,9 @@ static int take_down_for_good(struct attachment *attachment, struct failure *fai
 }
 
 struct device_held {
-    struct attachment_file file;
-    const struct driver *driver; /* NULL until one has been taken */
-    struct frontend inner;       /* the driver's own state */
+    struct attachment_file *file; /* NULL until it has been created */
+    const struct driver *driver;  /* NULL until one has been taken */
+    struct frontend inner;        /* the driver's own state */
     bool io_flusher;
 };
 
@@ -110,7 +110,7 @@ static bool wants_device(const struct settings *settings)
 static int try_driver(struct frontend *frontend, const struct driver *driver, struct failure *failure)
 {
     struct device_held *held = frontend->held;
-    struct attachment *attachment = held->file.record;
+    struct attachment *attachment = attachment_file_record(held->file);
     (void)snprintf(attachment->driver, sizeof attachment->driver, "%s", driver->name);
     held->inner = (struct frontend){.table = frontend->table, .attachment = attachment};
     int error = driver->ops->take(&held->inner, failure);
@@ -146,12 +146,12 @@ static int take_device(struct frontend *frontend, struct failure *failure)
         return fail_out_of_memory(failure);
     const struct disk_table *table = frontend->table;
     ASSERT(disk_table_count(table) == 1);
-    int error =
-        attachment_create(&held->file, disk_table_folder(table), disk_entry_name(disk_table_first(table)), failure);
+    int error = attachment_file_create(disk_table_folder(table), disk_entry_name(disk_table_first(table)), &held->file,
+                                       failure);
     if (error)
         return error;
     const struct device_settings *settings = disk_table_settings(table)->device;
-    memcpy(held->file.record->disk_options, settings->disk_options, sizeof settings->disk_options);
+    memcpy(attachment_file_record(held->file)->disk_options, settings->disk_options, sizeof settings->disk_options);
     error = choose_driver(frontend, failure);
     if (!error && !held->driver->in_kernel)
         held->io_flusher = rights_shield_from_reclaim();
@@ -197,7 +197,7 @@ static int mount_device(const struct disk_table *table, struct attachment *attac
     bool turns_read_only = in_memory && mounting_options_are_read_only(attachment->options);
     error = mounting_mount_with(attachment, turns_read_only ? "rw" : NULL, failure);
     if (!error)
-        error = filesystem_furnish(settings, &disk, failure);
+        error = filesystem_set_up_root(settings, &disk, failure);
     if (!error && turns_read_only)
         error = mounting_mount_with(attachment, "remount", failure);
     return error;
@@ -208,7 +208,7 @@ static struct attachment *enter_helper(struct frontend *frontend)
     struct device_held *held = frontend->held;
     if (held->driver->ops->enter_helper)
         held->driver->ops->enter_helper(&held->inner);
-    return held->file.record;
+    return attachment_file_record(held->file);
 }
 
 static int attach_device(struct frontend *frontend, struct failure *failure)
@@ -230,7 +230,7 @@ static void announce_device(const struct frontend *frontend, FILE *out)
 {
     const struct device_held *held = frontend->held;
     if (!disk_table_settings(frontend->table)->device->quiet)
-        (void)fprintf(out, "%s\n", held->file.record->device);
+        (void)fprintf(out, "%s\n", attachment_file_record(held->file)->device);
 }
 
 static json_t *text_or_null(const char *text)
@@ -242,7 +242,7 @@ static void describe_device(const struct frontend *frontend, const struct fronte
 {
     (void)disk;
     const struct device_held *held = frontend->held;
-    const struct attachment *attachment = held->file.record;
+    const struct attachment *attachment = attachment_file_record(held->file);
     json_object_set_new(status, "route", json_string(held->driver->name));
     json_object_set_new(status, "device", text_or_null(attachment->device));
     json_object_set_new(status, "mount_point", text_or_null(attachment->directory));
@@ -290,13 +290,13 @@ static void release_device(struct frontend *frontend)
     /* The driver goes first: its requests then fail at once, and an unmount has nothing to wait for. */
     if (held->driver)
         held->driver->ops->release(&held->inner);
-    const struct attachment *attachment = held->file.record;
+    const struct attachment *attachment = held->file ? attachment_file_record(held->file) : NULL;
     struct failure failure;
     if (attachment && driver_take_down(attachment, true, &failure) < 0)
         log_line("%s; then run \"weir stop %s\" again", failure.text, attachment->name.text);
     else if (attachment)
         attachment_forget(attachment, disk_table_folder(frontend->table));
-    attachment_close(&held->file);
+    attachment_file_close(held->file);
     free(held);
 }
 
