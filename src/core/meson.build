@@ -2,12 +2,12 @@ core_needs = [store, dependency('libxxhash')]
 core_sources = files(
   'arena/arena.c',
   'arena/cold_copy.c',
-  'arena/index.c',
   'arena/lease.c',
   'arena/reader.c',
   'cache/budget.c',
   'cache/cache.c',
   'cache/check.c',
+  'cache/index.c',
   'cache/occupancy.c',
   'cache/pageout.c',
   'cache/pool.c',

@@ -1,8 +1,8 @@
 /* weir_connect: a client that reads the arena itself, and asks the server for all else. */
 #include "core/arena/arena.h"
-#include "library/channels.h"
+#include "library/connections.h"
 #include "library/handle.h"
-#include "library/lanes.h"
+#include "library/thread_slots.h"
 #include "library/windows.h"
 
 #include <errno.h>

@@ -4,10 +4,10 @@ library_needs = [runtime, export_direct]
 library_library = static_library('library',
   files(
     'calls.c',
-    'channels.c',
     'client.c',
+    'connections.c',
     'embedded.c',
-    'lanes.c',
+    'thread_slots.c',
     'windows.c',
   ),
   c_args: strict_warnings, include_directories: public_include, dependencies: library_needs)

@@ -1,4 +1,4 @@
-#include "library/channels.h"
+#include "library/connections.h"
 
 #include "base/base.h"
 

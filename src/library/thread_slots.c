@@ -1,4 +1,4 @@
-#include "library/lanes.h"
+#include "library/thread_slots.h"
 
 enum { LANE_PROBES = 8 };
 
