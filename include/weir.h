@@ -10,8 +10,8 @@
  * A handle is safe to share between threads, until weir_close. It belongs to the process that made it: in the child of
  * a fork every call on it returns -EBADF.
  *
- * A read returns the latest acknowledged write, by whichever way that came in. Reads and writes are atomic for each
- * aligned 4 KiB page, not for the whole request. Any offset, length and buffer alignment will do.
+ * A read returns the latest acknowledged write, whichever client or frontend made it. Reads and writes are atomic for
+ * each aligned 4 KiB page, not for the whole request. Any offset, length and buffer alignment will do.
  */
 #ifndef WEIR_H
 #define WEIR_H
@@ -34,7 +34,7 @@ struct weir_disk;
  *
  *     const char *arguments[] = {"disk.img", "--memory", "1G", NULL};
  *
- * Only the caller can reach the disk, so options that ask for another way in, such as --socket, are refused. A cached
+ * Only the caller can reach the disk, so options that ask for a frontend, such as --socket, are refused. A cached
  * read or write runs on the calling thread; the library's own threads do the rest, with every signal blocked.
  *
  * After a failure `message`, unless it is NULL, holds one line that names the cause and the way out. -EINVAL is a

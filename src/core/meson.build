@@ -2,7 +2,6 @@ core_needs = [store, dependency('libxxhash')]
 core_sources = files(
   'arena/arena.c',
   'arena/cold_copy.c',
-  'arena/lease.c',
   'arena/reader.c',
   'cache/budget.c',
   'cache/cache.c',

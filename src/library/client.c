@@ -1,4 +1,4 @@
-/* weir_connect: a client that reads the arena itself, and asks the server for all else. */
+/* weir_connect makes a client, which reads the arena itself and asks the server for everything else. */
 #include "core/arena/arena.h"
 #include "library/connections.h"
 #include "library/handle.h"
@@ -12,16 +12,17 @@
 struct client {
     struct weir_disk handle;
     unsigned mapping;
-    bool notes_use;
+    bool notes_use;              /* the disk evicts, so it wants to know which frames are used */
     uint32_t keeper;             /* who held the lease at the start */
-    _Atomic uint64_t generation; /* the arena's, under the worker that watches `references` */
+    _Atomic uint64_t generation; /* the arena's generation under the worker that watches `references` */
     struct reference_map *references;
     struct arena arena;
+    int arena_fd;
 
-    struct lanes lanes;
+    struct thread_slots slots;
     struct windows windows;
     pthread_mutex_t join_lock;
-    struct channels channels;
+    struct connections connections;
 };
 
 static struct client *client_of(struct weir_disk *handle)
@@ -34,12 +35,12 @@ static bool has_stopped(const struct client *client)
     return client->mapping != WEIR_MAP_NONE && lease_holder(&client->arena) != client->keeper;
 }
 
-static int ask(struct client *client, const struct channel_call *call)
+static int ask(struct client *client, const struct connection_call *call)
 {
     if (has_stopped(client))
         return -ESHUTDOWN;
     int cancellation = cancellation_defer();
-    int error = channels_call(&client->channels, call);
+    int error = connections_call(&client->connections, call);
     cancellation_restore(cancellation);
     return error;
 }
@@ -50,20 +51,17 @@ static size_t slice_bytes(uint64_t offset, uint64_t length)
     return (size_t)MIN(length, DIRECT_DATA_BYTES - offset % FRAME_BYTES);
 }
 
-/* Acquire: a rebuild's stores come before the even generation that ends it. */
-static uint64_t current_generation(const struct client *client)
-{
-    return atomic_load_explicit(&client->arena.header->generation, memory_order_acquire);
-}
-
-/* Has the current worker watch a reference map. While it still rebuilds, this waits for that and changes nothing. */
+/*
+ * Asks a worker that is new to this client to watch its reference map. If the worker was still rebuilding, the request
+ * waits for that, but the generation is left as it was, so that the next read asks again.
+ */
 static int join_worker(struct client *client)
 {
     pthread_mutex_lock(&client->join_lock);
-    uint64_t generation = current_generation(client);
+    uint64_t generation = arena_generation(&client->arena);
     int error = 0;
     if (generation != atomic_load(&client->generation))
-        error = ask(client, &(struct channel_call){.request.op = DIRECT_WATCH, .references = client->references});
+        error = ask(client, &(struct connection_call){.request.op = DIRECT_WATCH, .references = client->references});
     if (!error && !(generation & 1))
         atomic_store(&client->generation, generation);
     pthread_mutex_unlock(&client->join_lock);
@@ -71,59 +69,59 @@ static int join_worker(struct client *client)
 }
 
 /* Returns how much of the range's start it could copy. */
-static size_t copy_cached(struct client *client, struct lane *lane, char *buffer, size_t length, uint64_t offset)
+static size_t copy_cached(struct client *client, struct thread_slot *slot, char *buffer, size_t length, uint64_t offset)
 {
     size_t done = 0;
     while (done < length) {
         struct frame_run run;
         size_t bytes =
             client->mapping == WEIR_MAP_DIRECT
-                ? reader_copy_guessing(&client->arena, &lane->guesses, offset + done, length - done, buffer + done,
+                ? reader_copy_guessing(&client->arena, &slot->guesses, offset + done, length - done, buffer + done,
                                        &run)
                 : windows_copy(&client->windows, &client->arena, offset + done, length - done, buffer + done, &run);
         if (!bytes)
             break;
         if (client->notes_use)
-            lane_note_use(lane, client->references, offset + done, run);
+            thread_slot_note_use(slot, client->references, offset + done, run);
         done += bytes;
     }
     return done;
 }
 
 /* As copy_cached, but what was copied counts only if the arena was the disk throughout, and was not being rebuilt. */
-static size_t read_cached(struct client *client, struct lane *lane, char *buffer, size_t length, uint64_t offset)
+static size_t read_cached(struct client *client, struct thread_slot *slot, char *buffer, size_t length, uint64_t offset)
 {
-    uint64_t generation = current_generation(client);
+    uint64_t generation = arena_generation(&client->arena);
     if (generation != atomic_load_explicit(&client->generation, memory_order_relaxed)) {
         (void)join_worker(client); /* whatever is wrong, asking the server for the bytes will say it too */
         return 0;
     }
-    size_t done = copy_cached(client, lane, buffer, length, offset);
+    size_t done = copy_cached(client, slot, buffer, length, offset);
     /* The fence keeps the loads of the copy before those of the generation and the lease. */
     atomic_thread_fence(memory_order_acquire);
-    if (current_generation(client) != generation || has_stopped(client))
+    if (arena_generation(&client->arena) != generation || has_stopped(client))
         return 0;
-    lane_count(lane, client->references, done);
+    thread_slot_count(slot, client->references, done);
     return done;
 }
 
 static int read_client(struct weir_disk *handle, void *buffer, size_t length, uint64_t offset)
 {
     struct client *client = client_of(handle);
-    struct lane *lane = lanes_find(&client->lanes);
+    struct thread_slot *slot = thread_slots_find(&client->slots);
     for (size_t done = 0; done < length;) {
         if (client->mapping != WEIR_MAP_NONE)
-            done += read_cached(client, lane, (char *)buffer + done, length - done, offset + done);
+            done += read_cached(client, slot, (char *)buffer + done, length - done, offset + done);
         if (done == length)
             break;
         size_t bytes = slice_bytes(offset + done, length - done);
         int error =
-            ask(client, &(struct channel_call){{DIRECT_READ, offset + done, bytes}, .to = (char *)buffer + done});
+            ask(client, &(struct connection_call){{DIRECT_READ, offset + done, bytes}, .to = (char *)buffer + done});
         if (error)
             return error;
         done += bytes;
     }
-    lane_pass(lane, offset + length);
+    thread_slot_pass(slot, offset + length);
     return 0;
 }
 
@@ -131,12 +129,12 @@ static int change_client(struct weir_disk *handle, struct direct_request request
 {
     struct client *client = client_of(handle);
     if (request.op != DIRECT_WRITE)
-        return ask(client, &(struct channel_call){.request = request});
+        return ask(client, &(struct connection_call){.request = request});
     int error = 0;
     for (uint64_t done = 0, slice; done < request.length && !error; done += slice) {
         slice = slice_bytes(request.offset + done, request.length - done);
-        error = ask(client,
-                    &(struct channel_call){{DIRECT_WRITE, request.offset + done, slice}, .from = (char *)bytes + done});
+        error = ask(client, &(struct connection_call){{DIRECT_WRITE, request.offset + done, slice},
+                                                      .from = (char *)bytes + done});
     }
     return error;
 }
@@ -145,24 +143,24 @@ static int get_client_stats(struct weir_disk *handle, struct direct_stats *of_di
 {
     struct client *client = client_of(handle);
     stats->mapping = client->mapping;
-    stats->mapped_read_bytes = lanes_total_bytes(&client->lanes);
-    return ask(client, &(struct channel_call){{.op = DIRECT_STATS, .length = sizeof *of_disk}, .to = of_disk});
+    stats->mapped_read_bytes = thread_slots_total_bytes(&client->slots);
+    return ask(client, &(struct connection_call){{.op = DIRECT_STATS, .length = sizeof *of_disk}, .to = of_disk});
 }
 
 static int close_client(struct weir_disk *handle)
 {
     struct client *client = client_of(handle);
     if (client->references) {
-        lanes_report_rest(&client->lanes, client->references);
+        thread_slots_report_rest(&client->slots, client->references);
         munmap(client->references, DIRECT_REFERENCES_BYTES);
     }
     if (client->mapping == WEIR_MAP_WINDOW || client->mapping == WEIR_MAP_EPHEMERAL)
         windows_close(&client->windows);
     if (client->mapping != WEIR_MAP_NONE) {
         arena_unmap(&client->arena);
-        close(client->arena.fd);
+        close(client->arena_fd);
     }
-    channels_close(&client->channels);
+    connections_close(&client->connections);
     pthread_mutex_destroy(&client->join_lock);
     return 0;
 }
@@ -180,6 +178,7 @@ static int map_arena(struct client *client, int arena_fd, unsigned mapping)
         return error == -EPROTO ? 0 : error;
     }
     client->mapping = mapping;
+    client->arena_fd = arena_fd;
     if (mapping != WEIR_MAP_DIRECT)
         windows_open(&client->windows, arena_fd, mapping == WEIR_MAP_EPHEMERAL);
     client->keeper = lease_holder(&client->arena);
@@ -200,10 +199,10 @@ static int open_client(struct client *client, const char *name, unsigned mapping
     client->generation = UINT64_MAX;
     pthread_mutex_init(&client->join_lock, NULL);
     int arena_fd;
-    int error = channels_open(&client->channels, name, &arena_fd);
+    int error = connections_open(&client->connections, name, &arena_fd);
     if (error)
         return error;
-    const struct direct_greeting *greeting = &client->channels.greeting;
+    const struct direct_greeting *greeting = &client->connections.greeting;
     client->handle.size_bytes = greeting->size_bytes;
     client->handle.read_only = greeting->flags & DIRECT_READ_ONLY;
     client->notes_use = greeting->flags & DIRECT_EVICTS;

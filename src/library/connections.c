@@ -1,3 +1,4 @@
+/* Opens a client's connections, lends them to calls, and sends a request again if its worker has died. */
 #include "library/connections.h"
 
 #include "base/base.h"
@@ -14,13 +15,13 @@ enum { MAX_ATTEMPTS = 16 };
 /* After a connection could not be opened, calls share the others for this long before one tries again. */
 #define LIMITED_NS (500 * MILLISECOND_NS)
 
-static void disconnect(struct channel *channel)
+static void disconnect(struct connection *connection)
 {
-    if (!channel->mailbox)
+    if (!connection->mailbox)
         return;
-    munmap(channel->mailbox, sizeof *channel->mailbox);
-    close(channel->fd);
-    channel->mailbox = NULL;
+    munmap(connection->mailbox, sizeof *connection->mailbox);
+    close(connection->fd);
+    connection->mailbox = NULL;
 }
 
 static int receive_greeting(int socket_fd, struct direct_greeting *greeting, struct passed_fds *fds)
@@ -37,8 +38,9 @@ static int receive_greeting(int socket_fd, struct direct_greeting *greeting, str
     return fds->count > DIRECT_MAILBOX_FD ? 0 : -EPROTO;
 }
 
-/* Waits for a worker, if the keeper is between two. -ECONNRESET means that one died meanwhile. */
-static int connect_channel(const char *path, struct channel *channel, struct direct_greeting *greeting, int *arena_fd)
+/* Waits for a worker, if the keeper is between two. -ECONNRESET means that a worker died meanwhile. */
+static int open_connection(const char *path, struct connection *connection, struct direct_greeting *greeting,
+                           int *arena_fd)
 {
     int fd;
     while ((fd = listener_connect_unix(path, 0)) == -EINTR)
@@ -50,10 +52,10 @@ static int connect_channel(const char *path, struct channel *channel, struct dir
     int error = receive_greeting(fd, greeting, &fds);
     if (!error) {
         void *mailbox =
-            mmap(NULL, sizeof *channel->mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fds.all[DIRECT_MAILBOX_FD], 0);
+            mmap(NULL, sizeof *connection->mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fds.all[DIRECT_MAILBOX_FD], 0);
         error = mailbox == MAP_FAILED ? -errno : 0;
-        channel->mailbox = error ? NULL : mailbox;
-        channel->fd = fd;
+        connection->mailbox = error ? NULL : mailbox;
+        connection->fd = fd;
     }
     if (!error && arena_fd)
         *arena_fd = passing_take(&fds, DIRECT_ARENA_FD);
@@ -76,132 +78,136 @@ static int find_socket(const char *disk_name, struct run_path *path)
     return realpath(run_folder_path(&folder, disk_name, DIRECT_SUFFIX).text, path->text) ? 0 : -errno;
 }
 
-int channels_open(struct channels *channels, const char *disk_name, int *arena_fd)
+int connections_open(struct connections *connections, const char *disk_name, int *arena_fd)
 {
-    pthread_mutex_init(&channels->lock, NULL);
-    pthread_cond_init(&channels->turn, NULL);
-    channels->limit = CHANNELS_MAX;
+    pthread_mutex_init(&connections->lock, NULL);
+    pthread_cond_init(&connections->turn, NULL);
+    connections->limit = CONNECTIONS_MAX;
     *arena_fd = -1;
-    int error = find_socket(disk_name, &channels->path);
+    int error = find_socket(disk_name, &connections->path);
     if (error)
         return error;
     error = -ECONNRESET;
     for (int attempts = 0; error == -ECONNRESET && attempts < MAX_ATTEMPTS; attempts++)
-        error = connect_channel(channels->path.text, &channels->all[0], &channels->greeting, arena_fd);
+        error = open_connection(connections->path.text, &connections->all[0], &connections->greeting, arena_fd);
     return error;
 }
 
-void channels_close(struct channels *channels)
+void connections_close(struct connections *connections)
 {
-    for (unsigned at = 0; at < CHANNELS_MAX; at++)
-        disconnect(&channels->all[at]);
-    pthread_cond_destroy(&channels->turn);
-    pthread_mutex_destroy(&channels->lock);
+    for (unsigned at = 0; at < CONNECTIONS_MAX; at++)
+        disconnect(&connections->all[at]);
+    pthread_cond_destroy(&connections->turn);
+    pthread_mutex_destroy(&connections->lock);
 }
 
-static int reconnect(struct channels *channels, struct channel *channel)
+static int reconnect(struct connections *connections, struct connection *connection)
 {
     struct direct_greeting greeting = {0};
-    int error = connect_channel(channels->path.text, channel, &greeting, NULL);
-    if (error == -ENOENT || (!error && greeting.identity != channels->greeting.identity)) {
-        disconnect(channel);
-        atomic_store(&channels->has_stopped, true);
+    int error = open_connection(connections->path.text, connection, &greeting, NULL);
+    if (error == -ENOENT || (!error && greeting.identity != connections->greeting.identity)) {
+        disconnect(connection);
+        atomic_store(&connections->has_stopped, true);
         return -ESHUTDOWN;
     }
     return error;
 }
 
-static struct channel *find_idle(struct channels *channels)
+static struct connection *find_idle(struct connections *connections)
 {
-    for (unsigned at = 0; at < channels->limit; at++)
-        if (!channels->all[at].is_busy)
-            return &channels->all[at];
+    for (unsigned at = 0; at < connections->limit; at++)
+        if (!connections->all[at].is_busy)
+            return &connections->all[at];
     return NULL;
 }
 
-static void await_turn(struct channels *channels)
+static void await_turn(struct connections *connections)
 {
-    uint64_t until_ns = channels->limited_until_ns;
+    uint64_t until_ns = connections->limited_until_ns;
     const struct timespec until = clock_timespec_of(until_ns);
-    if (channels->limit == CHANNELS_MAX) {
-        pthread_cond_wait(&channels->turn, &channels->lock);
+    if (connections->limit == CONNECTIONS_MAX) {
+        pthread_cond_wait(&connections->turn, &connections->lock);
     } else if (clock_now_ns() < until_ns) {
-        pthread_cond_clockwait(&channels->turn, &channels->lock, CLOCK_MONOTONIC, &until);
+        pthread_cond_clockwait(&connections->turn, &connections->lock, CLOCK_MONOTONIC, &until);
     } else {
-        channels->limit = CHANNELS_MAX;
-        pthread_cond_broadcast(&channels->turn);
+        connections->limit = CONNECTIONS_MAX;
+        pthread_cond_broadcast(&connections->turn);
     }
 }
 
-static struct channel *take(struct channels *channels)
+static struct connection *take(struct connections *connections)
 {
-    pthread_mutex_lock(&channels->lock);
-    struct channel *channel;
-    while (!(channel = find_idle(channels)))
-        await_turn(channels);
-    channel->is_busy = true;
-    pthread_mutex_unlock(&channels->lock);
-    return channel;
+    pthread_mutex_lock(&connections->lock);
+    struct connection *connection;
+    while (!(connection = find_idle(connections)))
+        await_turn(connections);
+    connection->is_busy = true;
+    pthread_mutex_unlock(&connections->lock);
+    return connection;
 }
 
-/* One that could not be opened is given up, with those after it, as long as an earlier one is there to wait for. */
-static bool give_back(struct channels *channels, struct channel *channel, bool is_unobtainable)
+/*
+ * Ends a call's use of the connection. If it could not be opened, it and all later ones are given up for a while, and
+ * this returns true: the call should wait for an earlier connection. The first connection is never given up.
+ */
+static bool give_back(struct connections *connections, struct connection *connection, bool is_unobtainable)
 {
-    unsigned index = (unsigned)(channel - channels->all);
+    unsigned index = (unsigned)(connection - connections->all);
     bool is_given_up = is_unobtainable && index > 0;
-    pthread_mutex_lock(&channels->lock);
-    channel->is_busy = false;
+    pthread_mutex_lock(&connections->lock);
+    connection->is_busy = false;
     if (is_given_up) {
-        channels->limit = MIN(channels->limit, index);
-        channels->limited_until_ns = clock_now_ns() + LIMITED_NS;
+        connections->limit = MIN(connections->limit, index);
+        connections->limited_until_ns = clock_now_ns() + LIMITED_NS;
     }
-    pthread_cond_signal(&channels->turn);
-    pthread_mutex_unlock(&channels->lock);
+    pthread_cond_signal(&connections->turn);
+    pthread_mutex_unlock(&connections->lock);
     return is_given_up;
 }
 
 /* Returns false if the connection was lost. Messages are so small that the kernel never splits one. */
-static bool exchange(struct channel *channel, const struct channel_call *call, int *error)
+static bool exchange(struct connection *connection, const struct connection_call *call, int *error)
 {
     size_t length = (size_t)call->request.length;
     if (call->from)
-        memcpy(channel->mailbox->data, call->from, length);
+        memcpy(connection->mailbox->data, call->from, length);
     struct direct_reply reply;
-    if (TEMP_FAILURE_RETRY(send(channel->fd, &call->request, sizeof call->request, MSG_NOSIGNAL)) < 0 ||
-        TEMP_FAILURE_RETRY(recv(channel->fd, &reply, sizeof reply, 0)) != sizeof reply) {
-        disconnect(channel);
+    if (TEMP_FAILURE_RETRY(send(connection->fd, &call->request, sizeof call->request, MSG_NOSIGNAL)) < 0 ||
+        TEMP_FAILURE_RETRY(recv(connection->fd, &reply, sizeof reply, 0)) != sizeof reply) {
+        disconnect(connection);
         return false;
     }
     *error = (int)reply.error;
     if (!*error && call->to)
-        memcpy(call->to, channel->mailbox->data, length);
-    /* An old size of 0 maps the same pages a second time. Other threads see either map, and never a gap. */
+        memcpy(call->to, connection->mailbox->data, length);
+    /* With an old size of 0, mremap maps the same pages again. Other threads see the old or the new, never a gap. */
     if (!*error && call->references &&
-        mremap(channel->mailbox, 0, DIRECT_REFERENCES_BYTES, MREMAP_MAYMOVE | MREMAP_FIXED, call->references) ==
+        mremap(connection->mailbox, 0, DIRECT_REFERENCES_BYTES, MREMAP_MAYMOVE | MREMAP_FIXED, call->references) ==
             MAP_FAILED)
         *error = -errno;
     return true;
 }
 
-static int call_through(struct channels *channels, struct channel *channel, const struct channel_call *call)
+static int call_through(struct connections *connections, struct connection *connection,
+                        const struct connection_call *call)
 {
     for (int attempts = 0; attempts < MAX_ATTEMPTS; attempts++) {
-        if (atomic_load(&channels->has_stopped))
+        if (atomic_load(&connections->has_stopped))
             return -ESHUTDOWN;
-        int error = channel->mailbox ? 0 : reconnect(channels, channel);
-        if (channel->mailbox ? exchange(channel, call, &error) : error != -ECONNRESET)
+        int error = connection->mailbox ? 0 : reconnect(connections, connection);
+        if (connection->mailbox ? exchange(connection, call, &error) : error != -ECONNRESET)
             return error;
     }
     return -EIO;
 }
 
-int channels_call(struct channels *channels, const struct channel_call *call)
+int connections_call(struct connections *connections, const struct connection_call *call)
 {
     for (;;) {
-        struct channel *channel = take(channels);
-        int error = call_through(channels, channel, call);
-        bool is_unobtainable = !channel->mailbox && (error == -EUSERS || error == -EMFILE || error == -ENOMEM);
-        if (!give_back(channels, channel, is_unobtainable))
+        struct connection *connection = take(connections);
+        int error = call_through(connections, connection, call);
+        bool is_unobtainable = !connection->mailbox && (error == -EUSERS || error == -EMFILE || error == -ENOMEM);
+        if (!give_back(connections, connection, is_unobtainable))
             return error;
     }
 }

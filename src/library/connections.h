@@ -8,33 +8,33 @@
 #include "runtime/run_folder/run_folder.h"
 
 /* Calls beyond this many at once wait for a turn. */
-enum { CHANNELS_MAX = 16 };
+enum { CONNECTIONS_MAX = 16 };
 
-struct channel {
+struct connection {
     int fd;
     struct direct_mailbox *mailbox; /* NULL while it is not connected */
     bool is_busy;
 };
 
-struct channels {
+struct connections {
     struct run_path path;
-    struct direct_greeting greeting; /* the first one */
+    struct direct_greeting greeting; /* that of the first connection */
     atomic_bool has_stopped;
 
     pthread_mutex_t lock;
     pthread_cond_t turn;
     unsigned limit; /* lowered for a while when no more can be opened */
     uint64_t limited_until_ns;
-    struct channel all[CHANNELS_MAX];
+    struct connection all[CONNECTIONS_MAX];
 };
 
-/* `channels` is zeroed. The arena's descriptor is the caller's to close; it is -1 if the server gave none. */
-int channels_open(struct channels *channels, const char *disk_name, int *arena_fd);
+/* `connections` is zeroed. The arena's descriptor is the caller's to close; it is -1 if the server gave none. */
+int connections_open(struct connections *connections, const char *disk_name, int *arena_fd);
 
-/* Also after channels_open has failed. */
-void channels_close(struct channels *channels);
+/* Call it even if connections_open failed. */
+void connections_close(struct connections *connections);
 
-struct channel_call {
+struct connection_call {
     struct direct_request request;
     const void *from; /* optional: request.length bytes for the mailbox's data */
     void *to;         /* optional: gets as many from there */
@@ -43,4 +43,4 @@ struct channel_call {
 };
 
 /* Returns the server's answer. If the worker dies first, the request is sent again to its successor. */
-int channels_call(struct channels *channels, const struct channel_call *call);
+int connections_call(struct connections *connections, const struct connection_call *call);

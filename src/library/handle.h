@@ -5,7 +5,7 @@
 
 #include <weir.h>
 
-/* `read` and `change` defer cancellation themselves, so that a client's hit need not. */
+/* `read` and `change` defer cancellation themselves, so that a client's cached read does not pay for that. */
 struct handle_ops {
     /* The range is inside the disk, and not empty. */
     int (*read)(struct weir_disk *handle, void *buffer, size_t length, uint64_t offset);
@@ -25,7 +25,7 @@ struct weir_disk {
     bool read_only;
 };
 
-/* Zeroed memory, which the child of a fork finds zeroed again: it has no `ops` there. NULL if there is none. */
+/* Returns zeroed memory for a handle, or NULL. The child of a fork finds it zeroed again, and so without `ops`. */
 void *handle_allocate(size_t bytes, const struct handle_ops *ops);
 void handle_free(struct weir_disk *handle);
 

@@ -1,30 +1,31 @@
+/* The parts of a client's per-thread slots that a cached read seldom needs. */
 #include "library/thread_slots.h"
 
-enum { LANE_PROBES = 8 };
+enum { SLOT_PROBES = 8 };
 
-struct lane *lanes_claim(struct lanes *lanes, uint64_t home, uintptr_t self)
+struct thread_slot *thread_slots_claim(struct thread_slots *slots, uint64_t preferred, uintptr_t self)
 {
-    for (unsigned probes = 0; probes < LANE_PROBES; probes++) {
-        struct lane *lane = &lanes->all[(home + probes) % COUNT_OF(lanes->all)];
-        uintptr_t owner = LANE_LOAD(lane->owner);
-        if (owner == self || (!owner && atomic_compare_exchange_strong(&lane->owner, &owner, self)))
-            return lane;
+    for (unsigned probes = 0; probes < SLOT_PROBES; probes++) {
+        struct thread_slot *slot = &slots->all[(preferred + probes) % COUNT_OF(slots->all)];
+        uintptr_t owner = SLOT_LOAD(slot->owner);
+        if (owner == self || (!owner && atomic_compare_exchange_strong(&slot->owner, &owner, self)))
+            return slot;
     }
-    return &lanes->all[home];
+    return &slots->all[preferred];
 }
 
-uint64_t lanes_total_bytes(const struct lanes *lanes)
+uint64_t thread_slots_total_bytes(const struct thread_slots *slots)
 {
     uint64_t bytes = 0;
-    for (size_t at = 0; at < COUNT_OF(lanes->all); at++)
-        bytes += LANE_LOAD(lanes->all[at].bytes);
+    for (size_t at = 0; at < COUNT_OF(slots->all); at++)
+        bytes += SLOT_LOAD(slots->all[at].bytes);
     return bytes;
 }
 
-void lanes_report_rest(const struct lanes *lanes, struct reference_map *map)
+void thread_slots_report_rest(const struct thread_slots *slots, struct reference_map *map)
 {
-    for (size_t at = 0; at < COUNT_OF(lanes->all); at++) {
-        uint64_t total = LANE_LOAD(lanes->all[at].bytes), reported = LANE_LOAD(lanes->all[at].reported_bytes);
+    for (size_t at = 0; at < COUNT_OF(slots->all); at++) {
+        uint64_t total = SLOT_LOAD(slots->all[at].bytes), reported = SLOT_LOAD(slots->all[at].reported_bytes);
         if (total > reported)
             atomic_fetch_add_explicit(&map->hit_bytes, total - reported, memory_order_relaxed);
     }

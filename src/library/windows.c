@@ -1,3 +1,4 @@
+/* Moves a client's windows over the arena, for reader_copy_through. */
 #include "library/windows.h"
 
 #include <sys/mman.h>
@@ -9,7 +10,10 @@ enum {
     TABLE_WINDOW_BYTES = 128 * KIB,
 };
 
-/* A replacement that fails may leave a gap for somebody else's mapping, so that address is never used again. */
+/*
+ * Maps the window, over its old address if it has one. If that fails the old mapping may be gone, and another thread
+ * may map something there, so the window forgets the address.
+ */
 static bool map_at(struct window *window, int fd, uint64_t at, size_t bytes, int flags)
 {
     flags |= MAP_SHARED | (window->address ? MAP_FIXED : 0);
@@ -19,7 +23,7 @@ static bool map_at(struct window *window, int fd, uint64_t at, size_t bytes, int
     return window->address;
 }
 
-static const void *reach_by_lru(struct window_set *set, struct window *windows, size_t window_bytes, uint64_t at)
+static const void *map_by_lru(struct window_set *set, struct window *windows, size_t window_bytes, uint64_t at)
 {
     uint64_t start = round_down(at, window_bytes);
     struct window *window = windows, *oldest = windows;
@@ -38,18 +42,18 @@ static const void *reach_by_lru(struct window_set *set, struct window *windows, 
 static const void *reach_table(struct reader_windows *reach, uint64_t at)
 {
     struct window_set *set = CONTAINER_OF(reach, struct window_set, reach);
-    return reach_by_lru(set, set->tables, TABLE_WINDOW_BYTES, at);
+    return map_by_lru(set, set->tables, TABLE_WINDOW_BYTES, at);
 }
 
-static const void *reach_frames_by_fault(struct reader_windows *reach, uint64_t at, size_t length)
+static const void *map_frames_by_fault(struct reader_windows *reach, uint64_t at, size_t length)
 {
     (void)length;
     struct window_set *set = CONTAINER_OF(reach, struct window_set, reach);
-    return reach_by_lru(set, set->frames, FRAME_WINDOW_BYTES, at);
+    return map_by_lru(set, set->frames, FRAME_WINDOW_BYTES, at);
 }
 
-/* Only the pages of this copy: their neighbours may be holes, which mapping them would allocate. */
-static const void *reach_frames_in_advance(struct reader_windows *reach, uint64_t at, size_t length)
+/* Maps only the pages of this copy. Their neighbours may be holes, and mapping a hole in advance would allocate it. */
+static const void *map_frames_in_advance(struct reader_windows *reach, uint64_t at, size_t length)
 {
     struct window_set *set = CONTAINER_OF(reach, struct window_set, reach);
     struct window *window = &set->frames[0];
@@ -68,7 +72,7 @@ void windows_open(struct windows *windows, int arena_fd, bool ephemeral)
         set->arena_fd = arena_fd;
         set->reach = (struct reader_windows){
             .reach_table = reach_table,
-            .reach_frames = ephemeral ? reach_frames_in_advance : reach_frames_by_fault,
+            .reach_frames = ephemeral ? map_frames_in_advance : map_frames_by_fault,
             .span_frames = FRAME_WINDOW_BYTES / FRAME_BYTES,
         };
     }
@@ -87,7 +91,7 @@ void windows_close(struct windows *windows)
     }
 }
 
-/* The lowest that is free, so that only as many sets are ever mapped as there are threads reading at once. */
+/* Locks the lowest set that is free, so that only as many are ever mapped as there are threads reading at once. */
 static struct window_set *take_set(struct windows *windows, uint64_t page)
 {
     for (struct window_set *set = windows->sets; set < windows->sets + WINDOW_SETS; set++)

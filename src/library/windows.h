@@ -2,7 +2,7 @@
  * Reading an arena through small mappings. The index and the descriptors grow with the disk's memory, so they are seen
  * through windows too, and a thread needs 3 MiB of address space whatever the disk.
  *
- * A thread has a set of windows to itself while it copies, so none is ever moved under another's feet.
+ * A thread has a set of windows to itself while it copies, so no window is ever moved while another thread reads it.
  */
 #pragma once
 

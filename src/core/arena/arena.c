@@ -1,4 +1,5 @@
-#include "core/arena/arena_inner.h"
+/* Creating and mapping an arena, giving its memory back, and holding its lease. */
+#include "core/arena/arena.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -129,6 +130,7 @@ void arena_discard(int fd)
 
 void arena_punch(const struct arena *arena, const void *start, uint64_t bytes)
 {
+    ASSERT((const char *)start >= (const char *)arena->header + arena->buckets_at);
     /* A failure only leaves the memory in use. */
     (void)fallocate(arena->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                     (const char *)start - (const char *)arena->header, (off_t)bytes);
@@ -138,4 +140,27 @@ bool arena_needs_journal(int fd)
 {
     uint64_t is_needed = true;
     return pread(fd, &is_needed, sizeof is_needed, offsetof(struct arena_header, journal_is_needed)) < 0 || is_needed;
+}
+
+int lease_take(struct arena *header, int arena_fd, struct failure *failure)
+{
+    int error = arena_map_header(header, arena_fd, true, failure);
+    if (error)
+        return error;
+    pthread_mutexattr_t kind;
+    pthread_mutexattr_init(&kind);
+    pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
+    int code = pthread_mutex_init(&header->header->lease, &kind);
+    pthread_mutexattr_destroy(&kind);
+    if (!code)
+        code = pthread_mutex_trylock(&header->header->lease);
+    return code ? fail(failure, code, "cannot mark the disk's memory as in use: %s", strerror(code)) : 0;
+}
+
+void lease_release(struct arena *header)
+{
+    if (header->header && lease_holder(header) == (uint32_t)gettid())
+        pthread_mutex_unlock(&header->header->lease);
+    arena_unmap(header);
 }

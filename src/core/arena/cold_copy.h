@@ -5,7 +5,7 @@
 
 enum {
     COLD_LINE_BYTES = 64,
-    /* At each end of a short copy. Further ahead only queues behind the lines that are needed first. */
+    /* How far a short copy prefetches at each end. More would only queue behind the lines that are needed first. */
     COLD_AHEAD_BYTES = 256,
     /* From here on a copy is long, and the hardware's prefetcher has time to get going. */
     COLD_LONG_BYTES = 16384,

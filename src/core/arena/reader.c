@@ -1,7 +1,9 @@
-#include "core/arena/reader.h"
-
+/*
+ * Copying from an arena with no lock and no write to it. core/cache/README.md has the rules that this follows.
+ * Whatever it loads may be changing, so it checks every frame number and bounds every chain.
+ */
+#include "core/arena/arena.h"
 #include "core/arena/cold_copy.h"
-#include "core/arena/index.h"
 
 #include <string.h>
 
@@ -21,7 +23,14 @@ void AnnotateIgnoreReadsEnd(const char *file, int line);
 #define AnnotateIgnoreReadsEnd(file, line)
 #endif
 
-/* The one race that is meant: the version check throws away whatever a writer disturbed. */
+enum {
+    /* A longer run spreads the cost of a lookup further, and loses more work to a writer that disturbs it. */
+    READER_RUN_FRAMES = 32,
+    /* How far a search follows a chain of the index before it gives up. */
+    INDEX_MAX_PROBES = 32,
+};
+
+/* This copy races with writers on purpose: the version check throws away whatever one of them disturbed. */
 static void versioned_copy(void *to, const void *from, size_t length, bool is_cold)
 {
     AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
@@ -32,14 +41,14 @@ static void versioned_copy(void *to, const void *from, size_t length, bool is_co
     AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
 }
 
-/* The fence keeps the loads of the window before the second load of its version. */
+/* The fence keeps the loads that the version guards before this second load of the version. */
 static bool is_unchanged(const _Atomic uint64_t *version, uint64_t seen)
 {
     atomic_thread_fence(memory_order_acquire);
     return atomic_load_explicit(version, memory_order_relaxed) == seen;
 }
 
-/* Inlined into each entry point, so that none has a test left for what only another uses. */
+/* Inlined into each entry point, so that the compiler removes the tests for the other kinds of mapping. */
 #define FOR_EACH_MAPPING static inline __attribute__((always_inline))
 
 enum { DESCRIPTORS_PER_PAGE = FRAME_BYTES / sizeof(struct descriptor) };
@@ -88,6 +97,7 @@ FOR_EACH_MAPPING uint32_t chain_of(struct source source, uint64_t page)
     return head ? atomic_load_explicit(head, memory_order_relaxed) - 1 : UNREACHABLE_FRAME;
 }
 
+/* Whether the page has no frame, and cannot be in a store either. */
 FOR_EACH_MAPPING bool is_surely_zero(struct source source, uint64_t page)
 {
     const struct arena_header *header = source.arena->header;
@@ -132,8 +142,9 @@ FOR_EACH_MAPPING uint32_t find_frame(struct source source, uint64_t offset, size
 }
 
 /*
- * An entry is a stretch's number, whether two lookups in a row have agreed, and how far frames are from their pages. A
- * wrong guess costs a wait for memory, so none is made until they have.
+ * A guess is one word. From the top, it holds the number of a stretch of the disk, the bit GUESS_IS_TRUSTED, and the
+ * difference between a frame's number and its page's in that stretch. A wrong guess costs a wait for memory, so a guess
+ * is trusted only once two lookups in a row have found the same difference.
  */
 enum { STRETCH_PAGES = 4096 };
 #define GUESS_IS_TRUSTED (UINT64_C(1) << 32)
@@ -183,7 +194,8 @@ FOR_EACH_MAPPING uint32_t locate(struct source source, uint64_t offset, size_t l
 
 /*
  * Pages that came in together lie in adjacent frames, and a live descriptor is as true as the index, so the next frame
- * is tried without a lookup. Never in the next page of descriptors: that may be a hole, which a look would allocate.
+ * is tried without a lookup. A run stops at the end of a page of descriptors, because the next page may be a hole, and
+ * a look would allocate it. Returns the run's length in frames.
  */
 FOR_EACH_MAPPING uint32_t extend_run(struct source source, uint32_t first, uint64_t page, uint64_t bytes,
                                      uint64_t *versions)
@@ -275,7 +287,10 @@ __attribute__((nonnull)) size_t reader_copy_guessing(const struct arena *arena, 
                                                      struct frame_run *run)
 {
     const struct source source = {arena, NULL, guesses};
-    /* Compiled apart, one whole page takes so few instructions that its wait for memory overlaps the last read's. */
+    /*
+     * A read of one whole page gets its own copy of the code. That has so few instructions that the processor can
+     * overlap its wait for memory with that of the read before.
+     */
     if (length == FRAME_BYTES && offset % FRAME_BYTES == 0)
         return copy_run(source, round_down(offset, FRAME_BYTES), FRAME_BYTES, buffer, run);
     return copy_run(source, offset, length, buffer, run);

@@ -3,6 +3,7 @@
 
 #include "core/arena/arena.h"
 #include "core/cache/budget.h"
+#include "core/cache/index.h"
 #include "core/cache/occupancy.h"
 #include "core/cache/pageout.h"
 #include "core/cache/pool.h"

@@ -1,4 +1,4 @@
-#include "core/arena/index.h"
+#include "core/cache/index.h"
 
 /* Two buckets an entry keep chains short; shrinking only at four keeps a steady cache from splitting and merging. */
 enum { GROW_TO_BUCKETS_PER_ENTRY = 2, SHRINK_TO_BUCKETS_PER_ENTRY = 4 };
