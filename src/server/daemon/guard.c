@@ -111,16 +111,20 @@ static json_t *ask(const struct guard *guard, const char *name, const char *comm
     return reply;
 }
 
-/* Returns false if the disk refuses the command, and logs why. A disk that cannot be reached has not refused. */
-static bool run_command(const struct guard *guard, const char *name, const char *command)
+enum command_result { COMMAND_DONE, COMMAND_REFUSED, COMMAND_UNANSWERED };
+
+/* If the disk refuses the command, this logs why. */
+static enum command_result run_command(const struct guard *guard, const char *name, const char *command)
 {
     json_t *reply = ask(guard, name, command);
+    if (!reply)
+        return COMMAND_UNANSWERED;
     const char *refusal = json_string_value(json_object_get(reply, "error"));
-    bool is_done = !refusal;
+    enum command_result result = refusal ? COMMAND_REFUSED : COMMAND_DONE;
     if (refusal)
         log_line("at shutdown, the %s of \"%s\" failed: %s", command, name, refusal);
     json_decref(reply);
-    return is_done;
+    return result;
 }
 
 /* systemd takes a mount of the device for a local one, and would unmount it only after the network has gone. */
@@ -138,12 +142,16 @@ static bool secure_disk(const struct guard *guard, const char *name)
 {
     if (!guard->config->only_syncs) {
         unmount_device(guard, name);
-        if (run_command(guard, name, "stop"))
+        if (run_command(guard, name, "stop") != COMMAND_REFUSED)
             return true;
     }
     sync(); /* this reaches file systems on partitions, on volumes and in other namespaces too */
-    if (run_command(guard, name, "sync"))
+    enum command_result result = run_command(guard, name, "sync");
+    if (result == COMMAND_DONE)
         log_line("\"%s\" is still running; what was written to it so far is durable, and the shutdown goes on", name);
+    else if (result == COMMAND_UNANSWERED)
+        log_line("at shutdown, \"%s\" gave no answer to a sync; unless it has stopped, it may hold unwritten data",
+                 name);
     return false;
 }
 
