@@ -23,6 +23,11 @@ enum { OLDEST_RECORD_BYTES = 6801 };
 _Static_assert(offsetof(struct attachment, options) + sizeof((struct attachment){0}.options) == OLDEST_RECORD_BYTES,
                "the fields of the first release stay where they are");
 
+struct attachment_file {
+    struct attachment *record; /* a shared mapping of the file */
+    int fd;                    /* holds the lock */
+};
+
 static int open_folder(const struct run_folder *folder)
 {
     return open(folder->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -61,10 +66,10 @@ static int publish(struct attachment_file *file, const struct run_folder *folder
     return 0;
 }
 
-int attachment_create(struct attachment_file *file, const struct run_folder *folder, const char *name,
-                      struct failure *failure)
+int attachment_file_create(const struct run_folder *folder, const char *name, struct attachment_file **file,
+                           struct failure *failure)
 {
-    *file = (struct attachment_file){.fd = -1};
+    *file = NULL;
     uint64_t nonce;
     if (getrandom(&nonce, sizeof nonce, 0) < 0)
         return fail(failure, EIO, "cannot get random bytes: %s", strerror(errno));
@@ -72,35 +77,18 @@ int attachment_create(struct attachment_file *file, const struct run_folder *fol
     (void)snprintf(record.name.text, sizeof record.name.text, "%s", name);
     (void)snprintf(record.tag, sizeof record.tag, "weir-%s-%016" PRIx64, record.name.text, nonce);
 
-    int error = publish(file, folder, &record);
-    if (!error)
-        return 0;
-    attachment_forget(&record, folder);
-    attachment_close(file);
-    return fail(failure, EIO, "cannot write to the run folder %s: %s", folder->path, strerror(-error));
-}
-
-void attachment_close(struct attachment_file *file)
-{
-    if (file->record)
-        munmap(file->record, sizeof *file->record);
-    if (file->fd >= 0)
-        close(file->fd);
-    *file = (struct attachment_file){.fd = -1};
-}
-
-int attachment_file_create(const struct run_folder *folder, const char *name, struct attachment_file **file,
-                           struct failure *failure)
-{
-    *file = malloc(sizeof **file);
-    if (!*file)
+    struct attachment_file *created = malloc(sizeof *created);
+    if (!created)
         return fail_out_of_memory(failure);
-    int error = attachment_create(*file, folder, name, failure);
+    *created = (struct attachment_file){.fd = -1};
+    int error = publish(created, folder, &record);
     if (error) {
-        free(*file);
-        *file = NULL;
+        attachment_forget(&record, folder);
+        attachment_file_close(created);
+        return fail(failure, EIO, "cannot write to the run folder %s: %s", folder->path, strerror(-error));
     }
-    return error;
+    *file = created;
+    return 0;
 }
 
 struct attachment *attachment_file_record(const struct attachment_file *file)
@@ -110,8 +98,12 @@ struct attachment *attachment_file_record(const struct attachment_file *file)
 
 void attachment_file_close(struct attachment_file *file)
 {
-    if (file)
-        attachment_close(file);
+    if (!file)
+        return;
+    if (file->record)
+        munmap(file->record, sizeof *file->record);
+    if (file->fd >= 0)
+        close(file->fd);
     free(file);
 }
 

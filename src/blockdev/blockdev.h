@@ -56,10 +56,7 @@ struct attachment {
 };
 
 /* A server's hold on its record. The file is locked until every process that shares this has closed it or ended. */
-struct attachment_file {
-    struct attachment *record;
-    int fd;
-};
+struct attachment_file;
 
 /* Creates a record that has only its name and a new tag. After a failure, *file is NULL. */
 int attachment_file_create(const struct run_folder *folder, const char *name, struct attachment_file **file,
@@ -71,12 +68,6 @@ struct attachment *attachment_file_record(const struct attachment_file *file);
 
 /* Leaves the file in the run folder. `file` may be NULL. */
 void attachment_file_close(struct attachment_file *file);
-
-/* The former calls, until the frontends have moved to those above. */
-int attachment_create(struct attachment_file *file, const struct run_folder *folder, const char *name,
-                      struct failure *failure);
-void attachment_close(struct attachment_file *file);
-#define filesystem_furnish filesystem_set_up_root
 
 /* Removes the record's file from the run folder. */
 void attachment_forget(const struct attachment *attachment, const struct run_folder *folder);
