@@ -1,8 +1,9 @@
+/* The start and the end of a server: signals, adding each disk to the table, and handing the table to the keeper. */
 #include "server/server.h"
 
 #include "base/base.h"
-#include "runtime/runtime.h"
 #include "server/daemon/daemon.h"
+#include "server/disk_table/disk_table.h"
 #include "server/keeper/keeper.h"
 
 #include <errno.h>
@@ -47,28 +48,53 @@ static void raise_descriptor_limit(void)
     }
 }
 
-static void report_on_resources(const struct disk_table *disk_table)
+static int add_disks(struct disk_table *table, struct failure *failure)
 {
-    for (unsigned i = 0; i < disk_table->disk_count; i++) {
-        const struct resources *resources = &disk_table->disks[i].resources;
+    const struct settings *settings = disk_table_settings(table);
+    for (unsigned i = 0; i < settings->disk_count; i++) {
+        int error = disk_table_add(table, &settings->disks[i], failure);
+        if (error) {
+            config_blame_disk(settings, &settings->disks[i], error, failure);
+            return error;
+        }
+    }
+    return 0;
+}
+
+static void report_on_resources(const struct disk_table *table)
+{
+    DISK_TABLE_FOREACH (entry, table) {
         struct failure warning;
-        if (resources->spill_fd >= 0 && spill_is_doubtful(resources->settings, resources->spill_fd, &warning))
+        if (resources_spill_is_doubtful(disk_entry_resources(entry), &warning))
             log_line("%s", warning.text);
-        if (resources->journaling.report.replayed)
-            log_line("%s was not stopped cleanly; replayed %s from its journal", resources->settings->stores[0],
-                     units_format_size(resources->journaling.report.data_bytes).text);
+        struct recovery_report recovery = resources_recovery_report(disk_entry_resources(entry));
+        if (recovery.replayed)
+            log_line("%s was not stopped cleanly; replayed %s from its journal", disk_entry_settings(entry)->stores[0],
+                     units_format_size(recovery.data_bytes).text);
     }
 }
 
-static int serve_disk_table(struct keeper_config *config, struct failure *failure)
+static void enter_scopes(const struct disk_table *table, bool in_background)
 {
-    int error = deposits_open(config->deposits, failure);
-    if (!error)
-        error = frontends_take(config->disk_table, &config->ways, failure);
-    if (!error)
-        error = keeper_run(config, failure);
-    frontends_release(config->ways);
-    deposits_close(config->deposits);
+    struct disk_name names[SETTINGS_MAX_DISKS], *name = names;
+    ASSERT(disk_table_count(table) <= COUNT_OF(names));
+    DISK_TABLE_FOREACH (entry, table)
+        (void)snprintf((name++)->text, sizeof name->text, "%s", disk_entry_name(entry));
+    daemon_enter_scopes(disk_table_settings(table), disk_table_folder(table), names, in_background);
+}
+
+static int serve_table(struct disk_table *table, int signal_fd, int *report_fd, struct failure *failure)
+{
+    bool in_background = *report_fd >= 0;
+    report_on_resources(table);
+    enter_scopes(table, in_background);
+    struct run_path log = {""};
+    if (in_background) {
+        log = daemon_open_log(disk_table_folder(table), disk_table_server_name(table));
+        report_on_resources(table); /* for the log, since the first report went to whoever ran the command */
+    }
+    int error = keeper_run(table, signal_fd, report_fd, failure);
+    daemon_close_log(&log);
     return error;
 }
 
@@ -81,25 +107,19 @@ static int serve(const struct settings *settings, int *report_fd, struct failure
     if (signal_fd < 0)
         return fail(failure, errno, "cannot watch for signals: %s", strerror(errno));
 
-    struct disk_table disk_table;
-    int error = disk_table_take(&disk_table, settings, failure);
-    /* Only now: a store may hold a recovery up for ever, and until here a death loses nothing. */
-    pthread_sigmask(SIG_BLOCK, &watched, NULL);
+    struct disk_table *table;
+    int error = disk_table_create(settings, &table, failure);
+    if (!error)
+        error = add_disks(table, failure);
     if (!error) {
-        struct deposits deposits;
-        struct keeper_config config = {&disk_table, NULL, &deposits, signal_fd, *report_fd};
-        report_on_resources(&disk_table);
-        scopes_enter(&disk_table, *report_fd >= 0);
-        struct run_path log = {""};
-        if (*report_fd >= 0) {
-            log = background_open_log(&disk_table);
-            report_on_resources(&disk_table); /* the first went to whoever ran the command */
-        }
-        error = serve_disk_table(&config, failure);
-        *report_fd = config.report_fd;
-        background_close_log(&log);
-        disk_table_release(&disk_table, error != 0);
+        /*
+         * Signals are blocked only now. A store can hold up the replay of a journal for ever, so a signal must be able
+         * to end the process until here, and a death until here loses nothing.
+         */
+        pthread_sigmask(SIG_BLOCK, &watched, NULL);
+        error = serve_table(table, signal_fd, report_fd, failure);
     }
+    disk_table_destroy(table, error != 0);
     close(signal_fd);
     return error;
 }
@@ -112,12 +132,11 @@ int server_run(const struct settings *settings, struct failure *failure)
 int server_start_in_background(const struct settings *settings, struct failure *failure)
 {
     int report_fd;
-    int error = background_fork(settings, &report_fd, failure);
+    int error = daemon_fork(settings, &report_fd, failure);
     if (report_fd < 0)
         return error;
-    struct verdict verdict = {0};
-    verdict.error = serve(settings, &report_fd, &verdict.failure);
-    if (verdict.error)
-        (void)background_report(&report_fd, &verdict, NULL);
-    exit(verdict.error ? EXIT_FAILURE : EXIT_SUCCESS); /* NOLINT(concurrency-mt-unsafe): a keeper has one thread */
+    error = serve(settings, &report_fd, failure);
+    if (error)
+        daemon_report_failure(&report_fd, error, failure);
+    exit(error ? EXIT_FAILURE : EXIT_SUCCESS); /* NOLINT(concurrency-mt-unsafe): a keeper has one thread */
 }

@@ -1,3 +1,4 @@
+/* Runs a server: a keeper process that holds the disks, and the workers that it forks to serve them. */
 #pragma once
 
 #include "config/config.h"
@@ -10,6 +11,6 @@ int server_run(const struct settings *settings, struct failure *failure);
 
 /*
  * The same in a new process and session. Returns once that is ready, having printed what it announces, or with its
- * failure. Its later messages go to the journal, or without systemd to NAME.log in the run folder.
+ * failure. Its later messages go to systemd's journal, or without systemd to NAME.log in the run folder.
  */
 int server_start_in_background(const struct settings *settings, struct failure *failure);

@@ -1,41 +1,75 @@
-#include "server/control/control_inner.h"
-
-#include "base/base.h"
-#include "server/control/json_text.h"
+/* The connections of a control socket: reading a request, letting it wait, and sending the reply. */
+#include "server/control/control.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* Of the deposits of one control socket, whose descriptor has the same number in every worker. */
-#define KEY_PREFIX "control/%d/"
+enum { MAX_CLIENTS = 64, MAX_REQUEST_BYTES = 1024 };
 
-static bool is_waiting(const struct control_client *client)
+enum client_state { CLIENT_FREE, CLIENT_READING, CLIENT_WAITING, CLIENT_REPLYING };
+
+struct control_client {
+    struct control *control;
+    struct loop_watch watch;
+    enum client_state state;
+    uint64_t arrival; /* its place in the order of connections, from 1 */
+
+    char request[MAX_REQUEST_BYTES];
+    size_t request_bytes;
+
+    enum control_wait wait;
+    void (*wait_ended)(void *context);
+    void *wait_context;
+    bool is_stored;                /* the keeper has a copy of the connection */
+    struct descriptor_label label; /* of that copy; its purpose is an enum control_wait */
+
+    char *reply;
+    size_t reply_bytes, sent_bytes;
+};
+
+struct control {
+    struct control_options options;
+    struct acceptor acceptor;
+    uint64_t arrival_count;
+    struct control_client clients[MAX_CLIENTS];
+};
+
+static void drop_keepers_copy(const struct control *control, struct descriptor_label label)
 {
-    return client->state == CONTROL_AWAITING_SYNC || client->state == CONTROL_AWAITING_STOP ||
-           client->state == CONTROL_AWAITING_RESTART;
+    if (control->options.channel)
+        channel_send(control->options.channel,
+                     &(struct message){.type = MESSAGE_DROP_DESCRIPTOR, .disk = control->options.disk, .label = label});
+}
+
+static void end_wait(struct control_client *client)
+{
+    if (client->wait_ended)
+        client->wait_ended(client->wait_context);
+    client->wait_ended = NULL;
 }
 
 static void hang_up(struct control_client *client)
 {
-    if (client->state == CONTROL_FREE)
+    if (client->state == CLIENT_FREE)
         return;
-    if (client->state == CONTROL_AWAITING_SYNC)
-        syncer_cancel(&client->sync);
-    loop_remove(client->control->loop, &client->watch);
-    if (client->deposit_key[0])
-        deposits_drop(client->control->deposits, client->deposit_key);
+    end_wait(client);
+    loop_remove(client->control->options.loop, &client->watch);
+    if (client->is_stored)
+        drop_keepers_copy(client->control, client->label);
     close(client->watch.fd);
     free(client->reply);
-    *client = (struct control_client){.state = CONTROL_FREE};
+    *client = (struct control_client){.state = CLIENT_FREE};
 }
 
-/* Returns whether any of it was sent. */
+/* ---- Replying ---- */
+
+/* Returns whether any of the reply was sent. */
 static bool send_reply(struct control_client *client)
 {
     ssize_t sent = send(client->watch.fd, client->reply + client->sent_bytes, client->reply_bytes - client->sent_bytes,
@@ -43,14 +77,16 @@ static bool send_reply(struct control_client *client)
     bool broken = sent < 0 && errno != EAGAIN;
     client->sent_bytes += (size_t)MAX(sent, 0);
     if (broken || client->sent_bytes == client->reply_bytes ||
-        loop_change(client->control->loop, &client->watch, EPOLLOUT) < 0)
+        loop_change(client->control->options.loop, &client->watch, EPOLLOUT) < 0)
         hang_up(client);
     return sent > 0;
 }
 
 bool control_reply(struct control_client *client, json_t *reply)
 {
-    client->state = CONTROL_REPLYING;
+    ASSERT(client->state == CLIENT_READING || client->state == CLIENT_WAITING);
+    end_wait(client);
+    client->state = CLIENT_REPLYING;
     client->reply = json_dumps(reply, JSON_COMPACT);
     json_decref(reply);
     if (!client->reply) {
@@ -60,6 +96,23 @@ bool control_reply(struct control_client *client, json_t *reply)
     client->reply_bytes = strlen(client->reply) + 1;
     client->reply[client->reply_bytes - 1] = '\n';
     return send_reply(client);
+}
+
+json_t *json_text(const char *bytes)
+{
+    json_t *text = json_string(bytes);
+    if (text)
+        return text;
+
+    char *escaped = calloc(strlen(bytes) + 1, sizeof "\\xNN");
+    if (!escaped)
+        return NULL;
+    char *end = escaped;
+    for (const unsigned char *byte = (const unsigned char *)bytes; *byte; byte++)
+        end += snprintf(end, sizeof "\\xNN", *byte < 0x80 ? "%c" : "\\x%02x", *byte);
+    text = json_string(escaped);
+    free(escaped);
+    return text;
 }
 
 json_t *control_error(const char *text)
@@ -72,53 +125,71 @@ void control_refuse(struct control_client *client, const char *text)
     control_reply(client, control_error(text));
 }
 
-void control_reply_to_all(struct control *control, enum control_state state, json_t *reply)
+/* ---- Replying later ---- */
+
+static bool is_waiting(const struct control_client *client)
 {
-    for (unsigned i = 0; i < CONTROL_MAX_CLIENTS; i++) {
-        struct control_client *client = &control->clients[i];
-        if (client->state != state)
-            continue;
-        if (state == CONTROL_AWAITING_SYNC)
-            syncer_cancel(&client->sync);
-        control_reply(client, json_incref(reply));
-    }
+    return client->state == CLIENT_WAITING;
 }
 
-/* The key ends with the command for a successor to answer. For it, a restart is over, and its status says so. */
-static void deposit(struct control_client *client)
+static void leave_copy_with_keeper(struct control_client *client)
 {
-    static const char *const commands[] = {
-        [CONTROL_AWAITING_SYNC] = "sync", [CONTROL_AWAITING_STOP] = "stop", [CONTROL_AWAITING_RESTART] = "status"};
-    if (client->deposit_key[0])
+    const struct control_options *options = &client->control->options;
+    if (client->is_stored || !options->channel)
         return;
-    (void)snprintf(client->deposit_key, sizeof client->deposit_key, KEY_PREFIX "%" PRIu64 "/%s",
-                   client->control->acceptor.watch.fd, clock_now_ns(), commands[client->state]);
-    deposits_put(client->control->deposits, client->deposit_key, client->watch.fd);
+    client->is_stored = true;
+    client->label = (struct descriptor_label){.serial = clock_now_ns(), .purpose = client->wait};
+    const struct message message = {
+        .type = MESSAGE_KEEP_DESCRIPTOR,
+        .disk = options->disk,
+        .label = client->label,
+        .fds = {.all = {client->watch.fd}, .count = 1},
+    };
+    channel_send(options->channel, &message);
 }
 
-bool control_park(struct control_client *client, enum control_state state)
+bool control_park(struct control_client *client, enum control_wait wait)
 {
-    unsigned waiting = 0;
-    for (unsigned i = 0; i < CONTROL_MAX_CLIENTS; i++)
-        waiting += is_waiting(&client->control->clients[i]);
+    ASSERT(client->state == CLIENT_READING);
+    unsigned waiting_count = 0;
+    for (unsigned i = 0; i < MAX_CLIENTS; i++)
+        waiting_count += is_waiting(&client->control->clients[i]);
     /* With no events asked for, epoll still reports a client that has gone. */
-    if (waiting >= CONTROL_MAX_CLIENTS / 2 || loop_change(client->control->loop, &client->watch, 0) < 0) {
+    if (waiting_count >= MAX_CLIENTS / 2 || loop_change(client->control->options.loop, &client->watch, 0) < 0) {
         control_refuse(client, "too many commands are already waiting for this disk; try again when one has ended");
         return false;
     }
-    client->state = state;
-    deposit(client);
+    client->state = CLIENT_WAITING;
+    client->wait = wait;
+    leave_copy_with_keeper(client);
     return true;
 }
+
+void control_on_wait_end(struct control_client *client, void (*ended)(void *context), void *context)
+{
+    ASSERT(is_waiting(client) && !client->wait_ended);
+    client->wait_ended = ended;
+    client->wait_context = context;
+}
+
+void control_reply_to_all(struct control *control, enum control_wait wait, json_t *reply)
+{
+    for (struct control_client *client = control->clients; client < control->clients + MAX_CLIENTS; client++)
+        if (is_waiting(client) && client->wait == wait)
+            control_reply(client, json_incref(reply));
+}
+
+/* ---- Reading requests ---- */
 
 /* A client that has only shut down its sending side still waits for the reply, and does not show POLLHUP. */
 static void handle_unless_gone(struct control_client *client, json_t *request)
 {
+    const struct control_options *options = &client->control->options;
     struct pollfd connection = {.fd = client->watch.fd};
     if (poll(&connection, 1, 0) > 0)
         hang_up(client);
     else
-        client->control->handle(client, request);
+        options->handle(options->context, client, request);
 }
 
 static void read_request(struct control_client *client)
@@ -149,21 +220,24 @@ static void client_ready(struct loop_watch *watch, uint32_t events)
 {
     (void)events;
     struct control_client *client = CONTAINER_OF(watch, struct control_client, watch);
-    if (client->state == CONTROL_READING)
+    if (client->state == CLIENT_READING)
         read_request(client);
-    else if (client->state == CONTROL_REPLYING)
+    else if (client->state == CLIENT_REPLYING)
         send_reply(client);
     else
         hang_up(client);
 }
 
-/* A free place has arrival 0, so it is the oldest of all. */
+/* ---- Taking clients on ---- */
+
+/* Frees the slot of the oldest client that is not waiting. A free slot has arrival 0, so it counts as the oldest. */
 static struct control_client *make_room(struct control *control)
 {
     struct control_client *oldest = control->clients;
-    for (struct control_client *client = oldest; client < control->clients + CONTROL_MAX_CLIENTS; client++)
+    for (struct control_client *client = oldest; client < control->clients + MAX_CLIENTS; client++)
         if (!is_waiting(client) && (is_waiting(oldest) || client->arrival < oldest->arrival))
             oldest = client;
+    ASSERT(!is_waiting(oldest));
     hang_up(oldest);
     return oldest;
 }
@@ -174,12 +248,12 @@ static struct control_client *admit(struct control *control, int fd)
     struct control_client *client = make_room(control);
     client->control = control;
     client->watch = (struct loop_watch){.ready = client_ready, .fd = fd};
-    if (loop_add(control->loop, &client->watch, EPOLLIN) < 0) {
+    if (loop_add(control->options.loop, &client->watch, EPOLLIN) < 0) {
         close(fd);
         return NULL;
     }
-    client->state = CONTROL_READING;
-    client->arrival = ++control->arrivals;
+    client->state = CLIENT_READING;
+    client->arrival = ++control->arrival_count;
     return client;
 }
 
@@ -188,42 +262,53 @@ static void accept_client(struct acceptor *acceptor, int fd)
     admit(CONTAINER_OF(acceptor, struct control, acceptor), fd);
 }
 
-void control_inherit(struct control *control, struct deposits *deposits)
+/* For a new worker the restart is over, so whoever waited for that gets the status, which says so. */
+static const char *command_to_repeat(struct descriptor_label label)
 {
-    char prefix[DEPOSIT_KEY_BYTES];
-    char key[DEPOSIT_KEY_BYTES];
-    (void)snprintf(prefix, sizeof prefix, KEY_PREFIX, control->acceptor.watch.fd);
-    for (int fd; (fd = deposits_claim(deposits, prefix, key)) >= 0;) {
+    if (label.purpose == CONTROL_AWAITING_SYNC)
+        return "sync";
+    return label.purpose == CONTROL_AWAITING_STOP ? "stop" : "status";
+}
+
+void control_inherit(struct control *control, struct descriptor_store *descriptors)
+{
+    struct descriptor_label label;
+    for (int fd; (fd = descriptor_store_claim(descriptors, control->options.disk, &label)) >= 0;) {
         struct control_client *client = admit(control, fd);
         if (!client) {
-            deposits_drop(control->deposits, key);
+            drop_keepers_copy(control, label);
             continue;
         }
-        memcpy(client->deposit_key, key, sizeof key);
-        json_t *request = json_pack("{ss}", "command", strrchr(key, '/') + 1);
+        client->is_stored = true;
+        client->label = label;
+        json_t *request = json_pack("{ss}", "command", command_to_repeat(label));
         handle_unless_gone(client, request);
         json_decref(request);
     }
 }
 
-void control_disinherit(int listening_fd, struct deposits *deposits)
+int control_open(const struct control_options *options, struct control **result)
 {
-    char prefix[DEPOSIT_KEY_BYTES];
-    char key[DEPOSIT_KEY_BYTES];
-    (void)snprintf(prefix, sizeof prefix, KEY_PREFIX, listening_fd);
-    for (int fd; (fd = deposits_claim(deposits, prefix, key)) >= 0;)
-        close(fd);
-}
-
-int control_open(struct control *control, int listening_fd)
-{
+    *result = NULL;
+    struct control *control = calloc(1, sizeof *control);
+    if (!control)
+        return -ENOMEM;
+    control->options = *options;
     control->acceptor.admit = accept_client;
-    return acceptor_open(&control->acceptor, control->loop, listening_fd);
+    int error = acceptor_open(&control->acceptor, options->loop, options->listening_fd);
+    if (error)
+        control_close(control);
+    else
+        *result = control;
+    return error;
 }
 
 void control_close(struct control *control)
 {
-    for (unsigned i = 0; i < CONTROL_MAX_CLIENTS; i++)
+    if (!control)
+        return;
+    for (unsigned i = 0; i < MAX_CLIENTS; i++)
         hang_up(&control->clients[i]);
     acceptor_close(&control->acceptor);
+    free(control);
 }

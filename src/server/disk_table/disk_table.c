@@ -1,98 +1,254 @@
-#include "runtime/disk_table.h"
+/* The table of disks: a list of entries, and claiming and releasing what each one holds. */
+#define DISK_TABLE_IS_OPAQUE
+#include "server/disk_table/disk_table.h"
 
-#include "config/config.h"
+#include "server/control/control.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/queue.h>
+#include <unistd.h>
 
-static void name_the_holder(const struct run_folder *folder, const char *path, struct failure *failure)
+struct disk_entry {
+    disk_id id;
+    const struct disk_settings *settings;
+    struct name_claim claim;
+    struct listener control;
+    struct resources *resources;
+    _Atomic enum disk_state *state; /* a mapping of its own, shared with every worker */
+    TAILQ_ENTRY(disk_entry) link;
+};
+
+struct disk_table {
+    const struct settings *settings;
+    struct run_folder folder;
+    TAILQ_HEAD(, disk_entry) entries;
+    disk_id last_id;
+};
+
+/* ---- Adding ---- */
+
+int disk_table_create(const struct settings *settings, struct disk_table **result, struct failure *failure)
 {
+    struct disk_table *table = *result = calloc(1, sizeof *table);
+    if (!table)
+        return fail_out_of_memory(failure);
+    table->settings = settings;
+    TAILQ_INIT(&table->entries);
+    return run_folder_find(&table->folder, true, failure);
+}
+
+/* Returns NULL when out of memory. */
+static struct disk_entry *append_entry(struct disk_table *table, const struct disk_settings *settings)
+{
+    struct disk_entry *entry = malloc(sizeof *entry);
+    if (!entry)
+        return NULL;
+    void *state = mmap(NULL, sizeof *entry->state, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (state == MAP_FAILED) {
+        free(entry);
+        return NULL;
+    }
+    *entry = (struct disk_entry){
+        .id = ++table->last_id, .settings = settings, .claim.fd = -1, .control.fd = -1, .state = state};
+    *entry->state = DISK_SERVING;
+    TAILQ_INSERT_TAIL(&table->entries, entry, link);
+    return entry;
+}
+
+/* If the store that was refused belongs to another disk, rewrites the failure to say which. */
+static void explain_busy_store(const struct disk_table *table, const struct disk_entry *entry, struct failure *failure)
+{
+    unsigned refused = resources_source_count(entry->resources);
+    if (refused >= entry->settings->store_count)
+        return;
+    const char *path = entry->settings->stores[refused];
     struct stat store;
     struct disk_name name;
     long pid;
-    if (stat(path, &store) == 0 && name_find_store_holder(folder, &store, &name, &pid))
+    if (stat(path, &store) == 0 && name_find_store_holder(&table->folder, &store, &name, &pid))
         fail(failure, EBUSY, "cannot open %s: it is in use by the disk \"%s\" (pid %ld); run \"weir stop %s\" first",
              path, name.text, pid, name.text);
 }
 
-static int record_stores(const struct disk_table *disk_table, const struct disk_entry *disk, struct failure *failure)
+/* Notes the stores in the run folder, where another server's explain_busy_store finds them. */
+static int record_stores(const struct disk_table *table, const struct disk_entry *entry, struct failure *failure)
 {
-    for (unsigned i = 0; i < disk->resources.claim_count; i++) {
+    for (unsigned i = 0; i < resources_source_count(entry->resources); i++) {
         struct stat store;
-        int error = fstat(disk->resources.sources[i].fd, &store) < 0 ? -errno : name_record_store(&disk->claim, &store);
+        int fd = resources_source(entry->resources, i)->fd;
+        int error = fstat(fd, &store) < 0 ? -errno : name_record_store(&entry->claim, &store);
         if (error)
-            return fail(failure, -error, "cannot write to the run folder %s: %s", disk_table->folder.path,
-                        strerror(-error));
+            return fail(failure, -error, "cannot write to the run folder %s: %s", table->folder.path, strerror(-error));
     }
     return 0;
 }
 
-static int take_disk(struct disk_table *disk_table, const struct disk_settings *settings, struct failure *failure)
+int disk_table_add(struct disk_table *table, const struct disk_settings *settings, struct failure *failure)
 {
-    const struct run_folder *folder = &disk_table->folder;
-    struct disk_entry *disk = &disk_table->disks[disk_table->disk_count++];
-    *disk = (struct disk_entry){.id = disk_table->disk_count, .claim.fd = -1, .control.fd = -1, .resources.arena_fd = -1};
-
-    void *shapes = mmap(NULL, sizeof *disk->shapes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (shapes == MAP_FAILED)
+    struct disk_entry *entry = append_entry(table, settings);
+    if (!entry)
         return fail_out_of_memory(failure);
-    disk->shapes = shapes;
-
-    int error = name_claim(folder, settings->name, &disk->claim, failure);
+    int error = name_claim(&table->folder, settings->name, &entry->claim, failure);
     if (error)
         return error;
-    error = resources_take(&disk->resources, settings, settings->share.most_bytes, failure);
-    if (error == -EBUSY && disk->resources.claim_count < settings->store_count)
-        name_the_holder(folder, settings->stores[disk->resources.claim_count], failure);
+    error = resources_create(settings, settings->share.most_bytes, &entry->resources, failure);
+    if (error == -EBUSY)
+        explain_busy_store(table, entry, failure);
     if (!error)
-        error = record_stores(disk_table, disk, failure);
+        error = record_stores(table, entry, failure);
     if (error)
         return error;
-    struct run_path control = run_folder_path(folder, disk->claim.name.text, CONTROL_SUFFIX);
-    return listener_open_unix(&disk->control, folder, control.text, failure);
+    struct run_path control = run_folder_path(&table->folder, disk_entry_name(entry), CONTROL_SUFFIX);
+    return listener_open_unix(&entry->control, &table->folder, control.text, failure);
 }
 
-int disk_table_take(struct disk_table *disk_table, const struct settings *settings, struct failure *failure)
-{
-    *disk_table = (struct disk_table){.settings = settings};
-    disk_table->disks = calloc(settings->disk_count, sizeof *disk_table->disks);
-    if (!disk_table->disks)
-        return fail_out_of_memory(failure);
+/* ---- Removing ---- */
 
-    int error = run_folder_find(&disk_table->folder, true, failure);
-    for (unsigned i = 0; i < settings->disk_count && !error; i++) {
-        error = take_disk(disk_table, &settings->disks[i], failure);
-        if (error)
-            config_blame_disk(settings, &settings->disks[i], error, failure);
+static void release_all_but_name(struct disk_entry *entry, bool undo)
+{
+    listener_close(&entry->control);
+    resources_destroy(entry->resources, undo);
+    entry->resources = NULL;
+}
+
+void disk_table_remove(struct disk_table *table, struct disk_entry *entry)
+{
+    /* The name goes last, because `weir stop` takes a free name to mean that all the rest is free. */
+    release_all_but_name(entry, false);
+    name_release(&table->folder, &entry->claim);
+    munmap((void *)entry->state, sizeof *entry->state);
+    TAILQ_REMOVE(&table->entries, entry, link);
+    free(entry);
+}
+
+void disk_entry_close_name(struct disk_entry *entry)
+{
+    ASSERT(disk_entry_state(entry) != DISK_SERVING);
+    listener_close(&entry->control);
+    if (entry->claim.fd >= 0)
+        close(entry->claim.fd);
+    entry->claim.fd = -1;
+}
+
+void disk_table_forget(struct disk_table *table, struct disk_entry *entry)
+{
+    disk_entry_close_name(entry); /* which leaves disk_table_remove no name to release */
+    disk_table_remove(table, entry);
+}
+
+void disk_table_destroy(struct disk_table *table, bool undo)
+{
+    if (!table)
+        return;
+    /* No name is released until the whole server's stores and memory are free. */
+    DISK_TABLE_FOREACH (entry, table)
+        release_all_but_name(entry, undo);
+    settings_withdraw_promise(table->settings);
+    for (struct disk_entry *entry = disk_table_first(table), *next; entry; entry = next) {
+        next = disk_table_next(table, entry);
+        disk_table_remove(table, entry);
     }
-    if (error)
-        disk_table_release(disk_table, true);
-    return error;
+    free(table);
 }
 
-void disk_table_release_disk(struct disk_table *disk_table, unsigned index)
+/* ---- Reading the table ---- */
+
+const struct settings *disk_table_settings(const struct disk_table *table)
 {
-    struct disk_entry *disk = &disk_table->disks[index];
-    listener_close(&disk->control);
-    resources_release(&disk->resources, false);
-    name_release(&disk_table->folder, &disk->claim);
+    return table->settings;
 }
 
-void disk_table_release(struct disk_table *disk_table, bool undo)
+const struct run_folder *disk_table_folder(const struct disk_table *table)
 {
-    for (unsigned i = 0; i < disk_table->disk_count; i++) {
-        listener_close(&disk_table->disks[i].control);
-        resources_release(&disk_table->disks[i].resources, undo);
-        if (disk_table->disks[i].shapes)
-            munmap(disk_table->disks[i].shapes, sizeof(struct disk_thread_shapes));
-    }
-    settings_withdraw_promise(disk_table->settings);
-    /* Names go last: `weir stop` takes a free name to mean that all the rest is free. */
-    for (unsigned i = 0; i < disk_table->disk_count; i++)
-        name_release(&disk_table->folder, &disk_table->disks[i].claim);
-    free(disk_table->disks);
-    disk_table->disks = NULL;
-    disk_table->disk_count = 0;
+    return &table->folder;
+}
+
+unsigned disk_table_count(const struct disk_table *table)
+{
+    unsigned count = 0;
+    DISK_TABLE_FOREACH (entry, table)
+        count++;
+    return count;
+}
+
+struct disk_entry *disk_table_find(const struct disk_table *table, disk_id id)
+{
+    DISK_TABLE_FOREACH (entry, table)
+        if (entry->id == id)
+            return entry;
+    return NULL;
+}
+
+struct disk_entry *disk_table_first(const struct disk_table *table)
+{
+    return TAILQ_FIRST(&table->entries);
+}
+
+struct disk_entry *disk_table_next(const struct disk_table *table, const struct disk_entry *entry)
+{
+    (void)table;
+    return TAILQ_NEXT(entry, link);
+}
+
+unsigned disk_table_count_serving(const struct disk_table *table)
+{
+    unsigned count = 0;
+    DISK_TABLE_FOREACH (entry, table)
+        count += disk_entry_state(entry) == DISK_SERVING;
+    return count;
+}
+
+const char *disk_table_server_name(const struct disk_table *table)
+{
+    ASSERT(!TAILQ_EMPTY(&table->entries));
+    DISK_TABLE_FOREACH (entry, table)
+        if (disk_entry_state(entry) == DISK_SERVING)
+            return disk_entry_name(entry);
+    return disk_entry_name(disk_table_first(table));
+}
+
+/* ---- One disk ---- */
+
+disk_id disk_entry_id(const struct disk_entry *entry)
+{
+    return entry->id;
+}
+
+const char *disk_entry_name(const struct disk_entry *entry)
+{
+    return entry->claim.name.text;
+}
+
+const struct disk_settings *disk_entry_settings(const struct disk_entry *entry)
+{
+    return entry->settings;
+}
+
+const struct resources *disk_entry_resources(const struct disk_entry *entry)
+{
+    return entry->resources;
+}
+
+int disk_entry_control_fd(const struct disk_entry *entry)
+{
+    return entry->control.fd;
+}
+
+void disk_entry_set_inherited(struct disk_entry *entry)
+{
+    resources_set_inherited(entry->resources);
+}
+
+enum disk_state disk_entry_state(const struct disk_entry *entry)
+{
+    return *entry->state;
+}
+
+void disk_entry_set_state(struct disk_entry *entry, enum disk_state state)
+{
+    ASSERT(state != DISK_SERVING);
+    *entry->state = state;
 }

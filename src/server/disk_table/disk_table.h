@@ -1,11 +1,57 @@
-/* The disks that a server holds, each under an id that is never reused. */
+/*
+ * The disks that a server holds, each under an id that is never reused.
+ *
+ * An entry has what one disk needs in order to outlast a worker: its name, its resources and its control socket. These
+ * are only descriptors and plain memory, so the keeper, which owns the table, may fork at any time. Each worker starts
+ * with a copy of the table. From then on the two processes speak of a disk by its id, and share only its state.
+ *
+ * One thread of a process uses the table. An entry never moves, and lives until it is removed.
+ */
 #pragma once
 
-#include "runtime/disk_table.h"
+#include "runtime/run_folder/run_folder.h"
 #include "runtime/runtime.h"
+#include "server/ipc/ipc.h"
 
-/* Ids start at 1. An id is not an index: the table has no place for a disk that has been removed. */
-typedef uint32_t disk_id;
+struct disk_table;
+struct disk_entry;
+
+/* ---- Changing the table ---- */
+
+/*
+ * Makes an empty table, and the run folder if that is missing. The settings are finished, and outlive the table.
+ * Whatever it returns, end with disk_table_destroy.
+ */
+int disk_table_create(const struct settings *settings, struct disk_table **result, struct failure *failure);
+
+/*
+ * Claims the disk's name, its resources and its control socket. The settings outlive the entry. -EINVAL is wrong usage.
+ * After a failure the table holds a part of the disk, and is fit only for disk_table_destroy with `undo`.
+ */
+int disk_table_add(struct disk_table *table, const struct disk_settings *settings, struct failure *failure);
+
+/* Frees the entry. Its control socket, its stores and, last of all, its name are free for others afterwards. */
+void disk_table_remove(struct disk_table *table, struct disk_entry *entry);
+
+/*
+ * In a worker, for a disk that it has closed: frees this process's copy of the entry. The name and the stores stay
+ * claimed until the keeper removes its own.
+ */
+void disk_table_forget(struct disk_table *table, struct disk_entry *entry);
+
+/*
+ * In a worker, for a disk that it cannot close because a store is stuck: closes the control socket and this process's
+ * copy of the name, and keeps the resources.
+ */
+void disk_entry_close_name(struct disk_entry *entry);
+
+/*
+ * Removes every disk, and gives back the memory that was promised to the server. `undo` also deletes the files that
+ * were created as stores, for a start that failed. NULL is allowed.
+ */
+void disk_table_destroy(struct disk_table *table, bool undo);
+
+/* ---- Reading the table ---- */
 
 const struct settings *disk_table_settings(const struct disk_table *table);
 const struct run_folder *disk_table_folder(const struct disk_table *table);
@@ -20,7 +66,37 @@ struct disk_entry *disk_table_next(const struct disk_table *table, const struct 
 #define DISK_TABLE_FOREACH(entry, table) \
     for (struct disk_entry *entry = disk_table_first(table); entry; entry = disk_table_next(table, entry))
 
+/* How many disks are in DISK_SERVING. */
+unsigned disk_table_count_serving(const struct disk_table *table);
+
+/* What messages about the whole server call it: the name of the first disk that serves. The table is not empty. */
+const char *disk_table_server_name(const struct disk_table *table);
+
+/* ---- One disk ---- */
+
 disk_id disk_entry_id(const struct disk_entry *entry);
 const char *disk_entry_name(const struct disk_entry *entry);
 const struct disk_settings *disk_entry_settings(const struct disk_entry *entry);
 const struct resources *disk_entry_resources(const struct disk_entry *entry);
+int disk_entry_control_fd(const struct disk_entry *entry);
+
+/* In the keeper, once a worker has served the disk: see resources_set_inherited. */
+void disk_entry_set_inherited(struct disk_entry *entry);
+
+/*
+ * How far the removal of one disk among several has come. The last disk ends with its server, and stays DISK_SERVING.
+ *
+ * The state is in shared memory, and is set before anybody is told that the disk has stopped. So whenever a worker
+ * dies, no later worker opens that disk again.
+ */
+enum disk_state {
+    DISK_SERVING,
+    DISK_CLOSING, /* it has stopped, but the worker may still be using its stores and its frames */
+    DISK_CLOSED,  /* nothing in the worker uses its frames */
+    DISK_STUCK,   /* a store did not close, and the kernel may still be writing frames to it */
+};
+
+enum disk_state disk_entry_state(const struct disk_entry *entry);
+
+/* A disk never returns to DISK_SERVING. */
+void disk_entry_set_state(struct disk_entry *entry, enum disk_state state);

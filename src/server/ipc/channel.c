@@ -1,102 +1,157 @@
-#include "server/ipc/channel.h"
+/* The channel between a keeper and its worker: a socket pair for messages, and one mapping that they share. */
+#include "server/ipc/ipc.h"
 
 #include <errno.h>
+#include <pthread.h>
+#include <stddef.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-unsigned ledger_count_staying(const struct ledger *ledger, unsigned disk_count)
-{
-    unsigned count = 0;
-    for (unsigned i = 0; i < disk_count; i++)
-        count += ledger->fates[i] == FATE_STAYING;
-    return count;
-}
+struct shared_memory {
+    struct shared_state state;
+    pthread_mutex_t liveness_lock; /* robust; the worker's first thread holds it for as long as it lives */
+};
 
-unsigned ledger_first_staying(const struct ledger *ledger)
-{
-    unsigned index = 0;
-    while (ledger->fates[index] != FATE_STAYING)
-        index++;
-    return index;
-}
+struct channel {
+    struct shared_memory *shared;
+    int fd; /* this process's end, or -1 */
+    bool is_worker;
+};
 
-int lifeline_create(struct lifeline *lifeline, struct failure *failure)
+int channel_create(struct channel **result, struct failure *failure)
 {
-    *lifeline = (struct lifeline){.fd = -1};
-    struct ledger *ledger = mmap(NULL, sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (ledger == MAP_FAILED)
+    *result = NULL;
+    struct channel *channel = calloc(1, sizeof *channel);
+    if (!channel)
         return fail_out_of_memory(failure);
-    ledger->keeper_pid = getpid();
-    lifeline->ledger = ledger;
+    channel->fd = -1;
+    channel->shared = mmap(NULL, sizeof *channel->shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (channel->shared == MAP_FAILED) {
+        free(channel);
+        return fail_out_of_memory(failure);
+    }
+    *result = channel;
     return 0;
 }
 
-void lifeline_destroy(struct lifeline *lifeline)
+void channel_destroy(struct channel *channel)
 {
-    lifeline_cut(lifeline);
-    munmap(lifeline->ledger, sizeof *lifeline->ledger);
+    if (!channel)
+        return;
+    channel_disconnect(channel);
+    munmap(channel->shared, sizeof *channel->shared);
+    free(channel);
 }
 
-static void renew_pulse(pthread_mutex_t *pulse)
+struct shared_state *channel_shared_state(const struct channel *channel)
+{
+    return &channel->shared->state;
+}
+
+static void init_liveness_lock(pthread_mutex_t *lock)
 {
     pthread_mutexattr_t kind;
     pthread_mutexattr_init(&kind);
     pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
     pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
-    pthread_mutex_init(pulse, &kind);
+    pthread_mutex_init(lock, &kind);
     pthread_mutexattr_destroy(&kind);
 }
 
-pid_t lifeline_fork(struct lifeline *lifeline)
+pid_t channel_fork(struct channel *channel)
 {
+    ASSERT(!channel->is_worker && !channel_is_connected(channel));
+    channel->shared->state.end = END_UNPLANNED;
+    init_liveness_lock(&channel->shared->liveness_lock);
+
     int ends[2];
-    lifeline->ledger->end = END_UNPLANNED;
-    renew_pulse(&lifeline->ledger->pulse);
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) < 0)
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return -errno;
     pid_t pid = fork();
     if (pid < 0)
         pid = -errno;
-    close(ends[pid != 0]);
-    lifeline->fd = ends[pid == 0];
+    channel->is_worker = pid == 0;
+    channel->fd = ends[channel->is_worker];
+    close(ends[!channel->is_worker]);
     if (pid < 0)
-        lifeline_cut(lifeline);
-    if (pid == 0)
-        pthread_mutex_lock(&lifeline->ledger->pulse);
+        channel_disconnect(channel);
+    if (channel->is_worker)
+        pthread_mutex_lock(&channel->shared->liveness_lock);
     return pid;
 }
 
-void lifeline_cut(struct lifeline *lifeline)
+void channel_disconnect(struct channel *channel)
 {
-    if (lifeline->fd >= 0)
-        close(lifeline->fd);
-    lifeline->fd = -1;
+    if (channel->fd >= 0)
+        close(channel->fd);
+    channel->fd = -1;
 }
 
-void lifeline_tell(const struct lifeline *lifeline, enum news news)
+bool channel_is_connected(const struct channel *channel)
 {
-    const unsigned char byte = (unsigned char)news;
-    if (lifeline->fd >= 0)
-        (void)send(lifeline->fd, &byte, 1, MSG_NOSIGNAL);
+    return channel->fd >= 0;
 }
 
-enum news lifeline_hear(const struct lifeline *lifeline)
+int channel_fd(const struct channel *channel)
 {
-    unsigned char byte;
-    if (lifeline->fd < 0)
-        return NEWS_GONE;
-    ssize_t got = recv(lifeline->fd, &byte, 1, 0);
-    if (got == 1)
-        return (enum news)byte;
-    return got < 0 && errno == EAGAIN ? NEWS_NONE : NEWS_GONE;
+    return channel->fd;
 }
 
-bool lifeline_pulse_has_stopped(const struct lifeline *lifeline)
+/* One packet is the start of a struct message, up to the end of the payload that its type has. */
+static size_t packet_bytes(enum message_type type)
 {
-    pthread_mutex_t *pulse = &lifeline->ledger->pulse;
-    int code = pthread_mutex_trylock(pulse);
+    const size_t header_bytes = offsetof(struct message, outcome);
+    switch (type) {
+    case MESSAGE_START_FAILED:
+    case MESSAGE_DETACHED:
+        return header_bytes + sizeof(struct outcome);
+    case MESSAGE_KEEP_DESCRIPTOR:
+    case MESSAGE_DROP_DESCRIPTOR:
+        return header_bytes + sizeof(struct descriptor_label);
+    case MESSAGE_READY:
+    case MESSAGE_DETACH:
+    case MESSAGE_DISK_CLOSED:
+    case MESSAGE_STOP:
+        break;
+    }
+    return header_bytes;
+}
+
+void channel_send(const struct channel *channel, const struct message *message)
+{
+    if (channel_is_connected(channel))
+        (void)passing_send(channel->fd, message, packet_bytes(message->type), channel->is_worker ? 0 : MSG_DONTWAIT,
+                           message->fds.all, message->fds.count);
+}
+
+int channel_receive(const struct channel *channel, struct message *message)
+{
+    while (channel_is_connected(channel)) {
+        *message = (struct message){0};
+        ssize_t got = passing_receive(channel->fd, message, offsetof(struct message, fds), MSG_DONTWAIT, &message->fds);
+        if (got == (ssize_t)packet_bytes(message->type))
+            return 0;
+        passing_close(&message->fds);
+        if (got == -EAGAIN)
+            return -EAGAIN;
+        /*
+         * If the other process ended with messages unread, the kernel reports ECONNRESET once, ahead of the messages
+         * that the process had sent. Those still count.
+         */
+        if (got <= 0 && got != -ECONNRESET)
+            break;
+    }
+    return -EPIPE;
+}
+
+bool channel_worker_has_died(const struct channel *channel)
+{
+    ASSERT(!channel->is_worker);
+    pthread_mutex_t *lock = &channel->shared->liveness_lock;
+    int code = pthread_mutex_trylock(lock);
     if (code == 0 || code == EOWNERDEAD)
-        pthread_mutex_unlock(pulse);
+        pthread_mutex_unlock(lock);
     return code == EOWNERDEAD;
 }

@@ -1,86 +1,82 @@
-#include "server/ipc/descriptor_store.h"
-
-#include "base/base.h"
+/* The descriptors that the keeper holds for its workers, in an array with no order. */
+#include "server/ipc/ipc.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
-/* A message is a key, with its end. With a descriptor it is a deposit, and without one a drop. */
-void deposits_put(const struct deposits *deposits, const char *key, int fd)
+enum { MAX_DESCRIPTORS = 16384 };
+
+struct stored_descriptor {
+    struct descriptor_label label;
+    disk_id disk;
+    int fd;
+};
+
+struct descriptor_store {
+    unsigned count;
+    struct stored_descriptor all[MAX_DESCRIPTORS];
+};
+
+int descriptor_store_create(struct descriptor_store **result, struct failure *failure)
 {
-    if (deposits)
-        (void)passing_send(deposits->send_fd, key, strlen(key) + 1, 0, &fd, fd >= 0);
+    *result = calloc(1, sizeof **result);
+    return *result ? 0 : fail_out_of_memory(failure);
 }
 
-void deposits_drop(const struct deposits *deposits, const char *key)
+void descriptor_store_destroy(struct descriptor_store *store)
 {
-    deposits_put(deposits, key, -1);
+    if (store)
+        descriptor_store_drop_all(store);
+    free(store);
 }
 
-int deposits_claim(struct deposits *deposits, const char *prefix, char key[DEPOSIT_KEY_BYTES])
+void descriptor_store_keep(struct descriptor_store *store, disk_id disk, struct descriptor_label label, int fd)
 {
-    for (unsigned i = 0; i < deposits->count; i++) {
-        struct deposit found = deposits->items[i];
-        if (strncmp(found.key, prefix, strlen(prefix)) == 0) {
-            deposits->items[i] = deposits->items[--deposits->count];
-            memcpy(key, found.key, sizeof found.key);
-            return found.fd;
+    ASSERT(fd >= 0);
+    if (store->count < MAX_DESCRIPTORS)
+        store->all[store->count++] = (struct stored_descriptor){label, disk, fd};
+    else
+        close(fd);
+}
+
+static int take_out(struct descriptor_store *store, unsigned index)
+{
+    int fd = store->all[index].fd;
+    store->all[index] = store->all[--store->count];
+    return fd;
+}
+
+void descriptor_store_drop(struct descriptor_store *store, disk_id disk, struct descriptor_label label)
+{
+    for (unsigned i = 0; i < store->count; i++) {
+        if (store->all[i].disk == disk && store->all[i].label.serial == label.serial) {
+            close(take_out(store, i));
+            return;
+        }
+    }
+}
+
+void descriptor_store_drop_disk(struct descriptor_store *store, disk_id disk)
+{
+    for (unsigned i = store->count; i-- > 0;)
+        if (store->all[i].disk == disk)
+            close(take_out(store, i));
+}
+
+void descriptor_store_drop_all(struct descriptor_store *store)
+{
+    while (store->count > 0)
+        close(take_out(store, store->count - 1));
+}
+
+int descriptor_store_claim(struct descriptor_store *store, disk_id disk, struct descriptor_label *label)
+{
+    for (unsigned i = 0; i < store->count; i++) {
+        if (store->all[i].disk == disk) {
+            *label = store->all[i].label;
+            return take_out(store, i);
         }
     }
     return -ENOENT;
-}
-
-int deposits_open(struct deposits *deposits, struct failure *failure)
-{
-    *deposits = (struct deposits){-1, -1, .items = calloc(DEPOSITS_MAX, sizeof *deposits->items)};
-    if (!deposits->items)
-        return fail_out_of_memory(failure);
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
-        return fail(failure, errno, "cannot make a socket pair: %s", strerror(errno));
-    deposits->send_fd = ends[0];
-    deposits->receive_fd = ends[1];
-    return 0;
-}
-
-void deposits_receive(struct deposits *deposits)
-{
-    struct deposit deposit = {0};
-    struct passed_fds fds = {0};
-    while (passing_receive(deposits->receive_fd, deposit.key, sizeof deposit.key, MSG_DONTWAIT, &fds) > 0) {
-        if (fds.count == 0) {
-            int dropped = deposits_claim(deposits, deposit.key, (char[DEPOSIT_KEY_BYTES]){""});
-            if (dropped >= 0)
-                close(dropped);
-        } else if (deposits->count < DEPOSITS_MAX) {
-            deposit.fd = passing_take(&fds, 0);
-            deposits->items[deposits->count++] = deposit;
-        }
-        passing_close(&fds);
-    }
-}
-
-void deposits_leave_keeper(struct deposits *deposits)
-{
-    if (deposits->receive_fd >= 0)
-        close(deposits->receive_fd);
-    deposits->receive_fd = -1;
-}
-
-void deposits_close_unclaimed(struct deposits *deposits)
-{
-    while (deposits->count > 0)
-        close(deposits->items[--deposits->count].fd);
-}
-
-void deposits_close(struct deposits *deposits)
-{
-    deposits_close_unclaimed(deposits);
-    deposits_leave_keeper(deposits);
-    if (deposits->send_fd >= 0)
-        close(deposits->send_fd);
-    free(deposits->items);
 }

@@ -1,3 +1,4 @@
+/* The pauses between workers that keep failing. */
 #include "server/keeper/backoff.h"
 
 #include "base/base.h"
@@ -12,15 +13,15 @@
 #define FIRST_PAUSE_NS (25 * MILLISECOND_NS)
 #define LONGEST_PAUSE_NS (8 * SECOND_NS)
 
-/* After a worker that served and was killed, and did not crash, the next would probably serve too. */
+/* A worker that served until it was killed did not crash, so the next one will probably serve too. */
 #define LONGEST_PAUSE_AFTER_KILL_NS (200 * MILLISECOND_NS)
 
 enum { FAILURES_WITHOUT_PAUSE = 3 };
 
-static void describe(struct failure *trouble, const struct ledger *ledger, int status)
+static void describe(struct failure *trouble, const struct outcome *start, int status)
 {
-    if (ledger->end == END_UNOPENED)
-        *trouble = ledger->opened.failure;
+    if (start->error)
+        *trouble = start->failure;
     else if (status == STATUS_UNKNOWN)
         fail(trouble, EIO, "the worker died while a store kept it waiting");
     else if (WIFSIGNALED(status))
@@ -34,9 +35,9 @@ bool backoff_has_begun(const struct backoff *backoff)
     return backoff->count > FAILURES_WITHOUT_PAUSE;
 }
 
-uint64_t backoff_add_failure(struct backoff *backoff, const struct ledger *ledger, int status, uint64_t served_ns)
+uint64_t backoff_add_failure(struct backoff *backoff, const struct outcome *start, int status, uint64_t served_ns)
 {
-    describe(&backoff->trouble, ledger, status);
+    describe(&backoff->trouble, start, status);
     backoff->count = served_ns >= STEADY_NS ? 1 : backoff->count + 1;
     if (!backoff_has_begun(backoff))
         return 0;

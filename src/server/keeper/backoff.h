@@ -1,19 +1,22 @@
-/* A run of workers that failed: why the last one did, and how long the next should wait. */
+/* A run of workers that have failed: why the last one did, and how long to wait before starting the next. */
 #pragma once
 
 #include "server/ipc/ipc.h"
 
-/* In place of a status of waitpid's, for a worker that cannot be waited for. */
+/* In place of a status from waitpid, for a worker that cannot be waited for. */
 enum { STATUS_UNKNOWN = -1 };
 
 /* Starts zeroed. */
 struct backoff {
-    unsigned count;         /* in a row */
+    unsigned count;         /* failures in a row */
     struct failure trouble; /* the last of them */
 };
 
-/* Counts a worker that did not end by plan, and returns the pause. served_ns is 0 if it never became ready. */
-uint64_t backoff_add_failure(struct backoff *backoff, const struct ledger *ledger, int status, uint64_t served_ns);
+/*
+ * Counts a worker whose end was not planned, and returns the pause. `start` has an error if the worker said why it
+ * could not start. served_ns is 0 if it never became ready.
+ */
+uint64_t backoff_add_failure(struct backoff *backoff, const struct outcome *start, int status, uint64_t served_ns);
 
-/* Whether there have been so many that workers now start after a pause. */
+/* Whether so many have failed that workers now start after a pause. */
 bool backoff_has_begun(const struct backoff *backoff);

@@ -1,3 +1,4 @@
+/* The commands that the keeper answers while there is no worker. */
 #include "server/keeper/fallback_control.h"
 
 #include "base/base.h"
@@ -6,84 +7,96 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-struct desk {
-    struct control control;
-    struct stand_in *stand_in;
-    const char *name;
-    unsigned disk_index;
+struct endpoint {
+    struct fallback_control *fallback;
+    struct disk_entry *entry;
+    struct control *control;
+    SLIST_ENTRY(endpoint) link;
 };
 
-static json_t *describe(const struct desk *desk)
+static json_t *describe(const struct endpoint *endpoint)
 {
-    const struct stand_in *stand_in = desk->stand_in;
-    return json_pack("{ss ss si si so sb}", "name", desk->name, "state", "restarting", "keeper_pid",
-                     (int)stand_in->ledger->keeper_pid, "restarts", (int)stand_in->ledger->restart_count, "trouble",
-                     stand_in->trouble ? json_text(stand_in->trouble) : json_null(), "stop_pending",
-                     (int)stand_in->ledger->stop_is_pending);
+    const struct fallback_control *fallback = endpoint->fallback;
+    return json_pack("{ss ss si si so sb}", "name", disk_entry_name(endpoint->entry), "state", "restarting",
+                     "keeper_pid", (int)getpid(), "restarts", (int)*fallback->restart_count, "trouble",
+                     fallback->trouble ? json_text(fallback->trouble) : json_null(), "stop_pending",
+                     (int)fallback->shared->stop_is_pending);
 }
 
-static void refuse(const struct desk *desk, struct control_client *client)
+static void refuse(const struct endpoint *endpoint, struct control_client *client)
 {
+    const char *name = disk_entry_name(endpoint->entry);
     struct failure failure;
     fail(&failure, EIO,
          "\"%s\" has no worker: %.700s; it keeps its data and tries again, so mend the cause, or discard the data with "
          "\"weir stop --force %s\"",
-         desk->name, desk->stand_in->trouble, desk->name);
+         name, endpoint->fallback->trouble, name);
     control_refuse(client, failure.text);
 }
 
-static void handle(struct control_client *client, json_t *request)
+static void handle(void *context, struct control_client *client, json_t *request)
 {
-    struct desk *desk = CONTAINER_OF(client->control, struct desk, control);
-    struct stand_in *stand_in = desk->stand_in;
+    const struct endpoint *endpoint = context;
+    struct fallback_control *fallback = endpoint->fallback;
     const char *command = json_string_value(json_object_get(request, "command"));
     if (!command)
         command = "";
 
     if (strcmp(command, "status") == 0) {
-        control_reply(client, describe(desk));
+        control_reply(client, describe(endpoint));
     } else if (strcmp(command, "stop") == 0 && json_is_true(json_object_get(request, "force"))) {
-        /* The reply goes before the deed: see control.h. */
+        /* Data is discarded only if the client was still there to get the reply. control.h says why. */
         if (control_reply(client, json_pack("{sn}", "discarded_bytes")))
-            stand_in->force_stop(stand_in, desk->disk_index);
+            fallback->force_stop(fallback, endpoint->entry);
     } else if (strcmp(command, "restart") == 0) {
         if (control_park(client, CONTROL_AWAITING_RESTART))
-            stand_in->restart(stand_in);
-    } else if (stand_in->trouble) {
-        refuse(desk, client);
+            fallback->restart(fallback);
+    } else if (fallback->trouble) {
+        refuse(endpoint, client);
     } else {
         control_park(client, CONTROL_AWAITING_STOP);
     }
 }
 
-void stand_in_open(struct stand_in *stand_in, const char *trouble)
+/* If this fails, the disk's clients stay in the socket's queue until a worker serves. */
+static void open_endpoint(struct fallback_control *fallback, struct disk_entry *entry)
 {
-    const struct disk_table *disk_table = stand_in->disk_table;
-    stand_in->trouble = trouble;
-    stand_in->desks = calloc(disk_table->disk_count, sizeof *stand_in->desks);
-    for (unsigned i = 0; stand_in->desks && i < disk_table->disk_count; i++) {
-        if (stand_in->ledger->fates[i] != FATE_STAYING)
-            continue;
-        const struct disk_entry *disk = &disk_table->disks[i];
-        struct desk *desk = &stand_in->desks[stand_in->desk_count];
-        desk->stand_in = stand_in;
-        desk->disk_index = i;
-        desk->name = disk->claim.name.text;
-        desk->control.loop = stand_in->loop;
-        desk->control.handle = handle;
-        if (control_open(&desk->control, disk->control.fd) < 0)
-            return;
-        stand_in->desk_count++;
-        if (trouble)
-            control_inherit(&desk->control, stand_in->deposits);
+    struct endpoint *endpoint = malloc(sizeof *endpoint);
+    if (!endpoint)
+        return;
+    *endpoint = (struct endpoint){.fallback = fallback, .entry = entry};
+    const struct control_options options = {
+        .loop = fallback->loop,
+        .listening_fd = disk_entry_control_fd(entry),
+        .disk = disk_entry_id(entry),
+        .handle = handle,
+        .context = endpoint,
+    };
+    if (control_open(&options, &endpoint->control) < 0) {
+        free(endpoint);
+        return;
     }
+    SLIST_INSERT_HEAD(&fallback->endpoints, endpoint, link);
+    if (fallback->trouble)
+        control_inherit(endpoint->control, fallback->descriptors);
 }
 
-void stand_in_close(struct stand_in *stand_in)
+void fallback_control_open(struct fallback_control *fallback, const char *trouble)
 {
-    while (stand_in->desk_count > 0)
-        control_close(&stand_in->desks[--stand_in->desk_count].control);
-    free(stand_in->desks);
-    stand_in->desks = NULL;
+    ASSERT(SLIST_EMPTY(&fallback->endpoints));
+    fallback->trouble = trouble;
+    DISK_TABLE_FOREACH (entry, fallback->table)
+        if (disk_entry_state(entry) == DISK_SERVING)
+            open_endpoint(fallback, entry);
+}
+
+void fallback_control_close(struct fallback_control *fallback)
+{
+    for (struct endpoint *endpoint; (endpoint = SLIST_FIRST(&fallback->endpoints));) {
+        SLIST_REMOVE_HEAD(&fallback->endpoints, link);
+        control_close(endpoint->control);
+        free(endpoint);
+    }
 }

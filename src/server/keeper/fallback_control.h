@@ -1,27 +1,29 @@
 /* The keeper answers the control sockets itself when no worker has served for a while, so that people can still act. */
 #pragma once
 
-#include "runtime/runtime.h"
-#include "server/control/control.h"
-#include "server/ipc/ipc.h"
+#include "server/disk_table/disk_table.h"
 
-struct stand_in {
-    /* The caller sets these and zeroes the rest. */
+#include <sys/queue.h>
+
+struct fallback_control {
+    /* The keeper sets these and zeroes the rest. The two callbacks must not close the fallback control themselves. */
     struct loop *loop;
-    const struct disk_table *disk_table;
-    const struct ledger *ledger;
-    struct deposits *deposits;
-    void (*force_stop)(struct stand_in *stand_in, unsigned disk_index);
-    void (*restart)(struct stand_in *stand_in); /* these two must not close it on the spot */
+    const struct disk_table *table;
+    const struct shared_state *shared;
+    struct descriptor_store *descriptors;
+    const unsigned *restart_count;
+    void (*force_stop)(struct fallback_control *fallback, struct disk_entry *entry);
+    void (*restart)(struct fallback_control *fallback);
 
     const char *trouble;
-    struct desk *desks;
-    unsigned desk_count;
+    SLIST_HEAD(, endpoint) endpoints; /* one for each disk, while it is open */
 };
 
 /*
- * With a `trouble`, workers keep failing for that reason, and commands that need one are refused. Without, they wait,
- * and their clients ask again when stand_in_close hangs up.
+ * `trouble` says why workers keep failing, and commands that need a worker are then refused. If it is NULL they wait,
+ * and their clients ask again when fallback_control_close hangs up. Close it before a disk is removed from the table.
  */
-void stand_in_open(struct stand_in *stand_in, const char *trouble);
-void stand_in_close(struct stand_in *stand_in);
+void fallback_control_open(struct fallback_control *fallback, const char *trouble);
+
+/* It need not be open. */
+void fallback_control_close(struct fallback_control *fallback);

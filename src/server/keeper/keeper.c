@@ -1,3 +1,16 @@
+/*
+ * The keeper's event loop: it starts workers, acts on their messages, and replaces each one that ends.
+ *
+ *   start a worker --ready--> it serves --it stopped the server--> finish
+ *      ^      |                   |
+ *      |      +--it failed--+     +--it died, or made way for a restart
+ *      |                    v     v
+ *      +------------------- a pause, if several have failed in a row
+ *
+ * If the first worker fails before it is ready, the server ends with its failure. Once any worker has served, the
+ * arenas may hold data that is nowhere else, so the keeper starts workers until one stops the server, or until somebody
+ * forces a stop.
+ */
 #include "server/keeper/keeper.h"
 
 #include "base/base.h"
@@ -19,243 +32,325 @@
 #include <unistd.h>
 
 /* How long control clients wait for a worker before the keeper answers them. */
-#define STAND_IN_DELAY_NS (1500 * MILLISECOND_NS)
+#define FALLBACK_DELAY_NS (1500 * MILLISECOND_NS)
+
 /* A dead worker that is stuck in the kernel is noticed within one period, and given up after another. */
-#define PULSE_PERIOD_NS (400 * MILLISECOND_NS)
+#define LIVENESS_PERIOD_NS (400 * MILLISECOND_NS)
 
-struct keeper {
-    struct keeper_config *config;
-    struct loop *loop;
-    struct loop_watch signals, news, deposits;
-    struct lifeline lifeline;
-
-    pid_t worker_pid;  /* 0 when there is none */
-    uint64_t ready_ns; /* when it began to serve; 0 until then */
-    bool pulse_has_stopped;
-    struct loop_timer pulse_timer;
-
-    struct backoff backoff;
-    struct loop_timer start_timer, stand_in_timer;
-    uint64_t stand_in_ns; /* when the stand-in is due; NEVER_NS while a worker serves */
-    struct stand_in stand_in;
-
-    struct helper helper;
-    bool has_served, announced, owes_detach, finished;
-    struct verdict verdict;
+/* What the keeper knows of its latest worker. */
+struct worker_record {
+    pid_t pid;            /* 0 once it has ended */
+    uint64_t ready_ns;    /* when it began to serve; 0 until then */
+    struct outcome start; /* has an error if it could not start */
+    bool has_died;        /* the liveness lock says so, though waitpid does not yet */
+    bool awaits_detach;   /* it has sent MESSAGE_DETACH, and has had no answer */
 };
 
-static const char *name_of(const struct keeper *keeper)
-{
-    return keeper->config->disk_table->disks[ledger_first_staying(keeper->lifeline.ledger)].claim.name.text;
-}
+struct keeper {
+    struct disk_table *table;
+    struct frontends *frontends;
+    struct channel *channel;
+    struct shared_state *shared;
+    struct descriptor_store *descriptors;
+    pid_t pid;
+    int report_fd;
+
+    struct loop *loop;
+    struct loop_watch signals, messages;
+
+    struct worker_record worker;
+    unsigned restart_count;
+    struct backoff backoff;
+    struct loop_timer start_timer, liveness_timer;
+
+    struct fallback_control fallback;
+    struct loop_timer fallback_timer;
+    uint64_t fallback_ns; /* when the fallback control is due; NEVER_NS while a worker serves */
+
+    struct helper helper;
+    bool has_served;        /* some worker has been ready */
+    bool has_announced;     /* the world has been told that the server is ready */
+    bool is_finished;       /* no other worker is to be started */
+    struct outcome outcome; /* what keeper_run returns */
+};
+
+/* ---- Ending the server ---- */
 
 static void finish(struct keeper *keeper)
 {
-    keeper->finished = true;
+    keeper->is_finished = true;
     loop_stop(keeper->loop);
 }
 
-/* Ends the server without a drain, once the worker has gone. */
+/* Ends the server without a drain, as soon as the worker has gone. */
 static void give_up(struct keeper *keeper)
 {
-    keeper->finished = true;
-    if (keeper->worker_pid)
-        kill(keeper->worker_pid, SIGKILL);
+    keeper->is_finished = true;
+    if (keeper->worker.pid)
+        kill(keeper->worker.pid, SIGKILL);
     else
         finish(keeper);
 }
 
-/* Closes a child's copies of what would otherwise hide the keeper's death. */
+/* A worker that starts later, and so misses the message, finds the wish in the shared state. */
+static void ask_for_stop(struct keeper *keeper)
+{
+    keeper->shared->stop_is_pending = true;
+    channel_send(keeper->channel, &(struct message){.type = MESSAGE_STOP});
+}
+
+/* ---- Helper processes ---- */
+
+/* In a new child: closes its copies of the descriptors that would otherwise hide the keeper's death. */
 static void leave_keeper(struct keeper *keeper)
 {
-    deposits_leave_keeper(keeper->config->deposits);
-    if (keeper->config->report_fd >= 0)
-        close(keeper->config->report_fd);
+    if (keeper->report_fd >= 0)
+        close(keeper->report_fd);
     loop_destroy(keeper->loop);
 }
 
 static void prepare_helper(struct helper *helper)
 {
     struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
-    lifeline_cut(&keeper->lifeline);
+    channel_disconnect(keeper->channel);
     leave_keeper(keeper);
 }
 
-static void detached(struct helper *helper, const struct verdict *verdict)
+static void detached(struct helper *helper, const struct outcome *outcome)
 {
     struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
-    if (!keeper->owes_detach)
+    if (!keeper->worker.awaits_detach)
         return;
-    keeper->owes_detach = false;
-    keeper->lifeline.ledger->detached = *verdict;
-    lifeline_tell(&keeper->lifeline, NEWS_DETACHED);
+    keeper->worker.awaits_detach = false;
+    channel_send(keeper->channel, &(struct message){.type = MESSAGE_DETACHED, .outcome = *outcome});
 }
 
-static void detach_if_owed(struct keeper *keeper)
+/* One helper process runs at a time, so a detach may have to wait for the attach. */
+static void detach_if_awaited(struct keeper *keeper)
 {
-    if (keeper->owes_detach && !keeper->helper.pid)
-        helper_start(&keeper->helper, keeper->lifeline.ledger->stop_is_pending ? frontends_detach_for_good : frontends_detach, detached);
+    if (keeper->worker.awaits_detach && !helper_is_running(&keeper->helper))
+        helper_start(&keeper->helper, worker_detach_job(keeper->shared), detached);
 }
 
-static void ask_for_stop(struct keeper *keeper)
+static void announce(struct keeper *keeper)
 {
-    keeper->lifeline.ledger->stop_is_pending = true;
-    lifeline_tell(&keeper->lifeline, NEWS_STOP);
-}
-
-static void attached(struct helper *helper, const struct verdict *verdict)
-{
-    struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
-    struct keeper_config *config = keeper->config;
-    if (verdict->error) {
-        keeper->verdict = *verdict;
-        give_up(keeper);
-        return;
-    }
-    keeper->announced = true;
-    if (config->report_fd < 0) {
-        frontends_announce(config->ways, stdout);
+    keeper->has_announced = true;
+    if (keeper->report_fd < 0) {
+        frontends_announce(keeper->frontends, stdout);
         (void)fflush(stdout);
         clearerr(stdout); /* a reader that has gone is no failure of the server's */
     } else {
-        background_leave_folder(config->disk_table);
-        if (!background_report(&config->report_fd, verdict, config->ways))
+        daemon_leave_folder(disk_table_settings(keeper->table), disk_table_folder(keeper->table));
+        FILE *report = daemon_report_begin(&keeper->report_fd);
+        if (report)
+            frontends_announce(keeper->frontends, report);
+        if (!daemon_report_end(report))
             ask_for_stop(keeper);
     }
     (void)sd_notify(false, "READY=1");
-    detach_if_owed(keeper);
 }
+
+static void attached(struct helper *helper, const struct outcome *outcome)
+{
+    struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
+    if (outcome->error) {
+        keeper->outcome = *outcome;
+        give_up(keeper);
+        return;
+    }
+    announce(keeper);
+    detach_if_awaited(keeper);
+}
+
+/* ---- Removing one disk of several ---- */
+
+/* Frees all that the keeper holds for a disk which no worker uses any more. */
+static void remove_disk(struct keeper *keeper, struct disk_entry *entry)
+{
+    ASSERT(disk_entry_state(entry) != DISK_SERVING);
+    fallback_control_close(&keeper->fallback);
+    descriptor_store_drop_disk(keeper->descriptors, disk_entry_id(entry));
+    frontends_release_disk(keeper->frontends, disk_entry_id(entry));
+    /* In any other state, a store may still be reading the frames, and would write zeroes if they were discarded. */
+    if (disk_entry_state(entry) == DISK_CLOSED)
+        arena_discard(resources_arena_fd(disk_entry_resources(entry)));
+    disk_table_remove(keeper->table, entry);
+}
+
+static void disk_is_closed(struct keeper *keeper, disk_id id)
+{
+    struct disk_entry *entry = disk_table_find(keeper->table, id);
+    /* The last entry stays in the table until the server ends. */
+    if (entry && disk_entry_state(entry) != DISK_SERVING && disk_table_count(keeper->table) > 1)
+        remove_disk(keeper, entry);
+}
+
+/* Between two workers: removes the disks that were stopped by force, or whose removal a worker's death cut short. */
+static void remove_stopped_disks(struct keeper *keeper)
+{
+    ASSERT(!keeper->worker.pid);
+    for (struct disk_entry *entry = disk_table_first(keeper->table), *next; entry; entry = next) {
+        next = disk_table_next(keeper->table, entry);
+        if (disk_entry_state(entry) != DISK_SERVING)
+            remove_disk(keeper, entry);
+    }
+}
+
+/* ---- Messages from the worker ---- */
 
 static void worker_is_ready(struct keeper *keeper)
 {
-    keeper->ready_ns = clock_now_ns();
-    keeper->stand_in_ns = NEVER_NS;
-    loop_set_timer(keeper->loop, &keeper->stand_in_timer, NEVER_NS);
-    stand_in_close(&keeper->stand_in);
+    keeper->worker.ready_ns = clock_now_ns();
+    keeper->fallback_ns = NEVER_NS;
+    loop_set_timer(keeper->loop, &keeper->fallback_timer, NEVER_NS);
+    fallback_control_close(&keeper->fallback);
     if (keeper->has_served)
         return;
     keeper->has_served = true;
-    for (unsigned i = 0; i < keeper->config->disk_table->disk_count; i++)
-        keeper->config->disk_table->disks[i].resources.inherited = true;
+    DISK_TABLE_FOREACH (entry, keeper->table)
+        disk_entry_set_inherited(entry);
     helper_start(&keeper->helper, frontends_attach, attached);
 }
 
-/* Lets go of the disks that have left. Those that are still closing are a live worker's, if there is one. */
-static void release_departed(struct keeper *keeper)
+static void handle_message(struct keeper *keeper, struct message *message)
 {
-    const struct keeper_config *config = keeper->config;
-    stand_in_close(&keeper->stand_in);
-    deposits_receive(config->deposits);
-    for (unsigned i = 0; i < config->disk_table->disk_count; i++) {
-        const struct disk_entry *disk = &config->disk_table->disks[i];
-        enum fate fate = keeper->lifeline.ledger->fates[i];
-        if (disk->claim.fd < 0 || fate == FATE_STAYING || (fate == FATE_CLOSING && keeper->worker_pid))
-            continue;
-        control_disinherit(disk->control.fd, config->deposits);
-        frontends_release_disk(config->ways, i + 1);
-        if (fate == FATE_QUIET)
-            arena_discard(disk->resources.arena_fd);
-        disk_table_release_disk(config->disk_table, i);
+    switch (message->type) {
+    case MESSAGE_READY:
+        worker_is_ready(keeper);
+        break;
+    case MESSAGE_START_FAILED:
+        keeper->worker.start = message->outcome;
+        break;
+    case MESSAGE_DETACH:
+        keeper->worker.awaits_detach = true;
+        detach_if_awaited(keeper);
+        break;
+    case MESSAGE_DISK_CLOSED:
+        disk_is_closed(keeper, message->disk);
+        break;
+    case MESSAGE_KEEP_DESCRIPTOR:
+        if (message->fds.count > 0) /* it does not arrive if this process is out of descriptors */
+            descriptor_store_keep(keeper->descriptors, message->disk, message->label, passing_take(&message->fds, 0));
+        break;
+    case MESSAGE_DROP_DESCRIPTOR:
+        descriptor_store_drop(keeper->descriptors, message->disk, message->label);
+        break;
+    case MESSAGE_DETACHED:
+    case MESSAGE_STOP:
+        break; /* only the keeper sends these */
     }
 }
 
-static void stop_listening(struct keeper *keeper)
+static void disconnect(struct keeper *keeper)
 {
-    if (keeper->lifeline.fd >= 0)
-        loop_remove(keeper->loop, &keeper->news);
-    lifeline_cut(&keeper->lifeline);
+    if (channel_is_connected(keeper->channel))
+        loop_remove(keeper->loop, &keeper->messages);
+    channel_disconnect(keeper->channel);
 }
 
-static void hear_news(struct keeper *keeper)
+static void receive_messages(struct keeper *keeper)
 {
-    for (enum news news; (news = lifeline_hear(&keeper->lifeline)) != NEWS_NONE;) {
-        if (news == NEWS_GONE) {
-            stop_listening(keeper);
-            return;
-        }
-        if (news == NEWS_READY)
-            worker_is_ready(keeper);
-        if (news == NEWS_LEFT)
-            release_departed(keeper);
-        keeper->owes_detach |= news == NEWS_DETACH;
-        detach_if_owed(keeper);
+    struct message message;
+    int error;
+    while ((error = channel_receive(keeper->channel, &message)) == 0) {
+        handle_message(keeper, &message);
+        passing_close(&message.fds);
     }
+    if (error != -EAGAIN)
+        disconnect(keeper);
 }
 
-static void news_arrived(struct loop_watch *watch, uint32_t events)
+static void message_arrived(struct loop_watch *watch, uint32_t events)
 {
     (void)events;
-    hear_news(CONTAINER_OF(watch, struct keeper, news));
+    receive_messages(CONTAINER_OF(watch, struct keeper, messages));
 }
 
-static void plan_successor(struct keeper *keeper, int status)
+/* ---- The end of a worker ---- */
+
+static void plan_next_worker(struct keeper *keeper, int status)
 {
-    struct ledger *ledger = keeper->lifeline.ledger;
+    const struct worker_record *worker = &keeper->worker;
     uint64_t pause_ns = 0;
-    if (ledger->end == END_RESTART) {
+    if (keeper->shared->end == END_RESTART) {
         keeper->backoff.count = 0;
     } else {
-        uint64_t served_ns = keeper->ready_ns ? clock_now_ns() - keeper->ready_ns : 0;
-        pause_ns = backoff_add_failure(&keeper->backoff, ledger, status, served_ns);
+        uint64_t served_ns = worker->ready_ns ? clock_now_ns() - worker->ready_ns : 0;
+        pause_ns = backoff_add_failure(&keeper->backoff, &worker->start, status, served_ns);
         if (!keeper->has_served) {
-            keeper->verdict =
-                (struct verdict){ledger->opened.error ? ledger->opened.error : -EIO, keeper->backoff.trouble};
+            keeper->outcome =
+                (struct outcome){worker->start.error ? worker->start.error : -EIO, keeper->backoff.trouble};
             finish(keeper);
             return;
         }
-        log_line("\"%s\": %s; the data is kept for a new worker", name_of(keeper), keeper->backoff.trouble.text);
+        log_line("\"%s\": %s; the data is kept for a new worker", disk_table_server_name(keeper->table),
+                 keeper->backoff.trouble.text);
     }
-    ledger->restart_count++;
-    deposits_receive(keeper->config->deposits);
-    keeper->stand_in_ns = MIN(keeper->stand_in_ns, clock_now_ns() + STAND_IN_DELAY_NS);
-    loop_set_timer(keeper->loop, &keeper->stand_in_timer, keeper->stand_in_ns);
+    keeper->restart_count++;
+    keeper->fallback_ns = MIN(keeper->fallback_ns, clock_now_ns() + FALLBACK_DELAY_NS);
+    loop_set_timer(keeper->loop, &keeper->fallback_timer, keeper->fallback_ns);
     loop_set_timer(keeper->loop, &keeper->start_timer, clock_now_ns() + pause_ns);
 }
 
 static void worker_ended(struct keeper *keeper, int status)
 {
-    keeper->worker_pid = 0;
-    hear_news(keeper);
-    stop_listening(keeper);
-    loop_set_timer(keeper->loop, &keeper->pulse_timer, NEVER_NS);
-    keeper->owes_detach = false;
-    if (keeper->finished || keeper->lifeline.ledger->end == END_STOP)
+    keeper->worker.pid = 0;
+    receive_messages(keeper);
+    disconnect(keeper);
+    loop_set_timer(keeper->loop, &keeper->liveness_timer, NEVER_NS);
+    keeper->worker.awaits_detach = false;
+    if (keeper->is_finished || keeper->shared->end == END_STOP)
         finish(keeper);
     else
-        plan_successor(keeper, status);
+        plan_next_worker(keeper, status);
 }
 
-static void check_pulse(struct loop_timer *timer)
+static void check_liveness(struct loop_timer *timer)
 {
-    struct keeper *keeper = CONTAINER_OF(timer, struct keeper, pulse_timer);
-    if (keeper->pulse_has_stopped) {
-        /* What is left of it never runs its own code again, and the fence keeps its successor from the store. */
+    struct keeper *keeper = CONTAINER_OF(timer, struct keeper, liveness_timer);
+    if (keeper->worker.has_died) {
+        /*
+         * What is left of the worker is stuck in the kernel, and never runs its own code again. The fence keeps the
+         * next worker away from the store until that I/O has ended.
+         */
         worker_ended(keeper, STATUS_UNKNOWN);
         return;
     }
-    keeper->pulse_has_stopped = lifeline_pulse_has_stopped(&keeper->lifeline);
-    loop_set_timer(keeper->loop, timer, clock_now_ns() + PULSE_PERIOD_NS);
+    keeper->worker.has_died = channel_worker_has_died(keeper->channel);
+    loop_set_timer(keeper->loop, timer, clock_now_ns() + LIVENESS_PERIOD_NS);
+}
+
+/* ---- The start of a worker ---- */
+
+static bool keeper_has_gone(const struct channel *channel)
+{
+    struct message message;
+    int error;
+    while ((error = channel_receive(channel, &message)) == 0)
+        passing_close(&message.fds);
+    return error != -EAGAIN;
 }
 
 static _Noreturn void become_worker(struct keeper *keeper)
 {
-    const struct keeper_config *config = keeper->config;
     leave_keeper(keeper);
-    const struct worker_config worker = {
-        .disk_table = config->disk_table,
-        .ways = config->ways,
-        .deposits = config->deposits,
-        .lifeline = &keeper->lifeline,
-        .signal_fd = config->signal_fd,
-        .successor = keeper->has_served,
-        .in_background = config->report_fd >= 0,
+    const struct worker_options options = {
+        .table = keeper->table,
+        .frontends = keeper->frontends,
+        .channel = keeper->channel,
+        .descriptors = keeper->descriptors,
+        .signal_fd = keeper->signals.fd,
+        .keeper_pid = keeper->pid,
+        .restart_count = keeper->restart_count,
+        .is_successor = keeper->has_served,
+        .in_background = keeper->report_fd >= 0,
     };
-    bool halted = worker_run(&worker);
-    if (lifeline_hear(&keeper->lifeline) == NEWS_GONE) {
-        frontends_release(config->ways);
-        disk_table_release(config->disk_table, false);
+    bool has_halted = worker_run(&options);
+    if (keeper_has_gone(keeper->channel)) {
+        frontends_release(keeper->frontends);
+        disk_table_destroy(keeper->table, false);
     }
-    if (!halted)
+    if (!has_halted)
         _exit(EXIT_SUCCESS); /* an exit handler might wait for the stuck thread */
     exit(EXIT_SUCCESS);      /* NOLINT(concurrency-mt-unsafe): its other threads have ended */
 }
@@ -263,77 +358,82 @@ static _Noreturn void become_worker(struct keeper *keeper)
 static void start_worker(struct loop_timer *timer)
 {
     struct keeper *keeper = CONTAINER_OF(timer, struct keeper, start_timer);
-    if (keeper->finished)
+    if (keeper->is_finished)
         return;
-    release_departed(keeper); /* this also takes in the deposits, and closes the stand-in */
-    loop_set_timer(keeper->loop, &keeper->stand_in_timer, keeper->stand_in_ns);
-    keeper->ready_ns = 0;
-    keeper->pulse_has_stopped = false;
+    /* The worker may have stopped one of the last two disks just as the keeper forced the other to stop. */
+    if (disk_table_count_serving(keeper->table) == 0) {
+        finish(keeper);
+        return;
+    }
+    fallback_control_close(&keeper->fallback); /* or the worker would inherit its connections, and keep them open */
+    remove_stopped_disks(keeper);
+    loop_set_timer(keeper->loop, &keeper->fallback_timer, keeper->fallback_ns);
+    keeper->worker = (struct worker_record){0};
 
-    pid_t pid = lifeline_fork(&keeper->lifeline);
+    pid_t pid = channel_fork(keeper->channel);
     if (pid == 0)
         become_worker(keeper);
     if (pid < 0) {
-        struct ledger *ledger = keeper->lifeline.ledger;
-        ledger->opened.error = fail(&ledger->opened.failure, EIO, "cannot start a worker: %s", strerror(-pid));
-        ledger->end = END_UNOPENED;
-        plan_successor(keeper, STATUS_UNKNOWN);
+        struct outcome *start = &keeper->worker.start;
+        start->error = fail(&start->failure, EIO, "cannot start a worker: %s", strerror(-pid));
+        plan_next_worker(keeper, STATUS_UNKNOWN);
         return;
     }
-    keeper->worker_pid = pid;
-    keeper->news.fd = keeper->lifeline.fd;
-    if (loop_add(keeper->loop, &keeper->news, EPOLLIN) < 0)
+    keeper->worker.pid = pid;
+    keeper->messages.fd = channel_fd(keeper->channel);
+    if (loop_add(keeper->loop, &keeper->messages, EPOLLIN) < 0)
         kill(pid, SIGKILL);
-    loop_set_timer(keeper->loop, &keeper->pulse_timer, clock_now_ns() + PULSE_PERIOD_NS);
+    loop_set_timer(keeper->loop, &keeper->liveness_timer, clock_now_ns() + LIVENESS_PERIOD_NS);
 }
 
-static void open_stand_in(struct loop_timer *timer)
+/* ---- Commands while there is no worker ---- */
+
+static void open_fallback(struct loop_timer *timer)
 {
-    struct keeper *keeper = CONTAINER_OF(timer, struct keeper, stand_in_timer);
-    /* A worker that is opening has copies of the waiting clients, so only in a pause may they be refused. */
-    bool refuses = backoff_has_begun(&keeper->backoff) && !keeper->worker_pid;
+    struct keeper *keeper = CONTAINER_OF(timer, struct keeper, fallback_timer);
+    /* A worker that is starting has copies of the waiting clients, so they may be refused only during a pause. */
+    bool refuses = backoff_has_begun(&keeper->backoff) && !keeper->worker.pid;
     /* Whoever began a stop is about to be told that it failed, so no later worker may carry it on. */
     if (refuses)
-        keeper->lifeline.ledger->stopping = false;
-    stand_in_close(&keeper->stand_in);
-    stand_in_open(&keeper->stand_in, refuses ? keeper->backoff.trouble.text : NULL);
+        keeper->shared->stop_has_begun = false;
+    fallback_control_close(&keeper->fallback);
+    fallback_control_open(&keeper->fallback, refuses ? keeper->backoff.trouble.text : NULL);
 }
 
-static void cut_pause_short(struct stand_in *stand_in)
+static void cut_pause_short(struct fallback_control *fallback)
 {
-    struct keeper *keeper = CONTAINER_OF(stand_in, struct keeper, stand_in);
-    if (keeper->worker_pid)
+    struct keeper *keeper = CONTAINER_OF(fallback, struct keeper, fallback);
+    if (keeper->worker.pid)
         return;
-    keeper->stand_in_ns = clock_now_ns() + STAND_IN_DELAY_NS;
+    keeper->fallback_ns = clock_now_ns() + FALLBACK_DELAY_NS;
     loop_set_timer(keeper->loop, &keeper->start_timer, clock_now_ns());
 }
 
-static void force_stop(struct stand_in *stand_in, unsigned disk_index)
+static void force_stop(struct fallback_control *fallback, struct disk_entry *entry)
 {
-    struct keeper *keeper = CONTAINER_OF(stand_in, struct keeper, stand_in);
-    const struct disk_table *disk_table = keeper->config->disk_table;
-    struct ledger *ledger = keeper->lifeline.ledger;
-    if (ledger->fates[disk_index] != FATE_STAYING)
+    struct keeper *keeper = CONTAINER_OF(fallback, struct keeper, fallback);
+    if (disk_entry_state(entry) != DISK_SERVING)
         return;
-    log_line("\"%s\" was stopped by force, discarding whatever was not yet written",
-             disk_table->disks[disk_index].claim.name.text);
-    if (ledger_count_staying(ledger, disk_table->disk_count) == 1) {
+    log_line("\"%s\" was stopped by force, discarding whatever was not yet written", disk_entry_name(entry));
+    if (disk_table_count_serving(keeper->table) == 1) {
         give_up(keeper);
         return;
     }
-    /* It may be this disk that keeps a worker from opening the others. */
-    if (keeper->worker_pid)
-        kill(keeper->worker_pid, SIGKILL);
-    ledger->fates[disk_index] = FATE_CLOSING;
+    /* It may be this disk that keeps the worker from opening the others, so the next worker starts without it. */
+    if (keeper->worker.pid)
+        kill(keeper->worker.pid, SIGKILL);
+    disk_entry_set_state(entry, DISK_CLOSING);
     keeper->backoff.count = 0;
-    cut_pause_short(stand_in);
+    cut_pause_short(fallback);
 }
+
+/* ---- Signals, and the loop itself ---- */
 
 static void reap(struct keeper *keeper)
 {
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
-        if (pid == keeper->worker_pid)
+        if (pid == keeper->worker.pid)
             worker_ended(keeper, status);
 }
 
@@ -349,67 +449,75 @@ static void signal_arrived(struct loop_watch *watch, uint32_t events)
         return;
     }
     ask_for_stop(keeper);
-    if (!keeper->worker_pid && backoff_has_begun(&keeper->backoff))
-        log_line("\"%s\" stops once a worker can write its data; to discard that, run \"weir stop --force %s\"",
-                 name_of(keeper), name_of(keeper));
+    const char *name = disk_table_server_name(keeper->table);
+    if (!keeper->worker.pid && backoff_has_begun(&keeper->backoff))
+        log_line("\"%s\" stops once a worker can write its data; to discard that, run \"weir stop --force %s\"", name,
+                 name);
 }
 
-static void deposit_arrived(struct loop_watch *watch, uint32_t events)
+static int open_keeper(struct keeper *keeper, struct failure *failure)
 {
-    (void)events;
-    deposits_receive(CONTAINER_OF(watch, struct keeper, deposits)->config->deposits);
+    int error = descriptor_store_create(&keeper->descriptors, failure);
+    if (!error)
+        error = frontends_take(keeper->table, &keeper->frontends, failure);
+    if (!error)
+        error = channel_create(&keeper->channel, failure);
+    if (error)
+        return error;
+    keeper->shared = channel_shared_state(keeper->channel);
+
+    error = loop_create(&keeper->loop);
+    if (!error)
+        error = loop_add(keeper->loop, &keeper->signals, EPOLLIN);
+    return error ? fail(failure, EIO, "cannot make an event loop: %s", strerror(-error)) : 0;
 }
 
 static void keep(struct keeper *keeper)
 {
-    const struct keeper_config *config = keeper->config;
-    keeper->helper = (struct helper){.loop = keeper->loop, .frontends = config->ways, .prepare = prepare_helper};
-    keeper->stand_in = (struct stand_in){
+    keeper->helper = (struct helper){.loop = keeper->loop, .frontends = keeper->frontends, .prepare = prepare_helper};
+    keeper->fallback = (struct fallback_control){
         .loop = keeper->loop,
-        .disk_table = config->disk_table,
-        .ledger = keeper->lifeline.ledger,
-        .deposits = config->deposits,
+        .table = keeper->table,
+        .shared = keeper->shared,
+        .descriptors = keeper->descriptors,
+        .restart_count = &keeper->restart_count,
         .force_stop = force_stop,
         .restart = cut_pause_short,
     };
     loop_set_timer(keeper->loop, &keeper->start_timer, clock_now_ns());
     loop_run(keeper->loop);
 
-    stand_in_close(&keeper->stand_in);
+    fallback_control_close(&keeper->fallback);
     helper_abandon(&keeper->helper);
-    if (keeper->announced)
+    if (keeper->has_announced)
         (void)sd_notify(false, "STOPPING=1");
-    else if (!keeper->verdict.error)
-        keeper->verdict.error =
-            fail(&keeper->verdict.failure, ECANCELED, "\"%s\" was stopped before it was ready", name_of(keeper));
+    else if (!keeper->outcome.error)
+        keeper->outcome.error = fail(&keeper->outcome.failure, ECANCELED, "\"%s\" was stopped before it was ready",
+                                     disk_table_server_name(keeper->table));
 }
 
-int keeper_run(struct keeper_config *config, struct failure *failure)
+int keeper_run(struct disk_table *table, int signal_fd, int *report_fd, struct failure *failure)
 {
+    ASSERT(disk_table_count_serving(table) > 0);
     struct keeper keeper = {
-        .config = config,
-        .signals = {.ready = signal_arrived, .fd = config->signal_fd},
-        .news.ready = news_arrived,
-        .deposits = {.ready = deposit_arrived, .fd = config->deposits->receive_fd},
-        .pulse_timer.expired = check_pulse,
+        .table = table,
+        .pid = getpid(),
+        .report_fd = *report_fd,
+        .signals = {.ready = signal_arrived, .fd = signal_fd},
+        .messages.ready = message_arrived,
         .start_timer.expired = start_worker,
-        .stand_in_timer.expired = open_stand_in,
-        .stand_in_ns = NEVER_NS,
+        .liveness_timer.expired = check_liveness,
+        .fallback_timer.expired = open_fallback,
+        .fallback_ns = NEVER_NS,
     };
-    int error = lifeline_create(&keeper.lifeline, failure);
-    if (error)
-        return error;
-    error = loop_create(&keeper.loop);
-    if (!error)
-        error = loop_add(keeper.loop, &keeper.signals, EPOLLIN);
-    if (!error)
-        error = loop_add(keeper.loop, &keeper.deposits, EPOLLIN);
-    if (error)
-        keeper.verdict.error = fail(&keeper.verdict.failure, EIO, "cannot make an event loop: %s", strerror(-error));
-    else
+    keeper.outcome.error = open_keeper(&keeper, &keeper.outcome.failure);
+    if (!keeper.outcome.error)
         keep(&keeper);
     loop_destroy(keeper.loop);
-    lifeline_destroy(&keeper.lifeline);
-    *failure = keeper.verdict.failure;
-    return keeper.verdict.error;
+    channel_destroy(keeper.channel);
+    frontends_release(keeper.frontends);
+    descriptor_store_destroy(keeper.descriptors);
+    *report_fd = keeper.report_fd;
+    *failure = keeper.outcome.failure;
+    return keeper.outcome.error;
 }

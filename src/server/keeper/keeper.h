@@ -1,19 +1,18 @@
 /*
- * The process that holds what must last, and sees to it that there is a worker. It has one thread, so it may fork at
- * any time, and it never touches a disk's data, so little can go wrong in it.
+ * The process that owns a server's disks, and sees to it that a worker serves them.
+ *
+ * The keeper has one thread, so it may fork at any time. It never touches a disk's data and never waits for a worker,
+ * so little can go wrong in it.
  */
 #pragma once
 
-#include "server/frontend/frontend.h"
-#include "server/ipc/ipc.h"
+#include "server/disk_table/disk_table.h"
 
-struct keeper_config {
-    struct disk_table *disk_table;
-    struct frontends *ways;
-    struct deposits *deposits;
-    int signal_fd; /* SIGCHLD, and the signals that ask for a stop */
-    int report_fd; /* for background_report, which closes it; -1 in the foreground */
-};
-
-/* Returns when the server has stopped. An error means that it never became ready. */
-int keeper_run(struct keeper_config *config, struct failure *failure);
+/*
+ * Returns when the server has stopped. An error means that it never became ready. Disks that are stopped one by one
+ * are removed from the table; the rest are still in it afterwards.
+ *
+ * `signal_fd` is a signalfd for SIGCHLD and for the signals that ask for a stop. *report_fd is that of daemon_fork, or
+ * -1 in the foreground. It becomes -1 once a success has been reported through it.
+ */
+int keeper_run(struct disk_table *table, int signal_fd, int *report_fd, struct failure *failure);

@@ -1,10 +1,5 @@
-#include "server/worker/commands.h"
-
-#include "base/base.h"
-#include "server/worker/removal.h"
-#include "server/worker/status.h"
-#include "server/worker/stop.h"
-#include "server/worker/trouble.h"
+/* The commands that a worker answers on a disk's control socket. */
+#include "server/worker/state.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -13,111 +8,122 @@
 /* How long a planned restart waits for requests in flight. */
 #define QUIESCE_TIMEOUT_NS (5 * SECOND_NS)
 
-static struct served_disk *disk_of(struct control_client *client)
-{
-    return CONTAINER_OF(client->control, struct served_disk, control);
-}
-
-static void handle_status(struct control_client *client, json_t *request)
+static void handle_status(struct served_disk *served, struct control_client *client, json_t *request)
 {
     (void)request;
-    const struct served_disk *served = disk_of(client);
-    json_t *status = status_describe(served);
-    trouble_describe(served->disk_thread, status);
-    pending_stop_describe(served->worker, status);
-    control_reply(client, status);
+    control_reply(client, status_describe(served));
+}
+
+/* A client's `sync`. It is freed when the client stops waiting, which a reply also causes. */
+struct client_sync {
+    struct sync_waiter waiter;
+    const struct served_disk *served;
+    struct control_client *client;
+};
+
+static void free_client_sync(void *context)
+{
+    struct client_sync *sync = context;
+    syncer_cancel(&sync->waiter);
+    free(sync);
 }
 
 static void sync_done(struct sync_waiter *waiter, int error)
 {
-    struct control_client *client = CONTAINER_OF(waiter, struct control_client, sync);
+    const struct client_sync *sync = CONTAINER_OF(waiter, struct client_sync, waiter);
     if (!error) {
-        control_reply(client, json_object());
+        control_reply(sync->client, json_object());
         return;
     }
-    const struct disk_thread *disk_thread = disk_of(client)->disk_thread;
     struct failure failure;
     fail(&failure, -error, "cannot sync \"%s\": %s; the data stays in memory, so mend the store and try again",
-         disk_thread->name, trouble_explain_sync(disk_thread, error).text);
-    control_refuse(client, failure.text);
+         disk_entry_name(sync->served->entry), status_explain_sync(sync->served->thread, error).text);
+    control_refuse(sync->client, failure.text);
 }
 
-static void handle_sync(struct control_client *client, json_t *request)
+static void handle_sync(struct served_disk *served, struct control_client *client, json_t *request)
 {
     (void)request;
-    if (control_park(client, CONTROL_AWAITING_SYNC)) {
-        client->sync.done = sync_done;
-        syncer_wait(&disk_of(client)->syncer, &client->sync);
+    if (!control_park(client, CONTROL_AWAITING_SYNC))
+        return;
+    struct client_sync *sync = malloc(sizeof *sync);
+    if (!sync) {
+        control_refuse(client, "the server is out of memory; try again");
+        return;
     }
+    *sync = (struct client_sync){.served = served, .client = client};
+    syncer_wait(&served->syncer, &sync->waiter, sync_done);
+    control_on_wait_end(client, free_client_sync, sync);
 }
 
-/* The reply goes before the deed: see control.h. Writes are held meanwhile, so that the count stays true. */
-static void handle_forced_stop(struct control_client *client)
+/*
+ * Data is discarded only if the client was still there to get the reply; control.h says why. Writes are held first, so
+ * that the count in that reply stays true.
+ */
+static void handle_forced_stop(struct served_disk *served, struct control_client *client)
 {
-    struct served_disk *served = disk_of(client);
-    disk_hold_writes(served->disk_thread->disk, true);
-    struct backlog backlog = status_backlog(served->disk_thread);
+    struct disk *disk = disk_thread_disk(served->thread);
+    disk_hold_writes(disk, true);
+    struct progress_left backlog = status_backlog(served->thread);
     uint64_t lost_bytes = backlog.data_bytes + backlog.zeroing_bytes;
     if (!control_reply(client, json_pack("{sI}", "discarded_bytes", (json_int_t)lost_bytes)))
-        disk_hold_writes(served->disk_thread->disk, stop_holds_writes(served));
-    else if (departure_is_last(served))
+        disk_hold_writes(disk, stop_holds_writes(served));
+    else if (served_disk_is_last(served))
         stop_by_force(served->worker, lost_bytes);
     else
-        departure_by_force(served, lost_bytes);
+        served_disk_remove_by_force(served, lost_bytes);
 }
 
-static void handle_stop(struct control_client *client, json_t *request)
+static void handle_stop(struct served_disk *served, struct control_client *client, json_t *request)
 {
-    struct served_disk *served = disk_of(client);
-    struct worker *worker = served->worker;
     if (json_is_true(json_object_get(request, "force"))) {
-        handle_forced_stop(client);
+        handle_forced_stop(served, client);
     } else if (control_park(client, CONTROL_AWAITING_STOP)) {
-        if (departure_is_last(served) || worker->state != WORKER_SERVING)
-            stop_when_durable(worker);
+        if (served_disk_is_last(served) || served->worker->state != WORKER_SERVING)
+            stop_when_durable(served->worker);
         else
-            departure_when_durable(served);
+            served_disk_remove_when_durable(served);
     }
 }
 
-/* There is no orderly way out of a worker but a stop, so a restart tests the very path that a crash takes. */
-static _Noreturn void make_way(struct worker *worker)
+/* The worker closes nothing and just exits, so every planned restart tests the path that a crash takes. */
+static _Noreturn void exit_for_restart(struct worker *worker)
 {
-    progress_erase(&worker->progress);
-    frontends_quiesce(worker->ways, clock_now_ns() + QUIESCE_TIMEOUT_NS);
-    worker->lifeline->ledger->end = END_RESTART;
+    progress_erase(&worker->stop.progress);
+    frontends_quiesce(worker->frontends, clock_now_ns() + QUIESCE_TIMEOUT_NS);
+    worker->shared->end = END_RESTART;
     _exit(EXIT_SUCCESS);
 }
 
-static void handle_restart(struct control_client *client, json_t *request)
+static void handle_restart(struct served_disk *served, struct control_client *client, json_t *request)
 {
     (void)request;
-    struct worker *worker = disk_of(client)->worker;
-    if (worker->lifeline->fd < 0)
+    struct worker *worker = served->worker;
+    if (!channel_is_connected(worker->channel))
         control_refuse(client, "the disk has lost its keeper, so no worker would follow; stop it and start it again");
-    else if (worker->lifeline->ledger->end == END_STOP)
+    else if (worker->shared->end == END_STOP)
         control_refuse(client, "the disk has stopped");
     else if (control_park(client, CONTROL_AWAITING_RESTART))
-        make_way(worker);
+        exit_for_restart(worker);
 }
 
-void commands_handle(struct control_client *client, json_t *request)
+void commands_handle(void *context, struct control_client *client, json_t *request)
 {
     static const struct {
         const char *name;
-        void (*handle)(struct control_client *client, json_t *request);
+        void (*handle)(struct served_disk *served, struct control_client *client, json_t *request);
     } commands[] = {
         {"status", handle_status}, {"sync", handle_sync}, {"stop", handle_stop}, {"restart", handle_restart}};
 
-    const char *name = json_string_value(json_object_get(request, "command"));
-    const struct served_disk *served = disk_of(client);
-    if (!worker_serves(served->worker, served_index(served))) {
+    struct served_disk *served = context;
+    if (served->is_removed) {
         control_refuse(client, "the disk has stopped");
         return;
     }
+    const char *name = json_string_value(json_object_get(request, "command"));
     for (size_t i = 0; name && i < COUNT_OF(commands); i++) {
         if (strcmp(name, commands[i].name) == 0) {
-            commands[i].handle(client, request);
+            commands[i].handle(served, client, request);
             return;
         }
     }

@@ -1,80 +1,139 @@
-#include "server/worker/removal.h"
+/*
+ * Adding one disk to a worker, and removing it again while the clients of the others notice nothing.
+ *
+ *   serving --stop--> draining --the sync succeeded--> DISK_CLOSING --its thread ended--> DISK_CLOSED
+ *      ^                 |                                   |
+ *      +-----refused-----+                                   +--a store did not close--> DISK_STUCK
+ *
+ * A forced stop goes from either of the first two states to DISK_CLOSING. From there on the table says that the disk
+ * has stopped, so no later worker opens it. The worker closes the stores, waits until no frontend refers to the disk,
+ * and frees all that it has of it. Then the keeper frees the memory, the stores and the name.
+ */
+#include "server/worker/state.h"
 
-#include "base/base.h"
-#include "server/worker/stop.h"
-#include "server/worker/trouble.h"
-
-#include <unistd.h>
+#include <stdlib.h>
+#include <string.h>
 
 #define CLOSING_PERIOD_NS (2 * MILLISECOND_NS)
+
 /* How long to wait for I/O that is stuck in the kernel. */
 #define CLOSING_TIMEOUT_NS (2 * SECOND_NS)
 
-bool departure_is_last(const struct served_disk *served)
+/* ---- Opening and closing ---- */
+
+static int open_control(struct served_disk *served, struct failure *failure)
 {
-    const struct worker *worker = served->worker;
-    return ledger_count_staying(worker->lifeline->ledger, worker->disk_count) == 1;
+    const struct control_options options = {
+        .loop = served->worker->loop,
+        .listening_fd = disk_entry_control_fd(served->entry),
+        .disk = disk_entry_id(served->entry),
+        .channel = served->worker->channel,
+        .handle = commands_handle,
+        .context = served,
+    };
+    int error = control_open(&options, &served->control);
+    return error ? fail(failure, -error, "cannot open the control socket: %s", strerror(-error)) : 0;
 }
 
-/* The keeper's copies are now the last, but for those of a store that is stuck. */
-static void hand_to_keeper(struct served_disk *served, bool is_quiet)
+int served_disk_add(struct worker *worker, struct disk_entry *entry, struct failure *failure)
+{
+    struct served_disk *served = malloc(sizeof *served);
+    if (!served)
+        return fail_out_of_memory(failure);
+    *served = (struct served_disk){.worker = worker, .entry = entry};
+    int error =
+        engine_open_disk(worker->engine, disk_entry_name(entry), disk_entry_resources(entry), &served->thread, failure);
+    if (error) {
+        free(served);
+        return error;
+    }
+    syncer_init(&served->syncer, worker->loop, served->thread);
+    TAILQ_INSERT_TAIL(&worker->disks, served, link);
+    error = open_control(served, failure);
+    return error ? error : frontends_add_disk(worker->frontends, entry, served->thread, failure);
+}
+
+void served_disk_close(struct served_disk *served)
 {
     struct worker *worker = served->worker;
-    struct disk_entry *held = &worker->disk_table->disks[served_index(served)];
-    control_close(&served->control);
-    listener_close(&held->control);
-    if (is_quiet)
-        resources_release(&held->resources, false);
-    else
-        log_line("a store of \"%s\" is stuck in the kernel; it stays locked until the next restart",
-                 served->disk_thread->name);
-    close(held->claim.fd);
-    held->claim.fd = -1;
-    worker->lifeline->ledger->fates[served_index(served)] = is_quiet ? FATE_QUIET : FATE_STUCK;
-    lifeline_tell(worker->lifeline, NEWS_LEFT);
+    control_close(served->control);
+    loop_set_timer(worker->loop, &served->closing_timer, NEVER_NS);
+    syncer_close(&served->syncer);
+    frontends_close_disk(worker->frontends, disk_entry_id(served->entry));
+    engine_close_disk(worker->engine, served->thread);
+    TAILQ_REMOVE(&worker->disks, served, link);
+    free(served);
 }
 
-/* Visits the engine's loops, and then the worker's. A frame is pinned or read only within one turn of a loop. */
-static void go_round(struct loop_task *task)
+/* ---- Removing one disk of several ---- */
+
+static void tell_keeper(const struct worker *worker, disk_id id)
 {
-    struct served_disk *served = CONTAINER_OF(task, struct served_disk, round);
-    const struct worker *worker = served->worker;
-    unsigned visited = served->visited_count++;
-    if (visited < worker->engine.loop_count)
-        loop_post(worker->engine.loops[visited], task);
-    else if (visited == worker->engine.loop_count)
-        loop_post(worker->loop, task);
-    else
-        hand_to_keeper(served, true);
+    channel_send(worker->channel, &(struct message){.type = MESSAGE_DISK_CLOSED, .disk = id});
+}
+
+/* The worker closes its copies of the descriptors first, so that the keeper's are the last. */
+static void finish_removal(struct served_disk *served)
+{
+    struct worker *worker = served->worker;
+    struct disk_entry *entry = served->entry;
+    disk_id id = disk_entry_id(entry);
+    served_disk_close(served);
+    disk_entry_set_state(entry, DISK_CLOSED);
+    disk_table_forget(worker->table, entry);
+    tell_keeper(worker, id);
+}
+
+/* The disk's thread may yet wake and use the disk and its resources, so these stay until the worker ends. */
+static void abandon_stuck_disk(struct served_disk *served)
+{
+    control_close(served->control);
+    served->control = NULL;
+    log_line("a store of \"%s\" is stuck in the kernel; it stays locked until the next restart",
+             disk_entry_name(served->entry));
+    disk_entry_close_name(served->entry);
+    disk_entry_set_state(served->entry, DISK_STUCK);
+    tell_keeper(served->worker, disk_entry_id(served->entry));
 }
 
 static void check_closing(struct loop_timer *timer)
 {
     struct served_disk *served = CONTAINER_OF(timer, struct served_disk, closing_timer);
     struct worker *worker = served->worker;
-    if (disk_thread_halt(&worker->engine.disk_threads[served_index(served)], &(struct timespec){0}))
-        go_round(&served->round);
-    else if (clock_now_ns() < served->closing_deadline_ns)
+    bool has_ended = disk_thread_has_ended(served->thread);
+    if (has_ended && frontends_disk_is_idle(worker->frontends, disk_entry_id(served->entry)) &&
+        syncer_is_idle(&served->syncer))
+        finish_removal(served);
+    else if (has_ended || clock_now_ns() < served->closing_deadline_ns)
         loop_set_timer(worker->loop, timer, clock_now_ns() + CLOSING_PERIOD_NS);
     else
-        hand_to_keeper(served, false);
+        abandon_stuck_disk(served);
 }
 
-/* Takes the reference to the reply, which is for those who wait for a sync or a stop. */
-static void leave(struct served_disk *served, json_t *reply)
+/* Takes the reference to the reply, which is for the clients that wait for a sync or a stop. */
+static void begin_removal(struct served_disk *served, json_t *reply)
 {
+    ASSERT(!served->is_removed && !served->is_draining && !served_disk_is_last(served));
     struct worker *worker = served->worker;
-    worker->lifeline->ledger->fates[served_index(served)] = FATE_CLOSING;
-    control_reply_to_all(&served->control, CONTROL_AWAITING_SYNC, reply);
-    control_reply_to_all(&served->control, CONTROL_AWAITING_STOP, reply);
+    served->is_removed = true;
+    disk_entry_set_state(served->entry, DISK_CLOSING);
+    control_reply_to_all(served->control, CONTROL_AWAITING_SYNC, reply);
+    control_reply_to_all(served->control, CONTROL_AWAITING_STOP, reply);
     json_decref(reply);
 
-    frontends_withdraw_disk(worker->ways, served_index(served) + 1);
-    disk_thread_retire(&worker->engine.disk_threads[served_index(served)]);
-    served->round.run = go_round;
+    frontends_withdraw_disk(worker->frontends, disk_entry_id(served->entry));
+    disk_thread_retire(served->thread);
     served->closing_timer.expired = check_closing;
     served->closing_deadline_ns = clock_now_ns() + CLOSING_TIMEOUT_NS;
     loop_set_timer(worker->loop, &served->closing_timer, clock_now_ns());
+}
+
+bool served_disk_is_last(const struct served_disk *served)
+{
+    SERVING_FOREACH (other, served->worker)
+        if (other != served)
+            return false;
+    return true;
 }
 
 static void drained(struct sync_waiter *waiter, int error)
@@ -82,32 +141,28 @@ static void drained(struct sync_waiter *waiter, int error)
     struct served_disk *served = CONTAINER_OF(waiter, struct served_disk, stop_sync);
     served->is_draining = false;
     if (error) {
-        struct failure reason = trouble_explain_stop(served->disk_thread, error);
-        disk_hold_writes(served->disk_thread->disk, false);
+        struct failure reason = status_explain_stop(served->thread, error);
+        disk_hold_writes(disk_thread_disk(served->thread), false);
         log_line("%s", reason.text);
         json_t *reply = control_error(reason.text);
-        control_reply_to_all(&served->control, CONTROL_AWAITING_STOP, reply);
+        control_reply_to_all(served->control, CONTROL_AWAITING_STOP, reply);
         json_decref(reply);
-    } else if (departure_is_last(served)) {
-        stop_when_durable(served->worker);
+    } else if (served_disk_is_last(served)) {
+        stop_when_durable(served->worker); /* the others have stopped meanwhile */
     } else {
-        leave(served, json_object());
+        begin_removal(served, json_object());
     }
 }
 
-void departure_when_durable(struct served_disk *served)
+void served_disk_remove_when_durable(struct served_disk *served)
 {
-    if (served->is_draining)
-        return;
-    served->is_draining = true;
-    served->stop_sync.done = drained;
-    disk_hold_writes(served->disk_thread->disk, true);
-    syncer_wait(&served->syncer, &served->stop_sync);
+    if (!served->is_draining)
+        stop_begin_drain(served, drained);
 }
 
-void departure_by_force(struct served_disk *served, uint64_t lost_bytes)
+void served_disk_remove_by_force(struct served_disk *served, uint64_t lost_bytes)
 {
     stop_cancel_drain(served);
-    leave(served, stop_report_force(served->disk_thread->name, lost_bytes));
+    begin_removal(served, stop_report_force(disk_entry_name(served->entry), lost_bytes));
     stop_drain_afresh(served->worker);
 }

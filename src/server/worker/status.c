@@ -1,9 +1,9 @@
-#include "server/worker/status.h"
+/* How a disk is doing: its status as JSON, whose keys the manual lists, and in words when a sync has failed. */
+#include "server/worker/state.h"
 
-#include "base/base.h"
-#include "server/control/control.h"
+#include "store/lazy/lazy.h"
 
-#include <string.h>
+#include <stdio.h>
 #include <unistd.h>
 
 struct count {
@@ -11,7 +11,7 @@ struct count {
     uint64_t value;
 };
 
-/* Takes the object, and returns it or NULL. */
+/* Takes the reference to the object. Returns the object, or NULL when out of memory. */
 static json_t *with_counts(json_t *object, const struct count *counts, size_t length)
 {
     for (size_t i = 0; i < length; i++) {
@@ -31,49 +31,70 @@ static double seconds(uint64_t duration_ns)
 static uint64_t drain_bytes_per_second(const struct disk_stats *stats)
 {
     uint64_t total = 0;
-    for (unsigned i = 0; i < stats->device_count; i++)
-        total += stats->devices[i].error ? 0 : stats->devices[i].bytes_per_second;
+    for (unsigned i = 0; i < stats->store_count; i++)
+        total += stats->stores[i].error ? 0 : stats->stores[i].bytes_per_second;
     return total;
 }
 
-static json_t *describe_store(const struct store *store, const struct device_stats *device)
+/* A store, with the stores that it stands on nested in it. */
+static json_t *describe_stack(const struct store *store) /* NOLINT(misc-no-recursion): a stack has a few layers */
+{
+    struct store_status status = store_get_status(store);
+    json_t *below = json_array();
+    for (unsigned i = 0; i < status.below_count; i++)
+        json_array_append_new(below, describe_stack(status.below[i]));
+    return json_pack("{ss? so ss? sI ss sI so}", "kind", status.kind, "name", json_text(status.name), "method",
+                     status.method, "size_bytes", (json_int_t)status.size_bytes, "pressure",
+                     store_pressure_name(status.pressure), "undrained_bytes", (json_int_t)status.undrained_bytes,
+                     "below", below);
+}
+
+static json_t *describe_store(const struct store *store, const struct disk_store_stats *stats)
 {
     const struct count counts[] = {
         {"size_bytes", store->size_bytes},
-        {"in_flight_bytes", device->in_flight_bytes},
-        {"window_bytes", device->window_bytes},
-        {"bytes_per_second", device->bytes_per_second},
-        {"read_bytes", device->read_bytes},
-        {"written_bytes", device->written_bytes},
-        {"reads", device->reads},
-        {"writes", device->writes},
-        {"flushes", device->flushes},
-        {"errors", device->errors},
+        {"in_flight_bytes", stats->in_flight_bytes},
+        {"window_bytes", stats->window_bytes},
+        {"bytes_per_second", stats->bytes_per_second},
+        {"read_bytes", stats->read_bytes},
+        {"written_bytes", stats->written_bytes},
+        {"reads", stats->reads},
+        {"writes", stats->writes},
+        {"flushes", stats->flushes},
+        {"errors", stats->errors},
     };
-    const char *health = device->error ? "failing" : "ok";
-    json_t *error = device->error ? json_text(store_error_text(device->error)) : json_null();
+    /* The disk's statistics say nothing of a store that this worker has not been able to open. */
+    struct store_trouble trouble = lazy_store_trouble(store);
+    const char *error = stats->error ? store_error_text(stats->error) : NULL;
+    uint64_t failing_ns = stats->failing_ns;
+    if (trouble.error) {
+        error = trouble.failure.text;
+        failing_ns = clock_now_ns() - trouble.since_ns;
+    }
     json_t *object = json_pack("{so ss ss so sf sf}", "name", json_text(store->name), "method", store->method, "health",
-                               health, "error", error, "failing_seconds", seconds(device->failing_ns),
-                               "latency_seconds", seconds(device->latency_ns));
-    return with_counts(object, counts, COUNT_OF(counts));
+                               error ? "failing" : "ok", "error", error ? json_text(error) : json_null(),
+                               "failing_seconds", seconds(failing_ns), "latency_seconds", seconds(stats->latency_ns));
+    object = with_counts(object, counts, COUNT_OF(counts));
+    json_object_set_new(object, "stack", describe_stack(store));
+    return object;
 }
 
-static json_t *describe_stores(const struct disk_thread *disk_thread, const struct disk_stats *stats)
+static json_t *describe_stores(const struct disk_thread *thread, const struct disk_stats *stats)
 {
     json_t *stores = json_array();
-    for (unsigned i = 0; i < disk_thread->store_count; i++)
-        json_array_append_new(stores, describe_store(disk_thread->stores[i], &stats->devices[i]));
+    for (unsigned i = 0; i < disk_thread_store_count(thread); i++)
+        json_array_append_new(stores, describe_store(disk_thread_store(thread, i), &stats->stores[i]));
     return stores;
 }
 
-static json_t *describe_preload(const struct disk_thread *disk_thread)
+static json_t *describe_preload(const struct disk_thread *thread)
 {
-    if (!disk_thread->resources->settings->preload)
+    if (!disk_thread_settings(thread)->preload)
         return json_null();
-    uint64_t loaded_bytes = disk_thread->preload.loaded_bytes, goal_bytes = disk_thread->preload.goal_bytes;
-    const char *state = loaded_bytes < goal_bytes ? "loading" : "done";
-    return json_pack("{ss sI sI}", "state", disk_thread->preload.error ? "failed" : state, "loaded_bytes",
-                     (json_int_t)loaded_bytes, "goal_bytes", (json_int_t)goal_bytes);
+    struct preload_progress preload = disk_thread_preload(thread);
+    const char *state = preload.loaded_bytes < preload.goal_bytes ? "loading" : "done";
+    return json_pack("{ss sI sI}", "state", preload.error ? "failed" : state, "loaded_bytes",
+                     (json_int_t)preload.loaded_bytes, "goal_bytes", (json_int_t)preload.goal_bytes);
 }
 
 static json_t *describe_latency(struct disk *disk, enum latency_kind kind)
@@ -94,8 +115,8 @@ static json_t *describe_latencies(struct disk *disk)
 
 static bool is_failing(const struct disk_stats *stats)
 {
-    for (unsigned i = 0; i < stats->device_count; i++)
-        if (stats->devices[i].error)
+    for (unsigned i = 0; i < stats->store_count; i++)
+        if (stats->stores[i].error)
             return true;
     return stats->journal.error;
 }
@@ -108,51 +129,63 @@ static uint64_t time_to_sync_ns(const struct disk_stats *stats)
         return 0;
     if (is_failing(stats) || (stats->dirty_bytes > 0 && bytes_per_second == 0))
         return NEVER_NS;
-    for (unsigned i = 0; i < stats->device_count; i++)
-        latency_ns = MAX(latency_ns, stats->devices[i].latency_ns);
+    for (unsigned i = 0; i < stats->store_count; i++)
+        latency_ns = MAX(latency_ns, stats->stores[i].latency_ns);
     uint64_t journal_rate = stats->journal.bytes_per_second ? stats->journal.bytes_per_second : bytes_per_second;
     return transfer_ns(stats->dirty_bytes, bytes_per_second) + transfer_ns(stats->unjournaled_bytes, journal_rate) +
            stats->zeroing_ns + latency_ns;
 }
 
-static json_t *describe_time_to_sync(const struct disk_thread *disk_thread, const struct disk_stats *stats)
+static json_t *describe_time_to_sync(const struct disk_thread *thread, const struct disk_stats *stats)
 {
     uint64_t sync_ns = time_to_sync_ns(stats);
-    return disk_thread->resources->settings->store_count == 0 || sync_ns == NEVER_NS ? json_null()
-                                                                                     : json_real(seconds(sync_ns));
+    if (disk_thread_settings(thread)->store_count == 0 || sync_ns == NEVER_NS || disk_thread_trouble(thread).error)
+        return json_null();
+    return json_real(seconds(sync_ns));
 }
 
 static const char *state_name(const struct served_disk *served, const struct disk_stats *stats)
 {
-    const struct disk_thread *disk_thread = served->disk_thread;
+    const struct disk_thread *thread = served->thread;
     if (served->worker->state != WORKER_SERVING || served->is_draining)
         return "stopping";
-    if (!disk_thread->fenced && disk_thread->resources->inherited)
-        return "waiting";
-    return is_failing(stats) ? "failing" : "serving";
+    if (!disk_thread_is_fenced(thread) && resources_are_inherited(disk_thread_resources(thread)))
+        return disk_thread_trouble(thread).error ? "failing" : "waiting";
+    if (is_failing(stats))
+        return "failing";
+    /* A pending stop counts between its tries too, or the state would change with every try. */
+    return served->worker->stop.pending.is_postponed ? "stopping" : "serving";
 }
 
-/* The engine learns of a ruin only when it next uses the store. */
-static void note_permanent_error(const struct store *store, struct device_stats *device)
+static void describe_pending_stop(const struct worker *worker, json_t *status)
+{
+    const struct pending_stop *pending = &worker->stop.pending;
+    json_object_set_new(status, "stop_pending", json_boolean(worker->shared->stop_is_pending));
+    json_object_set_new(status, "stop_obstacle",
+                        pending->is_postponed ? json_text(pending->obstacle.text) : json_null());
+}
+
+/* The disk learns of a store's permanent error only when it next uses the store, so its statistics may lack it. */
+static void note_permanent_error(const struct store *store, struct disk_store_stats *stats)
 {
     if (store_permanent_error(store))
-        device->error = store_permanent_error(store);
+        stats->error = store_permanent_error(store);
 }
 
 json_t *status_describe(const struct served_disk *served)
 {
-    const struct disk_thread *disk_thread = served->disk_thread;
-    const struct disk_settings *settings = disk_thread->resources->settings;
+    const struct disk_thread *thread = served->thread;
+    const struct disk_settings *settings = disk_thread_settings(thread);
     struct disk_stats stats;
-    disk_get_stats(disk_thread->disk, &stats);
-    for (unsigned i = 0; i < disk_thread->store_count; i++)
-        note_permanent_error(disk_thread->stores[i], &stats.devices[i]);
+    disk_get_stats(disk_thread_disk(thread), &stats);
+    for (unsigned i = 0; i < disk_thread_store_count(thread); i++)
+        note_permanent_error(disk_thread_store(thread, i), &stats.stores[i]);
     if (stats.has_journal)
         note_permanent_error(stats.journal_store, &stats.journal);
     const struct count counts[] = {
         {"worker_pid", (uint64_t)getpid()},
-        {"keeper_pid", (uint64_t)served->worker->lifeline->ledger->keeper_pid},
-        {"restarts", served->worker->lifeline->ledger->restart_count},
+        {"keeper_pid", (uint64_t)served->worker->keeper_pid},
+        {"restarts", served->worker->restart_count},
         {"size_bytes", stats.size_bytes},
         {"memory_bytes", stats.memory_bytes},
         {"resident_bytes", stats.resident_bytes},
@@ -172,37 +205,40 @@ json_t *status_describe(const struct served_disk *served)
     };
     const char *durability = settings->store_count ? durability_name(settings->durability) : NULL;
     json_t *object =
-        json_pack("{ss ss ss? sb sb so sf}", "name", disk_thread->name, "state", state_name(served, &stats),
+        json_pack("{ss ss ss? sb sb so sf}", "name", disk_thread_name(thread), "state", state_name(served, &stats),
                   "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
-                  describe_stores(disk_thread, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
+                  describe_stores(thread, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
     json_object_set_new(object, "behind_seconds", json_real(seconds(stats.behind_ns)));
-    json_object_set_new(object, "sync_seconds", describe_time_to_sync(disk_thread, &stats));
-    json_object_set_new(object, "latency", describe_latencies(disk_thread->disk));
+    json_object_set_new(object, "sync_seconds", describe_time_to_sync(thread, &stats));
+    json_object_set_new(object, "latency", describe_latencies(disk_thread_disk(thread)));
     json_object_set_new(object, "journal",
                         stats.has_journal ? describe_store(stats.journal_store, &stats.journal) : json_null());
     json_object_set_new(object, "spills", json_boolean(settings->spill_path));
-    json_object_set_new(object, "preload", describe_preload(disk_thread));
+    json_object_set_new(object, "preload", describe_preload(thread));
     object = with_counts(object, counts, COUNT_OF(counts));
-    frontends_describe(served->worker->ways, served_index(served) + 1, object);
+    frontends_describe(served->worker->frontends, disk_entry_id(served->entry), object);
+    describe_pending_stop(served->worker, object);
     return object;
 }
 
-struct backlog status_backlog(const struct disk_thread *disk_thread)
+struct progress_left status_backlog(const struct disk_thread *thread)
 {
     struct disk_stats stats;
-    disk_get_stats(disk_thread->disk, &stats);
-    return (struct backlog){stats.dirty_bytes, stats.zeroing_bytes, drain_bytes_per_second(&stats),
-                            time_to_sync_ns(&stats)};
+    disk_get_stats(disk_thread_disk(thread), &stats);
+    return (struct progress_left){
+        .data_bytes = stats.dirty_bytes, .zeroing_bytes = stats.zeroing_bytes, .sync_ns = time_to_sync_ns(&stats)};
 }
 
-struct failure status_explain_unwritten(const struct disk_thread *disk_thread, int error)
+/* A clause that says how much is unwritten, to which store, and why. */
+static struct failure explain_unwritten(const struct disk_thread *thread, int error)
 {
     struct disk_stats stats;
-    disk_get_stats(disk_thread->disk, &stats);
+    disk_get_stats(disk_thread_disk(thread), &stats);
     const char *store = "the store";
-    for (unsigned i = 0; i < disk_thread->store_count; i++)
-        if (stats.devices[i].error || store_permanent_error(disk_thread->stores[i]) || disk_thread->store_count == 1)
-            store = disk_thread->stores[i]->name;
+    for (unsigned i = 0; i < disk_thread_store_count(thread); i++)
+        if (stats.stores[i].error || store_permanent_error(disk_thread_store(thread, i)) ||
+            disk_thread_store_count(thread) == 1)
+            store = disk_thread_store(thread, i)->name;
     if (stats.journal.error)
         store = stats.journal_store->name;
 
@@ -216,4 +252,21 @@ struct failure status_explain_unwritten(const struct disk_thread *disk_thread, i
         fail(&clause, -error, "%s of data%s could not be written to %.512s: %s",
              units_format_size(stats.dirty_bytes).text, zeroes, store, store_error_text(error));
     return clause;
+}
+
+struct failure status_explain_sync(const struct disk_thread *thread, int error)
+{
+    struct store_trouble trouble = disk_thread_trouble(thread);
+    return trouble.error ? trouble.failure : explain_unwritten(thread, error);
+}
+
+struct failure status_explain_stop(const struct disk_thread *thread, int error)
+{
+    const char *name = disk_thread_name(thread);
+    struct failure reason;
+    fail(&reason, -error,
+         "cannot stop \"%s\": %s; the disk keeps its data and keeps running, so mend the store and try again, or "
+         "discard the data with \"weir stop --force %s\"",
+         name, status_explain_sync(thread, error).text, name);
+    return reason;
 }

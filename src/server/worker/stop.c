@@ -1,43 +1,58 @@
-#include "server/worker/stop.h"
-
-#include "base/base.h"
-#include "server/worker/status.h"
-#include "server/worker/trouble.h"
+/*
+ * Stopping the whole server: all of its disks, or none.
+ *
+ *   SERVING --stop--> DETACHING --> DRAINING --every sync succeeded--> DRAINED
+ *      ^                 |             |
+ *      +-----refused-----+-------------+          any of the first three --force--> FORCED
+ *
+ * Writes are held from DRAINING on, so none is acknowledged that the last sync did not cover. If the worker dies before
+ * the end, the shared state says that a stop had begun, and the next worker begins it again.
+ *
+ * A stop that a command asked for ends when it is refused. A stop is *pending* if a signal asked for it, or if the loss
+ * of the keeper began it. Nobody is then there to hear a refusal and ask again, so the worker keeps serving and tries
+ * again itself:
+ *
+ *   refused --> pause --> sync every disk --succeeded--> stop again
+ *                 ^              |
+ *                 +----failed----+
+ *
+ * That sync holds no write back, so clients do not wait for a stop that a store would only refuse again. It also keeps
+ * the stores up to date while a mount is busy, in case the next signal is SIGKILL.
+ */
+#include "server/worker/state.h"
 
 #include <errno.h>
 #include <systemd/sd-daemon.h>
 
-/* A signal to the process group arrives twice, once through the keeper. No finger is this quick. */
+/*
+ * A signal to the process group arrives twice: directly, and through the keeper. Two that are this close count as one,
+ * since nobody presses Ctrl-C again so quickly.
+ */
 #define SAME_SIGNAL_NS (50 * MILLISECOND_NS)
 
-static const char *name_of(const struct worker *worker)
-{
-    return worker->disks[ledger_first_staying(worker->lifeline->ledger)].disk_thread->name;
-}
+/*
+ * The pauses of a pending stop. The first is short, because the users of a mount often get the same signal and are gone
+ * at once. Later tries are rarer, because each one forks.
+ */
+#define FIRST_PAUSE_NS (50 * MILLISECOND_NS)
+#define LONGEST_PAUSE_NS SECOND_NS
 
-static void hold_writes(struct worker *worker, bool hold)
+/* Takes the reference to the reply. A removed disk has no waiting clients. */
+static void reply_to_waiters(struct worker *worker, enum control_wait wait, json_t *reply)
 {
-    for (unsigned i = 0; i < worker->disk_count; i++)
-        if (worker_serves(worker, i))
-            disk_hold_writes(worker->disks[i].disk_thread->disk, hold);
-}
-
-/* Takes the reference to the reply. */
-static void answer_waiters(struct worker *worker, enum control_state state, json_t *reply)
-{
-    for (unsigned i = 0; i < worker->disk_count; i++)
-        control_reply_to_all(&worker->disks[i].control, state, reply);
+    SERVING_FOREACH (served, worker)
+        control_reply_to_all(served->control, wait, reply);
     json_decref(reply);
 }
+
+/* ---- Showing progress ---- */
 
 /* The disks drain side by side, so the slowest sets the time. */
 static struct progress_left total_backlog(const struct worker *worker)
 {
     struct progress_left total = {0};
-    for (unsigned i = 0; i < worker->disk_count; i++) {
-        if (!worker_serves(worker, i))
-            continue;
-        struct backlog backlog = status_backlog(worker->disks[i].disk_thread);
+    SERVING_FOREACH (served, worker) {
+        struct progress_left backlog = status_backlog(served->thread);
         total.data_bytes += backlog.data_bytes;
         total.zeroing_bytes += backlog.zeroing_bytes;
         total.sync_ns = MAX(total.sync_ns, backlog.sync_ns);
@@ -47,33 +62,42 @@ static struct progress_left total_backlog(const struct worker *worker)
 
 static void draw_progress(struct loop_timer *timer)
 {
-    struct worker *worker = CONTAINER_OF(timer, struct worker, progress_timer);
+    struct worker *worker = CONTAINER_OF(timer, struct worker, stop.progress_timer);
     struct progress_left backlog = total_backlog(worker);
     if (progress_is_wanted())
-        progress_draw(&worker->progress, &backlog);
+        progress_draw(&worker->stop.progress, &backlog);
     loop_set_timer(worker->loop, timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
+}
+
+static void end_progress(struct worker *worker)
+{
+    loop_set_timer(worker->loop, &worker->stop.progress_timer, NEVER_NS);
+    progress_erase(&worker->stop.progress);
+    worker->stop.progress = (struct progress){0};
 }
 
 static bool has_failing_store(const struct worker *worker)
 {
-    bool is_failing = false;
-    for (unsigned i = 0; i < worker->disk_count; i++)
-        is_failing |= worker_serves(worker, i) && disk_thread_is_failing(worker->disks[i].disk_thread);
-    return is_failing;
+    SERVING_FOREACH (served, worker)
+        if (disk_thread_is_failing(served->thread))
+            return true;
+    return false;
 }
 
 /*
- * Keeps systemd from killing the server in mid-drain, or under a mount that is still in use. The margin covers the gap
- * between two workers. Once a store has made a stop fail, more time is of no use until that store takes data again.
+ * Asks systemd for more time, so that it does not kill the server during the drain, or under a mount that is still in
+ * use. A minute is enough to cover the gap between two workers. Once a store has made a stop fail, more time is of no
+ * use, so none is asked for until that store takes data again.
  */
 static void extend_timeout(struct loop_timer *timer)
 {
-    struct worker *worker = CONTAINER_OF(timer, struct worker, extension_timer);
+    struct worker *worker = CONTAINER_OF(timer, struct worker, stop.extension_timer);
+    struct server_stop *stop = &worker->stop;
     struct progress_left backlog = total_backlog(worker);
     uint64_t backlog_bytes = backlog.data_bytes + backlog.zeroing_bytes;
     bool is_stalled =
-        worker->pending.store_has_failed && has_failing_store(worker) && backlog_bytes >= worker->last_backlog_bytes;
-    worker->last_backlog_bytes = backlog_bytes;
+        stop->pending.store_has_failed && has_failing_store(worker) && backlog_bytes >= stop->last_backlog_bytes;
+    stop->last_backlog_bytes = backlog_bytes;
     timer->expired = extend_timeout;
     if (!is_stalled)
         (void)sd_notifyf(false, "EXTEND_TIMEOUT_USEC=60000000\nSTATUS=Stopping, with %s left to write",
@@ -81,46 +105,125 @@ static void extend_timeout(struct loop_timer *timer)
     loop_set_timer(worker->loop, timer, clock_now_ns() + SECOND_NS);
 }
 
-static void end_progress(struct worker *worker)
+/* ---- A stop that is refused ---- */
+
+/* It logs only the first obstacle, and those that are of another kind than the one before. */
+static void note_obstacle(struct pending_stop *pending, const struct failure *obstacle, bool store_has_failed)
 {
-    loop_set_timer(worker->loop, &worker->progress_timer, NEVER_NS);
-    progress_erase(&worker->progress);
-    worker->progress = (struct progress){0};
+    if (!pending->is_postponed || pending->store_has_failed != store_has_failed) {
+        log_line("%s", obstacle->text);
+        log_line("the stop stays pending, and finishes as soon as it can");
+        (void)sd_notify(false, "STATUS=A stop is pending; see the log");
+    }
+    pending->is_postponed = true;
+    pending->store_has_failed = store_has_failed;
+    pending->obstacle = *obstacle;
 }
 
-static void call_off(struct worker *worker, const struct failure *reason, bool store_has_failed)
+static void start_pause(struct worker *worker)
+{
+    struct pending_stop *pending = &worker->stop.pending;
+    pending->pause_ns = backoff_next_ns(pending->pause_ns, FIRST_PAUSE_NS, LONGEST_PAUSE_NS);
+    loop_set_timer(worker->loop, &pending->pause_timer, clock_now_ns() + pending->pause_ns);
+}
+
+static void synced_before_retry(struct sync_waiter *waiter, int error)
+{
+    struct served_disk *served = CONTAINER_OF(waiter, struct served_disk, retry_sync);
+    struct worker *worker = served->worker;
+    struct pending_stop *pending = &worker->stop.pending;
+    /* A disk that has been stopped by force meanwhile is no obstacle. */
+    if (error && !served->is_removed) {
+        struct failure obstacle = status_explain_stop(served->thread, error);
+        note_obstacle(pending, &obstacle, true);
+        pending->sync_has_failed = true;
+    }
+    ASSERT(pending->syncing_count > 0);
+    if (--pending->syncing_count > 0)
+        return;
+    if (pending->sync_has_failed)
+        start_pause(worker);
+    else
+        stop_when_durable(worker);
+}
+
+static void sync_before_retry(struct loop_timer *timer)
+{
+    struct worker *worker = CONTAINER_OF(timer, struct worker, stop.pending.pause_timer);
+    struct pending_stop *pending = &worker->stop.pending;
+    if (pending->syncing_count > 0)
+        return;
+    pending->sync_has_failed = false;
+    SERVING_FOREACH (served, worker) {
+        pending->syncing_count++;
+        syncer_wait(&served->syncer, &served->retry_sync, synced_before_retry);
+    }
+}
+
+static void refuse_stop(struct worker *worker, const struct failure *reason, bool store_has_failed)
 {
     end_progress(worker);
     worker->state = WORKER_SERVING;
-    worker->lifeline->ledger->stopping = false;
-    hold_writes(worker, false);
-    if (worker->lifeline->ledger->stop_is_pending) {
-        pending_stop_postpone(worker, reason, store_has_failed);
+    worker->shared->stop_has_begun = false;
+    SERVING_FOREACH (served, worker)
+        disk_hold_writes(disk_thread_disk(served->thread), false);
+    if (worker->shared->stop_is_pending) {
+        note_obstacle(&worker->stop.pending, reason, store_has_failed);
+        worker->stop.pending.pause_timer.expired = sync_before_retry;
+        start_pause(worker);
     } else {
-        loop_set_timer(worker->loop, &worker->extension_timer, NEVER_NS);
+        loop_set_timer(worker->loop, &worker->stop.extension_timer, NEVER_NS);
         log_line("%s", reason->text);
         (void)sd_notify(false, "STATUS=A stop failed; see the log");
     }
-    answer_waiters(worker, CONTROL_AWAITING_STOP, control_error(reason->text));
+    reply_to_waiters(worker, CONTROL_AWAITING_STOP, control_error(reason->text));
+}
+
+/* ---- Draining ---- */
+
+void stop_begin_drain(struct served_disk *served, void (*done)(struct sync_waiter *waiter, int error))
+{
+    ASSERT(!served->is_draining && !served->is_removed);
+    served->is_draining = true;
+    disk_hold_writes(disk_thread_disk(served->thread), true);
+    syncer_wait(&served->syncer, &served->stop_sync, done);
+}
+
+void stop_cancel_drain(struct served_disk *served)
+{
+    syncer_cancel(&served->stop_sync);
+    served->is_draining = false;
+}
+
+bool stop_holds_writes(const struct served_disk *served)
+{
+    enum worker_state state = served->worker->state;
+    return served->is_draining || (state != WORKER_SERVING && state != WORKER_DETACHING);
+}
+
+static void cancel_drains(struct worker *worker)
+{
+    SERVING_FOREACH (served, worker)
+        stop_cancel_drain(served);
 }
 
 static json_t *reply_when_drained(const struct worker *worker)
 {
-    const struct verdict *lost_writes = &worker->lifeline->ledger->lost_writes;
+    const struct outcome *lost_writes = &worker->shared->lost_writes;
     return lost_writes->error ? control_error(lost_writes->failure.text) : json_object();
 }
 
 static void end_drain(struct worker *worker)
 {
-    if (worker->drain_error) {
-        call_off(worker, &worker->drain_failure, true);
+    if (worker->stop.drain.error) {
+        refuse_stop(worker, &worker->stop.drain.failure, true);
         return;
     }
     end_progress(worker);
     worker->state = WORKER_DRAINED;
-    answer_waiters(worker, CONTROL_AWAITING_SYNC, json_object());
-    answer_waiters(worker, CONTROL_AWAITING_STOP, reply_when_drained(worker));
-    worker->lifeline->ledger->end = END_STOP;
+    reply_to_waiters(worker, CONTROL_AWAITING_SYNC, json_object());
+    reply_to_waiters(worker, CONTROL_AWAITING_STOP, reply_when_drained(worker));
+    worker->shared->end = END_STOP;
     loop_stop(worker->loop);
 }
 
@@ -131,25 +234,11 @@ static void disk_drained(struct sync_waiter *waiter, int error)
     served->is_draining = false;
     if (worker->state != WORKER_DRAINING)
         return;
-    if (error) {
-        worker->drain_error = error;
-        worker->drain_failure = trouble_explain_stop(served->disk_thread, error);
-    }
-    if (--worker->draining_count == 0)
+    if (error)
+        worker->stop.drain = (struct outcome){error, status_explain_stop(served->thread, error)};
+    ASSERT(worker->stop.draining_count > 0);
+    if (--worker->stop.draining_count == 0)
         end_drain(worker);
-}
-
-void stop_cancel_drain(struct served_disk *served)
-{
-    if (served->is_draining)
-        syncer_cancel(&served->stop_sync);
-    served->is_draining = false;
-}
-
-static void cancel_drains(struct worker *worker)
-{
-    for (unsigned i = 0; i < worker->disk_count; i++)
-        stop_cancel_drain(&worker->disks[i]);
 }
 
 void stop_drain_afresh(struct worker *worker)
@@ -157,135 +246,140 @@ void stop_drain_afresh(struct worker *worker)
     if (worker->state != WORKER_DRAINING)
         return;
     cancel_drains(worker);
-    worker->draining_count = 0;
-    worker->drain_error = 0;
-    hold_writes(worker, true);
-    for (unsigned i = 0; i < worker->disk_count; i++) {
-        if (!worker_serves(worker, i))
-            continue;
-        worker->draining_count++;
-        worker->disks[i].is_draining = true;
-        worker->disks[i].stop_sync.done = disk_drained;
-        syncer_wait(&worker->disks[i].syncer, &worker->disks[i].stop_sync);
+    worker->stop.draining_count = 0;
+    worker->stop.drain.error = 0;
+    SERVING_FOREACH (served, worker) {
+        worker->stop.draining_count++;
+        stop_begin_drain(served, disk_drained);
     }
 }
 
-void stop_after_detach(struct worker *worker, const struct verdict *verdict)
+/* ---- Detaching ---- */
+
+void stop_after_detach(struct worker *worker, const struct outcome *outcome)
 {
     if (worker->state != WORKER_DETACHING)
         return;
-    if (verdict->error < 0) {
-        call_off(worker, &verdict->failure, false);
+    if (outcome->error < 0) {
+        refuse_stop(worker, &outcome->failure, false);
         return;
     }
-    if (verdict->error > 0) {
-        log_line("%s", verdict->failure.text);
-        worker->lifeline->ledger->lost_writes = *verdict;
+    if (outcome->error > 0) { /* the device is gone, but the kernel had lost writes: see frontends_detach */
+        log_line("%s", outcome->failure.text);
+        worker->shared->lost_writes = *outcome;
     }
     worker->state = WORKER_DRAINING;
     stop_drain_afresh(worker);
 }
 
-static void helper_done(struct helper *helper, const struct verdict *verdict)
+helper_job *worker_detach_job(const struct shared_state *shared)
 {
-    stop_after_detach(CONTAINER_OF(helper, struct worker, helper), verdict);
+    return shared->stop_is_pending ? frontends_detach_for_good : frontends_detach;
+}
+
+static void helper_done(struct helper *helper, const struct outcome *outcome)
+{
+    stop_after_detach(CONTAINER_OF(helper, struct worker, stop.helper), outcome);
 }
 
 static void detach(struct worker *worker)
 {
-    if (worker->lifeline->fd >= 0 && frontends_need_helper(worker->ways)) {
-        lifeline_tell(worker->lifeline, NEWS_DETACH);
+    ASSERT(worker->state == WORKER_DETACHING);
+    if (channel_is_connected(worker->channel) && frontends_need_helper(worker->frontends)) {
+        channel_send(worker->channel, &(struct message){.type = MESSAGE_DETACH});
         return;
     }
-    worker->helper = (struct helper){.loop = worker->loop, .frontends = worker->ways};
-    helper_start(&worker->helper, worker->lifeline->ledger->stop_is_pending ? frontends_detach_for_good : frontends_detach, helper_done);
+    worker->stop.helper = (struct helper){.loop = worker->loop, .frontends = worker->frontends};
+    helper_start(&worker->stop.helper, worker_detach_job(worker->shared), helper_done);
 }
 
-/* The drain would be refused too, but only after the mount or device, which is the way to save the data, had gone. */
-static bool refuse_deleted_store(struct worker *worker)
+/*
+ * Refuses the stop, and returns true, if a store's file has been deleted. The drain would be refused too. But by then
+ * the mount or the device would be gone, and the user needs it in order to copy the data out.
+ */
+static bool refuse_if_store_is_deleted(struct worker *worker)
 {
-    for (unsigned i = 0; i < worker->disk_count; i++) {
-        const struct disk_thread *disk_thread = worker->disks[i].disk_thread;
-        for (unsigned at = 0; worker_serves(worker, i) && at < disk_thread->store_count; at++) {
-            if (!store_is_deleted(disk_thread->stores[at]))
+    SERVING_FOREACH (served, worker) {
+        for (unsigned i = 0; i < disk_thread_store_count(served->thread); i++) {
+            const struct store *store = disk_thread_store(served->thread, i);
+            if (!store_is_deleted(store))
                 continue;
+            const char *name = disk_entry_name(served->entry);
             struct failure reason;
-            fail(&reason, EIO, "cannot stop \"%s\": %.512s: %s; then run \"weir stop --force %s\"", disk_thread->name,
-                 disk_thread->stores[at]->name, store_error_text(STORE_DELETED), disk_thread->name);
-            call_off(worker, &reason, true);
+            fail(&reason, EIO, "cannot stop \"%s\": %.512s: %s; then run \"weir stop --force %s\"", name, store->name,
+                 store_error_text(STORE_DELETED), name);
+            refuse_stop(worker, &reason, true);
             return true;
         }
     }
     return false;
 }
 
+/* ---- What begins a stop ---- */
+
 void stop_when_durable(struct worker *worker)
 {
     if (worker->state == WORKER_DRAINED)
-        answer_waiters(worker, CONTROL_AWAITING_STOP, reply_when_drained(worker));
+        reply_to_waiters(worker, CONTROL_AWAITING_STOP, reply_when_drained(worker));
     if (worker->state != WORKER_SERVING)
         return;
-    if (frontends_need_helper(worker->ways) && refuse_deleted_store(worker))
+    if (frontends_need_helper(worker->frontends) && refuse_if_store_is_deleted(worker))
         return;
-    cancel_drains(worker);
+    cancel_drains(worker); /* those of single disks, whose stops become part of this one */
     worker->state = WORKER_DETACHING;
-    worker->lifeline->ledger->stopping = true;
-    /* The tries of a pending stop leave the timer running. */
-    if (!worker->extension_timer.expired || !worker->pending.is_postponed)
-        extend_timeout(&worker->extension_timer);
+    worker->shared->stop_has_begun = true;
+    /* Between the tries of a pending stop, the timer has kept running. */
+    if (!worker->stop.extension_timer.expired || !worker->stop.pending.is_postponed)
+        extend_timeout(&worker->stop.extension_timer);
     detach(worker);
 }
 
 void stop_without_keeper(struct worker *worker)
 {
-    log_line("\"%s\" has lost its keeper, and stops", name_of(worker));
-    worker->lifeline->ledger->stop_is_pending = true;
+    log_line("\"%s\" has lost its keeper, and stops", disk_table_server_name(worker->table));
+    worker->shared->stop_is_pending = true;
     if (worker->state == WORKER_DETACHING)
-        detach(worker);
+        detach(worker); /* the keeper's answer will never come */
     else
         stop_when_durable(worker);
 }
 
 void stop_on_signal(struct worker *worker)
 {
-    bool repeated = worker->signalled_ns && clock_now_ns() - worker->signalled_ns < SAME_SIGNAL_NS;
-    worker->signalled_ns = clock_now_ns();
-    worker->lifeline->ledger->stop_is_pending = true;
-    if (worker->state == WORKER_DRAINING && !repeated) {
+    struct server_stop *stop = &worker->stop;
+    bool is_same_signal = stop->signalled_ns && clock_now_ns() - stop->signalled_ns < SAME_SIGNAL_NS;
+    stop->signalled_ns = clock_now_ns();
+    worker->shared->stop_is_pending = true;
+    if (worker->state == WORKER_DRAINING && !is_same_signal) {
         struct progress_left backlog = total_backlog(worker);
-        progress_erase(&worker->progress);
+        progress_erase(&stop->progress);
         log_line("still writing %s; to discard it, run \"weir stop --force %s\"",
-                 units_format_size(backlog.data_bytes + backlog.zeroing_bytes).text, name_of(worker));
+                 units_format_size(backlog.data_bytes + backlog.zeroing_bytes).text,
+                 disk_table_server_name(worker->table));
     }
-    worker->progress_timer.expired = draw_progress;
-    loop_set_timer(worker->loop, &worker->progress_timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
+    stop->progress_timer.expired = draw_progress;
+    loop_set_timer(worker->loop, &stop->progress_timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
     stop_when_durable(worker);
 }
 
 json_t *stop_report_force(const char *name, uint64_t lost_bytes)
 {
-    struct failure outcome;
-    fail(&outcome, ECANCELED, "\"%s\" was stopped by force, discarding %s of unwritten changes", name,
+    struct failure report;
+    fail(&report, ECANCELED, "\"%s\" was stopped by force, discarding %s of unwritten changes", name,
          units_format_size(lost_bytes).text);
     if (lost_bytes > 0)
-        log_line("%s", outcome.text);
-    return control_error(outcome.text);
+        log_line("%s", report.text);
+    return control_error(report.text);
 }
 
 void stop_by_force(struct worker *worker, uint64_t lost_bytes)
 {
     worker->state = WORKER_FORCED;
-    worker->lifeline->ledger->end = END_STOP;
+    worker->shared->end = END_STOP;
     end_progress(worker);
 
-    json_t *reply = stop_report_force(name_of(worker), lost_bytes);
-    answer_waiters(worker, CONTROL_AWAITING_SYNC, json_incref(reply));
-    answer_waiters(worker, CONTROL_AWAITING_STOP, reply);
+    json_t *reply = stop_report_force(disk_table_server_name(worker->table), lost_bytes);
+    reply_to_waiters(worker, CONTROL_AWAITING_SYNC, json_incref(reply));
+    reply_to_waiters(worker, CONTROL_AWAITING_STOP, reply);
     loop_stop(worker->loop);
-}
-
-bool stop_holds_writes(const struct served_disk *served)
-{
-    enum worker_state state = served->worker->state;
-    return served->is_draining || (state != WORKER_SERVING && state != WORKER_DETACHING);
 }

@@ -1,13 +1,11 @@
+/* A worker's life: it adds each disk of the table, serves, and closes each disk again. */
 #include "server/worker/worker.h"
 
-#include "base/base.h"
 #include "server/daemon/daemon.h"
-#include "server/worker/commands.h"
-#include "server/worker/stop.h"
+#include "server/worker/state.h"
 
 #include <errno.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/signalfd.h>
@@ -16,57 +14,8 @@
 /* How long the end waits for I/O that is stuck in the kernel. By then nothing depends on that I/O. */
 enum { HALT_TIMEOUT_SECONDS = 10, FORCED_TIMEOUT_SECONDS = 1 };
 
-/* How long a successor's start waits for its stores to open, so that it does not usually begin in `waiting`. */
+/* How long a later worker's start waits for its stores to open, so that its disks do not usually begin in `waiting`. */
 #define STORES_TIMEOUT_NS (200 * MILLISECOND_NS)
-
-static void log_health(const char *disk_name, const struct store *store, int error)
-{
-    struct store_trouble trouble = lazy_store_trouble(store);
-    if (error && trouble.error)
-        log_line("%s; the disk \"%s\" keeps its data in memory and tries again", trouble.failure.text, disk_name);
-    else if (error && store_is_deleted(store))
-        log_line("%s: %s; the disk \"%s\" refuses flushes until it is stopped by force", store->name,
-                 store_error_text(STORE_DELETED), disk_name);
-    else if (error && store_permanent_error(store))
-        log_line("%s has failed for good: %s; the disk \"%s\" keeps its data in memory until it is stopped by force",
-                 store->name, store_error_text(store_permanent_error(store)), disk_name);
-    else if (error)
-        log_line("%s is failing: %s; the disk \"%s\" keeps its data in memory and tries again", store->name,
-                 store_error_text(error), disk_name);
-    else
-        log_line("%s works again", store->name);
-}
-
-static int open_engine(struct worker *worker, struct failure *failure)
-{
-    const struct disk_table *disk_table = worker->disk_table;
-    int error = engine_create(&worker->engine, disk_table->disk_count, engine_count_cores(), failure);
-    for (unsigned i = 0; i < disk_table->disk_count && !error; i++) {
-        const struct disk_entry *held = &disk_table->disks[i];
-        if (!worker_serves(worker, i))
-            error = engine_skip_disk(&worker->engine, held->claim.name.text, &disk_table->settings->disks[i].share,
-                                     failure);
-        else
-            error = engine_add_held_disk(&worker->engine, held, log_health, failure);
-    }
-    if (!error)
-        engine_await_stores(&worker->engine, STORES_TIMEOUT_NS);
-    return error;
-}
-
-static int serve_next_disk(struct worker *worker)
-{
-    unsigned index = worker->disk_count;
-    struct served_disk *served = &worker->disks[index];
-    served->worker = worker;
-    served->disk_thread = &worker->engine.disk_threads[index];
-    served->control.loop = worker->loop;
-    served->control.deposits = worker->deposits;
-    served->control.handle = commands_handle;
-    syncer_init(&served->syncer, worker->loop, served->disk_thread);
-    worker->disk_count++;
-    return served->disk_thread->disk ? control_open(&served->control, worker->disk_table->disks[index].control.fd) : 0;
-}
 
 static void signal_arrived(struct loop_watch *watch, uint32_t events)
 {
@@ -76,95 +25,114 @@ static void signal_arrived(struct loop_watch *watch, uint32_t events)
         stop_on_signal(CONTAINER_OF(watch, struct worker, signals));
 }
 
-static void news_arrived(struct loop_watch *watch, uint32_t events)
+static void message_arrived(struct loop_watch *watch, uint32_t events)
 {
     (void)events;
-    struct worker *worker = CONTAINER_OF(watch, struct worker, news);
-    enum news news = lifeline_hear(worker->lifeline);
-    if (news == NEWS_STOP) {
-        stop_on_signal(worker);
-    } else if (news == NEWS_DETACHED) {
-        stop_after_detach(worker, &worker->lifeline->ledger->detached);
-    } else if (news == NEWS_GONE) {
+    struct worker *worker = CONTAINER_OF(watch, struct worker, messages);
+    struct message message;
+    int error = channel_receive(worker->channel, &message);
+    if (error == -EAGAIN)
+        return;
+    if (error) {
         loop_remove(worker->loop, watch);
-        lifeline_cut(worker->lifeline);
+        channel_disconnect(worker->channel);
         stop_without_keeper(worker);
+        return;
     }
+    if (message.type == MESSAGE_STOP)
+        stop_on_signal(worker);
+    else if (message.type == MESSAGE_DETACHED)
+        stop_after_detach(worker, &message.outcome);
+    passing_close(&message.fds);
 }
 
-static int open_control(struct worker *worker, struct failure *failure)
+static int open_loop(struct worker *worker, struct failure *failure)
 {
-    worker->disks = calloc(worker->disk_table->disk_count, sizeof *worker->disks);
-    int error = worker->disks ? loop_create(&worker->loop) : -ENOMEM;
+    int error = loop_create(&worker->loop);
     if (!error)
         error = loop_add(worker->loop, &worker->signals, EPOLLIN);
     if (!error)
-        error = loop_add(worker->loop, &worker->news, EPOLLIN);
-    while (!error && worker->disk_count < worker->disk_table->disk_count)
-        error = serve_next_disk(worker);
-    return error ? fail(failure, -error, "cannot open the control socket: %s", strerror(-error)) : 0;
+        error = loop_add(worker->loop, &worker->messages, EPOLLIN);
+    return error ? fail(failure, -error, "cannot make an event loop: %s", strerror(-error)) : 0;
 }
 
+static int open_worker(struct worker *worker, bool is_successor, struct failure *failure)
+{
+    const struct engine_options options = {.loop_count = machine_count_cores(), .logs_health = true};
+    int error = engine_open(&options, &worker->engine, failure);
+    if (!error)
+        error = open_loop(worker, failure);
+    if (!error)
+        error = frontends_open(worker->frontends, worker->engine, is_successor, failure);
+    DISK_TABLE_FOREACH (entry, worker->table)
+        if (!error)
+            error = served_disk_add(worker, entry, failure);
+    if (error)
+        return error;
+    engine_await_stores(worker->engine, STORES_TIMEOUT_NS);
+    return engine_run(worker->engine, failure);
+}
+
+static void serve(struct worker *worker, struct descriptor_store *descriptors)
+{
+    channel_send(worker->channel, &(struct message){.type = MESSAGE_READY});
+    if (worker->shared->stop_is_pending)
+        stop_on_signal(worker);
+    else if (worker->shared->stop_has_begun)
+        stop_when_durable(worker);
+    SERVING_FOREACH (served, worker)
+        control_inherit(served->control, descriptors);
+    descriptor_store_drop_all(descriptors);
+    loop_run(worker->loop);
+    helper_abandon(&worker->stop.helper);
+}
+
+/*
+ * The disks are not withdrawn one by one here, as a disk among several is. After a failed start their sockets must stay
+ * for the next worker, and halting every thread at once keeps the time for stuck stores to one timeout.
+ */
 static bool close_worker(struct worker *worker)
 {
-    for (unsigned disk = 0; disk < worker->disk_count; disk++)
-        control_close(&worker->disks[disk].control);
-    frontends_halt(worker->ways);
-    if (!engine_halt(&worker->engine, worker->state == WORKER_FORCED ? FORCED_TIMEOUT_SECONDS : HALT_TIMEOUT_SECONDS)) {
+    struct served_disk *served, *next;
+    TAILQ_FOREACH (served, &worker->disks, link) {
+        control_close(served->control);
+        served->control = NULL;
+    }
+    frontends_halt(worker->frontends);
+    if (!engine_halt(worker->engine, worker->state == WORKER_FORCED ? FORCED_TIMEOUT_SECONDS : HALT_TIMEOUT_SECONDS)) {
         log_line("a store is stuck in the kernel; it stays locked until its I/O ends");
         return false;
     }
-    frontends_close(worker->ways);
-    engine_destroy(&worker->engine);
+    for (served = TAILQ_FIRST(&worker->disks); served; served = next) {
+        next = TAILQ_NEXT(served, link);
+        served_disk_close(served);
+    }
+    frontends_close(worker->frontends);
+    engine_close(worker->engine);
     loop_destroy(worker->loop);
-    free(worker->disks);
     return true;
 }
 
-static void serve(struct worker *worker)
-{
-    lifeline_tell(worker->lifeline, NEWS_READY);
-    if (worker->lifeline->ledger->stop_is_pending)
-        stop_on_signal(worker);
-    else if (worker->lifeline->ledger->stopping)
-        stop_when_durable(worker);
-    for (unsigned i = 0; i < worker->disk_count; i++)
-        if (worker->disks[i].disk_thread->disk)
-            control_inherit(&worker->disks[i].control, worker->deposits);
-    deposits_close_unclaimed(worker->deposits);
-    loop_run(worker->loop);
-    helper_abandon(&worker->helper);
-}
-
-bool worker_run(const struct worker_config *config)
+bool worker_run(const struct worker_options *options)
 {
     struct worker worker = {
-        .disk_table = config->disk_table,
-        .ways = config->ways,
-        .deposits = config->deposits,
-        .lifeline = config->lifeline,
-        .signals = {.ready = signal_arrived, .fd = config->signal_fd},
-        .news = {.ready = news_arrived, .fd = config->lifeline->fd},
-        .pending.try_again = stop_when_durable,
+        .table = options->table,
+        .frontends = options->frontends,
+        .channel = options->channel,
+        .shared = channel_shared_state(options->channel),
+        .keeper_pid = options->keeper_pid,
+        .restart_count = options->restart_count,
+        .signals = {.ready = signal_arrived, .fd = options->signal_fd},
+        .messages = {.ready = message_arrived, .fd = channel_fd(options->channel)},
+        .disks = TAILQ_HEAD_INITIALIZER(worker.disks),
     };
-    struct ledger *ledger = config->lifeline->ledger;
-    struct failure *failure = &ledger->opened.failure;
-    int error = open_engine(&worker, failure);
-    if (!error)
-        error = open_control(&worker, failure);
-    if (!error)
-        error = frontends_open(worker.ways, &worker.engine, config->successor, failure);
-    for (unsigned i = 0; i < worker.disk_count && !error; i++)
-        if (worker_serves(&worker, i))
-            error = frontends_add_disk(worker.ways, &worker.disk_table->disks[i], &worker.engine.disk_threads[i], failure);
-    if (!error)
-        error = engine_run(&worker.engine, failure);
-    if (config->in_background)
-        background_leave_folder(config->disk_table);
-    ledger->opened.error = error;
-    if (error)
-        ledger->end = END_UNOPENED;
+    struct outcome start = {0};
+    start.error = open_worker(&worker, options->is_successor, &start.failure);
+    if (options->in_background)
+        daemon_leave_folder(disk_table_settings(worker.table), disk_table_folder(worker.table));
+    if (start.error)
+        channel_send(worker.channel, &(struct message){.type = MESSAGE_START_FAILED, .outcome = start});
     else
-        serve(&worker);
+        serve(&worker, options->descriptors);
     return close_worker(&worker);
 }
