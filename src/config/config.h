@@ -151,8 +151,6 @@ int settings_check(struct settings *settings, struct failure *failure);
  */
 int settings_plan_memory(struct settings *settings, const char *shared_folder, struct failure *failure);
 
-int settings_finish(struct settings *settings, struct failure *failure);
-
 /* Gives the promised memory back now, even if a forked process still has a copy of the settings. */
 void settings_withdraw_promise(const struct settings *settings);
 

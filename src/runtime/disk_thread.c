@@ -1,21 +1,55 @@
-#include "runtime/runtime.h"
-
-#include "base/base.h"
-#include "runtime/spill.h"
-#include "store/store.h"
+/*
+ * Runs one disk on a thread of its own, which opens the stores, polls the disk, and closes the stores when it ends.
+ * Since no other disk uses that thread, a slow or dead store delays only its own disk (invariant 6).
+ *
+ * A first worker opens the stores and then the disk, and fails if it cannot. A later worker has data to keep, and other
+ * disks to serve. So it opens the disk on a lazy stack, serves what is in memory, and keeps trying to open the stores.
+ */
+#include "runtime/private.h"
 
 #include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-/* Lives on the stack of home_start, which waits for it. */
-struct opening {
-    struct disk_thread *disk_thread;
-    struct failure *failure;
-    int error;
-    sem_t ended;
+/* How much --preload reads at a time. It keeps a store busy, and a client's read may have to wait behind this much. */
+#define PRELOAD_STEP_BYTES (2 * MIB)
+
+struct preload {
+    struct loop_task step;
+    struct disk_request request;
+    _Atomic uint64_t loaded_bytes, goal_bytes; /* any thread may read these three */
+    atomic_int error;
 };
+
+struct disk_thread {
+    /* These do not change once disk_thread_start has returned. */
+    struct disk_name name;
+    const struct resources *resources;
+    struct budget *budget;
+    struct loop *loop;
+    struct health_log *health_log; /* NULL if nothing is logged */
+    struct stack *stack;
+    struct disk *disk;
+    struct disk_host host;
+    sem_t stores_tried; /* posted after the first try to open the stores */
+
+    /* These belong to the thread itself. */
+    struct loop_task poll_task, retire_task;
+    struct loop_timer poll_timer;
+    uint64_t next_try_ns; /* when to try again to open and fence the stores */
+    bool is_marked;       /* the stores are marked as needing the journal */
+    bool is_retired;
+    struct preload preload;
+
+    /* These belong to the engine's owner. */
+    pthread_t id;
+    bool is_running; /* it has not been joined yet */
+    bool is_retiring;
+};
+
+/* ---- What the disk asks of its host ---- */
 
 static uint64_t host_now_ns(struct disk_host *host)
 {
@@ -25,94 +59,88 @@ static uint64_t host_now_ns(struct disk_host *host)
 
 static void host_wake(struct disk_host *host)
 {
-    struct disk_thread *disk_thread = CONTAINER_OF(host, struct disk_thread, host);
-    loop_post(disk_thread->loop, &disk_thread->poll_task);
+    struct disk_thread *thread = CONTAINER_OF(host, struct disk_thread, host);
+    loop_post(thread->loop, &thread->poll_task);
 }
 
 static void host_health_changed(struct disk_host *host, const struct store *store, int error)
 {
-    struct disk_thread *disk_thread = CONTAINER_OF(host, struct disk_thread, host);
-    health_log_note(&disk_thread->health_log, store, error);
+    health_log_note_store(CONTAINER_OF(host, struct disk_thread, host)->health_log, store, error);
 }
 
 static int host_before_commit(struct disk_host *host)
 {
-    /* The disk can blame only its journal, so the true cause is told as a topic of its own. */
-    static const struct store_ops no_ops;
-    static const struct store marking = {.ops = &no_ops, .name = "marking the stores as needing their journal"};
-    struct disk_thread *disk_thread = CONTAINER_OF(host, struct disk_thread, host);
-    if (disk_thread->marked)
+    struct disk_thread *thread = CONTAINER_OF(host, struct disk_thread, host);
+    if (thread->is_marked)
         return 0;
-    int error = journaling_mark_stores(&disk_thread->resources->journaling, &(struct failure){""});
-    health_log_note(&disk_thread->health_log, &marking, error);
-    disk_thread->marked = !error;
+    struct failure ignored;
+    int error = journaling_mark_stores(&thread->resources->journaling, &ignored);
+    /* The disk will report a failure as its journal's, so the true cause is logged as a topic of its own. */
+    health_log_note(thread->health_log, "marking the stores as needing their journal", error);
+    thread->is_marked = !error;
     return error ? -EIO : 0;
 }
 
-static unsigned count_data_stores(const struct disk_settings *settings)
-{
-    return settings->store_count + (settings->spill_path != NULL);
-}
+/* ---- --preload: reading the disk into its cache from the start, until memory is full ---- */
 
-/* The index is that of struct home_shapes. */
-static int open_store(struct disk_thread *disk_thread, unsigned index, struct store **store, struct failure *failure)
+static void preload_step_ended(struct disk_request *request)
 {
-    const struct resources *resources = disk_thread->resources;
-    if (index < resources->settings->store_count)
-        return resources_open_store(resources, index, disk_thread->loop, store, failure);
-    if (index < count_data_stores(resources->settings))
-        return spill_open(resources->settings, resources->spill_fd, disk_thread->loop, store, failure);
-    return source_open(&resources->journaling.source, disk_thread->loop, store, failure);
-}
-
-static bool try_to_open(struct disk_thread *disk_thread, unsigned index)
-{
-    struct lazy_store *lazy = &disk_thread->lazy_stores[index];
-    if (lazy->real)
-        return true;
-    struct store *real = NULL;
-    struct failure failure;
-    lazy_store_begin_opening(lazy);
-    int error = open_store(disk_thread, index, &real, &failure);
-    return lazy_store_end_opening(lazy, real, error, &failure) == 0;
-}
-
-/* Opens and fences the lazy stores. Returns how long to wait before the next try, or 0 once the disk may use them. */
-static uint64_t prepare_stores(struct disk_thread *disk_thread)
-{
-    uint64_t pause_ns = 0;
-    for (unsigned i = 0; i < disk_thread->lazy_count; i++) {
-        struct store *store = &disk_thread->lazy_stores[i].store;
-        if (!try_to_open(disk_thread, i))
-            pause_ns = DISK_THREAD_REOPEN_PERIOD_NS;
-        else if (!store_fence(store))
-            pause_ns = MAX(pause_ns, STORE_FENCE_PERIOD_NS);
-        health_log_note(&disk_thread->health_log, store, lazy_store_trouble(store).error);
+    struct disk_thread *thread = CONTAINER_OF(request, struct disk_thread, preload.request);
+    if (request->error) {
+        thread->preload.error = request->error;
+        return;
     }
-    disk_thread->fenced = pause_ns == 0;
-    return pause_ns;
+    thread->preload.loaded_bytes += request->length;
+    loop_post(thread->loop, &thread->preload.step);
 }
 
-/* A first worker has nothing in memory to serve meanwhile, so it waits. */
-static int await_fence(struct disk_thread *disk_thread, struct failure *failure)
+static void preload_take_step(struct loop_task *task)
 {
-    int error = disk_thread->journal ? store_await_fence(disk_thread->journal, failure) : 0;
-    for (unsigned i = 0; i < disk_thread->store_count && !error; i++)
-        error = store_await_fence(disk_thread->stores[i], failure);
-    disk_thread->fenced = !error;
-    return error;
+    struct disk_thread *thread = CONTAINER_OF(task, struct disk_thread, preload.step);
+    struct preload *preload = &thread->preload;
+    struct disk_stats stats;
+    disk_get_stats(thread->disk, &stats);
+    /* Preloading uses only free memory, since what clients have brought in is worth more than a guess. */
+    uint64_t free_bytes = stats.available_bytes - MIN(stats.available_bytes, stats.resident_bytes);
+    uint64_t offset = preload->loaded_bytes, wanted_bytes = preload->goal_bytes - offset;
+    uint64_t length = MIN(wanted_bytes, MIN(PRELOAD_STEP_BYTES, free_bytes));
+    if (length == 0) {
+        preload->goal_bytes = offset;
+        return;
+    }
+    preload->request =
+        (struct disk_request){.op = DISK_PREFETCH, .offset = offset, .length = length, .done = preload_step_ended};
+    if (disk_submit(thread->disk, &preload->request))
+        preload_step_ended(&preload->request);
+}
+
+static void preload_start(struct disk_thread *thread)
+{
+    thread->preload.step.run = preload_take_step;
+    thread->preload.goal_bytes = MIN(disk_size(thread->disk), thread->resources->settings->share.preload_bytes);
+    loop_post(thread->loop, &thread->preload.step);
+}
+
+/* ---- The thread ---- */
+
+static void note_store_tried(void *health_log, const struct store *store, int error)
+{
+    health_log_note_store(health_log, store, error);
 }
 
 static void poll_disk(struct loop_task *task)
 {
-    struct disk_thread *disk_thread = CONTAINER_OF(task, struct disk_thread, poll_task);
-    if (disk_thread->is_retired)
+    struct disk_thread *thread = CONTAINER_OF(task, struct disk_thread, poll_task);
+    if (thread->is_retired)
         return;
-    /* Every request that parks wakes the disk, which must not turn into a try to open a store each time. */
-    if (!disk_thread->fenced && clock_now_ns() >= disk_thread->next_try_ns)
-        disk_thread->next_try_ns = clock_now_ns() + prepare_stores(disk_thread);
-    loop_set_timer(disk_thread->loop, &disk_thread->poll_timer,
-                   disk_thread->fenced ? disk_poll(disk_thread->disk) : disk_thread->next_try_ns);
+    /* Every request that parks wakes the disk. That must not lead to another try to open a store each time. */
+    if (!stack_is_ready(thread->stack) && clock_now_ns() >= thread->next_try_ns) {
+        uint64_t pause_ns = stack_prepare(thread->stack, note_store_tried, thread->health_log);
+        thread->next_try_ns = clock_now_ns() + pause_ns;
+    }
+    /* Only disk_poll submits to the stores, so none of our writes can overlap one of a dead worker (invariant 4). */
+    loop_set_timer(thread->loop, &thread->poll_timer,
+                   stack_is_ready(thread->stack) ? disk_poll(thread->disk) : thread->next_try_ns);
 }
 
 static void poll_is_due(struct loop_timer *timer)
@@ -120,198 +148,171 @@ static void poll_is_due(struct loop_timer *timer)
     poll_disk(&CONTAINER_OF(timer, struct disk_thread, poll_timer)->poll_task);
 }
 
-static void keep_store(struct disk_thread *disk_thread, struct store *store)
+static void retire_disk(struct loop_task *task)
 {
-    if (disk_thread->store_count < count_data_stores(disk_thread->resources->settings))
-        disk_thread->stores[disk_thread->store_count++] = store;
-    else
-        disk_thread->journal = store;
+    struct disk_thread *thread = CONTAINER_OF(task, struct disk_thread, retire_task);
+    thread->is_retired = true;
+    disk_retire(thread->disk);
+    loop_stop(thread->loop);
 }
 
-static int open_stores_now(struct disk_thread *disk_thread, unsigned count, struct failure *failure)
+static int open_disk(struct disk_thread *thread, struct failure *failure)
 {
-    for (unsigned i = 0; i < count; i++) {
-        struct store *store;
-        int error = open_store(disk_thread, i, &store, failure);
-        if (error)
-            return error;
-        keep_store(disk_thread, store);
-        if (disk_thread->shapes)
-            store_shape_record(&disk_thread->shapes->all[i], store);
-    }
-    return await_fence(disk_thread, failure);
-}
-
-static int make_lazy_stores(struct disk_thread *disk_thread, unsigned count, struct failure *failure)
-{
-    disk_thread->lazy_stores = calloc(count, sizeof *disk_thread->lazy_stores);
-    if (!disk_thread->lazy_stores)
-        return fail_out_of_memory(failure);
-    for (; disk_thread->lazy_count < count; disk_thread->lazy_count++) {
-        struct lazy_store *lazy = &disk_thread->lazy_stores[disk_thread->lazy_count];
-        lazy_store_init(lazy, &disk_thread->shapes->all[disk_thread->lazy_count]);
-        keep_store(disk_thread, &lazy->store);
-    }
-    return 0;
-}
-
-static int open_disk(struct disk_thread *disk_thread, struct failure *failure)
-{
-    const struct disk_settings *settings = disk_thread->resources->settings;
+    const struct resources *resources = thread->resources;
+    const struct disk_settings *settings = resources->settings;
+    int error = resources_open_stack(resources, thread->loop, &thread->stack, failure);
+    if (error)
+        return error;
     struct disk_config config = {
-        .host = &disk_thread->host,
-        .budget = disk_thread->budget,
-        .arena_fd = disk_thread->resources->arena_fd,
+        .host = &thread->host,
+        .budget = thread->budget,
+        .arena_fd = resources->arena_fd,
         .wired = settings->wired,
         .policy = settings_policy(settings),
-        .store_count = count_data_stores(settings),
-        .stripe_bytes = disk_thread->resources->stripe_bytes,
         .pageout = settings->pageout,
+        .store_count = stack_member_count(thread->stack),
+        .stripe_bytes = resources->stripe_bytes,
+        .journal = stack_journal(thread->stack),
         .max_rate = settings->max_rate,
         .delay_ns = settings->delay_ns,
         .store_timeout_ns = settings->store_timeout_ns,
     };
-    unsigned count = config.store_count + disk_thread->resources->journaling.is_held;
-    bool is_lazy = disk_thread->resources->inherited && count > 0;
-    int error = is_lazy ? make_lazy_stores(disk_thread, count, failure) : open_stores_now(disk_thread, count, failure);
-    if (error)
-        return error;
-    for (unsigned i = 0; i < disk_thread->store_count; i++)
-        config.stores[i] = disk_thread->stores[i];
-    config.journal = disk_thread->journal;
+    for (unsigned i = 0; i < config.store_count; i++)
+        config.stores[i] = stack_members(thread->stack)[i];
+    ASSERT(config.policy.orders_writes == (config.journal != NULL));
     if (config.journal)
         arc4random_buf(&config.run_id, sizeof config.run_id);
-
-    struct disk *disk;
-    error = disk_open(&config, &disk, failure);
-    if (!error)
-        disk_thread->disk = disk;
-    return error;
+    return disk_open(&config, &thread->disk, failure);
 }
+
+/* It lives on the stack of start_and_wait, so the thread must not touch it after posting `ended`. */
+struct opening {
+    struct disk_thread *thread;
+    struct failure *failure;
+    int error;
+    sem_t ended;
+};
 
 static void *run_disk_thread(void *argument)
 {
     struct opening *opening = argument;
-    struct disk_thread *disk_thread = opening->disk_thread;
-    pthread_setname_np(pthread_self(), "weir-home");
-    opening->error = open_disk(disk_thread, opening->failure);
-    const struct disk_settings *settings = disk_thread->resources->settings;
-    if (disk_thread->disk && settings->preload)
-        preload_start(&disk_thread->preload, disk_thread->loop, disk_thread->disk, settings->share.preload_bytes);
+    struct disk_thread *thread = opening->thread;
+    pthread_setname_np(pthread_self(), "weir-disk");
+    int error = opening->error = open_disk(thread, opening->failure);
+    if (!error && thread->resources->settings->preload)
+        preload_start(thread);
     sem_post(&opening->ended);
 
-    if (disk_thread->disk) {
-        poll_disk(&disk_thread->poll_task);
-        sem_post(&disk_thread->stores_tried);
-        loop_run(disk_thread->loop);
+    if (!error) {
+        poll_disk(&thread->poll_task);
+        sem_post(&thread->stores_tried);
+        loop_run(thread->loop);
     }
-    health_log_stop(&disk_thread->health_log);
-    for (unsigned i = 0; i < disk_thread->store_count; i++)
-        store_close(disk_thread->stores[i]);
-    if (disk_thread->journal)
-        store_close(disk_thread->journal);
+    health_log_stop(thread->health_log);
+    if (thread->stack)
+        stack_close(thread->stack);
     return NULL;
 }
 
-int disk_thread_start(struct disk_thread *disk_thread, struct failure *failure)
-{
-    disk_thread->host = (struct disk_host){
-        .now_ns = host_now_ns,
-        .wake = host_wake,
-        .health_changed = host_health_changed,
-        .before_commit = host_before_commit,
-    };
-    disk_thread->poll_task.run = poll_disk;
-    disk_thread->poll_timer.expired = poll_is_due;
+/* ---- Starting and ending it ---- */
 
-    struct opening opening = {.disk_thread = disk_thread, .failure = failure};
+static int start_and_wait(struct disk_thread *thread, bool logs_health, struct failure *failure)
+{
+    struct opening opening = {.thread = thread, .failure = failure};
     sem_init(&opening.ended, 0, 0);
-    sem_init(&disk_thread->stores_tried, 0, 0);
-    int error = loop_create(&disk_thread->loop);
+    int error = loop_create(&thread->loop);
+    if (!error && logs_health)
+        error = health_log_start(thread->name.text, &thread->health_log);
     if (!error)
-        error = health_log_start(&disk_thread->health_log, disk_thread->name, disk_thread->health_changed);
+        error = -pthread_create(&thread->id, NULL, run_disk_thread, &opening);
     if (!error)
-        error = -pthread_create(&disk_thread->thread, NULL, run_disk_thread, &opening);
-    disk_thread->running = !error;
-    if (disk_thread->running)
         (void)TEMP_FAILURE_RETRY(sem_wait(&opening.ended));
     sem_destroy(&opening.ended);
     if (error)
-        return fail(failure, -error, "cannot start a thread for the disk \"%s\": %s", disk_thread->name,
+        return fail(failure, -error, "cannot start a thread for the disk \"%s\": %s", thread->name.text,
                     strerror(-error));
+    /* A disk that did not open has sent its stores nothing, so there is no I/O for this to wait for. */
+    if (opening.error)
+        pthread_join(thread->id, NULL);
+    thread->is_running = !opening.error;
     return opening.error;
 }
 
-void disk_thread_await_stores(struct disk_thread *disk_thread, const struct timespec *deadline)
+int disk_thread_start(const struct disk_thread_config *config, struct disk_thread **result, struct failure *failure)
 {
-    if (disk_thread->disk)
-        (void)TEMP_FAILURE_RETRY(sem_timedwait(&disk_thread->stores_tried, deadline));
+    ASSERT(config->resources->arena_fd >= 0);
+    struct disk_thread *thread = malloc(sizeof *thread);
+    if (!thread)
+        return fail_out_of_memory(failure);
+    *thread = (struct disk_thread){
+        .resources = config->resources,
+        .budget = config->budget,
+        .host.now_ns = host_now_ns,
+        .host.wake = host_wake,
+        .host.health_changed = host_health_changed,
+        .host.before_commit = host_before_commit,
+        .poll_task.run = poll_disk,
+        .retire_task.run = retire_disk,
+        .poll_timer.expired = poll_is_due,
+    };
+    (void)snprintf(thread->name.text, sizeof thread->name.text, "%s", config->name);
+    sem_init(&thread->stores_tried, 0, 0);
+
+    int error = start_and_wait(thread, config->logs_health, failure);
+    if (error)
+        disk_thread_free(thread);
+    else
+        *result = thread;
+    return error;
 }
 
-struct store_trouble disk_thread_trouble(const struct disk_thread *disk_thread)
+void disk_thread_await_stores(struct disk_thread *thread, const struct timespec *deadline)
 {
-    struct store_trouble oldest = {0};
-    for (unsigned i = 0; i < disk_thread->lazy_count; i++) {
-        struct store_trouble trouble = lazy_store_trouble(&disk_thread->lazy_stores[i].store);
-        if (trouble.error && (!oldest.error || trouble.since_ns < oldest.since_ns))
-            oldest = trouble;
-    }
-    return oldest;
+    /* Post it again, so that a later call does not wait for this disk. */
+    if (TEMP_FAILURE_RETRY(sem_timedwait(&thread->stores_tried, deadline)) == 0)
+        sem_post(&thread->stores_tried);
 }
 
-bool disk_thread_is_failing(const struct disk_thread *disk_thread)
+void disk_thread_retire(struct disk_thread *thread)
 {
-    struct disk_stats stats;
-    disk_get_stats(disk_thread->disk, &stats);
-    bool is_failing = stats.journal.error || disk_thread_trouble(disk_thread).error;
-    for (unsigned i = 0; i < stats.store_count; i++)
-        is_failing |= stats.stores[i].error || store_permanent_error(disk_thread->stores[i]);
-    return is_failing;
+    ASSERT(thread->is_running && !thread->is_retiring);
+    thread->is_retiring = true;
+    loop_post(thread->loop, &thread->retire_task);
 }
 
-static void retire_disk(struct loop_task *task)
+bool disk_thread_halt(struct disk_thread *thread, const struct timespec *deadline)
 {
-    struct disk_thread *disk_thread = CONTAINER_OF(task, struct disk_thread, retire_task);
-    disk_thread->is_retired = true;
-    disk_retire(disk_thread->disk);
-    loop_stop(disk_thread->loop);
-}
-
-void disk_thread_retire(struct disk_thread *disk_thread)
-{
-    disk_thread->is_retiring = true;
-    disk_thread->retire_task.run = retire_disk;
-    loop_post(disk_thread->loop, &disk_thread->retire_task);
-}
-
-bool disk_thread_halt(struct disk_thread *disk_thread, const struct timespec *deadline)
-{
-    if (disk_thread->running) {
-        if (!disk_thread->is_retiring)
-            loop_stop(disk_thread->loop);
-        disk_thread->running = pthread_timedjoin_np(disk_thread->thread, NULL, deadline) != 0;
-    }
-    return !disk_thread->running;
-}
-
-void disk_thread_close(struct disk_thread *disk_thread)
-{
-    health_log_stop(&disk_thread->health_log);
-    if (disk_thread->disk)
-        disk_close(disk_thread->disk);
-    loop_destroy(disk_thread->loop);
-    free(disk_thread->lazy_stores);
+    if (!thread->is_running)
+        return true;
+    /* A retiring thread stops its own loop, after it has failed the requests that are parked. */
+    if (!thread->is_retiring)
+        loop_stop(thread->loop);
+    thread->is_running = pthread_timedjoin_np(thread->id, NULL, deadline) != 0;
+    return !thread->is_running;
 }
 
 bool disk_thread_has_ended(struct disk_thread *thread)
 {
-    ASSERT(thread->is_retiring);
-    return disk_thread_halt(thread, &(struct timespec){0});
+    return !thread->is_running || (thread->is_retiring && disk_thread_halt(thread, &(struct timespec){0}));
 }
+
+void disk_thread_free(struct disk_thread *thread)
+{
+    ASSERT(!thread->is_running);
+    if (thread->disk)
+        disk_close(thread->disk);
+    health_log_free(thread->health_log);
+    stack_free(thread->stack);
+    loop_destroy(thread->loop);
+    sem_destroy(&thread->stores_tried);
+    free(thread);
+}
+
+/* ---- Describing it ---- */
 
 const char *disk_thread_name(const struct disk_thread *thread)
 {
-    return thread->name;
+    return thread->name.text;
 }
 
 struct disk *disk_thread_disk(const struct disk_thread *thread)
@@ -331,23 +332,38 @@ const struct disk_settings *disk_thread_settings(const struct disk_thread *threa
 
 unsigned disk_thread_store_count(const struct disk_thread *thread)
 {
-    return thread->store_count;
+    return stack_member_count(thread->stack);
 }
 
 const struct store *disk_thread_store(const struct disk_thread *thread, unsigned index)
 {
-    ASSERT(index < thread->store_count);
-    return thread->stores[index];
+    ASSERT(index < stack_member_count(thread->stack));
+    return stack_members(thread->stack)[index];
 }
 
 const struct store *disk_thread_journal(const struct disk_thread *thread)
 {
-    return thread->journal;
+    return stack_journal(thread->stack);
 }
 
 bool disk_thread_is_fenced(const struct disk_thread *thread)
 {
-    return thread->fenced;
+    return stack_is_ready(thread->stack);
+}
+
+struct store_trouble disk_thread_trouble(const struct disk_thread *thread)
+{
+    return stack_trouble(thread->stack);
+}
+
+bool disk_thread_is_failing(const struct disk_thread *thread)
+{
+    struct disk_stats stats;
+    disk_get_stats(thread->disk, &stats);
+    bool is_failing = stats.journal.error || disk_thread_trouble(thread).error;
+    for (unsigned i = 0; i < stats.store_count; i++)
+        is_failing |= stats.stores[i].error || store_permanent_error(disk_thread_store(thread, i));
+    return is_failing;
 }
 
 struct preload_progress disk_thread_preload(const struct disk_thread *thread)

@@ -1,100 +1,173 @@
-#include "runtime/runtime.h"
+/* Keeps one process's running disks, the pools of memory that they share, and its I/O threads. */
+#include "runtime/private.h"
 
-#include "base/base.h"
 #include "core/cache/cache.h"
 
-#include <stdio.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
+/*
+ * The disks that share one budget. The budget keeps a floor of memory for each disk that it expects, whether that disk
+ * is open yet or not, so a disk that opens late is never left with nothing.
+ */
 struct disk_pool {
     unsigned id; /* as in struct memory_share */
     struct budget *budget;
-    unsigned open_count;     /* disks that use the budget, even if they are retired */
-    unsigned expected_count; /* disks that are not open yet, for each of which the budget keeps a floor */
+    unsigned open_count;     /* disks that refer to the budget; a retired disk counts until it is closed */
+    unsigned expected_count; /* floors that are kept for disks which are not open */
     LIST_ENTRY(disk_pool) link;
 };
 
-unsigned engine_count_cores(void)
+struct engine_disk {
+    struct disk_thread *thread;
+    struct disk_pool *pool;
+    TAILQ_ENTRY(engine_disk) link;
+};
+
+struct engine {
+    bool logs_health;
+    bool is_running; /* engine_run has been called */
+    TAILQ_HEAD(, engine_disk) disks;
+    LIST_HEAD(, disk_pool) pools;
+    struct loop *loops[MACHINE_MAX_CORES];
+    pthread_t threads[MACHINE_MAX_CORES];
+    unsigned loop_count, thread_count;
+};
+
+/* ---- Pools ---- */
+
+/* Returns NULL when out of memory. */
+static struct disk_pool *find_or_create_pool(struct engine *engine, const struct memory_share *share)
 {
-    return machine_count_cores();
+    struct disk_pool *pool;
+    LIST_FOREACH (pool, &engine->pools, link)
+        if (pool->id == share->pool)
+            return pool;
+    ASSERT(share->pool_disk_count > 0);
+    pool = malloc(sizeof *pool);
+    struct budget *budget = pool ? budget_create(share->pool_bytes, share->pool_disk_count) : NULL;
+    if (!budget) {
+        free(pool);
+        return NULL;
+    }
+    *pool = (struct disk_pool){.id = share->pool, .budget = budget, .expected_count = share->pool_disk_count};
+    LIST_INSERT_HEAD(&engine->pools, pool, link);
+    return pool;
 }
 
-int engine_create(struct engine *engine, unsigned disk_count, unsigned loop_count, struct failure *failure)
+/* Frees a pool that has no disk. Once the engine runs, no more disks are expected, so their floors go to the others. */
+static void settle_pool(const struct engine *engine, struct disk_pool *pool)
 {
-    *engine = (struct engine){
-        .pools = calloc(disk_count, sizeof(struct budget *)),
-        .disk_threads = calloc(disk_count, sizeof *engine->disk_threads),
-    };
-    if (!engine->pools || !engine->disk_threads)
-        return fail_out_of_memory(failure);
-    engine->pool_room = disk_count;
-    for (; engine->loop_count < loop_count; engine->loop_count++) {
-        int error = loop_create(&engine->loops[engine->loop_count]);
-        if (error)
-            return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));
+    if (pool->open_count == 0) {
+        LIST_REMOVE(pool, link);
+        budget_destroy(pool->budget);
+        free(pool);
+        return;
     }
+    for (; engine->is_running && pool->expected_count > 0; pool->expected_count--)
+        budget_forget_disk(pool->budget);
+}
+
+/* ---- Disks ---- */
+
+static int start_disk(struct engine *engine, struct engine_disk *disk, const char *name,
+                      const struct resources *resources, struct failure *failure)
+{
+    struct disk_pool *pool = disk->pool = find_or_create_pool(engine, &resources->settings->share);
+    if (!pool)
+        return fail_out_of_memory(failure);
+    /* The disk takes a floor as it opens. Unless the budget has kept one, the pool would outgrow it (invariant 5). */
+    if (pool->expected_count == 0) {
+        budget_expect_disk(pool->budget);
+        pool->expected_count++;
+    }
+    const struct disk_thread_config config = {
+        .name = name, .resources = resources, .budget = pool->budget, .logs_health = engine->logs_health};
+    int error = disk_thread_start(&config, &disk->thread, failure);
+    if (!error) {
+        pool->expected_count--;
+        pool->open_count++;
+    }
+    settle_pool(engine, pool);
+    return error;
+}
+
+int engine_open_disk(struct engine *engine, const char *name, const struct resources *resources,
+                     struct disk_thread **result, struct failure *failure)
+{
+    struct engine_disk *disk = calloc(1, sizeof *disk);
+    if (!disk)
+        return fail_out_of_memory(failure);
+    int error = start_disk(engine, disk, name, resources, failure);
+    if (error) {
+        free(disk);
+        return error;
+    }
+    TAILQ_INSERT_TAIL(&engine->disks, disk, link);
+    *result = disk->thread;
     return 0;
 }
 
-/* Returns NULL when out of memory. */
-static struct budget *find_pool(struct engine *engine, const struct memory_share *share)
+static void free_disk(struct engine *engine, struct engine_disk *disk)
 {
-    struct budget **pool = &engine->pools[share->pool];
-    if (!*pool)
-        *pool = budget_create(share->pool_bytes, share->pool_disk_count);
-    return *pool;
+    disk_thread_free(disk->thread);
+    disk->pool->open_count--;
+    settle_pool(engine, disk->pool);
+    free(disk);
 }
 
-static int add_disk_thread(struct engine *engine, const struct disk_thread *settings, struct failure *failure)
+void engine_close_disk(struct engine *engine, struct disk_thread *thread)
 {
-    struct budget *pool = find_pool(engine, &settings->resources->settings->share);
-    if (!pool)
-        return fail_out_of_memory(failure);
-    struct disk_thread *disk_thread = &engine->disk_threads[engine->disk_thread_count++];
-    *disk_thread = *settings;
-    disk_thread->budget = pool;
-    return disk_thread_start(disk_thread, failure);
-}
-
-int engine_add_disk(struct engine *engine, const char *name, const struct resources *resources,
-                    health_callback *health_changed, struct failure *failure)
-{
-    return add_disk_thread(
-        engine, &(struct disk_thread){.name = name, .resources = resources, .health_changed = health_changed}, failure);
-}
-
-int engine_add_held_disk(struct engine *engine, const struct disk_entry *held, health_callback *health_changed,
-                         struct failure *failure)
-{
-    const struct disk_thread settings = {.name = held->claim.name.text,
-                                         .resources = &held->resources,
-                                         .health_changed = health_changed,
-                                         .shapes = held->shapes};
-    return add_disk_thread(engine, &settings, failure);
+    struct engine_disk *disk = TAILQ_FIRST(&engine->disks);
+    while (disk && disk->thread != thread)
+        disk = TAILQ_NEXT(disk, link);
+    ASSERT(disk);
+    TAILQ_REMOVE(&engine->disks, disk, link);
+    free_disk(engine, disk);
 }
 
 void engine_await_stores(struct engine *engine, uint64_t timeout_ns)
 {
     const struct timespec deadline = clock_join_deadline(timeout_ns);
-    for (unsigned i = 0; i < engine->disk_thread_count; i++)
-        disk_thread_await_stores(&engine->disk_threads[i], &deadline);
-    struct disk_thread *thread;
-    LIST_FOREACH (thread, &engine->disks, link)
-        disk_thread_await_stores(thread, &deadline);
+    struct engine_disk *disk;
+    TAILQ_FOREACH (disk, &engine->disks, link)
+        disk_thread_await_stores(disk->thread, &deadline);
 }
 
-int engine_skip_disk(struct engine *engine, const char *name, const struct memory_share *share, struct failure *failure)
+/* ---- The engine as a whole ---- */
+
+int engine_open(const struct engine_options *options, struct engine **result, struct failure *failure)
 {
-    struct budget *pool = find_pool(engine, share);
-    if (!pool)
+    ASSERT(options->loop_count <= MACHINE_MAX_CORES);
+    *result = NULL;
+    struct engine *engine = calloc(1, sizeof *engine);
+    if (!engine)
         return fail_out_of_memory(failure);
-    budget_forget_disk(pool);
-    engine->disk_threads[engine->disk_thread_count++] = (struct disk_thread){.name = name};
+    engine->logs_health = options->logs_health;
+    TAILQ_INIT(&engine->disks);
+    for (; engine->loop_count < options->loop_count; engine->loop_count++) {
+        int error = loop_create(&engine->loops[engine->loop_count]);
+        if (error) {
+            engine_close(engine);
+            return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));
+        }
+    }
+    *result = engine;
     return 0;
 }
 
-static void *run_loop(void *loop)
+struct loop *const *engine_loops(const struct engine *engine)
+{
+    return engine->loops;
+}
+
+unsigned engine_loop_count(const struct engine *engine)
+{
+    return engine->loop_count;
+}
+
+static void *run_io_thread(void *loop)
 {
     pthread_setname_np(pthread_self(), "weir-io");
     loop_run(loop);
@@ -103,15 +176,16 @@ static void *run_loop(void *loop)
 
 int engine_run(struct engine *engine, struct failure *failure)
 {
-    struct disk_pool *pool;
-    LIST_FOREACH (pool, &engine->shared_pools, link)
-        for (; pool->expected_count > 0; pool->expected_count--)
-            budget_forget_disk(pool->budget);
-    for (unsigned i = 0; i < engine->loop_count; i++) {
-        int code = pthread_create(&engine->threads[i], NULL, run_loop, engine->loops[i]);
+    ASSERT(!engine->is_running);
+    engine->is_running = true;
+    struct engine_disk *disk;
+    TAILQ_FOREACH (disk, &engine->disks, link)
+        settle_pool(engine, disk->pool);
+    for (; engine->thread_count < engine->loop_count; engine->thread_count++) {
+        unsigned next = engine->thread_count;
+        int code = pthread_create(&engine->threads[next], NULL, run_io_thread, engine->loops[next]);
         if (code)
             return fail(failure, code, "cannot start a thread: %s", strerror(code));
-        engine->thread_count++;
     }
     return 0;
 }
@@ -126,157 +200,24 @@ bool engine_halt(struct engine *engine, unsigned timeout_seconds)
         pthread_join(engine->threads[--engine->thread_count], NULL);
 
     const struct timespec deadline = clock_join_deadline(timeout_seconds * SECOND_NS);
-    bool halted = true;
-    for (unsigned i = 0; i < engine->disk_thread_count; i++)
-        halted &= disk_thread_halt(&engine->disk_threads[i], &deadline);
-    struct disk_thread *thread;
-    LIST_FOREACH (thread, &engine->disks, link)
-        halted &= disk_thread_halt(thread, &deadline);
-    return halted;
-}
-
-void engine_destroy(struct engine *engine)
-{
-    for (unsigned i = 0; i < engine->disk_thread_count; i++)
-        disk_thread_close(&engine->disk_threads[i]);
-    for (unsigned i = 0; i < engine->loop_count; i++)
-        loop_destroy(engine->loops[i]);
-    for (unsigned i = 0; i < engine->pool_room; i++)
-        budget_destroy(engine->pools[i]);
-    free(engine->pools);
-    free(engine->disk_threads);
-}
-
-int engine_open(const struct engine_options *options, struct engine **result, struct failure *failure)
-{
-    ASSERT(options->loop_count <= MACHINE_MAX_CORES);
-    struct engine *engine = *result = calloc(1, sizeof *engine);
-    if (!engine)
-        return fail_out_of_memory(failure);
-    engine->logs_health = options->logs_health;
-    for (; engine->loop_count < options->loop_count; engine->loop_count++) {
-        int error = loop_create(&engine->loops[engine->loop_count]);
-        if (error) {
-            engine_close(engine);
-            *result = NULL;
-            return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));
-        }
-    }
-    return 0;
-}
-
-struct loop *const *engine_loops(const struct engine *engine)
-{
-    return engine->loops;
-}
-
-unsigned engine_loop_count(const struct engine *engine)
-{
-    return engine->loop_count;
-}
-
-static struct disk_pool *pool_of(const struct engine *engine, const struct memory_share *share)
-{
-    struct disk_pool *pool = LIST_FIRST(&engine->shared_pools);
-    while (pool && pool->id != share->pool)
-        pool = LIST_NEXT(pool, link);
-    return pool;
-}
-
-static struct disk_pool *join_pool(struct engine *engine, const struct memory_share *share)
-{
-    struct disk_pool *pool = pool_of(engine, share);
-    if (!pool) {
-        pool = calloc(1, sizeof *pool);
-        if (!pool || !(pool->budget = budget_create(share->pool_bytes, share->pool_disk_count))) {
-            free(pool);
-            return NULL;
-        }
-        pool->id = share->pool;
-        pool->expected_count = share->pool_disk_count;
-        LIST_INSERT_HEAD(&engine->shared_pools, pool, link);
-    }
-    ASSERT(pool->expected_count > 0);
-    pool->expected_count--;
-    pool->open_count++;
-    return pool;
-}
-
-static void log_health(const char *disk_name, const struct store *store, int error)
-{
-    struct store_trouble trouble = lazy_store_trouble(store);
-    if (error && trouble.error)
-        log_line("%s; the disk \"%s\" keeps its data in memory and tries again", trouble.failure.text, disk_name);
-    else if (error && store_is_deleted(store))
-        log_line("%s: %s; the disk \"%s\" refuses flushes until it is stopped by force", store->name,
-                 store_error_text(STORE_DELETED), disk_name);
-    else if (error && store_permanent_error(store))
-        log_line("%s has failed for good: %s; the disk \"%s\" keeps its data in memory until it is stopped by force",
-                 store->name, store_error_text(store_permanent_error(store)), disk_name);
-    else if (error)
-        log_line("%s is failing: %s; the disk \"%s\" keeps its data in memory and tries again", store->name,
-                 store_error_text(error), disk_name);
-    else
-        log_line("%s works again", store->name);
-}
-
-int engine_open_disk(struct engine *engine, const char *name, const struct resources *resources,
-                     struct disk_thread **result, struct failure *failure)
-{
-    struct disk_thread *thread = calloc(1, sizeof *thread);
-    struct disk_pool *pool = thread ? join_pool(engine, &resources->settings->share) : NULL;
-    if (!pool) {
-        free(thread);
-        return fail_out_of_memory(failure);
-    }
-    (void)snprintf(thread->own_name.text, sizeof thread->own_name.text, "%s", name);
-    thread->name = thread->own_name.text;
-    thread->resources = resources;
-    thread->shapes = resources->shapes;
-    thread->budget = pool->budget;
-    thread->health_changed = engine->logs_health ? log_health : NULL;
-    LIST_INSERT_HEAD(&engine->disks, thread, link);
-    int error = disk_thread_start(thread, failure);
-    if (!error)
-        *result = thread;
-    return error;
-}
-
-void engine_close_disk(struct engine *engine, struct disk_thread *thread)
-{
-    ASSERT(!thread->running);
-    struct disk_pool *pool = pool_of(engine, &thread->resources->settings->share);
-    LIST_REMOVE(thread, link);
-    disk_thread_close(thread);
-    free(thread);
-    if (--pool->open_count == 0) {
-        LIST_REMOVE(pool, link);
-        budget_destroy(pool->budget);
-        free(pool);
-    }
+    bool is_halted = true;
+    struct engine_disk *disk;
+    TAILQ_FOREACH (disk, &engine->disks, link)
+        is_halted &= disk_thread_halt(disk->thread, &deadline);
+    return is_halted;
 }
 
 void engine_close(struct engine *engine)
 {
     if (!engine)
         return;
-    while (!LIST_EMPTY(&engine->disks))
-        engine_close_disk(engine, LIST_FIRST(&engine->disks));
-    engine_destroy(engine);
+    ASSERT(engine->thread_count == 0);
+    for (struct engine_disk *disk = TAILQ_FIRST(&engine->disks), *next; disk; disk = next) {
+        next = TAILQ_NEXT(disk, link);
+        free_disk(engine, disk);
+    }
+    ASSERT(LIST_EMPTY(&engine->pools));
+    for (unsigned i = 0; i < engine->loop_count; i++)
+        loop_destroy(engine->loops[i]);
     free(engine);
-}
-
-int runtime_finish_settings(struct settings *settings, struct failure *failure)
-{
-    int error = settings_check(settings, failure);
-    if (error || settings->is_rehearsal)
-        return error;
-    struct run_folder folder;
-    struct failure ignored; /* a server reports it later, and an embedded disk needs no run folder */
-    return settings_plan_memory(settings, run_folder_find(&folder, true, &ignored) == 0 ? folder.path : NULL, failure);
-}
-
-int settings_finish(struct settings *settings, struct failure *failure)
-{
-    return runtime_finish_settings(settings, failure);
 }

@@ -1,100 +1,185 @@
-#include "runtime/health_log.h"
+/*
+ * Logs changes in the health of a disk's stores, from a thread of its own.
+ *
+ * The disk notes a change under its lock, and a write to standard error can block, so the two must be on different
+ * threads. A store that keeps changing is logged only now and then, but its last state is always logged.
+ */
+#include "runtime/private.h"
 
-#include "base/base.h"
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
 
-/* A store may have this many changes told at once, and after that one in each period. */
+/* A topic may have this many lines at once, and after that one line in each period. */
 enum { BURST = 6 };
 #define PERIOD_NS (10 * SECOND_NS)
 
-static int news_of(const struct health_log_topic *topic)
+/* Something that can fail, and work again. */
+struct topic {
+    const char *name;          /* NULL while the entry is free */
+    const struct store *store; /* NULL if the topic is not a store */
+    int error, logged_error;
+    int unlogged_failure;   /* kept so that a failure is logged even if it has passed by then */
+    uint64_t paid_until_ns; /* each line moves this on by a period; it may be at most BURST periods ahead */
+};
+
+struct health_log {
+    const char *disk_name;
+    pthread_t thread;
+    pthread_mutex_t lock; /* for the rest */
+    pthread_cond_t changed;
+    bool is_stopping;
+    struct topic topics[LAYOUT_MAX_MEMBERS + 2]; /* the members, the journal, and marking the members */
+};
+
+static int error_to_log(const struct topic *topic)
 {
-    return topic->untold_failure && !topic->told_error ? topic->untold_failure : topic->error;
+    return topic->unlogged_failure && !topic->logged_error ? topic->unlogged_failure : topic->error;
 }
 
-static uint64_t due_ns(const struct health_log_topic *topic)
+static uint64_t due_ns(const struct topic *topic)
 {
-    if (news_of(topic) == topic->told_error)
+    if (error_to_log(topic) == topic->logged_error)
         return NEVER_NS;
     return topic->paid_until_ns - MIN(topic->paid_until_ns, (BURST - 1) * PERIOD_NS);
 }
 
-static void tell(struct health_log *health_log, struct health_log_topic *topic, uint64_t now_ns)
+static void write_line(const char *disk_name, const char *name, const struct store *store, int error)
 {
-    int error = topic->told_error = news_of(topic);
-    topic->untold_failure = 0;
+    struct store_trouble trouble = store ? lazy_store_trouble(store) : (struct store_trouble){0};
+    if (!error)
+        log_line("%s works again", name);
+    else if (trouble.error)
+        log_line("%s; the disk \"%s\" keeps its data in memory and tries again", trouble.failure.text, disk_name);
+    else if (store && store_is_deleted(store))
+        log_line("%s: %s; the disk \"%s\" refuses flushes until it is stopped by force", name,
+                 store_error_text(STORE_DELETED), disk_name);
+    else if (store && store_permanent_error(store))
+        log_line("%s has failed for good: %s; the disk \"%s\" keeps its data in memory until it is stopped by force",
+                 name, store_error_text(store_permanent_error(store)), disk_name);
+    else
+        log_line("%s is failing: %s; the disk \"%s\" keeps its data in memory and tries again", name,
+                 store_error_text(error), disk_name);
+}
+
+/* The thread can be cancelled only while it writes, and holds no lock then. */
+static void log_topic(struct health_log *log, struct topic *topic, uint64_t now_ns)
+{
+    int error = topic->logged_error = error_to_log(topic);
+    topic->unlogged_failure = 0;
     topic->paid_until_ns = MAX(topic->paid_until_ns, now_ns) + PERIOD_NS;
-    pthread_mutex_unlock(&health_log->lock);
+    pthread_mutex_unlock(&log->lock);
     pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL);
-    health_log->tell(health_log->disk_name, topic->store, error);
+    write_line(log->disk_name, topic->name, topic->store, error);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
-    pthread_mutex_lock(&health_log->lock);
+    pthread_mutex_lock(&log->lock);
 }
 
 static void *run_health_log(void *argument)
 {
-    struct health_log *health_log = argument;
+    struct health_log *log = argument;
     pthread_setname_np(pthread_self(), "weir-health");
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
-    pthread_mutex_lock(&health_log->lock);
+    pthread_mutex_lock(&log->lock);
     for (;;) {
-        struct health_log_topic *first = health_log->topics;
-        for (size_t i = 1; i < COUNT_OF(health_log->topics); i++)
-            if (due_ns(&health_log->topics[i]) < due_ns(first))
-                first = &health_log->topics[i];
+        struct topic *first = log->topics;
+        for (size_t i = 1; i < COUNT_OF(log->topics); i++)
+            if (due_ns(&log->topics[i]) < due_ns(first))
+                first = &log->topics[i];
         uint64_t now_ns = clock_now_ns(), next_ns = due_ns(first);
         const struct timespec next = clock_timespec_of(next_ns);
         if (next_ns <= now_ns)
-            tell(health_log, first, now_ns);
-        else if (health_log->stopping)
+            log_topic(log, first, now_ns);
+        else if (log->is_stopping)
             break;
         else
-            pthread_cond_clockwait(&health_log->changed, &health_log->lock, CLOCK_MONOTONIC, &next);
+            pthread_cond_clockwait(&log->changed, &log->lock, CLOCK_MONOTONIC, &next);
     }
-    pthread_mutex_unlock(&health_log->lock);
+    pthread_mutex_unlock(&log->lock);
     return NULL;
 }
 
-int health_log_start(struct health_log *health_log, const char *disk_name, health_callback *callback)
+int health_log_start(const char *disk_name, struct health_log **result)
 {
-    *health_log = (struct health_log){
+    struct health_log *log = malloc(sizeof *log);
+    if (!log)
+        return -ENOMEM;
+    *log = (struct health_log){
         .disk_name = disk_name,
-        .tell = callback,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
     };
-    int code = callback ? pthread_create(&health_log->thread, NULL, run_health_log, health_log) : 0;
-    health_log->running = callback && !code;
+    int code = pthread_create(&log->thread, NULL, run_health_log, log);
+    if (code)
+        free(log);
+    else
+        *result = log;
     return -code;
 }
 
-void health_log_note(struct health_log *health_log, const struct store *store, int error)
+/* Finds the topic of that name, or takes a free entry for it. Its name and store never change afterwards. */
+static struct topic *find_topic(struct health_log *log, const char *name, const struct store *store)
 {
-    pthread_mutex_lock(&health_log->lock);
-    struct health_log_topic *topic = health_log->topics;
-    while (topic->store && topic->store != store)
+    struct topic *topic = log->topics;
+    while (topic->name && strcmp(topic->name, name) != 0) {
         topic++;
-    if (!topic->store)
-        topic->store = store;
-    topic->error = error;
-    if (error)
-        topic->untold_failure = error;
-    pthread_cond_signal(&health_log->changed);
-    pthread_mutex_unlock(&health_log->lock);
+        ASSERT(topic < log->topics + COUNT_OF(log->topics));
+    }
+    if (!topic->name)
+        *topic = (struct topic){.name = name, .store = store};
+    return topic;
 }
 
-void health_log_stop(struct health_log *health_log)
+static void note(struct health_log *log, const char *name, const struct store *store, int error)
 {
-    if (!health_log->running)
+    ASSERT(name || store);
+    if (!log)
         return;
-    health_log->running = false;
-    pthread_mutex_lock(&health_log->lock);
-    health_log->stopping = true;
-    pthread_cond_signal(&health_log->changed);
-    pthread_mutex_unlock(&health_log->lock);
-
-    const struct timespec deadline = clock_join_deadline(SECOND_NS);
-    if (pthread_timedjoin_np(health_log->thread, NULL, &deadline) != 0) {
-        pthread_cancel(health_log->thread);
-        pthread_join(health_log->thread, NULL);
+    pthread_mutex_lock(&log->lock);
+    /* Once the log has stopped, the stores may be closed, and the names of the topics freed. */
+    if (!log->is_stopping) {
+        struct topic *topic = find_topic(log, store ? store->name : name, store);
+        topic->error = error;
+        if (error)
+            topic->unlogged_failure = error;
+        pthread_cond_signal(&log->changed);
     }
+    pthread_mutex_unlock(&log->lock);
+}
+
+void health_log_note(struct health_log *log, const char *topic_name, int error)
+{
+    note(log, topic_name, NULL, error);
+}
+
+void health_log_note_store(struct health_log *log, const struct store *store, int error)
+{
+    note(log, NULL, store, error);
+}
+
+void health_log_stop(struct health_log *log)
+{
+    if (!log)
+        return;
+    pthread_mutex_lock(&log->lock);
+    bool was_stopped = log->is_stopping;
+    log->is_stopping = true;
+    pthread_cond_signal(&log->changed);
+    pthread_mutex_unlock(&log->lock);
+    if (was_stopped)
+        return;
+
+    /* If nobody reads standard error, the thread may be blocked in a write for ever. */
+    const struct timespec deadline = clock_join_deadline(SECOND_NS);
+    if (pthread_timedjoin_np(log->thread, NULL, &deadline) != 0) {
+        pthread_cancel(log->thread);
+        pthread_join(log->thread, NULL);
+    }
+}
+
+void health_log_free(struct health_log *log)
+{
+    health_log_stop(log);
+    free(log);
 }

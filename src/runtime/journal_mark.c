@@ -1,11 +1,13 @@
-#include "runtime/journal_mark.h"
-
-#include "core/journal/journal.h"
+/*
+ * Marks a store as needing its journal, from before the first commit until the disk has stopped with the journal
+ * retired. A file carries the mark as an extended attribute, so that the mark follows a rename. For any other store,
+ * and for a file that cannot have attributes, the mark is a *note* in this user's state folder.
+ */
+#include "runtime/private.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -26,7 +28,7 @@ const char *journal_identity_of_source(const struct source *source)
     return starts_with(text, "/dev/disk/") || starts_with(text, "/dev/mapper/") ? text : source->identity;
 }
 
-/* A note is a symbolic link, which is made and read in one step each. */
+/* A note is a symbolic link whose target is the journal's name, since a link is made and read atomically. */
 static struct journal_name note_path(const char *store_name)
 {
     const char *own = secure_getenv("WEIR_RUN_DIR"), *state = secure_getenv("XDG_STATE_HOME");
@@ -43,7 +45,7 @@ static struct journal_name note_path(const char *store_name)
     return path;
 }
 
-/* Whether the folder that bars the way to this path is another user's, where this one can have left no note. */
+/* Whether the folder that denies access to this path is another user's. This user cannot have left a note there. */
 static bool is_barred_by_another_user(struct journal_name path)
 {
     struct stat folder;
@@ -121,9 +123,9 @@ int journal_mark_read(const struct source *store, struct journal_name *journal, 
 
 const struct source *journal_mark_find(const struct source *stores, unsigned count, struct journal_name *journal)
 {
-    struct failure unheard;
+    struct failure ignored;
     for (const struct source *store = stores; store < stores + count; store++)
-        if (journal_mark_read(store, journal, &unheard))
+        if (journal_mark_read(store, journal, &ignored))
             return store;
     return NULL;
 }
@@ -146,12 +148,12 @@ static int write_note(struct journal_name path, const char *journal)
         if (!mkdir(path.text, 0700) && strrchr(path.text, '/'))
             (void)sync_folder(path);
     }
-    /* A new worker finds the note of the last, and a commit may depend on it this very moment. */
+    /* A new worker finds the note that the last one wrote. A commit may depend on it, so it is never made anew. */
     char noted[PATH_MAX] = "";
-    bool stands = readlink(path.text, noted, sizeof noted - 1) > 0 && !strcmp(noted, journal);
-    if (!stands)
+    bool is_noted = readlink(path.text, noted, sizeof noted - 1) > 0 && !strcmp(noted, journal);
+    if (!is_noted)
         unlink(path.text);
-    if (!stands && symlink(journal, path.text))
+    if (!is_noted && symlink(journal, path.text))
         return -errno;
     return sync_folder(path);
 }

@@ -1,7 +1,7 @@
-#include "runtime/journaling.h"
+/* Finds a disk's journal, checks that it belongs to the stores, replays it, and removes it when it is not needed. */
+#include "runtime/private.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -10,13 +10,21 @@
 
 #define DEFAULT_SUFFIX ".weir-journal"
 
+static bool needs_journal(const struct disk_settings *settings)
+{
+    return settings_policy(settings).orders_writes;
+}
+
 static bool is_file(const struct source *store)
 {
     struct stat file;
     return source_is_path(store->options.text) && !fstat(store->fd, &file) && S_ISREG(file.st_mode);
 }
 
-/* A name that cannot be looked up, or a link that leads nowhere, may stand for a journal; claiming it tells why not. */
+/*
+ * A path that cannot be looked up, or a link that leads nowhere, may still stand for a journal. It counts as existing,
+ * so that the attempt to claim it reports what is wrong.
+ */
 static bool may_exist(const char *path)
 {
     struct stat file;
@@ -36,9 +44,9 @@ static int choose(struct journaling *journaling, const char **text, struct failu
             return fail_out_of_memory(failure);
         }
         journaling->is_default = true;
-        if (journaling_is_wanted(settings) || may_exist(journaling->default_path))
+        if (needs_journal(settings) || may_exist(journaling->default_path))
             *text = journaling->default_path;
-    } else if (journaling_is_wanted(settings)) {
+    } else if (needs_journal(settings)) {
         return fail(failure, EINVAL,
                     "--durability deferred needs a journal, and %s is not a file that one could lie "
                     "beside; add --journal STORE",
@@ -47,7 +55,10 @@ static int choose(struct journaling *journaling, const char **text, struct failu
     return 0;
 }
 
-/* A mark is never followed, since whoever made an image could then have any path opened or any host called. */
+/*
+ * The journal that a mark names is only reported, and never opened. Otherwise whoever made an image could have Weir
+ * open any path or call any host.
+ */
 static int refuse_marked(const struct journaling *journaling, struct failure *failure)
 {
     struct journal_name name;
@@ -77,12 +88,12 @@ int journaling_claim(struct journaling *journaling, const struct disk_settings *
     const struct source_options options = {
         .text = text,
         .disk_name = settings->name,
-        .read_only = settings->read_only,
-        .create_bytes = journaling_is_wanted(settings) ? journal_ample_bytes(memory_bytes) : 0,
+        .read_only = settings_policy(settings).store_is_read_only,
+        .create_bytes = needs_journal(settings) ? journal_ample_bytes(memory_bytes) : 0,
     };
     error = source_claim(&journaling->source, &options, failure);
     journaling->is_held = !error;
-    /* It holds the disk's data, so it is no more readable than a private disk would be. */
+    /* The journal holds the disk's data, which may be private, so only its owner may read it. */
     if (!error && journaling->source.created)
         (void)fchmod(journaling->source.fd, 0600);
     return error;
@@ -105,7 +116,7 @@ static struct journal_name identity_of(const struct journaling *journaling)
     return name;
 }
 
-/* Whether the marks, or its place beside the first store, show that the stores last used this journal. */
+/* Whether the stores last used this journal. Their marks tell; without marks, a default journal is taken as theirs. */
 static bool is_paired(const struct journaling *journaling)
 {
     struct journal_name marked;
@@ -116,7 +127,7 @@ static bool is_paired(const struct journaling *journaling)
            (journaling->is_default && !strcmp(marked.text + suffix_at, DEFAULT_SUFFIX));
 }
 
-/* Refuses what only the marks and a store's newness can show to be wrong. */
+/* Refuses a journal that cannot be this disk's, for reasons that recovery does not know: a new store, or a mark. */
 static int check_pairing(const struct recovery_config *config, enum journal_contents contents, struct failure *failure)
 {
     const struct journaling *journaling = config->context;
@@ -125,7 +136,7 @@ static int check_pairing(const struct recovery_config *config, enum journal_cont
                     "cannot create %s: the journal %s holds writes for an earlier disk of that "
                     "name; put that disk back, or remove the journal",
                     journaling->stores->options.text, journaling->source.options.text);
-    /* An empty journal, even one that the disk once used, must not stand in for the one that it needs now. */
+    /* An empty journal, even one that the disk once used, must not be taken for the one that a mark asks for. */
     if (contents == JOURNAL_IS_BLANK || (contents == JOURNAL_IS_RETIRED && !config->may_have_moved))
         return refuse_marked(journaling, failure);
     return 0;
@@ -152,8 +163,8 @@ int journaling_recover(struct journaling *journaling, struct recovery_config *co
     config->identity = identity.text;
     config->may_have_moved = is_paired(journaling);
     config->force = settings->forces_recovery;
-    config->read_only = settings->read_only;
-    config->adopt = journaling_is_wanted(settings);
+    config->read_only = settings_policy(settings).store_is_read_only;
+    config->adopt = needs_journal(settings);
     config->approve = config->force ? NULL : check_pairing;
     config->context = journaling;
     int error = journal_recover(config, &journaling->report, failure);
@@ -169,10 +180,11 @@ int journaling_recover(struct journaling *journaling, struct recovery_config *co
 
 void journaling_release(struct journaling *journaling, bool may_hold_commit)
 {
-    bool is_over = journaling->is_recovered && !may_hold_commit && !journaling->settings->read_only;
-    if (is_over)
+    bool is_unneeded =
+        journaling->is_recovered && !may_hold_commit && !settings_policy(journaling->settings).store_is_read_only;
+    if (is_unneeded)
         clear_marks(journaling);
-    if (journaling->is_held && is_over && journaling->is_default)
+    if (journaling->is_held && is_unneeded && journaling->is_default)
         source_remove(&journaling->source);
     if (journaling->is_held)
         source_release(&journaling->source, !journaling->is_recovered);

@@ -6,11 +6,9 @@ runtime_library = static_library('runtime',
     'health_log.c',
     'journal_mark.c',
     'journaling.c',
-    'preload.c',
     'resources.c',
     'run_folder/listener.c',
     'run_folder/run_folder.c',
-    'spill.c',
   ),
   c_args: strict_warnings, dependencies: runtime_needs)
 runtime = declare_dependency(link_with: runtime_library, dependencies: runtime_needs)

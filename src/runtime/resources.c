@@ -1,32 +1,46 @@
-#include "runtime/runtime.h"
+/* Takes all that a disk needs before it has a thread: its memory, its stores, its journal and its arena. */
+#include "runtime/private.h"
 
-#include "base/base.h"
-#include "core/journal/journal.h"
-#include "runtime/spill.h"
 #include "store/stripe/stripe.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
-/* At start, a disk may have to spin up. */
+/* The first reads of a store get at least this long, whatever --store-timeout says, as a drive may have to spin up. */
 #define LEAST_TIMEOUT_NS (10 * SECOND_NS)
+
+int runtime_finish_settings(struct settings *settings, struct failure *failure)
+{
+    int error = settings_check(settings, failure);
+    if (error || settings->is_rehearsal)
+        return error;
+    struct run_folder folder;
+    struct failure ignored; /* a server reports it later, and an embedded disk needs no run folder */
+    return settings_plan_memory(settings, run_folder_find(&folder, true, &ignored) == 0 ? folder.path : NULL, failure);
+}
+
+/* ---- Claiming the stores ---- */
 
 static int claim_stores(struct resources *resources, struct failure *failure)
 {
     const struct disk_settings *settings = resources->settings;
-    for (; resources->claim_count < settings->store_count; resources->claim_count++) {
+    bool is_read_only = settings_policy(settings).store_is_read_only;
+    for (; resources->source_count < settings->store_count; resources->source_count++) {
         struct source_options options = {
-            .text = settings->stores[resources->claim_count],
+            .text = settings->stores[resources->source_count],
             .disk_name = settings->name,
-            .read_only = settings->read_only,
+            .read_only = is_read_only,
             .discard = settings->discard,
-            .create_bytes = settings->read_only ? 0 : settings->size_bytes,
+            .create_bytes = is_read_only ? 0 : settings->size_bytes,
         };
-        int error = source_claim(&resources->sources[resources->claim_count], &options, failure);
+        int error = source_claim(&resources->sources[resources->source_count], &options, failure);
         if (error)
             return error;
     }
@@ -36,7 +50,7 @@ static int claim_stores(struct resources *resources, struct failure *failure)
 static int check_sizes(const struct resources *resources, struct failure *failure)
 {
     uint64_t wanted_bytes = resources->settings->size_bytes;
-    for (const struct source *source = resources->sources; source < resources->sources + resources->claim_count;
+    for (const struct source *source = resources->sources; source < resources->sources + resources->source_count;
          source++)
         if (wanted_bytes && wanted_bytes != source->size_bytes)
             return fail(failure, EINVAL,
@@ -60,7 +74,7 @@ static struct stripe_request stripe_request_of(struct resources *resources)
 {
     return (struct stripe_request){
         .sources = resources->sources,
-        .count = resources->claim_count,
+        .count = resources->source_count,
         .stripe_bytes = resources->settings->stripe_bytes,
         .force = resources->settings->force,
         .must_exist = resources->settings->must_exist,
@@ -73,7 +87,7 @@ static int assemble_stores(struct resources *resources, struct layout *layout, s
 {
     struct stripe_request request = stripe_request_of(resources);
     const struct source *marked =
-        journal_mark_find(resources->sources, resources->claim_count, &(struct journal_name){""});
+        journal_mark_find(resources->sources, resources->source_count, &(struct journal_name){""});
     request.must_exist |= marked != NULL;
     int error = check_sizes(resources, failure);
     if (!error)
@@ -88,36 +102,47 @@ static int assemble_stores(struct resources *resources, struct layout *layout, s
     return 0;
 }
 
-int resources_open_store(const struct resources *resources, unsigned index, struct loop *loop, struct store **store,
-                         struct failure *failure)
+static struct stack_description describe_stack(const struct resources *resources)
 {
-    int error = source_open(&resources->sources[index], loop, store, failure);
-    if (!error && resources->stripe_bytes)
-        (*store)->size_bytes = label_offset(resources->sources[index].size_bytes);
-    return error;
+    return (struct stack_description){
+        .sources = resources->sources,
+        .source_count = resources->source_count,
+        .spill_path = resources->settings->spill_path,
+        .spill_fd = resources->spill_fd,
+        .journal = resources->journaling.is_held ? &resources->journaling.source : NULL,
+        .shapes = resources->shapes,
+        .is_lazy = resources->is_inherited,
+    };
 }
 
-static int open_and_recover(struct resources *resources, struct loop *loop, struct store **stores,
-                            struct failure *failure)
+int resources_open_stack(const struct resources *resources, struct loop *loop, struct stack **stack,
+                         struct failure *failure)
 {
-    unsigned count = resources->claim_count;
-    int error = source_open(&resources->journaling.source, loop, &stores[count], failure);
-    for (unsigned member = 0; member < count && !error; member++)
-        error = resources_open_store(resources, member, loop, &stores[member], failure);
-    for (unsigned at = 0; at <= count && !error; at++)
-        error = store_await_fence(stores[at], failure);
+    const struct stack_description description = describe_stack(resources);
+    return stack_open(&description, loop, stack, failure);
+}
+
+/* ---- Replaying the journal ---- */
+
+/* This runs before any worker, so the stack is not lazy. It records no shapes, since they have no memory yet. */
+static int replay_on_loop(struct resources *resources, struct loop *loop, struct failure *failure)
+{
+    struct stack *stack;
+    int error = resources_open_stack(resources, loop, &stack, failure);
     if (error)
         return error;
-
-    struct loop_driver driver = loop_driver_of(loop);
+    struct loop_waiter waiter = loop_waiter_of(loop);
     struct recovery_config config = {
-        .driver = &driver.driver,
-        .journal = stores[count],
-        .stores = stores,
-        .store_count = count,
+        .driver = &waiter.waiter,
+        .journal = stack_journal(stack),
+        .stores = stack_members(stack),
+        .store_count = stack_member_count(stack),
         .stripe_bytes = resources->stripe_bytes,
     };
-    return journaling_recover(&resources->journaling, &config, failure);
+    error = journaling_recover(&resources->journaling, &config, failure);
+    stack_close(stack);
+    stack_free(stack);
+    return error;
 }
 
 /* Finds the journal and replays it, before any worker opens the stores. It leaves no thread, so a fork may follow. */
@@ -128,7 +153,10 @@ static int recover(struct resources *resources, uint64_t memory_bytes, struct fa
     if (error || !journaling->is_held)
         return error;
 
-    /* A stripe's member may well start with zeroes, and only its label shows that it is no blank journal. */
+    /*
+     * Refuse a member of some stripe as the journal. A member may start with zeroes, as a blank journal does, and only
+     * its label tells the two apart.
+     */
     const struct stripe_request alone = {
         .sources = &journaling->source, .count = 1, .timeout_ns = timeout_ns_of(resources)};
     error = stripe_assemble(&alone, &(struct layout){0}, failure);
@@ -139,38 +167,22 @@ static int recover(struct resources *resources, uint64_t memory_bytes, struct fa
     error = loop_create(&loop);
     if (error)
         return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));
-    struct store *stores[LAYOUT_MAX_MEMBERS + 1] = {0};
-    error = open_and_recover(resources, loop, stores, failure);
-    for (size_t at = 0; at < COUNT_OF(stores); at++)
-        if (stores[at])
-            store_close(stores[at]);
+    error = replay_on_loop(resources, loop, failure);
     loop_destroy(loop);
 
-    if (!error && !journaling_is_wanted(resources->settings))
+    if (!error && !settings_policy(resources->settings).orders_writes)
         journaling_release(journaling, false);
     /* To callers, -EINVAL means wrong usage. */
     return error == -EINVAL ? -EIO : error;
 }
 
-static int examine_contents(struct resources *resources, const struct layout *layout, struct failure *failure)
-{
-    struct visit visits[LAYOUT_MAX_MEMBERS];
-    unsigned count = 0;
-    int error = 0;
-    for (; count < resources->claim_count && !error; count++)
-        error = visit_begin(&visits[count], &resources->sources[count], timeout_ns_of(resources), failure);
-    if (!error)
-        error = signature_of_disk(visits, layout, is_journal, &resources->contents, failure);
-    for (unsigned i = 0; i < count; i++)
-        visit_end(&visits[i]);
-    return error;
-}
+/* ---- Choosing the sector ---- */
 
 /* A stripe is never used without Weir, so its members' sectors do not matter. */
 static uint32_t sector_of_store(const struct resources *resources)
 {
     const struct source *source = &resources->sources[0];
-    bool is_usable = resources->claim_count == 1 && source->sector_bytes > SETTINGS_LEAST_SECTOR_BYTES &&
+    bool is_usable = resources->source_count == 1 && source->sector_bytes > SETTINGS_LEAST_SECTOR_BYTES &&
                      source->sector_bytes <= SETTINGS_MOST_SECTOR_BYTES &&
                      source->size_bytes % source->sector_bytes == 0;
     return is_usable ? source->sector_bytes : SETTINGS_LEAST_SECTOR_BYTES;
@@ -191,7 +203,7 @@ static uint32_t choose_sector(const struct resources *resources)
                                                                                 : SETTINGS_LEAST_SECTOR_BYTES;
 }
 
-/* This follows the journal's replay, which may change the contents. */
+/* Call this after the journal's replay, which may change the contents. */
 static int find_contents_and_sector(struct resources *resources, const struct layout *layout, struct failure *failure)
 {
     const struct disk_settings *settings = resources->settings;
@@ -202,99 +214,157 @@ static int find_contents_and_sector(struct resources *resources, const struct la
                     layout->size_bytes, settings->sector_bytes);
     bool has_choice = !settings->sector_bytes && sector_of_store(resources) > SETTINGS_LEAST_SECTOR_BYTES;
     bool contents_matter = settings->is_mounted || has_choice;
-    int error = settings->store_count > 0 && contents_matter ? examine_contents(resources, layout, failure) : 0;
+    int error = 0;
+    if (settings->store_count > 0 && contents_matter)
+        error = signature_of_sources(resources->sources, layout, timeout_ns_of(resources), is_journal,
+                                     &resources->contents, failure);
     resources->sector_bytes = choose_sector(resources);
     return error;
 }
 
-int resources_take(struct resources *resources, const struct disk_settings *settings, uint64_t budget_bytes,
-                   struct failure *failure)
-{
-    *resources = (struct resources){.settings = settings, .arena_fd = -1};
-    struct layout layout = {.size_bytes = settings->size_bytes};
-    int error = claim_stores(resources, failure);
-    if (!error && settings->store_count > 0)
-        error = assemble_stores(resources, &layout, failure);
-    uint64_t size_bytes = layout.size_bytes;
-    /* An epoch is a quarter of the memory at most, and holds each page once. */
-    if (!error && settings->store_count > 0)
-        error = recover(resources, MIN(budget_bytes, 4 * size_bytes), failure);
-    if (!error)
-        error = find_contents_and_sector(resources, &layout, failure);
-    if (error)
-        return error;
+/* ---- The spill file: a sparse file with no name, which ends with its last descriptor ---- */
 
-    /* Other arenas cost nothing until they are used, and the dirty marks of a larger one are further away. */
+/* This does not use O_TMPFILE, which NFS and many FUSE file systems lack. */
+static int create_unnamed(const char *folder)
+{
+    char *path;
+    if (asprintf(&path, "%s/.weir-spill-XXXXXX", folder) < 0)
+        return -ENOMEM;
+    int fd = mkostemp(path, O_CLOEXEC);
+    int error = fd < 0 || unlink(path) < 0 ? -errno : 0;
+    if (error && fd >= 0)
+        close(fd);
+    free(path);
+    return error ? error : fd;
+}
+
+/* Returns a descriptor or a negative errno. */
+static int create_spill_file(const struct disk_settings *settings, struct failure *failure)
+{
+    int fd = create_unnamed(settings->spill_path);
+    if (fd < 0)
+        return fail(failure, EIO, "--spill: cannot make a file in %s: %s; name a directory that you may write to",
+                    settings->spill_path, strerror(-fd));
+    if (ftruncate(fd, (off_t)settings->size_bytes) == 0)
+        return fd;
+    int code = errno;
+    close(fd);
+    return fail(failure, EIO, "--spill: cannot make a file of %s in %s: %s; lower --size, or name another directory",
+                units_format_size(settings->size_bytes).text, settings->spill_path, strerror(code));
+}
+
+bool resources_spill_is_doubtful(const struct resources *resources, struct failure *warning)
+{
+    const struct disk_settings *settings = resources->settings;
+    struct statfs system;
+    if (resources->spill_fd < 0 || fstatfs(resources->spill_fd, &system) < 0)
+        return false;
+    if (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC)
+        return fail(warning, ENOMEM,
+                    "--spill: %s is itself in RAM, so spilling there saves no memory; name a directory on a disk",
+                    settings->spill_path);
+    /* A page that has been read back keeps its place in the file, so in the end the whole disk may be there. */
+    uint64_t free_bytes = system.f_bavail * (uint64_t)system.f_frsize;
+    if (free_bytes < settings->size_bytes)
+        return fail(
+            warning, ENOSPC, "--spill: %s has only %s free for a disk of %s; writes will fail once that is used up",
+            settings->spill_path, units_format_size(free_bytes).text, units_format_size(settings->size_bytes).text);
+    return false;
+}
+
+/* ---- The resources as a whole ---- */
+
+static int create_memory(struct resources *resources, uint64_t size_bytes, uint64_t budget_bytes,
+                         struct failure *failure)
+{
+    const struct disk_settings *settings = resources->settings;
+    /*
+     * A wired arena is allocated whole, so it is made no larger than the disk. Any other arena costs nothing until it
+     * is used, and a larger one has higher dirty marks, so its writers are throttled later.
+     */
     if (settings->wired)
         budget_bytes = MIN(budget_bytes, size_bytes);
     int fd = disk_create_arena(settings->name ? settings->name : "weir", size_bytes, budget_bytes, failure);
     if (fd < 0)
         return fd;
     resources->arena_fd = fd;
-    resources->spill_fd = settings->spill_path ? spill_create(settings, failure) : -1;
-    return settings->spill_path ? MIN(resources->spill_fd, 0) : 0;
+
+    void *shapes = mmap(NULL, sizeof *resources->shapes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (shapes == MAP_FAILED)
+        return fail_out_of_memory(failure);
+    resources->shapes = shapes;
+    return 0;
 }
 
-/* A stripe with a file that was created is new, and its other members would be left waiting for that file. */
+int resources_create(const struct disk_settings *settings, uint64_t budget_bytes, struct resources **result,
+                     struct failure *failure)
+{
+    struct resources *resources = *result = malloc(sizeof *resources);
+    if (!resources)
+        return fail_out_of_memory(failure);
+    *resources = (struct resources){.settings = settings, .arena_fd = -1, .spill_fd = -1};
+
+    struct layout layout = {.size_bytes = settings->size_bytes};
+    int error = claim_stores(resources, failure);
+    if (!error && settings->store_count > 0)
+        error = assemble_stores(resources, &layout, failure);
+    /*
+     * A new journal is sized for an epoch, which is at most a quarter of the memory. An epoch holds each page once, so
+     * memory beyond four times the disk's size needs no more room.
+     */
+    if (!error && settings->store_count > 0)
+        error = recover(resources, MIN(budget_bytes, 4 * layout.size_bytes), failure);
+    if (!error)
+        error = find_contents_and_sector(resources, &layout, failure);
+    if (!error)
+        error = create_memory(resources, layout.size_bytes, budget_bytes, failure);
+    if (error || !settings->spill_path)
+        return error;
+    resources->spill_fd = create_spill_file(settings, failure);
+    return MIN(resources->spill_fd, 0);
+}
+
+/*
+ * If one of a stripe's files was created, the stripe is new. That file is about to be removed, so the other members
+ * lose their labels, or they would wait for ever for a member that no longer exists.
+ */
 static void undo_labels(struct resources *resources)
 {
     bool created = false;
-    for (unsigned i = 0; i < resources->claim_count; i++)
+    for (unsigned i = 0; i < resources->source_count; i++)
         created |= resources->sources[i].created;
     struct stripe_request request = stripe_request_of(resources);
     if (created)
         stripe_dissolve(&request);
 }
 
-void resources_release(struct resources *resources, bool undo)
-{
-    journaling_release(&resources->journaling,
-                       resources->arena_fd >= 0 && disk_arena_needs_journal(resources->arena_fd));
-    if (undo && resources->stripe_bytes)
-        undo_labels(resources);
-    if (resources->arena_fd >= 0 && resources->spill_fd >= 0)
-        close(resources->spill_fd);
-    if (resources->arena_fd >= 0)
-        close(resources->arena_fd);
-    for (unsigned i = 0; i < resources->claim_count; i++)
-        source_release(&resources->sources[i], undo);
-    *resources = (struct resources){.arena_fd = -1};
-}
-
-int resources_create(const struct disk_settings *settings, uint64_t budget_bytes, struct resources **result,
-                     struct failure *failure)
-{
-    *result = calloc(1, sizeof **result);
-    if (!*result)
-        return fail_out_of_memory(failure);
-    int error = resources_take(*result, settings, budget_bytes, failure);
-    if (error)
-        return error;
-    void *shapes = mmap(NULL, sizeof *(*result)->shapes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (shapes == MAP_FAILED)
-        return fail_out_of_memory(failure);
-    (*result)->shapes = shapes;
-    return 0;
-}
-
 void resources_destroy(struct resources *resources, bool undo)
 {
     if (!resources)
         return;
+    journaling_release(&resources->journaling,
+                       resources->arena_fd >= 0 && disk_arena_needs_journal(resources->arena_fd));
+    if (undo && resources->stripe_bytes)
+        undo_labels(resources);
+    if (resources->spill_fd >= 0)
+        close(resources->spill_fd);
+    if (resources->arena_fd >= 0)
+        close(resources->arena_fd);
     if (resources->shapes)
         munmap(resources->shapes, sizeof *resources->shapes);
-    resources_release(resources, undo);
+    for (unsigned i = 0; i < resources->source_count; i++)
+        source_release(&resources->sources[i], undo);
     free(resources);
 }
 
 void resources_set_inherited(struct resources *resources)
 {
-    resources->inherited = true;
+    resources->is_inherited = true;
 }
 
 bool resources_are_inherited(const struct resources *resources)
 {
-    return resources->inherited;
+    return resources->is_inherited;
 }
 
 const struct disk_settings *resources_settings(const struct resources *resources)
@@ -314,12 +384,12 @@ uint32_t resources_sector_bytes(const struct resources *resources)
 
 unsigned resources_source_count(const struct resources *resources)
 {
-    return resources->claim_count;
+    return resources->source_count;
 }
 
 const struct source *resources_source(const struct resources *resources, unsigned index)
 {
-    ASSERT(index < resources->claim_count);
+    ASSERT(index < resources->source_count);
     return &resources->sources[index];
 }
 
@@ -331,9 +401,4 @@ const struct signature *resources_contents(const struct resources *resources)
 struct recovery_report resources_recovery_report(const struct resources *resources)
 {
     return resources->journaling.report;
-}
-
-bool resources_spill_is_doubtful(const struct resources *resources, struct failure *warning)
-{
-    return resources->spill_fd >= 0 && spill_is_doubtful(resources->settings, resources->spill_fd, warning);
 }

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
@@ -127,11 +126,6 @@ int listener_open_tcp(struct listener *listener, const struct addrinfo *addresse
         return refuse(text, fd, failure);
     *listener = (struct listener){.fd = fd};
     return 0;
-}
-
-bool listener_is_local(const struct sockaddr *address)
-{
-    return socket_address_is_local(address);
 }
 
 void listener_close(struct listener *listener)

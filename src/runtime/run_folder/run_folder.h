@@ -89,8 +89,6 @@ int listener_open_unix(struct listener *listener, const struct run_folder *folde
 int listener_open_tcp(struct listener *listener, const struct addrinfo *addresses, const char *text,
                       struct failure *failure);
 
-bool listener_is_local(const struct sockaddr *address);
-
 /* Removes the socket's file too, unless something else has taken its place. It is safe to call it twice. */
 void listener_close(struct listener *listener);
 
