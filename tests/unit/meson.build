@@ -10,6 +10,7 @@ unit_tests = {
   'loop': base,
   'cold_copy': checked_core,
   'disk_threads': [checked_core, declare_dependency(link_args: '-Wl,--wrap=memcpy')],
+  'engine': [runtime, scratch],
   'file': store_rig,
   'file_claim': store_rig,
   'file_faults': [store_rig, faulty_calls],

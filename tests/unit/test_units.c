@@ -118,6 +118,15 @@ static void figures_are_rounded_for_people(void **state)
     assert_string_equal(units_format_duration(UINT64_MAX).text, "213503d 23h");
 }
 
+static void a_backoff_doubles_up_to_its_longest_pause(void **state)
+{
+    (void)state;
+    assert_int_equal(backoff_next_ns(0, 10, 50), 10);
+    assert_int_equal(backoff_next_ns(10, 10, 50), 20);
+    assert_int_equal(backoff_next_ns(40, 10, 50), 50);
+    assert_int_equal(backoff_next_ns(0, 10, 5), 5);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -126,6 +135,7 @@ int main(void)
         cmocka_unit_test(shares_are_sizes_or_percentages),
         cmocka_unit_test(bare_durations_are_seconds),
         cmocka_unit_test(figures_are_rounded_for_people),
+        cmocka_unit_test(a_backoff_doubles_up_to_its_longest_pause),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
