@@ -2,7 +2,6 @@
 #pragma once
 
 #include "runtime/runtime.h"
-#include "store/stack/stack.h"
 
 #include <limits.h>
 

@@ -18,6 +18,7 @@
 #include "runtime/run_folder/run_folder.h"
 #include "store/contents/contents.h"
 #include "store/lazy/lazy.h"
+#include "store/stack/stack.h"
 #include "store/store.h"
 
 /* ---- Settings ---- */
@@ -136,7 +137,10 @@ void engine_close(struct engine *engine);
 void disk_thread_retire(struct disk_thread *thread);
 bool disk_thread_has_ended(struct disk_thread *thread);
 
-/* Any thread may make the calls below. Those that concern stores are not for a disk that has been retired. */
+/*
+ * Any thread may make the calls below, until engine_close_disk. But a retired disk closes its stores, so after
+ * disk_thread_retire do not use disk_thread_store, disk_thread_journal or disk_thread_is_failing.
+ */
 const char *disk_thread_name(const struct disk_thread *thread);
 struct disk *disk_thread_disk(const struct disk_thread *thread);
 const struct resources *disk_thread_resources(const struct disk_thread *thread);
@@ -151,6 +155,9 @@ const struct store *disk_thread_journal(const struct disk_thread *thread);
 
 /* Whether it is sure that no earlier process has I/O in flight at the stores. Until then, only memory serves. */
 bool disk_thread_is_fenced(const struct disk_thread *thread);
+
+/* The time between two tries to open a store, and so how old the answer of disk_thread_trouble may be. */
+#define DISK_THREAD_REOPEN_PERIOD_NS STACK_REOPEN_PERIOD_NS
 
 /* Of the stores and the journal that cannot be opened or fenced, the trouble that has lasted longest. */
 struct store_trouble disk_thread_trouble(const struct disk_thread *thread);
