@@ -1,7 +1,7 @@
 /*
  * Plays its input to the real vhost-user server, over a socket pair.
  *
- * The input is a series of steps: a byte that says what to do, a byte of length, and that many bytes to send or store.
+ * The input is a series of steps: a byte that says what to do, a byte of length, and that many bytes to send or write.
  */
 #include "base/base.h"
 #include "export/vhost/vhost.h"
@@ -16,7 +16,7 @@
 enum {
     FD_COUNT_MASK = 15, /* how many descriptors go with the bytes */
     SENDS_EVENTFD = 16, /* rather than the guest's memory */
-    STORES = 32,        /* the bytes go to the start of the guest's memory instead, and a kick follows */
+    WRITES = 32,        /* the bytes go to the start of the guest's memory instead, and a kick follows */
     HOLDS_WRITES = 64,  /* until the next step */
     CUT_SHORT = 128,    /* in the last step: the server is destroyed wherever it has got to */
 };
@@ -46,7 +46,7 @@ static void send_with_descriptors(int socket_fd, const uint8_t *bytes, size_t le
 static void step(struct world *world, const struct front_end *front, unsigned what, const uint8_t *bytes, size_t length)
 {
     disk_hold_writes(world->disk, what & HOLDS_WRITES);
-    if (what & STORES) {
+    if (what & WRITES) {
         require(pwrite(front->memory_fd, bytes, length, 0) == (ssize_t)length, "cannot write the guest's memory");
         eventfd_write(front->event_fd, 1);
     } else {

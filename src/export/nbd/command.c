@@ -214,6 +214,7 @@ static bool send_first_part(struct nbd_command *command)
     nbd_output_buffer(command->connection, make_header(command, length, room), part->buffer, length);
     part->buffer = NULL;
     part_destroy(part);
+    ASSERT(TAILQ_FIRST(&command->parts) != part); /* the static analyser cannot tell this by itself */
     note_sent(command, length);
     return true;
 }

@@ -67,7 +67,7 @@ struct nbd_request {
 struct nbd_terms {
     uint64_t size_bytes;
     bool read_only;
-    bool structured; /* replies */
+    bool structured; /* the client takes structured replies */
     bool allocation; /* the base:allocation context is selected */
 };
 
@@ -127,7 +127,7 @@ TAILQ_HEAD(nbd_commands, nbd_command);
 struct nbd_export {
     struct nbd_server *server;
     TAILQ_ENTRY(nbd_export) link;
-    uint64_t id; /* from 1, and never reused, as its address may be */
+    uint64_t id; /* from 1; unlike the export's address, it is never reused */
     const char *name;
     struct disk *disk;
     bool is_default;

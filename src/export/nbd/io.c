@@ -256,7 +256,7 @@ uint8_t *nbd_output_text(struct nbd_connection *connection, size_t length)
 bool nbd_output_make_room(struct nbd_connection *connection, size_t data_bytes)
 {
     const struct nbd_batch *batch = &connection->thread->batch;
-    size_t segments = 1 + data_bytes / NBD_PAGE_BYTES + 2; /* a header, whole pages, and a part at each end */
+    size_t segments = 1 + data_bytes / NBD_PAGE_BYTES + 2; /* a header, whole pages, and a fragment at each end */
     if (!fits(batch, NBD_MAX_DATA_HEADER_BYTES, segments) || batch->buffer_count == NBD_BATCH_BUFFERS ||
         batch->data_bytes + data_bytes > nbd_connection_step_bytes(connection))
         nbd_output_flush(connection);
