@@ -66,25 +66,3 @@ bool daemon_report_end(FILE *report);
 
 /* Makes the command fail with this error, and sets *report_fd to -1. It does nothing if a report was made before. */
 void daemon_report_failure(int *report_fd, int error, const struct failure *failure);
-
-/* The former calls, until the keeper and the worker have moved to those above. */
-#define background_fork daemon_fork
-#define background_close_log daemon_close_log
-#define background_open_log(table) daemon_open_log(&(table)->folder, (table)->disks[0].claim.name.text)
-#define background_leave_folder(table) daemon_leave_folder((table)->settings, &(table)->folder)
-#define background_report(fd, result, frontends)                            \
-    __extension__({                                                         \
-        FILE *stream = (result)->error ? NULL : daemon_report_begin(fd);    \
-        if (stream)                                                         \
-            frontends_announce(frontends, stream);                               \
-        if ((result)->error)                                                \
-            daemon_report_failure(fd, (result)->error, &(result)->failure); \
-        daemon_report_end(stream);                                          \
-    })
-#define scopes_enter(table, in_background)                                                  \
-    do {                                                                                    \
-        struct disk_name all_names[SETTINGS_MAX_DISKS];                                     \
-        for (unsigned each = 0; each < (table)->disk_count; each++)                         \
-            all_names[each] = (table)->disks[each].claim.name;                              \
-        daemon_enter_scopes((table)->settings, &(table)->folder, all_names, in_background); \
-    } while (0)

@@ -1,5 +1,4 @@
 /* The table of disks: a list of entries, and claiming and releasing what each one holds. */
-#define DISK_TABLE_IS_OPAQUE
 #include "server/disk_table/disk_table.h"
 
 #include "server/control/control.h"
