@@ -3,6 +3,12 @@ cmocka = dependency('cmocka')
 scratch = declare_dependency(link_with: static_library('scratch', 'scratch.c', dependencies: cmocka))
 store_rig = declare_dependency(link_with: static_library('store_rig', 'store_rig.c', dependencies: [cmocka, store]),
   dependencies: [scratch, store])
+# Every kind of store, with the simulator's among them.
+subjects = declare_dependency(
+  link_with: static_library('subjects', 'subject.c',
+    '../sim/fault_layer.c', '../sim/medium.c', '../sim/model_store.c', '../sim/traffic.c', '../sim/world.c',
+    dependencies: [cmocka, checked_core]),
+  dependencies: [store_rig, checked_core])
 faulty_calls = declare_dependency(link_args: '-Wl,--wrap=fdatasync,--wrap=preadv64,--wrap=pwritev64v2')
 
 # test_NAME.c, and the highest folder that it uses.
@@ -11,7 +17,7 @@ unit_tests = {
   'cold_copy': checked_core,
   'disk_threads': [checked_core, declare_dependency(link_args: '-Wl,--wrap=memcpy')],
   'engine': [runtime, scratch],
-  'file': store_rig,
+  'file': subjects,
   'file_claim': store_rig,
   'file_faults': [store_rig, faulty_calls],
   'latency': checked_core,
@@ -23,6 +29,7 @@ unit_tests = {
   'occupancy': checked_core,
   'pacing_rules': checked_core,
   'rbd_session': store_rig,
+  'store_contract': subjects,
   'units': [base, scratch],
 }
 

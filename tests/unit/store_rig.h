@@ -1,4 +1,4 @@
-/* A file store on a loop of its own, for tests. */
+/* A store on a loop of its own, for tests. rig_open opens a file store; any other may be put in its place. */
 #pragma once
 
 #include "scratch.h"
