@@ -343,7 +343,7 @@ int sync_store_run(struct sync_store *sync, enum store_op op, uint64_t offset, u
 /* As sync_io_run_batch, but it sets each `store` itself. After a failure the store may only be closed. */
 int sync_store_run_batch(struct sync_store *sync, struct sync_io *ios, size_t count, struct failure *failure);
 
-/* Sets an extent of length 0 if the store cannot tell. It fails only if the store does not answer in time. */
+/* Asks for one extent, whose length is 0 if the store cannot tell. It fails only if the store does not answer in time. */
 int sync_store_extent(struct sync_store *sync, uint64_t offset, uint64_t length, struct extent *extent,
                       struct failure *failure);
 
@@ -396,15 +396,3 @@ uint64_t layout_bytes_before(const struct layout *layout, unsigned member, uint6
 #define store_job sync_io
 #define store_run_jobs sync_io_run_batch
 #define store_run sync_io_run
-struct loop_driver {
-    struct store_waiter driver;
-    struct loop *loop;
-};
-#define loop_driver_of(loop_) ((struct loop_driver){loop_waiter_of(loop_).waiter, loop_})
-struct visit {
-    struct sync_store *sync;
-};
-#define visit_begin(visit, source, timeout, failure) sync_store_open(source, timeout, &(visit)->sync, failure)
-#define visit_end(visit) sync_store_close((visit)->sync)
-bool source_is_path(const char *text);
-int source_claim(struct source *source, const struct source_options *options, struct failure *failure);

@@ -190,12 +190,6 @@ static int examine_members(struct sync_store *const *members, const struct layou
     return error;
 }
 
-int signature_of_disk(struct visit *visits, const struct layout *layout, journal_test *is_journal,
-                      struct signature *signature, struct failure *failure)
-{
-    return examine_members(&visits->sync, layout, is_journal, signature, failure);
-}
-
 int signature_of_sources(const struct source *sources, const struct layout *layout, uint64_t timeout_ns,
                          journal_test *is_journal, struct signature *signature, struct failure *failure)
 {

@@ -29,10 +29,6 @@ typedef bool journal_test(const void *first_block);
 int signature_of_sources(const struct source *sources, const struct layout *layout, uint64_t timeout_ns,
                          journal_test *is_journal, struct signature *signature, struct failure *failure);
 
-/* OLD NAME */
-int signature_of_disk(struct visit *visits, const struct layout *layout, journal_test *is_journal,
-                      struct signature *signature, struct failure *failure);
-
 /* Examines one whole store. */
 int signature_find(struct sync_store *store, journal_test *is_journal, struct signature *signature,
                    struct failure *failure);

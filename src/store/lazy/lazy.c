@@ -4,11 +4,21 @@
 #include "base/base.h"
 
 #include <inttypes.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 /* Opening takes well under a millisecond, unless the store's file system or driver hangs. */
 #define OPENING_TIMEOUT_NS SECOND_NS
+
+struct lazy_store {
+    struct store store;
+    struct store *_Atomic real; /* NULL until it is open */
+    pthread_mutex_t lock;       /* guards the next two */
+    uint64_t opening_since_ns;  /* 0 unless it is being opened now */
+    struct store_trouble trouble;
+};
 
 void store_shape_record(struct store_shape *shape, const struct store *store)
 {
@@ -99,8 +109,11 @@ static const struct store_ops lazy_ops = {
     .describe = lazy_describe,
 };
 
-void lazy_store_init(struct lazy_store *lazy, const struct store_shape *shape)
+struct lazy_store *lazy_store_create(const struct store_shape *shape)
 {
+    struct lazy_store *lazy = malloc(sizeof *lazy);
+    if (!lazy)
+        return NULL;
     *lazy = (struct lazy_store){.lock = PTHREAD_MUTEX_INITIALIZER};
     lazy->store = (struct store){
         .ops = &lazy_ops,
@@ -112,13 +125,6 @@ void lazy_store_init(struct lazy_store *lazy, const struct store_shape *shape)
         .zeroes_cheaply = shape->zeroes_cheaply,
         .needs_drain = shape->needs_drain,
     };
-}
-
-struct lazy_store *lazy_store_create(const struct store_shape *shape)
-{
-    struct lazy_store *lazy = malloc(sizeof *lazy);
-    if (lazy)
-        lazy_store_init(lazy, shape);
     return lazy;
 }
 

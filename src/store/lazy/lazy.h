@@ -9,8 +9,6 @@
 #include "store/store.h"
 
 #include <limits.h>
-#include <pthread.h>
-#include <stdatomic.h>
 
 /* What a disk needs to know of a store. It is in memory that outlasts the worker, so it has no pointer. */
 struct store_shape {
@@ -29,16 +27,7 @@ struct store_trouble {
     struct failure failure;
 };
 
-struct lazy_store {
-    struct store store;
-    struct store *_Atomic real; /* NULL until it is open */
-    pthread_mutex_t lock;       /* for the rest */
-    uint64_t opening_since_ns;  /* 0 unless it is being opened now */
-    struct store_trouble trouble;
-};
-
-/* The shape outlives it. Its memory stays the caller's, and usable by lazy_store_trouble, after store_close. */
-void lazy_store_init(struct lazy_store *lazy, const struct store_shape *shape);
+struct lazy_store;
 
 /* Returns NULL if memory is short. The shape outlives the layer. */
 struct lazy_store *lazy_store_create(const struct store_shape *shape);

@@ -20,7 +20,7 @@
  *    closed. It forwards `fence`, `permanent_error`, `pressure`, drains and `needs_drain`, and fills in `describe`.
  * 2. Add what it needs to struct stack_description. What must outlast a worker is a source or a descriptor.
  * 3. Open it in open_column, in stack.c, at its place in the order above.
- * 4. Add it to the subjects of tests/unit/test_store_contract.c.
+ * 4. Add it to the kinds in tests/unit/subject.c, against each of which the contract test runs.
  *
  * A new kind of leaf provides a struct source_kind, and is listed in kind_of, in stack.c.
  */
