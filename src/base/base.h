@@ -80,7 +80,7 @@ static inline uint64_t backoff_next_ns(uint64_t last_ns, uint64_t first_ns, uint
 #ifdef WEIR_CHECKED
 #define ASSERT_SLOW(condition) assert(condition)
 #else
-#define ASSERT_SLOW(condition) ((void)sizeof(!(condition)))
+#define ASSERT_SLOW(condition) ((void)(0 && (condition)))
 #endif
 
 /* ---- The clock ---- */
@@ -310,8 +310,9 @@ int acceptor_open(struct acceptor *acceptor, struct loop *loop, int listening_fd
 /* It is safe on an acceptor that was never opened, or that failed to open. */
 void acceptor_close(struct acceptor *acceptor);
 
-/* Descriptors that have arrived over a Unix socket. */
 enum { PASSING_MAX_FDS = 8 };
+
+/* Descriptors that have arrived over a Unix socket. */
 struct passed_fds {
     int all[PASSING_MAX_FDS]; /* whoever keeps one leaves -1 in its place */
     unsigned count;
