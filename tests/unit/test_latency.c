@@ -1,5 +1,5 @@
 #include "base/base.h"
-#include "core/disk/latency.h"
+#include "core/disk/meters.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

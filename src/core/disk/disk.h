@@ -8,7 +8,7 @@
 
 #include "base/base.h"
 #include "core/cache/cache.h"
-#include "core/disk/latency.h"
+#include "core/disk/meters.h"
 #include "store/store.h"
 
 #include <stddef.h>

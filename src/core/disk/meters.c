@@ -1,4 +1,4 @@
-#include "core/disk/latency.h"
+#include "core/disk/meters.h"
 
 #include "base/base.h"
 
