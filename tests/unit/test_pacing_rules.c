@@ -1,6 +1,6 @@
 /* The plain functions behind write-back: the throttle, the window, read-ahead and page-out's scan. */
 #include "core/cache/pageout.h"
-#include "core/disk/readahead.h"
+#include "core/disk/state.h"
 #include "core/writeback/throttle.h"
 #include "store/pacing/pacing.h"
 

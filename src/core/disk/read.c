@@ -173,3 +173,112 @@ void disk_unpin(struct disk *disk, struct disk_pins *pins)
     }
     pins->segment_count = pins->frame_count = 0;
 }
+
+enum {
+    FIRST_WINDOW_PAGES = 16,
+    /* Enough for a gigabyte a second at two milliseconds. More would delay other reads, and waste more at the end. */
+    MAX_WINDOW_PAGES = 512,
+    /* All windows together are at most this fraction of the memory, so that they fit in the inactive queue. */
+    MEMORY_DIVISOR = 16,
+    /* A stream counts as running if it was heard of within this many reads. */
+    RUNNING_EVENTS = 4 * READAHEAD_STREAMS,
+    /* A stream keeps its place against random reads for this many of them. */
+    STREAM_LIFE_EVENTS = 1024,
+};
+
+static uint64_t worth_keeping(const struct stream *stream)
+{
+    return stream->heard_at + (stream->window_pages ? STREAM_LIFE_EVENTS : 0);
+}
+
+static uint32_t largest_window_pages(const struct readahead *readahead, uint32_t memory_frames)
+{
+    uint32_t running = 0;
+    for (const struct stream *stream = readahead->streams; stream < readahead->streams + READAHEAD_STREAMS; stream++)
+        running += stream->window_pages && stream->heard_at + RUNNING_EVENTS > readahead->events;
+    return MIN(MAX_WINDOW_PAGES, memory_frames / MEMORY_DIVISOR / MAX(2, running));
+}
+
+struct stream *readahead_observe(struct readahead *readahead, struct span pages, uint32_t memory_frames)
+{
+    struct stream *spare = readahead->streams;
+    readahead->events++;
+    for (struct stream *stream = readahead->streams; stream < readahead->streams + READAHEAD_STREAMS; stream++) {
+        if (stream->heard_at && pages.start >= stream->last.start && pages.start <= stream->ahead_end) {
+            stream->heard_at = readahead->events;
+            if (pages.end <= stream->last.end)
+                return NULL;
+            uint64_t wanted = MAX(FIRST_WINDOW_PAGES, 2 * MAX(stream->window_pages, pages.end - pages.start));
+            stream->window_pages = (uint32_t)MIN(wanted, largest_window_pages(readahead, memory_frames));
+            stream->last = pages;
+            stream->ahead_end = MAX(stream->ahead_end, pages.end);
+            return stream;
+        }
+        if (worth_keeping(stream) < worth_keeping(spare))
+            spare = stream;
+    }
+    *spare = (struct stream){.last = pages, .ahead_end = pages.end, .heard_at = readahead->events};
+    return NULL;
+}
+
+struct span readahead_wanted(const struct stream *stream, uint64_t disk_pages)
+{
+    return (struct span){stream->ahead_end, MIN(stream->last.end + stream->window_pages, disk_pages)};
+}
+
+/* What the disk does for readers in other processes. Nothing that they write is trusted. */
+
+/* The lock is held for this many words of a map at a time. */
+enum { FOLD_SLICE_WORDS = 64 };
+
+static void fold_word(struct cache *cache, uint64_t word)
+{
+    for (uint32_t bits = (uint32_t)word; bits; bits &= bits - 1) {
+        uint64_t frame = (word >> 32) * REFERENCE_GROUP_FRAMES + (unsigned)__builtin_ctz(bits);
+        if (frame < cache->pool.touched && !bitset_has(&cache->pool.holes, (uint32_t)frame) &&
+            !bitset_has(&cache->pool.spare, (uint32_t)frame))
+            pageout_touch(cache_use(cache, (uint32_t)frame));
+    }
+}
+
+static void fold_slice(struct disk *disk, _Atomic uint64_t *words)
+{
+    /* The client's memory may have to be paged in, so it is never touched under the lock. */
+    uint64_t taken[FOLD_SLICE_WORDS];
+    unsigned count = 0;
+    for (unsigned at = 0; at < FOLD_SLICE_WORDS; at++) {
+        taken[count] = atomic_load_explicit(&words[at], memory_order_relaxed);
+        if (taken[count]) {
+            atomic_store_explicit(&words[at], 0, memory_order_relaxed);
+            count++;
+        }
+    }
+    if (!count)
+        return;
+    disk_lock(disk);
+    for (unsigned at = 0; at < count; at++)
+        fold_word(&disk->cache, taken[at]);
+    disk_unlock(disk);
+}
+
+void disk_fold_references(struct disk *disk, struct reference_map *map)
+{
+    uint64_t hit_bytes = atomic_exchange_explicit(&map->hit_bytes, 0, memory_order_relaxed);
+    disk_age_hits(disk, disk_now_ns(disk));
+    hits_add_from_ram(&disk->hits, hit_bytes);
+    if (atomic_exchange_explicit(&map->has_bits, 0, memory_order_relaxed) && disk_has_store(disk))
+        for (unsigned at = 0; at < REFERENCE_WORDS; at += FOLD_SLICE_WORDS)
+            fold_slice(disk, &map->words[at]);
+    atomic_fetch_add_explicit(&map->round, 1, memory_order_relaxed);
+}
+
+void disk_sweep_holes(struct disk *disk)
+{
+    disk_lock(disk);
+    /* A retired disk's descriptor has been closed, and its number may be another file's. */
+    if (!disk->is_retired && pool_suspect_strays(&disk->cache.pool)) {
+        disk->cache.index.buckets_touched = disk->cache.arena.max_buckets;
+        disk_release_soon(disk, disk_now_ns(disk));
+    }
+    disk_unlock(disk);
+}

@@ -3,8 +3,6 @@
 
 #include "core/disk/disk.h"
 #include "core/disk/fill.h"
-#include "core/disk/hits.h"
-#include "core/disk/readahead.h"
 #include "core/writeback/writeback.h"
 
 #include <pthread.h>

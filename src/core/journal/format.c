@@ -1,4 +1,4 @@
-#include "core/journal/format.h"
+#include "core/journal/journal.h"
 
 #include <endian.h>
 #include <string.h>

@@ -1,8 +1,7 @@
-#include "core/journal/recovery.h"
+#include "core/journal/journal.h"
 
 #include "base/base.h"
 #include "core/cache/cache.h"
-#include "core/journal/format.h"
 
 #include <errno.h>
 #include <stdio.h>

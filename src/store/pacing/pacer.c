@@ -1,4 +1,4 @@
-#include "store/pacing/pacing_inner.h"
+#include "store/pacing/pacing.h"
 
 #include "base/base.h"
 

@@ -1,4 +1,4 @@
-#include "store/pacing/queue.h"
+#include "store/pacing/pacing.h"
 
 #include "base/base.h"
 
