@@ -19,7 +19,7 @@ struct memory_store {
 };
 
 struct world {
-    struct store_driver driver;
+    struct store_waiter waiter;
     struct store_io_queue completed;
     unsigned changes;
     struct memory_store journal, members[2];
@@ -47,18 +47,18 @@ static void submit(struct store *store, struct store_io *io)
     TAILQ_INSERT_TAIL(&memory->world->completed, io, link);
 }
 
-static int complete_one(struct store_driver *driver)
+static int complete_one(struct store_waiter *waiter)
 {
-    struct world *world = CONTAINER_OF(driver, struct world, driver);
+    struct world *world = CONTAINER_OF(waiter, struct world, waiter);
     struct store_io *io = TAILQ_FIRST(&world->completed);
     TAILQ_REMOVE(&world->completed, io, link);
     io->done(io);
     return 0;
 }
 
-static void stop(struct store_driver *driver)
+static void stop(struct store_waiter *waiter)
 {
-    (void)driver;
+    (void)waiter;
 }
 
 static struct store *open_store(struct world *world, struct memory_store *memory, uint64_t size_bytes)
@@ -97,7 +97,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         return 0;
     struct world *world = calloc(1, sizeof *world);
     require(world);
-    world->driver = (struct store_driver){complete_one, stop};
+    world->waiter = (struct store_waiter){complete_one, stop};
     TAILQ_INIT(&world->completed);
     for (size_t at = 1, to = 0; at < size && to < JOURNAL_MIN_BYTES; at += SECTOR_BYTES, to += JOURNAL_BLOCK_BYTES)
         memcpy(world->journal.bytes + to, data + at, MIN(SECTOR_BYTES, size - at));
@@ -107,7 +107,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct store *stores[] = {open_store(world, &world->members[0], MEMBER_BYTES),
                               open_store(world, &world->members[1], 2 * MEMBER_BYTES)};
     const struct recovery_config config = {
-        .driver = &world->driver,
+        .waiter = &world->waiter,
         .journal = open_store(world, &world->journal, JOURNAL_MIN_BYTES),
         .stores = stores,
         .store_count = data[0] & 16 ? 1 : 2,

@@ -14,7 +14,7 @@ static void print_pageout(uint64_t seed)
         for (enum trace trace = 0; trace < TRACES; trace++) {
             for (enum pageout_policy policy = 0; policy < PAGEOUT_POLICIES; policy++) {
                 struct store_counts counts =
-                    trace_replay(trace, (struct disk_config){.pageout = policy, .spill = spill}, seed);
+                    trace_replay(trace, (struct disk_config){.pageout = policy, .policy = testbed_policy(spill)}, seed);
                 printf("%s\t%s\t%s\t%" PRIu64 "\t%" PRIu64 "\n", spill ? "spill" : "cache", trace_name(trace),
                        pageout_policy_name(policy), counts.read_bytes / PAGE, counts.written_bytes / PAGE);
             }
@@ -22,12 +22,12 @@ static void print_pageout(uint64_t seed)
     }
 }
 
-static void print_devices(uint64_t seed)
+static void print_stores(uint64_t seed)
 {
-    const struct device_model models[] = {USB_STICK,    DISTANT_DISK,  CLOUD_DISK, UNSTEADY_DISK,
-                                          SEEKING_DISK, ELEVATOR_DISK, NVME_DISK};
+    const struct store_model models[] = {USB_STICK,    DISTANT_DISK,  CLOUD_DISK, UNSTEADY_DISK,
+                                         SEEKING_DISK, ELEVATOR_DISK, NVME_DISK};
     puts("device\twindow_bytes\tshare\tlongest_write_ms\tshare_with_reads\tidle_read_ms\tbusy_read_ms");
-    for (const struct device_model *model = models; model < models + COUNT_OF(models); model++) {
+    for (const struct store_model *model = models; model < models + COUNT_OF(models); model++) {
         struct flood_result result = flood_measure(*model, seed);
         printf("%s\t%" PRIu64 "\t%.3f\t%.2f\t%.3f\t%.2f\t%.2f\n", model->name, result.window_bytes, result.share,
                (double)result.longest_write_ns / MILLISECOND_NS, result.share_with_reads,
@@ -47,7 +47,7 @@ int main(int count, char **words)
     static const struct {
         const char *name;
         void (*print)(uint64_t seed);
-    } tables[] = {{"pageout", print_pageout}, {"devices", print_devices}, {"isolation", print_isolation}};
+    } tables[] = {{"pageout", print_pageout}, {"devices", print_stores}, {"isolation", print_isolation}};
     for (size_t at = 0; count == 3 && at < COUNT_OF(tables); at++) {
         if (!strcmp(words[1], tables[at].name)) {
             tables[at].print(strtoull(words[2], NULL, 10));

@@ -5,18 +5,19 @@
 #include <errno.h>
 
 #define GLANCE_NS (20 * MILLISECOND_NS)
-#define WRITES_ZEROES ((struct device_model){"writes zeroes", 20000000, 2 * MILLISECOND_NS, .refuses_zeroes = true})
+#define WRITES_ZEROES ((struct store_model){"writes zeroes", 20000000, 2 * MILLISECOND_NS, .refuses_zeroes = true})
 #define ZEROES_SLOWLY \
-    ((struct device_model){"zeroes slowly", 100000000, 2 * MILLISECOND_NS, .zero_bytes_per_second = 50000000})
+    ((struct store_model){"zeroes slowly", 100000000, 2 * MILLISECOND_NS, .zero_bytes_per_second = 50000000})
 
-static struct bed_disk *one_disk(uint64_t memory_bytes, struct device_model model, struct disk_config config)
+static struct bed_disk *one_disk(uint64_t memory_bytes, struct store_model model, struct disk_config config)
 {
     return testbed_add_disk(testbed_create(memory_bytes, 1, 1), model, config);
 }
 
 static struct disk_config deferred_by(uint64_t delay_ns)
 {
-    return (struct disk_config){.durability = DURABILITY_DEFERRED, .delay_ns = delay_ns};
+    return (struct disk_config){.policy = disk_policy_for((struct disk_mode){DURABILITY_DEFERRED, .has_store = true}),
+                                .delay_ns = delay_ns};
 }
 
 static struct load commits_to(struct bed_disk *disk)
@@ -35,7 +36,7 @@ static uint64_t most_behind_over(struct bed_disk *disk, uint64_t duration_ns)
     return most_ns;
 }
 
-static void commit_after_a_copy(struct device_model model, uint64_t delay_ns, double pages_per_second)
+static void commit_after_a_copy(struct store_model model, uint64_t delay_ns, double pages_per_second)
 {
     struct bed_disk *disk = one_disk(256 * MIB, model, deferred_by(delay_ns));
     struct load copy = {disk, DISK_WRITE, .request_bytes = MIB, .start = 8 * GIB}, commits = commits_to(disk);
@@ -122,7 +123,7 @@ static void writers_go_on_through_a_failure_and_the_catching_up(void **state)
     testbed_destroy(disk->bed);
 }
 
-static void zero_beside_writes(struct device_model model, enum disk_op op, struct disk_config config, double rate)
+static void zero_beside_writes(struct store_model model, enum disk_op op, struct disk_config config, double rate)
 {
     struct bed_disk *disk = one_disk(8 * MIB, model, config);
     struct load zero = {disk, op, .request_bytes = 512 * MIB, .total_bytes = 512 * MIB};
@@ -131,7 +132,7 @@ static void zero_beside_writes(struct device_model model, enum disk_op op, struc
     load_start(&writer);
     while (!zero.is_over) {
         uint64_t behind_ns = most_behind_over(disk, GLANCE_NS);
-        if (config.durability == DURABILITY_DEFERRED)
+        if (config.policy.orders_writes)
             EXPECT_WITHIN(model.name, behind_ns, 0, 2 * config.delay_ns);
     }
     EXPECT_WITHIN(model.name, load_bytes_per_second(&zero) / rate, 0.7, 1.1);
@@ -188,7 +189,7 @@ static void a_full_store_takes_trims(void **state)
 {
     (void)state;
     for (int spills = 0; spills <= 1; spills++) {
-        struct bed_disk *disk = one_disk(8 * MIB, CLOUD_DISK, (struct disk_config){.spill = spills});
+        struct bed_disk *disk = one_disk(8 * MIB, CLOUD_DISK, (struct disk_config){.policy = testbed_policy(spills)});
         for (uint64_t offset = 0; offset < 32 * MIB; offset += MIB)
             testbed_perform(disk, DISK_WRITE, offset, MIB);
         disk->stores[0].is_full = true;
@@ -200,7 +201,7 @@ static void a_full_store_takes_trims(void **state)
             trimming_ns += testbed_perform(disk, DISK_TRIM, GIB + number * 4 * PAGE, PAGE);
         EXPECT_WITHIN("trims", trimming_ns, 0, 2 * SECOND_NS);
         if (!spills)
-            assert_int_equal(testbed_stats(disk).devices[0].error, -ENOSPC);
+            assert_int_equal(testbed_stats(disk).stores[0].error, -ENOSPC);
         testbed_destroy(disk->bed);
     }
 }

@@ -77,7 +77,7 @@ static void a_miss_gets_past_more_dirty_frames_than_one_scan_sees(void **state)
 static void a_spill_writes_only_under_pressure(void **state)
 {
     (void)state;
-    struct bed_disk *disk = one_disk(MEMORY_BYTES, (struct disk_config){.spill = true});
+    struct bed_disk *disk = one_disk(MEMORY_BYTES, (struct disk_config){.policy = testbed_policy(true)});
     pass_over(disk, DISK_WRITE, 0, MEMORY_BYTES * 3 / 4, 64 * KIB);
     testbed_perform(disk, DISK_SYNC, 0, 0);
     testbed_run_for(disk->bed, 100 * TESTBED_DELAY_NS);
@@ -92,7 +92,8 @@ static void a_spill_keeps_its_hot_pages_through_a_flood(void **state)
 {
     (void)state;
     for (enum pageout_policy policy = 0; policy <= PAGEOUT_SECOND_LAP; policy++) {
-        struct bed_disk *disk = one_disk(MEMORY_BYTES, (struct disk_config){.spill = true, .pageout = policy});
+        struct bed_disk *disk =
+            one_disk(MEMORY_BYTES, (struct disk_config){.policy = testbed_policy(true), .pageout = policy});
         heat(disk);
         uint64_t began_ns = disk->bed->world.now_ns;
         pass_over(disk, DISK_WRITE, GIB, 8 * MEMORY_BYTES, 64 * KIB);
@@ -107,7 +108,7 @@ static void a_spill_keeps_its_hot_pages_through_a_flood(void **state)
 static void a_spill_does_not_write_what_keeps_changing(void **state)
 {
     (void)state;
-    struct bed_disk *disk = one_disk(MEMORY_BYTES, (struct disk_config){.spill = true});
+    struct bed_disk *disk = one_disk(MEMORY_BYTES, (struct disk_config){.policy = testbed_policy(true)});
     for (uint64_t cold = 0; cold < 4 * MEMORY_BYTES; cold += MIB) {
         pass_over(disk, DISK_WRITE, 0, HOT_BYTES, 64 * KIB);
         pass_over(disk, DISK_WRITE, GIB + cold, MIB, 64 * KIB);

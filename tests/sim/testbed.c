@@ -1,14 +1,14 @@
 #include "testbed.h"
 
 #include "core/cache/cache.h"
-#include "core/writeback/pipeline.h"
+#include "core/writeback/state.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* The home thread takes up to this long to wake. */
+/* The disk thread takes up to this long to wake. */
 #define POLL_LAG_NS (50 * MICROSECOND_NS)
 #define SHARED_WRITE_BYTES (128 * KIB)
 
@@ -58,7 +58,7 @@ uint64_t __wrap_pacer_admit_bytes(struct pacer *pacer, uint64_t now_ns)
     struct testbed *bed = current_bed;
     if (!bed->shared_window_bytes)
         return __real_pacer_admit_bytes(pacer, now_ns);
-    struct store *store = CONTAINER_OF(pacer, struct device, pacer)->store;
+    struct store *store = CONTAINER_OF(pacer, struct pipeline, pacer)->store;
     uint64_t in_flight_bytes = pacer->in_flight_bytes;
     for (struct bed_disk *disk = bed->disks; disk < bed->disks + bed->disk_count; disk++)
         for (struct timed_store *other = disk->stores; other < disk->stores + TESTBED_STORES; other++)
@@ -91,7 +91,7 @@ void testbed_destroy(struct testbed *bed)
     free(bed);
 }
 
-struct bed_disk *testbed_add_disk(struct testbed *bed, struct device_model model, struct disk_config config)
+struct bed_disk *testbed_add_disk(struct testbed *bed, struct store_model model, struct disk_config config)
 {
     struct bed_disk *disk = &bed->disks[bed->disk_count++];
     disk->hooks = (struct disk_host){.now_ns = now_ns, .wake = wake};
@@ -108,7 +108,7 @@ struct bed_disk *testbed_add_disk(struct testbed *bed, struct device_model model
     config.budget = bed->budget;
     config.arena_fd = disk->arena_fd;
     config.delay_ns = config.delay_ns ? config.delay_ns : TESTBED_DELAY_NS;
-    if (config.durability == DURABILITY_DEFERRED) {
+    if (config.policy.orders_writes) {
         timed_store_init(&disk->journal, &bed->world, NVME_DISK, GIB);
         config.journal = &disk->journal.store;
     }

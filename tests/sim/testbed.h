@@ -24,7 +24,7 @@ struct testbed {
     struct world world;
     struct budget *budget;
     uint64_t memory_bytes;
-    uint64_t shared_window_bytes; /* if set, the one limit on bytes in flight to all devices together */
+    uint64_t shared_window_bytes; /* if set, the one limit on bytes in flight to all stores together */
     struct bed_disk disks[TESTBED_DISKS];
     unsigned disk_count;
     struct iovec buffer; /* of every request */
@@ -33,8 +33,13 @@ struct testbed {
 struct testbed *testbed_create(uint64_t memory_bytes, unsigned disk_count, uint64_t seed);
 void testbed_destroy(struct testbed *bed);
 
-/* Takes the policy, spill, rate, stripe, durability and any delay from `config`. A stripe has two such devices. */
-struct bed_disk *testbed_add_disk(struct testbed *bed, struct device_model model, struct disk_config config);
+static inline struct disk_policy testbed_policy(bool spills)
+{
+    return disk_policy_for((struct disk_mode){.has_store = !spills, .spills = spills});
+}
+
+/* Takes the policy, page-out, rate, stripe and any delay from `config`. A stripe has two such stores. */
+struct bed_disk *testbed_add_disk(struct testbed *bed, struct store_model model, struct disk_config config);
 
 void testbed_run_for(struct testbed *bed, uint64_t duration_ns);
 /* Runs the next event, which must exist. */

@@ -63,7 +63,7 @@ struct store_counts trace_replay(enum trace trace, struct disk_config config, ui
 {
     struct testbed *bed = testbed_create(MEMORY_PAGES * PAGE, 1, seed);
     struct bed_disk *disk = testbed_add_disk(bed, NVME_DISK, config);
-    for (uint64_t page = 0; config.spill && page < 2 * (uint64_t)MEMORY_PAGES; page++)
+    for (uint64_t page = 0; config.policy.writes_lazily && page < 2 * (uint64_t)MEMORY_PAGES; page++)
         testbed_perform(disk, DISK_WRITE, offset_of(DISK_PAGES + page), PAGE);
     disk->stores[0].counts = (struct store_counts){0};
 

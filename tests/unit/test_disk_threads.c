@@ -352,9 +352,9 @@ static void race(struct disk_config config, uint64_t memory_bytes)
 
     const char *broken = disk_check(rig->disk);
     assert_string_equal(broken ? broken : "", "");
-    if (!config.spill)
+    if (!config.policy.flushes_are_free)
         assert_int_equal(disk_pinned_frames(rig->disk), 0);
-    for (uint64_t page = 0; page < PAGES && config.store_count && !config.spill; page++)
+    for (uint64_t page = 0; page < PAGES && config.store_count && !config.policy.flushes_are_free; page++)
         judge(rig, &rig->stored[page], page, atomic_load(&rig->histories[page].acknowledged));
     assert_int_equal(atomic_load(&rig->faults), 0);
     close_rig(rig);
@@ -381,7 +381,8 @@ static void cache_that_reads_ahead_is_never_torn_or_stale(void **state)
 static void spilling_disk_is_never_torn_or_stale(void **state)
 {
     (void)state;
-    race((struct disk_config){.store_count = 1, .spill = true}, DISK_BYTES / 8);
+    race((struct disk_config){.store_count = 1, .policy = disk_policy_for((struct disk_mode){.spills = true})},
+         DISK_BYTES / 8);
 }
 
 int main(void)

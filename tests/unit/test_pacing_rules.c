@@ -14,8 +14,8 @@ static void marks_are_in_order_at_any_size(void **state)
 {
     (void)state;
     for (uint32_t frames = 16; frames <= 1U << 30; frames += frames / 3) {
-        for (int spills = 0; spills < 2; spills++) {
-            struct dirty_marks marks = throttle_marks(&(struct dirty_marks){0}, frames, 0, spills);
+        for (int writes_lazily = 0; writes_lazily < 2; writes_lazily++) {
+            struct dirty_marks marks = throttle_marks(&(struct dirty_marks){0}, frames, 0, writes_lazily);
             assert_in_range(marks.high_frames, marks.low_frames + 1, marks.throttle_frames);
             assert_in_range(marks.limit_frames, marks.throttle_frames + 1, frames - 1);
         }

@@ -1,12 +1,26 @@
-/* Opening and closing a disk. */
+/* A disk as a whole: its policy, opening, retiring and closing it, and its statistics. */
 #include "base/base.h"
 #include "core/disk/state.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
-#include "core/cache/cache.h"
+
+struct disk_policy disk_policy_for(struct disk_mode mode)
+{
+    ASSERT(!(mode.has_store && mode.spills));
+    bool is_deferred = mode.durability == DURABILITY_DEFERRED && mode.has_store && !mode.read_only;
+    return (struct disk_policy){
+        .export_is_read_only = mode.read_only,
+        .store_is_read_only = mode.read_only && mode.has_store,
+        .store_starts_blank = mode.spills,
+        .flushes_are_free = !mode.has_store,
+        .writes_lazily = mode.spills,
+        .writes_through = mode.durability == DURABILITY_THROUGH && mode.has_store,
+        .orders_writes = is_deferred,
+        .flush_does_not_wait = is_deferred,
+    };
+}
 
 static void wake(void *context)
 {
@@ -42,9 +56,7 @@ int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_byt
 
 bool disk_arena_needs_journal(int arena_fd)
 {
-    uint64_t is_needed = true;
-    return pread(arena_fd, &is_needed, sizeof is_needed, offsetof(struct arena_header, journal_is_needed)) < 0 ||
-           is_needed;
+    return arena_needs_journal(arena_fd);
 }
 
 static int lay_out(struct disk *disk, struct failure *failure)
@@ -58,21 +70,28 @@ static int lay_out(struct disk *disk, struct failure *failure)
 
 static int open_stores(struct disk *disk, struct failure *failure)
 {
+    const struct disk_policy *policy = &disk->config.policy;
     const struct writeback_config config = {
+        .cache = disk->cache,
+        .store_queue = &disk->store_queue,
         .layout = &disk->layout,
         .stores = disk->config.stores,
         .delay_ns = disk->config.delay_ns,
         .store_timeout_ns = disk->config.store_timeout_ns,
         .max_rate = disk->config.max_rate,
-        .spills = disk->config.spill,
-        .journal = disk->config.durability == DURABILITY_DEFERRED ? disk->config.journal : NULL,
+        .store_is_read_only = policy->store_is_read_only,
+        .flushes_are_free = policy->flushes_are_free,
+        .writes_lazily = policy->writes_lazily,
+        .orders_writes = policy->orders_writes,
+        .journal = disk->config.journal,
         .run_id = disk->config.run_id,
+        .wants_poll = &disk->wants_poll,
         .complete_frame = complete_frame,
         .health_changed = disk_report_health,
         .before_commit = before_commit,
         .context = disk,
     };
-    int error = writeback_open(&disk->writeback, &config, &disk->cache, &disk->store_queue, disk_now_ns(disk));
+    int error = writeback_open(&config, &disk->writeback, disk_now_ns(disk));
     error = error ? error : fills_open(&disk->fills);
     return error ? fail(failure, -error, "cannot allocate the disk's buffers: %s", strerror(-error)) : 0;
 }
@@ -85,16 +104,16 @@ static int assemble(struct disk *disk, struct failure *failure)
         .layout = disk_has_store(disk) ? &disk->layout : NULL,
         .pageout = config->pageout,
         .wired = config->wired,
-        .store_is_blank = config->spill,
+        .store_is_blank = config->policy.store_starts_blank,
         .wake = wake,
         .before_store = config->host->before_arena_store ? before_store : NULL,
         .context = disk,
     };
-    int error = arena_map(&disk->cache.arena, config->arena_fd, true, failure);
+    int error = cache_create(config->arena_fd, &disk->cache, failure);
     if (!error && disk_has_store(disk))
         error = lay_out(disk, failure);
     if (!error)
-        error = cache_open(&disk->cache, &cache_config, failure);
+        error = cache_open(disk->cache, &cache_config, failure);
     if (!error && disk_has_store(disk))
         error = open_stores(disk, failure);
     if (!error)
@@ -104,18 +123,19 @@ static int assemble(struct disk *disk, struct failure *failure)
 
 int disk_open(const struct disk_config *config, struct disk **result, struct failure *failure)
 {
+    const struct disk_policy *policy = &config->policy;
+    ASSERT(config->store_count <= LAYOUT_MAX_MEMBERS);
+    ASSERT(config->store_count || !(policy->orders_writes || policy->writes_lazily));
+    /* There is nowhere else for changes to go. */
+    ASSERT(policy->export_is_read_only || !policy->store_is_read_only);
     struct disk *disk = *result = aligned_alloc(_Alignof(struct disk), sizeof *disk);
     if (!disk)
         return fail_out_of_memory(failure);
     memset(disk, 0, sizeof *disk);
     disk->config = *config;
-    const struct disk_policy *policy = &config->policy;
-    disk->config.read_only |= policy->export_is_read_only;
-    disk->config.spill |= policy->writes_lazily;
-    if (policy->orders_writes || policy->writes_through)
-        disk->config.durability = policy->orders_writes ? DURABILITY_DEFERRED : DURABILITY_THROUGH;
-    /* It is held for microseconds, so spinning a little beats sleeping. */
+    /* The lock is held for microseconds, so spinning a little beats sleeping. */
     disk->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
+    disk->resume = request_resume;
     disk->release_ns = NEVER_NS;
     store_queue_init(&disk->store_queue, wake, disk);
     TAILQ_INIT(&disk->ended);
@@ -130,41 +150,13 @@ int disk_open(const struct disk_config *config, struct disk **result, struct fai
     return error;
 }
 
-struct disk_policy disk_policy_for(struct disk_mode mode)
-{
-    ASSERT(!(mode.has_store && mode.spills));
-    bool is_deferred = mode.durability == DURABILITY_DEFERRED && mode.has_store && !mode.read_only;
-    return (struct disk_policy){
-        .export_is_read_only = mode.read_only,
-        .store_is_read_only = mode.read_only && mode.has_store,
-        .store_starts_blank = mode.spills,
-        .flushes_are_free = !mode.has_store,
-        .writes_lazily = mode.spills,
-        .writes_through = mode.durability == DURABILITY_THROUGH && mode.has_store,
-        .orders_writes = is_deferred,
-        .flush_does_not_wait = is_deferred,
-    };
-}
-
-struct cache *disk_cache(struct disk *disk)
-{
-    return &disk->cache;
-}
-
-struct writeback *disk_writeback(struct disk *disk)
-{
-    return &disk->writeback;
-}
-
 void disk_close(struct disk *disk)
 {
     fills_close(&disk->fills);
-    writeback_close(&disk->writeback);
-    cache_close(&disk->cache);
+    writeback_close(disk->writeback);
+    cache_destroy(disk->cache);
     free(disk);
 }
-
-/* Ending a disk while the threads that use it run on. */
 
 void disk_retire(struct disk *disk)
 {
@@ -181,7 +173,7 @@ void disk_retire(struct disk *disk)
         query->request = NULL;
     }
     TAILQ_CONCAT(&ended, &disk->ended, progress.link);
-    budget_leave(&disk->cache.account);
+    cache_leave_budget(disk->cache);
     budget_forget_disk(disk->config.budget);
     disk_unlock(disk);
 
@@ -194,36 +186,46 @@ bool disk_is_retired(const struct disk *disk)
     return disk->is_retired;
 }
 
-/* Looking at a disk without changing it: statistics and checks. */
-
-static struct device_stats writing_stats(const struct pacer *pacer, const struct health *health, uint64_t now_ns)
+uint64_t disk_size(const struct disk *disk)
 {
-    return (struct device_stats){
-        .in_flight_bytes = pacer->in_flight_bytes,
-        .window_bytes = pacer_window_bytes(pacer, now_ns),
-        .bytes_per_second = pacer->bytes_per_second,
-        .latency_ns = pacer->latency_ns,
-        .errors = health->errors,
-        .error = health->error,
-        .failing_ns = health->error ? now_ns - health->failing_since_ns : 0,
+    return cache_disk_bytes(disk->cache);
+}
+
+bool disk_is_read_only(const struct disk *disk)
+{
+    return disk->config.policy.export_is_read_only;
+}
+
+void disk_hold_writes(struct disk *disk, bool hold)
+{
+    disk_lock(disk);
+    disk->holds_writes = hold;
+    disk->wants_poll = true;
+    disk_unlock(disk);
+}
+
+/* ---- Statistics and checks ---- */
+
+static struct disk_store_stats from_writeback(struct writeback_store_stats writes)
+{
+    return (struct disk_store_stats){
+        .in_flight_bytes = writes.in_flight_bytes,
+        .window_bytes = writes.window_bytes,
+        .bytes_per_second = writes.bytes_per_second,
+        .latency_ns = writes.latency_ns,
+        .written_bytes = writes.written_bytes,
+        .writes = writes.writes,
+        .flushes = writes.flushes,
+        .errors = writes.errors,
+        .error = writes.error,
+        .failing_ns = writes.failing_ns,
     };
 }
 
-static struct device_stats device_stats(const struct disk *disk, unsigned member, uint64_t now_ns)
+static struct disk_store_stats member_stats(const struct disk *disk, unsigned member, uint64_t now_ns)
 {
-    const struct device *device = &disk->writeback.devices[member];
     const struct read_record *reads = &disk->fills.members[member];
-    const struct epochs *epochs = disk->writeback.epochs;
-    bool hangs_on_witness =
-        epochs && epochs->journal.witness_store == device->store && epochs->journal.witness_health.error;
-    struct device_stats stats = writing_stats(&device->pacer, &device->health, now_ns);
-    if (hangs_on_witness) {
-        stats.error = epochs->journal.witness_health.error;
-        stats.failing_ns = now_ns - epochs->journal.witness_health.failing_since_ns;
-    }
-    stats.writes = device->writes;
-    stats.written_bytes = device->written_bytes;
-    stats.flushes = device->flushes;
+    struct disk_store_stats stats = from_writeback(writeback_member_stats(disk->writeback, member, now_ns));
     stats.reads = reads->reads;
     stats.read_bytes = reads->bytes;
     stats.errors += reads->errors;
@@ -234,26 +236,12 @@ static struct device_stats device_stats(const struct disk *disk, unsigned member
     return stats;
 }
 
-static void add_journal_stats(const struct epochs *epochs, struct disk_stats *stats, uint64_t now_ns)
-{
-    const struct journal *journal = &epochs->journal;
-    stats->has_journal = true;
-    stats->journal = writing_stats(&journal->pacer, &journal->health, now_ns);
-    stats->journal.writes = journal->writes;
-    stats->journal.written_bytes = journal->written_bytes;
-    stats->journal.flushes = journal->flushes;
-    stats->in_flight_bytes += stats->journal.in_flight_bytes;
-    stats->unjournaled_bytes = MIN(epochs_unjournaled_frames(epochs) * FRAME_BYTES, stats->dirty_bytes);
-    uint64_t unsafe_ns = epochs_oldest_unsafe_ns(epochs);
-    stats->behind_ns = now_ns - MIN(now_ns, unsafe_ns);
-}
-
 static uint64_t zeroing_bytes(const struct disk *disk)
 {
-    const struct ranges *ranges = &disk->cache.ranges;
+    const struct cache *cache = disk->cache;
     uint64_t bytes = 0;
-    for (uint32_t at = 0; at < ranges->count; at++) {
-        const struct range_record *record = ranges_record(ranges, ranges->slots[at]);
+    for (uint32_t at = 0; at < cache_range_count(cache); at++) {
+        const struct range_record *record = cache_range(cache, cache_range_slot(cache, at));
         bytes += MIN(record->end_page * FRAME_BYTES, disk_size(disk)) - record->first_page * FRAME_BYTES;
     }
     return bytes;
@@ -264,42 +252,52 @@ static uint64_t bytes_of(uint32_t frames)
     return (uint64_t)frames * FRAME_BYTES;
 }
 
+static void add_writeback_stats(const struct disk *disk, struct disk_stats *stats, uint64_t now_ns)
+{
+    struct writeback_stats writeback = writeback_get_stats(disk->writeback, now_ns);
+    stats->dirty_low_bytes = bytes_of(writeback.marks.low_frames);
+    stats->dirty_high_bytes = bytes_of(writeback.marks.high_frames);
+    stats->dirty_throttle_bytes = bytes_of(writeback.marks.throttle_frames);
+    stats->dirty_limit_bytes = bytes_of(writeback.marks.limit_frames);
+    /* Where nothing is ever to be durable, nothing is reported as waiting to be. */
+    if (!disk->config.policy.flushes_are_free) {
+        stats->dirty_bytes = bytes_of(writeback_dirty_frames(disk->writeback));
+        stats->zeroing_bytes = zeroing_bytes(disk);
+        stats->zeroing_ns = writeback.zeroing_ns;
+        stats->oldest_dirty_ns = now_ns - MIN(now_ns, writeback.oldest_in_stores_ns);
+        stats->behind_ns = now_ns - MIN(now_ns, writeback.oldest_unsafe_ns);
+    }
+    stats->has_journal = disk->config.policy.orders_writes;
+    stats->journal = from_writeback(writeback.journal);
+    stats->unjournaled_bytes = MIN(writeback.unjournaled_frames * FRAME_BYTES, stats->dirty_bytes);
+    stats->in_flight_bytes = stats->journal.in_flight_bytes;
+    for (unsigned member = 0; member < stats->store_count; member++) {
+        stats->stores[member] = member_stats(disk, member, now_ns);
+        stats->in_flight_bytes += stats->stores[member].in_flight_bytes;
+    }
+}
+
 void disk_get_stats(struct disk *disk, struct disk_stats *stats)
 {
     disk_lock(disk);
-    const struct writeback *writeback = &disk->writeback;
-    uint64_t now_ns = disk_now_ns(disk), oldest_ns = writeback_oldest_in_stores_ns(writeback);
+    uint64_t now_ns = disk_now_ns(disk);
     hits_settle(&disk->hits, now_ns);
     struct hit_counts recent = hits_recent(&disk->hits);
     *stats = (struct disk_stats){
         .size_bytes = disk_size(disk),
-        .memory_bytes = bytes_of(disk->cache.account.most_frames),
-        .resident_bytes = bytes_of(disk->cache.pool.used),
-        .reach_bytes = bytes_of(disk->reach_frames),
-        .dirty_low_bytes = bytes_of(writeback->marks.low_frames),
-        .dirty_high_bytes = bytes_of(writeback->marks.high_frames),
-        .dirty_throttle_bytes = bytes_of(writeback->marks.throttle_frames),
-        .dirty_limit_bytes = bytes_of(writeback->marks.limit_frames),
+        .memory_bytes = bytes_of(cache_limit_frames(disk->cache)),
+        .resident_bytes = bytes_of(cache_used_frames(disk->cache)),
+        .available_bytes = bytes_of(disk->available_frames),
         .hit_bytes = disk->hits.total.hit_bytes,
         .miss_bytes = disk->hits.total.miss_bytes,
         .recent_hit_bytes = recent.hit_bytes,
         .recent_miss_bytes = recent.miss_bytes,
         .written_bytes = disk->written_bytes,
-        .device_count = writeback->device_count,
+        .store_count = disk->config.store_count,
         .journal_store = disk->config.journal,
     };
-    if (!disk->config.spill) {
-        stats->dirty_bytes = bytes_of(writeback->dirty_frames);
-        stats->zeroing_bytes = zeroing_bytes(disk);
-        stats->zeroing_ns = zeroing_backlog_ns(writeback);
-        stats->behind_ns = stats->oldest_dirty_ns = now_ns - MIN(now_ns, oldest_ns);
-    }
-    if (writeback->epochs)
-        add_journal_stats(writeback->epochs, stats, now_ns);
-    for (unsigned member = 0; member < stats->device_count; member++) {
-        stats->devices[member] = device_stats(disk, member, now_ns);
-        stats->in_flight_bytes += stats->devices[member].in_flight_bytes;
-    }
+    if (disk_has_store(disk))
+        add_writeback_stats(disk, stats, now_ns);
     disk_unlock(disk);
 }
 
@@ -311,9 +309,9 @@ struct latency_summary disk_get_latency(struct disk *disk, enum latency_kind kin
 const char *disk_check(struct disk *disk)
 {
     disk_lock(disk);
-    const char *broken = cache_check(&disk->cache);
+    const char *broken = cache_check(disk->cache);
     if (!broken && disk_has_store(disk))
-        broken = writeback_check(&disk->writeback);
+        broken = writeback_check(disk->writeback);
     disk_unlock(disk);
     return broken;
 }
@@ -321,7 +319,17 @@ const char *disk_check(struct disk *disk)
 uint32_t disk_pinned_frames(struct disk *disk)
 {
     disk_lock(disk);
-    uint32_t frames = disk->cache.pinned_frames;
+    uint32_t frames = cache_pinned_frames(disk->cache);
     disk_unlock(disk);
     return frames;
+}
+
+struct cache *disk_cache(struct disk *disk)
+{
+    return disk->cache;
+}
+
+struct writeback *disk_writeback(struct disk *disk)
+{
+    return disk->writeback;
 }

@@ -1,19 +1,19 @@
 /*
- * A disk: the one interface that every way in uses.
+ * A disk serves reads, writes, zeroes and flushes from memory and its stores, and is the one interface of every
+ * frontend.
  *
- * A disk starts no thread and reads no clock. Requests come from any thread, and a hit finishes on that thread. All
- * else happens in disk_poll, on the disk's *home thread*: the one that its stores belong to.
+ * A disk starts no thread and reads no clock. Requests come from any thread, and one that needs no store ends on that
+ * thread. All else happens in disk_poll, on the *disk thread*: the one that the disk's stores belong to.
  */
 #pragma once
 
 #include "base/base.h"
 #include "core/cache/cache.h"
-#include "core/disk/meters.h"
+
 #include "store/store.h"
 
 #include <stddef.h>
 
-struct budget;
 struct disk;
 
 enum durability { DURABILITY_SAFE, DURABILITY_THROUGH, DURABILITY_DEFERRED };
@@ -50,31 +50,28 @@ struct disk_host {
     void (*wake)(struct disk_host *host);
     /* Optional: a store began to fail with this negative errno, or (0) has caught up again. */
     void (*health_changed)(struct disk_host *host, const struct store *store, int error);
-    /* Optional: called before each store to the arena's metadata, which is where the simulator kills the worker. */
+    /* Optional: called before each write to the arena's metadata, which is where the simulator kills the worker. */
     void (*before_arena_store)(struct disk_host *host);
     /*
-     * Optional, and unlike the rest only on the home thread and with no lock: a commit is about to go to the journal.
-     * A negative errno holds it back, as if the journal had failed with that.
+     * Optional: called just before a commit goes to the journal. Unlike the rest, it is called only on the disk thread
+     * and with no lock held. A negative errno holds the commit back, as if the journal had failed with that error.
      */
     int (*before_commit)(struct disk_host *host);
 };
 
 struct disk_config {
     struct disk_host *host;
-    struct budget *budget; /* cache/budget.h; it may be shared, and outlives the disk */
+    struct budget *budget; /* it may be shared with other disks, and outlives the disk */
     int arena_fd;          /* from disk_create_arena; it stays the caller's */
     bool wired;            /* allocate and lock the whole arena now */
     struct disk_policy policy;
-    bool read_only;
     enum pageout_policy pageout;
 
-    struct store *stores[LAYOUT_MAX_MEMBERS]; /* they stay the caller's; none makes a memory disk */
+    struct store *stores[LAYOUT_MAX_MEMBERS]; /* they stay the caller's; with none it is a memory disk */
     unsigned store_count;
     uint64_t stripe_bytes;
-    bool spill; /* the store starts blank and only takes what memory cannot hold; nothing is ever durable */
 
-    enum durability durability;
-    struct store *journal;     /* deferred, with a store: as journal_recover left it (writeback/recovery.h) */
+    struct store *journal;     /* needed if the policy orders writes; as journal_recover left it */
     uint64_t run_id;           /* with a journal: random, and new for each disk_open */
     uint64_t delay_ns;         /* the age at which dirty data is written */
     uint64_t store_timeout_ns; /* how long a store may keep failing before waiting requests get its error */
@@ -82,7 +79,7 @@ struct disk_config {
 };
 
 #define DISK_MAX_BYTES (UINT64_C(1) << 52)
-#define DISK_MIN_MEMORY_BYTES (UINT64_C(64) << 10) /* what the engine can work in; it is not quick */
+#define DISK_MIN_MEMORY_BYTES (UINT64_C(64) << 10) /* the least that a disk can work in; it is not quick */
 #define DISK_MAX_MEMORY_BYTES (UINT64_C(1) << 42)
 
 /* Makes an empty arena for a disk that may hold up to memory_bytes of data. Returns a memfd or a negative errno. */
@@ -104,14 +101,17 @@ int disk_open(const struct disk_config *config, struct disk **result, struct fai
 void disk_close(struct disk *disk);
 
 /*
- * On the home thread, which must not poll it again. Parked and later requests fail with -ESHUTDOWN, and its memory is
- * credited to the budget. Once the stores are closed and calls that had begun have returned, its frames are unused.
+ * Ends the disk while the threads that use it run on. Call it on the disk thread, which must not poll it again. Parked
+ * and later requests fail with -ESHUTDOWN, and its memory is credited to the budget. Its frames are unused once the
+ * stores are closed and the calls that had begun have returned.
  */
 void disk_retire(struct disk *disk);
+
+/* It takes no lock. */
 bool disk_is_retired(const struct disk *disk);
 
 /*
- * Does the background work, on the home thread, and returns when it next wants to run, or NEVER_NS. Call it once after
+ * Does the background work, on the disk thread, and returns when it next wants to run, or NEVER_NS. Call it once after
  * disk_open, then at that time and after each `wake`. The disk submits to its stores nowhere else, and the first call
  * tells it that no I/O of an earlier worker is still in flight.
  */
@@ -126,7 +126,7 @@ enum disk_op {
     DISK_ZERO,     /* needs no memory; a long one goes at about the speed at which the stores can zero */
     DISK_TRIM,     /* a zero, except that a store which cannot zero cheaply may later show other bytes there */
     DISK_FLUSH,    /* what the durability mode promises; offset and length are ignored */
-    DISK_SYNC,     /* all that was acknowledged before it is durable, in any mode */
+    DISK_SYNC,     /* all that was acknowledged before it is durable and drained (store.h), in any mode */
     DISK_PREFETCH, /* brings the range into the cache, as far as it fits */
     DISK_EXTENTS,  /* describes the range from its start: at least one byte, and no more than was asked */
 };
@@ -134,7 +134,7 @@ enum disk_op {
 enum {
     DISK_FUA = 1,     /* write, zero, trim: a flush follows before it is acknowledged */
     DISK_NO_HOLE = 2, /* zero: the store stays allocated */
-    DISK_BULK = 4,    /* read, write: the home thread does most of it, since the caller's serves others too */
+    DISK_BULK = 4,    /* read, write: the disk thread does most of it, to keep the caller's thread free */
     DISK_FAST = 8, /* zero: fail with -EOPNOTSUPP, and change nothing, if the stores might take as long as to write */
 };
 
@@ -156,16 +156,22 @@ struct disk_request {
 
     struct disk_progress { /* the disk's own; disk_submit resets it */
         TAILQ_ENTRY(disk_request) link;
-        uint64_t began_ns, done_bytes, segment_start, ticket_ns, failing_since_ns, retry_ns, uncached_end;
+        uint64_t began_ns, done_bytes;
+        uint64_t segment_start;              /* how many bytes of the request come before `segment` */
+        uint64_t ticket_ns;                  /* of the flush or the drain that it waits for */
+        uint64_t failing_since_ns, retry_ns; /* while the read that it needs keeps failing */
+        uint64_t uncached_end;               /* extents: up to this offset, only the stores can answer */
         uint64_t zeroed_pages;
         uint32_t segment, extent_steps;
-        bool missed, advised, has_leave;
+        bool missed;          /* it has waited for a store */
+        bool advised;         /* read-ahead has been told of it */
+        bool passed_throttle; /* for the page that it is about to write */
     } progress;
 };
 
 /*
  * Returns true if the request has ended; `done` is then not called. Otherwise it is parked, and `done` is called once,
- * from disk_poll on the home thread with no lock held, perhaps before this returns. Never blocks on a store.
+ * from disk_poll on the disk thread with no lock held, perhaps before this returns. Never blocks on a store.
  */
 bool disk_submit(struct disk *disk, struct disk_request *request);
 
@@ -200,13 +206,15 @@ void disk_expect_reads(struct disk *disk, const uint64_t *offsets, size_t count)
 /* Releases every frame, and sets both counts to 0. */
 void disk_unpin(struct disk *disk, struct disk_pins *pins);
 
-/* For readers in other processes, which map the arena themselves. */
 struct reference_map;
 
-/* Counts the uses and hits that the map (cache/references.h) holds, which may be anything, and clears them. */
+/*
+ * For mapped clients, which read the arena themselves from other processes. Counts the uses and hits in a client's map,
+ * and clears them. The map may hold anything.
+ */
 void disk_fold_references(struct disk *disk, struct reference_map *map);
 
-/* Gives back, soon, any holes that such readers have allocated by touching them. It is cheap when there are none. */
+/* Soon gives back any holes that mapped clients have allocated by touching them. It is cheap when there are none. */
 void disk_sweep_holes(struct disk *disk);
 
 #define device_stats disk_store_stats
@@ -220,7 +228,9 @@ struct disk_store_stats {
 
 struct disk_stats {
     uint64_t size_bytes, memory_bytes, resident_bytes;
-    union { uint64_t available_bytes, reach_bytes; }; /* what it could hold now, without taking from another disk */
+    union {
+        uint64_t available_bytes, reach_bytes;
+    };                        /* what it could hold now, without taking from another disk */
     uint64_t dirty_bytes;     /* data that is not yet durable; 0 for a memory disk */
     uint64_t zeroing_bytes;   /* zeroes and trims that are not yet durable */
     uint64_t zeroing_ns;      /* how long the stores should take for what they have yet to be given of those */
@@ -229,19 +239,31 @@ struct disk_stats {
     uint64_t dirty_low_bytes, dirty_high_bytes, dirty_throttle_bytes, dirty_limit_bytes;
     uint64_t hit_bytes, miss_bytes, written_bytes; /* by clients, since disk_open; what was read ahead is a miss */
     uint64_t recent_hit_bytes, recent_miss_bytes;  /* in the last 10 to 15 seconds */
-    union { unsigned store_count, device_count; };
-    union { struct disk_store_stats stores[LAYOUT_MAX_MEMBERS], devices[LAYOUT_MAX_MEMBERS]; };
+    union {
+        unsigned store_count, device_count;
+    };
+    union {
+        struct disk_store_stats stores[LAYOUT_MAX_MEMBERS], devices[LAYOUT_MAX_MEMBERS];
+    };
 
     bool has_journal;
     const struct store *journal_store;
-    struct device_stats journal;
+    struct disk_store_stats journal;
     uint64_t behind_ns;         /* how far back a power cut now would take the disk */
     uint64_t unjournaled_bytes; /* of dirty_bytes: what must first be written to the journal too */
 };
 
 void disk_get_stats(struct disk *disk, struct disk_stats *stats);
 
-/* It takes no lock. */
+enum latency_kind { LATENCY_READ, LATENCY_WRITE, LATENCY_FLUSH, LATENCY_KINDS };
+
+struct latency_summary {
+    uint64_t count, total_ns; /* since disk_open */
+    uint64_t recent_count;    /* this and the rest cover the last 30 to 60 seconds */
+    uint64_t p50_ns, p99_ns, p999_ns;
+};
+
+/* How long requests of one kind take inside the disk. It takes no lock. */
 struct latency_summary disk_get_latency(struct disk *disk, enum latency_kind kind);
 
 /* For tests: checks every structure against every other. Returns NULL, or the rule that is broken. */

@@ -1,6 +1,6 @@
 /*
- * Which parts of the disk hold data. The cache is consulted before the store is asked: whatever was acknowledged before
- * the request is then either seen here as not yet durable, or is already in the store's answer.
+ * Telling which parts of the disk hold data. The cache is consulted before the store is asked. So whatever was
+ * acknowledged before the request is either seen in the cache as not yet durable, or is already in the store's answer.
  */
 #include "core/disk/state.h"
 
@@ -32,15 +32,15 @@ static bool overrides_store(const struct cache *cache, uint64_t page)
 
 static uint64_t next_override(const struct disk *disk, struct span pages)
 {
-    if (disk_has_store(disk) && !disk->writeback.dirty_frames)
+    if (disk_has_store(disk) && !writeback_dirty_frames(disk->writeback))
         return pages.end;
-    while ((pages.start = cache_next_page(&disk->cache, pages)) < pages.end &&
-           !overrides_store(&disk->cache, pages.start))
+    while ((pages.start = cache_next_page(disk->cache, pages)) < pages.end &&
+           !overrides_store(disk->cache, pages.start))
         pages.start++;
     return pages.start;
 }
 
-/* Where the stretch ends that the cache has left to the stores. */
+/* The end of the stretch that the cache knows nothing about, and that only the stores can describe. */
 static uint64_t uncached_end(const struct disk_request *request)
 {
     return MIN(request->progress.uncached_end, request->offset + request->length);
@@ -120,7 +120,7 @@ static void finish(struct queued_io *queued_io, uint64_t now_ns)
         return;
     *query = (struct extent_query){0};
     if (step == STEP_AGAIN)
-        request_resume(disk, request, now_ns);
+        disk->resume(disk, request, now_ns);
     else
         request_end(disk, request, 0);
 }
@@ -128,10 +128,10 @@ static void finish(struct queued_io *queued_io, uint64_t now_ns)
 static enum step ask_store(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
     struct extent_query *query = NULL;
-    bool is_stuck = true;
+    bool is_stuck = true; /* every query is overdue, so waiting for a free one is no use */
     for (struct extent_query *other = disk->queries; other < disk->queries + EXTENT_QUERIES; other++) {
         query = other->disk ? query : other;
-        is_stuck &= other->disk && now_ns >= other->queued_io.sent_ns + disk->config.store_timeout_ns;
+        is_stuck &= other->disk && now_ns >= queued_io_watch(&other->queued_io, disk->config.store_timeout_ns, now_ns);
     }
     if (is_stuck) {
         report(request, UINT64_MAX, 0);
@@ -146,14 +146,14 @@ static enum step ask_store(struct disk *disk, struct disk_request *request, uint
 
 enum step extents_step(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
-    const struct cache *cache = &disk->cache;
+    const struct cache *cache = disk->cache;
     if (request_is_through(request) || (request->extent_count && ++request->progress.extent_steps > MAX_STEPS))
         return STEP_ENDED;
     if (request_position(request) < request->progress.uncached_end)
         return ask_store(disk, request, now_ns);
 
     struct span pages = {request_position(request) / FRAME_BYTES, request_pages(request).end};
-    pages.end = ranges_next_change(&cache->ranges, pages.start, cache_bound_search(cache, pages, SLICE_LOOKUPS));
+    pages.end = cache_next_range_change(cache, pages.start, cache_bound_search(cache, pages, SLICE_LOOKUPS));
     uint64_t end = pages.start;
     while (end < pages.end && overrides_store(cache, end))
         end++;
@@ -161,7 +161,7 @@ enum step extents_step(struct disk *disk, struct disk_request *request, uint64_t
     if (end == pages.start) {
         static const unsigned flags_of[RANGE_KINDS] = {
             [RANGE_ZERO] = EXTENT_HOLE | EXTENT_ZERO, [RANGE_ZERO_ALLOCATED] = EXTENT_ZERO, [RANGE_TRIM] = 0};
-        const struct range_record *record = ranges_find(&cache->ranges, pages.start);
+        const struct range_record *record = cache_find_range(cache, pages.start);
         end = next_override(disk, pages);
         if (!record && !cache_is_whole_disk(cache)) {
             request->progress.uncached_end = end * FRAME_BYTES;
@@ -176,13 +176,12 @@ uint64_t extents_watch(struct disk *disk, uint64_t now_ns)
 {
     uint64_t next_ns = NEVER_NS;
     for (struct extent_query *query = disk->queries; query < disk->queries + EXTENT_QUERIES; query++) {
-        uint64_t overdue_ns = query->queued_io.sent_ns + disk->config.store_timeout_ns;
-        if (query->request && now_ns >= overdue_ns) {
+        if (!query->request)
+            continue;
+        uint64_t look_ns = queued_io_watch(&query->queued_io, disk->config.store_timeout_ns, now_ns);
+        if (now_ns >= look_ns)
             give_up(query);
-            next_ns = now_ns;
-        } else if (query->request) {
-            next_ns = MIN(next_ns, overdue_ns);
-        }
+        next_ns = MIN(next_ns, MAX(look_ns, now_ns));
     }
     return next_ns;
 }

@@ -1,3 +1,8 @@
+/*
+ * Reading from the stores. A *fill* marks the frames that it is for, reads into a buffer of its own, and then copies
+ * only the sectors that are still invalid into the frames that still bear its mark. So a write never waits for it, a
+ * zero cancels it by dropping the frame, and a dead worker's late read lands nowhere. That upholds invariant 1.
+ */
 #include "core/disk/state.h"
 
 #include <errno.h>
@@ -24,20 +29,15 @@ void fills_close(struct fills *fills)
         munmap(fills->buffers, FILL_SLOTS * BUFFER_BYTES);
 }
 
+static uint64_t retry_period_ns(const struct disk *disk)
+{
+    return store_retry_period_ns(disk->config.store_timeout_ns);
+}
+
+/* A frame that no fill is for has the mark 0. */
 static uint8_t mark_of(const struct fill *fill)
 {
     return (uint8_t)(fill - fill->disk->fills.slots + 1);
-}
-
-/* A frame of the page, live or retained, that bears the fill's mark and comes after `frame` in its chain. */
-static uint32_t next_marked(const struct fill *fill, uint64_t page, uint32_t frame)
-{
-    const struct cache *cache = &fill->disk->cache;
-    frame = frame == NO_FRAME ? index_first(&cache->arena, page) : index_next(&cache->arena, frame);
-    while (frame != NO_FRAME &&
-           (cache_use(cache, frame)->fill != mark_of(fill) || cache_tag(cache, frame).page != page))
-        frame = index_next(&cache->arena, frame);
-    return frame;
 }
 
 static void copy_in(const struct fill *fill)
@@ -45,16 +45,18 @@ static void copy_in(const struct fill *fill)
     char *bytes = fill->buffer.iov_base;
     memset(bytes + fill->buffer.iov_len, 0, round_up(fill->buffer.iov_len, FRAME_BYTES) - fill->buffer.iov_len);
     for (uint64_t page = fill->pages.start; page < fill->pages.end; page++, bytes += FRAME_BYTES)
-        for (uint32_t frame = NO_FRAME; (frame = next_marked(fill, page, frame)) != NO_FRAME;)
-            cache_fill(&fill->disk->cache, frame, bytes);
+        for (uint32_t frame = NO_FRAME;
+             (frame = cache_find_marked(fill->disk->cache, page, mark_of(fill), frame)) != NO_FRAME;)
+            cache_fill(fill->disk->cache, frame, bytes);
 }
 
+/* Takes the marks off. After a failure, a frame that holds nothing valid is dropped. */
 static void unmark(const struct fill *fill)
 {
-    struct cache *cache = &fill->disk->cache;
+    struct cache *cache = fill->disk->cache;
     for (uint64_t page = fill->pages.start; page < fill->pages.end; page++) {
-        for (uint32_t frame; (frame = next_marked(fill, page, NO_FRAME)) != NO_FRAME;) {
-            cache_use(cache, frame)->fill = 0;
+        for (uint32_t frame; (frame = cache_find_marked(cache, page, mark_of(fill), NO_FRAME)) != NO_FRAME;) {
+            cache_set_fill_mark(cache, frame, 0);
             if (!cache_tag(cache, frame).valid)
                 cache_drop(cache, frame);
         }
@@ -64,9 +66,10 @@ static void unmark(const struct fill *fill)
 static void note_result(struct disk *disk, const struct fill *fill, int error, uint64_t now_ns)
 {
     struct read_record *record = &disk->fills.members[fill->member];
-    if (error && (!record->error || now_ns - record->failed_ns > 2 * writeback_retry_period_ns(&disk->writeback)))
+    /* A failure long after the last one starts a new spell of trouble, and is not timed from the old one. */
+    if (error && (!record->error || now_ns - record->failed_ns > 2 * retry_period_ns(disk)))
         record->failing_since_ns = now_ns;
-    if (error != record->error && !disk->writeback.devices[fill->member].health.error)
+    if (error != record->error && !writeback_member_is_failing(disk->writeback, fill->member))
         disk_report_health(disk, fill->queued_io.store, error);
     record->error = error;
     if (error)
@@ -86,7 +89,7 @@ static void retry_waiters(struct disk *disk, struct fill *fill, uint64_t now_ns)
             request_end(disk, request, record->error);
             continue;
         }
-        progress->retry_ns = now_ns + clamp(failing_ns, MILLISECOND_NS, writeback_retry_period_ns(&disk->writeback));
+        progress->retry_ns = now_ns + clamp(failing_ns, MILLISECOND_NS, retry_period_ns(disk));
         request_park(disk, request, WAIT_RETRY);
     }
 }
@@ -104,13 +107,13 @@ static void finish(struct queued_io *queued_io, uint64_t now_ns)
         record->errors++;
         retry_waiters(disk, fill, now_ns);
         if (fill->purpose == FILL_FOR_WRITEBACK)
-            device_fail_to_read(&disk->writeback.devices[fill->member], error, now_ns);
+            writeback_read_failed(disk->writeback, fill->member, error, now_ns);
     } else {
         record->bytes += queued_io->io.length;
         copy_in(fill);
         /* The marks are still on, so no waiter can evict the page that another came for. */
         for (struct disk_request *request; (request = request_pop(&fill->waiters));)
-            request_resume(disk, request, now_ns);
+            disk->resume(disk, request, now_ns);
     }
     unmark(fill);
     disk->fills.busy &= ~(UINT64_C(1) << (mark_of(fill) - 1));
@@ -118,6 +121,7 @@ static void finish(struct queued_io *queued_io, uint64_t now_ns)
 
 static struct fill *begin(struct disk *disk, uint64_t page, enum fill_purpose purpose)
 {
+    ASSERT(disk->fills.busy != UINT64_MAX);
     size_t slot = (size_t)__builtin_ctzll(~disk->fills.busy);
     struct fill *fill = &disk->fills.slots[slot];
     *fill = (struct fill){
@@ -134,6 +138,7 @@ static void send(struct disk *disk, struct fill *fill, uint64_t now_ns)
 {
     struct place place = layout_locate(&disk->layout, fill->pages.start * FRAME_BYTES);
     uint64_t pages = fill->pages.end - fill->pages.start;
+    ASSERT(pages && pages <= FILL_PAGES);
     fill->member = place.member;
     fill->buffer.iov_len = MIN(pages * FRAME_BYTES, place.run_bytes);
     fill->queued_io = (struct queued_io){
@@ -147,7 +152,7 @@ static void send(struct disk *disk, struct fill *fill, uint64_t now_ns)
     disk->fills.busy |= UINT64_C(1) << (mark_of(fill) - 1);
     disk->fills.frames += (uint32_t)pages;
     if (fill->purpose != FILL_FOR_WRITEBACK)
-        pacer_saw_read(&disk->writeback.devices[place.member].pacer, now_ns);
+        writeback_saw_read(disk->writeback, place.member, now_ns);
     store_queue_send(&disk->store_queue, &fill->queued_io, disk->config.stores[place.member], now_ns);
     disk->wants_poll = true;
 }
@@ -156,7 +161,7 @@ static bool needs_fill(const struct cache *cache, uint64_t page, uint32_t frame)
 {
     if (frame == NO_FRAME)
         return !cache_absent_is_zero(cache, page);
-    return cache_tag(cache, frame).valid != ALL_SECTORS && !cache_use(cache, frame)->fill;
+    return cache_tag(cache, frame).valid != ALL_SECTORS && !cache_fill_mark(cache, frame);
 }
 
 static int free_slots(const struct disk *disk)
@@ -164,10 +169,12 @@ static int free_slots(const struct disk *disk)
     return FILL_SLOTS - __builtin_popcountll(disk->fills.busy);
 }
 
-/* How many pages one more fill may have. Fills never hold so many frames that nothing else can have one. */
+/*
+ * How many pages one more fill may have. Invariant 7: fills never hold so many frames that nothing else can have one.
+ */
 static uint64_t room_pages(const struct disk *disk, enum fill_purpose purpose)
 {
-    uint32_t most_frames = MAX(1, disk->reach_frames / (purpose == FILL_AHEAD ? 8 : 4));
+    uint32_t most_frames = MAX(1, disk->available_frames / (purpose == FILL_AHEAD ? 8 : 4));
     if (free_slots(disk) <= (purpose == FILL_AHEAD ? DEMAND_SLOTS : 0) || disk->fills.frames >= most_frames)
         return 0;
     return MIN(FILL_PAGES, most_frames - disk->fills.frames);
@@ -176,7 +183,7 @@ static uint64_t room_pages(const struct disk *disk, enum fill_purpose purpose)
 /* Starts one fill at a page that needs it. Returns the page after its last, or the same page if there is no room. */
 static uint64_t fill_run(struct disk *disk, struct span pages, enum fill_purpose purpose, uint64_t now_ns)
 {
-    struct cache *cache = &disk->cache;
+    struct cache *cache = disk->cache;
     struct place place = layout_locate(&disk->layout, pages.start * FRAME_BYTES);
     uint64_t run_pages = divide_up(MIN(place.run_bytes, disk->config.stores[place.member]->max_io_bytes), FRAME_BYTES);
     uint64_t most_pages = room_pages(disk, purpose);
@@ -191,15 +198,12 @@ static uint64_t fill_run(struct disk *disk, struct span pages, enum fill_purpose
             break;
         if (frame == NO_FRAME && (frame = cache_add(cache, page, false, now_ns)) == NO_FRAME)
             break;
-        cache_use(cache, frame)->fill = mark_of(fill);
+        cache_set_fill_mark(cache, frame, mark_of(fill));
     }
     if (fill->pages.end == pages.start)
         return pages.start;
-    if (purpose == FILL_AHEAD) {
-        uint32_t first = cache_find(cache, pages.start);
-        cache_set_flag(cache, first, TAG_AHEAD, true);
-        cache_use(cache, first)->ahead_pages = (uint8_t)(fill->pages.end - pages.start);
-    }
+    if (purpose == FILL_AHEAD)
+        cache_set_ahead_mark(cache, cache_find(cache, pages.start), (uint8_t)(fill->pages.end - pages.start));
     send(disk, fill, now_ns);
     return fill->pages.end;
 }
@@ -208,7 +212,7 @@ uint64_t fill_pages(struct disk *disk, struct span pages, enum fill_purpose purp
 {
     while (pages.start < pages.end) {
         uint64_t next = pages.start + 1;
-        if (needs_fill(&disk->cache, pages.start, cache_find(&disk->cache, pages.start)))
+        if (needs_fill(disk->cache, pages.start, cache_find(disk->cache, pages.start)))
             next = fill_run(disk, pages, purpose, now_ns);
         if (next == pages.start)
             break;
@@ -222,8 +226,8 @@ enum step fill_await(struct disk *disk, struct disk_request *request, uint64_t p
     /* A newcomer does not take the slot or the frame that others are waiting for. */
     if (TAILQ_EMPTY(&disk->waiting[WAIT_FILLER]))
         fill_pages(disk, (struct span){page, page + 1}, FILL_DEMAND, now_ns);
-    uint32_t frame = cache_find(&disk->cache, page);
-    uint8_t mark = frame == NO_FRAME ? 0 : cache_use(&disk->cache, frame)->fill;
+    uint32_t frame = cache_find(disk->cache, page);
+    uint8_t mark = frame == NO_FRAME ? 0 : cache_fill_mark(disk->cache, frame);
     if (!mark)
         return request_park(disk, request, WAIT_FILLER);
     TAILQ_INSERT_TAIL(&disk->fills.slots[mark - 1].waiters, request, progress.link);
@@ -232,12 +236,11 @@ enum step fill_await(struct disk *disk, struct disk_request *request, uint64_t p
 
 void fill_for_writeback(struct disk *disk, uint32_t frame, uint64_t now_ns)
 {
-    struct frame_use *use = cache_use(&disk->cache, frame);
-    if (use->fill || free_slots(disk) <= DEMAND_SLOTS)
+    if (cache_fill_mark(disk->cache, frame) || free_slots(disk) <= DEMAND_SLOTS)
         return;
-    struct fill *fill = begin(disk, cache_tag(&disk->cache, frame).page, FILL_FOR_WRITEBACK);
+    struct fill *fill = begin(disk, cache_tag(disk->cache, frame).page, FILL_FOR_WRITEBACK);
     fill->pages.end++;
-    use->fill = mark_of(fill);
+    cache_set_fill_mark(disk->cache, frame, mark_of(fill));
     send(disk, fill, now_ns);
 }
 
@@ -245,21 +248,19 @@ uint64_t fills_watch(struct disk *disk, uint64_t now_ns)
 {
     struct fills *fills = &disk->fills;
     uint64_t next_ns = NEVER_NS;
-    bool judges = now_ns >= fills->next_verdict_ns;
+    bool may_time_out = now_ns >= fills->next_timeout_ns;
     for (uint64_t rest = fills->busy; rest; rest &= rest - 1) {
         struct fill *fill = &fills->slots[__builtin_ctzll(rest)];
-        uint64_t overdue_ns = fill->queued_io.sent_ns + disk->config.store_timeout_ns;
-        if (now_ns >= overdue_ns && judges) {
-            fills->next_verdict_ns = now_ns + writeback_retry_period_ns(&disk->writeback);
+        uint64_t look_ns = queued_io_watch(&fill->queued_io, disk->config.store_timeout_ns, now_ns);
+        if (now_ns >= look_ns && may_time_out) {
+            fills->next_timeout_ns = now_ns + retry_period_ns(disk);
             note_result(disk, fill, -ETIMEDOUT, now_ns);
-            fills->members[fill->member].failing_since_ns = fill->queued_io.sent_ns;
+            fills->members[fill->member].failing_since_ns = fill->queued_io.waiting_since_ns;
             request_end_all(disk, &fill->waiters, -ETIMEDOUT);
             request_end_all(disk, &disk->waiting[WAIT_FILLER], -ETIMEDOUT);
-            /* Write-back may need this very page, or a slot. */
-            if (device_oldest_ns(&disk->writeback.devices[fill->member]) != NEVER_NS)
-                disk->writeback.verdict = -ETIMEDOUT;
+            writeback_read_timed_out(disk->writeback, fill->member);
         }
-        next_ns = MIN(next_ns, MAX(overdue_ns, fills->next_verdict_ns));
+        next_ns = MIN(next_ns, MAX(look_ns, fills->next_timeout_ns));
     }
     return next_ns;
 }

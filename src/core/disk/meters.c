@@ -1,16 +1,17 @@
+/* The histograms of latency, and the counts of hits and misses. */
 #include "core/disk/meters.h"
 
 #include "base/base.h"
 
 #include <sched.h>
 
-#define PERIOD_NS (30 * SECOND_NS)
-/* A core skips more while its samples come closer together than this, and none once they are far apart. */
+#define LATENCY_PERIOD_NS (30 * SECOND_NS)
+/* A core skips more requests while its samples come closer together than this, and none once they are far apart. */
 #define SAMPLE_GAP_NS MILLISECOND_NS
 
 enum {
     STEPS = 1 << LATENCY_STEP_BITS,
-    MOST_SKIPPED = 126, /* one in 127: a prime, so that it keeps step with no client's pattern */
+    MOST_SKIPPED = 126, /* so one in 127 is timed; a prime keeps step with no pattern of requests */
 };
 
 /* Threads that race may lose a count. That is cheaper than preventing it, and these are estimates. */
@@ -36,7 +37,7 @@ static uint64_t middle_ns(unsigned bucket)
 
 static void record(struct latency_history *history, uint32_t weight, uint64_t began_ns, uint64_t now_ns)
 {
-    uint64_t number = now_ns / PERIOD_NS, duration_ns = now_ns - MIN(now_ns, began_ns);
+    uint64_t number = now_ns / LATENCY_PERIOD_NS, duration_ns = now_ns - MIN(now_ns, began_ns);
     struct latency_period *period = &history->periods[number % 2];
     if (GET(period->number) < number) {
         SET(period->number, number);
@@ -88,7 +89,7 @@ struct latency_summary latency_summarize(const struct latency *latency, enum lat
     struct latency_summary summary = {.count = GET(history->count), .total_ns = GET(history->total_ns)};
     uint64_t counts[LATENCY_BUCKETS] = {0};
     for (size_t i = 0; i < COUNT_OF(history->periods); i++) {
-        if (GET(history->periods[i].number) + 1 < now_ns / PERIOD_NS)
+        if (GET(history->periods[i].number) + 1 < now_ns / LATENCY_PERIOD_NS)
             continue;
         for (unsigned bucket = 0; bucket < LATENCY_BUCKETS; bucket++) {
             uint64_t count = GET(history->periods[i].counts[bucket]);
@@ -138,7 +139,7 @@ void hits_settle(struct hits *hits, uint64_t now_ns)
     uint64_t passed = period - hits->period;
     for (uint64_t back = 0; back < MIN(passed, HITS_PERIODS); back++)
         hits->recent[(period - back) % HITS_PERIODS] = (struct hit_counts){0};
-    /* A stream that has paused for a whole period is over, and will not read the rest of its last piece. */
+    /* A stream that has paused for a whole period is over, and will not read the rest of its last batch. */
     if (passed > 1)
         hits->ahead_bytes = 0;
     hits->period = period;

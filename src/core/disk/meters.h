@@ -1,3 +1,12 @@
+/* What a disk measures about its clients' requests: how long they take, and how many are hits. */
+#pragma once
+
+#include "core/disk/disk.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
 /*
  * How long requests take inside a disk. Any thread may call these, with or without the disk's lock.
  *
@@ -5,13 +14,6 @@
  * those only a sample is timed, each standing for those that were skipped. Deciding that touches only the caller's own
  * core's cache line.
  */
-#pragma once
-
-#include <stdatomic.h>
-#include <stdint.h>
-#include <stdbool.h>
-
-enum latency_kind { LATENCY_READ, LATENCY_WRITE, LATENCY_FLUSH, LATENCY_KINDS };
 
 enum {
     LATENCY_CORES = 64,
@@ -40,7 +42,7 @@ struct latency {
     } kinds[LATENCY_KINDS];
 };
 
-/* For a request that is about to begin. If `weight` is not 0, time it and call latency_record_sample. */
+/* What latency_draw gives a request that is about to begin. Unless `weight` is 0, time it and record the sample. */
 struct latency_sample {
     struct latency_sampler *sampler;
     uint32_t weight;
@@ -51,12 +53,6 @@ struct latency_sample latency_draw(struct latency *latency, enum latency_kind ki
 void latency_record_sample(struct latency *latency, struct latency_sample sample, uint64_t began_ns, uint64_t now_ns);
 void latency_record_parked(struct latency *latency, enum latency_kind kind, uint64_t began_ns, uint64_t now_ns);
 
-struct latency_summary {
-    uint64_t count, total_ns; /* since the start */
-    uint64_t recent_count;    /* this and the rest cover the last 30 to 60 seconds */
-    uint64_t p50_ns, p99_ns, p999_ns;
-};
-
 struct latency_summary latency_summarize(const struct latency *latency, enum latency_kind kind, uint64_t now_ns);
 
 /*
@@ -64,7 +60,7 @@ struct latency_summary latency_summarize(const struct latency *latency, enum lat
  *
  * A read that waits for a store is a miss. So is a read of pages that read-ahead fetched for it, although that finds
  * them in RAM. Reads from RAM take no lock and may be in other processes, so they are only added up. When a reader
- * reaches the first page of a piece that was read ahead, that many of the next bytes from RAM are counted as misses.
+ * reaches the first page of a batch that was read ahead, that many of the next bytes from RAM are counted as misses.
  *
  * All of it needs the disk's lock unless it says otherwise.
  */

@@ -1,178 +1,14 @@
-/* Reading: without the lock, with it, and by pinning. */
-#include "core/arena/arena.h"
+/* Reading: by copying without the lock or with it, by pinning frames, and through a mapped arena; and reading ahead. */
 #include "core/disk/state.h"
 
 /* A miss starts fills for the rest of its request, but no further than this. */
 enum { DEMAND_PAGES = 512 };
 
-void read_unlocked(struct disk *disk, struct disk_request *request)
-{
-    while (!request_is_through(request)) {
-        struct piece piece = request_piece(request);
-        void *to = request_bytes(request, piece.length);
-        struct frame_run run;
-        if (!to || !reader_copy(&disk->cache.arena, piece.page * FRAME_BYTES + piece.within, piece.length, to, &run))
-            break;
-        if (run.count)
-            cache_touch(&disk->cache, run.first, piece.page);
-        request->progress.done_bytes += piece.length;
-    }
-    if (request->progress.done_bytes)
-        hits_add_from_ram(&disk->hits, request->progress.done_bytes);
-}
-
-/* Where the piece's bytes are, or NULL if they must come from the store. */
-static const char *find_bytes(const struct disk *disk, struct piece piece, uint32_t frame)
-{
-    if (frame == NO_FRAME)
-        return cache_absent_is_zero(&disk->cache, piece.page) ? cache_zero_frame : NULL;
-    if (sectors_touched(piece.within, piece.length) & ~cache_tag(&disk->cache, frame).valid)
-        return NULL;
-    return arena_frame(&disk->cache.arena, frame) + piece.within;
-}
-
-/* Tells read-ahead of a request that missed or reached a marker, once. */
-static void read_ahead(struct disk *disk, struct disk_request *request, uint64_t now_ns)
-{
-    if (request->op != DISK_READ || request->progress.advised)
-        return;
-    request->progress.advised = true;
-    struct stream *stream = readahead_observe(&disk->readahead, request_pages(request), disk->reach_frames);
-    if (!stream)
-        return;
-    struct span wanted = readahead_wanted(stream, divide_up(disk_size(disk), FRAME_BYTES));
-    if (wanted.start < wanted.end)
-        stream->ahead_end = fill_pages(disk, wanted, FILL_AHEAD, now_ns);
-}
-
-static enum step miss(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t end_page,
-                      uint64_t now_ns)
-{
-    request->progress.missed = true;
-    /* After a failure it asks for its own page alone, in case a neighbour is the one that cannot be read. */
-    if (request->progress.failing_since_ns)
-        return fill_await(disk, request, page, now_ns);
-    if (TAILQ_EMPTY(&disk->waiting[WAIT_FILLER])) {
-        fill_pages(disk, (struct span){page, MIN(end_page, page + DEMAND_PAGES)}, FILL_DEMAND, now_ns);
-        read_ahead(disk, request, now_ns);
-    }
-    return fill_await(disk, request, page, now_ns);
-}
-
-/* Gives a read its next piece, whose bytes are in `frame`, or are zeroes if that is NO_FRAME. */
-static void deliver(struct disk *disk, struct disk_request *request, const char *bytes, uint32_t frame, uint64_t now_ns)
-{
-    struct cache *cache = &disk->cache;
-    struct piece piece = request_piece(request);
-    request_scatter(request, bytes, piece.length);
-    if (frame != NO_FRAME)
-        cache_touch(cache, frame, piece.page);
-    if (frame != NO_FRAME && cache_tag(cache, frame).flags & TAG_AHEAD) {
-        cache_set_flag(cache, frame, TAG_AHEAD, false);
-        hits_reach_read_ahead(&disk->hits, (uint64_t)cache_use(cache, frame)->ahead_pages * FRAME_BYTES, now_ns);
-        read_ahead(disk, request, now_ns);
-    }
-    if (request->progress.missed)
-        hits_add_miss(&disk->hits, piece.length, now_ns);
-    else
-        hits_add_from_ram(&disk->hits, piece.length);
-}
-
-enum step read_step(struct disk *disk, struct disk_request *request, uint64_t now_ns)
-{
-    struct cache *cache = &disk->cache;
-    struct disk_progress *progress = &request->progress;
-    uint64_t length = request->length;
-    if (request->op == DISK_PREFETCH) {
-        /* Any more would only push its own beginning out. */
-        uint64_t room_bytes = (uint64_t)disk->reach_frames * FRAME_BYTES - request->offset % FRAME_BYTES;
-        length = cache_is_whole_disk(cache) ? 0 : MIN(length, room_bytes);
-    }
-
-    for (int pages = 0; progress->done_bytes < length; pages++) {
-        if (pages == SLICE_PAGES)
-            return STEP_AGAIN;
-        struct piece piece = request_piece(request);
-        uint32_t frame = cache_find(cache, piece.page);
-        const char *bytes = find_bytes(disk, piece, frame);
-        if (!bytes)
-            return miss(disk, request, piece.page, divide_up(request->offset + length, FRAME_BYTES), now_ns);
-        progress->failing_since_ns = 0;
-        if (request->op == DISK_READ)
-            deliver(disk, request, bytes, frame, now_ns);
-        progress->done_bytes += piece.length;
-    }
-    return STEP_ENDED;
-}
-
-void disk_expect_reads(struct disk *disk, const uint64_t *offsets, size_t count)
-{
-    const struct arena *arena = &disk->cache.arena;
-    for (size_t at = 0; at < count; at++)
-        __builtin_prefetch((const void *)index_head(arena, offsets[at] / FRAME_BYTES));
-    for (size_t at = 0; at < count; at++) {
-        uint32_t frame = index_first(arena, offsets[at] / FRAME_BYTES);
-        if (frame >= arena->capacity_frames)
-            continue;
-        __builtin_prefetch(&arena->descriptors[frame]);
-        __builtin_prefetch(cache_use(&disk->cache, frame));
-    }
-}
-
-static void append(struct disk_pins *pins, const char *bytes, size_t length, bool may_merge)
-{
-    struct iovec *last = may_merge ? &pins->segments[pins->segment_count - 1] : NULL;
-    if (last && (const char *)last->iov_base + last->iov_len == bytes)
-        last->iov_len += length;
-    else
-        pins->segments[pins->segment_count++] = (struct iovec){(void *)bytes, length};
-}
-
-size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_pins *pins)
-{
-    struct cache *cache = &disk->cache;
-    size_t done = 0;
-    struct latency_sample sample = latency_draw(&disk->latency, LATENCY_READ);
-    uint64_t began_ns = sample.weight ? disk_now_ns(disk) : 0;
-    if (sample.weight)
-        disk_age_hits(disk, began_ns);
-    disk_lock(disk);
-    while (done < length && !disk->is_retired && pins->segment_count < pins->room && pins->frame_count < pins->room) {
-        struct piece piece = piece_at(offset + done, length - done);
-        uint32_t frame = cache_find(cache, piece.page);
-        const char *bytes = find_bytes(disk, piece, frame);
-        if (!bytes || (frame != NO_FRAME && cache_tag(cache, frame).flags & TAG_AHEAD))
-            break;
-        if (frame != NO_FRAME) {
-            cache_pin(cache, frame);
-            cache_touch(cache, frame, piece.page);
-            pins->frames[pins->frame_count++] = frame;
-        }
-        append(pins, bytes, piece.length, done);
-        done += piece.length;
-    }
-    hits_add_from_ram(&disk->hits, done);
-    disk_unlock(disk);
-    if (sample.weight && done == length)
-        latency_record_sample(&disk->latency, sample, began_ns, disk_now_ns(disk));
-    return done;
-}
-
-void disk_unpin(struct disk *disk, struct disk_pins *pins)
-{
-    if (pins->frame_count) {
-        disk_lock(disk);
-        uint32_t used = disk->cache.pool.used;
-        for (uint32_t at = 0; at < pins->frame_count; at++)
-            cache_unpin(&disk->cache, pins->frames[at]);
-        disk->wants_poll |= !TAILQ_EMPTY(&disk->waiting[WAIT_ROOM]) || !TAILQ_EMPTY(&disk->waiting[WAIT_FILLER]);
-        /* Frames that were trimmed while pinned have only now become free. */
-        if (used - disk->cache.pool.used > ARENA_RESERVE_FRAMES)
-            disk_release_soon(disk, disk_now_ns(disk));
-        disk_unlock(disk);
-    }
-    pins->segment_count = pins->frame_count = 0;
-}
+/*
+ * Read-ahead is told only of reads that miss, or that reach a marked page (the first of each batch that was read
+ * ahead), so a hit costs it nothing. A read that carries on from an earlier one makes a stream, whose window doubles
+ * with each further read. A read that follows nothing is only remembered.
+ */
 
 enum {
     FIRST_WINDOW_PAGES = 16,
@@ -182,10 +18,11 @@ enum {
     MEMORY_DIVISOR = 16,
     /* A stream counts as running if it was heard of within this many reads. */
     RUNNING_EVENTS = 4 * READAHEAD_STREAMS,
-    /* A stream keeps its place against random reads for this many of them. */
+    /* A stream keeps its entry through this many random reads. */
     STREAM_LIFE_EVENTS = 1024,
 };
 
+/* The entry with the lowest value is the one that a new stream takes. */
 static uint64_t worth_keeping(const struct stream *stream)
 {
     return stream->heard_at + (stream->window_pages ? STREAM_LIFE_EVENTS : 0);
@@ -226,20 +63,176 @@ struct span readahead_wanted(const struct stream *stream, uint64_t disk_pages)
     return (struct span){stream->ahead_end, MIN(stream->last.end + stream->window_pages, disk_pages)};
 }
 
-/* What the disk does for readers in other processes. Nothing that they write is trusted. */
+/* ---- Reading by copying ---- */
+
+void read_unlocked(struct disk *disk, struct disk_request *request)
+{
+    while (!request_is_through(request)) {
+        struct fragment fragment = request_fragment(request);
+        void *to = request_bytes(request, fragment.length);
+        struct frame_run run;
+        if (!to || !reader_copy(cache_arena(disk->cache), fragment.page * FRAME_BYTES + fragment.within,
+                                fragment.length, to, &run))
+            break;
+        if (run.count)
+            cache_touch(disk->cache, run.first, fragment.page);
+        request->progress.done_bytes += fragment.length;
+    }
+    if (request->progress.done_bytes)
+        hits_add_from_ram(&disk->hits, request->progress.done_bytes);
+}
+
+/* Where the fragment's bytes are, or NULL if they must come from the store. */
+static const char *find_bytes(const struct disk *disk, struct fragment fragment, uint32_t frame)
+{
+    if (frame == NO_FRAME)
+        return cache_absent_is_zero(disk->cache, fragment.page) ? cache_zero_frame : NULL;
+    if (sectors_touched(fragment.within, fragment.length) & ~cache_tag(disk->cache, frame).valid)
+        return NULL;
+    return cache_bytes(disk->cache, frame) + fragment.within;
+}
+
+/* Tells read-ahead, once for each request, that it has missed or has reached a marked page. */
+static void read_ahead(struct disk *disk, struct disk_request *request, uint64_t now_ns)
+{
+    if (request->op != DISK_READ || request->progress.advised)
+        return;
+    request->progress.advised = true;
+    struct stream *stream = readahead_observe(&disk->readahead, request_pages(request), disk->available_frames);
+    if (!stream)
+        return;
+    struct span wanted = readahead_wanted(stream, divide_up(cache_disk_bytes(disk->cache), FRAME_BYTES));
+    if (wanted.start < wanted.end)
+        stream->ahead_end = fill_pages(disk, wanted, FILL_AHEAD, now_ns);
+}
+
+static enum step miss(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t end_page,
+                      uint64_t now_ns)
+{
+    request->progress.missed = true;
+    /* After a failure the request asks for this page alone, in case a neighbour is the one that cannot be read. */
+    if (request->progress.failing_since_ns)
+        return fill_await(disk, request, page, now_ns);
+    if (TAILQ_EMPTY(&disk->waiting[WAIT_FILLER])) {
+        fill_pages(disk, (struct span){page, MIN(end_page, page + DEMAND_PAGES)}, FILL_DEMAND, now_ns);
+        read_ahead(disk, request, now_ns);
+    }
+    return fill_await(disk, request, page, now_ns);
+}
+
+/* Gives a read its next fragment, whose bytes are in `frame`, or are zeroes if that is NO_FRAME. */
+static void deliver(struct disk *disk, struct disk_request *request, const char *bytes, uint32_t frame, uint64_t now_ns)
+{
+    struct cache *cache = disk->cache;
+    struct fragment fragment = request_fragment(request);
+    request_scatter(request, bytes, fragment.length);
+    if (frame != NO_FRAME)
+        cache_touch(cache, frame, fragment.page);
+    if (frame != NO_FRAME && cache_tag(cache, frame).flags & TAG_AHEAD) {
+
+        hits_reach_read_ahead(&disk->hits, (uint64_t)cache_take_ahead_mark(cache, frame) * FRAME_BYTES, now_ns);
+        read_ahead(disk, request, now_ns);
+    }
+    if (request->progress.missed)
+        hits_add_miss(&disk->hits, fragment.length, now_ns);
+    else
+        hits_add_from_ram(&disk->hits, fragment.length);
+}
+
+enum step read_step(struct disk *disk, struct disk_request *request, uint64_t now_ns)
+{
+    struct cache *cache = disk->cache;
+    struct disk_progress *progress = &request->progress;
+    uint64_t length = request->length;
+    if (request->op == DISK_PREFETCH) {
+        /* A prefetch of more than fits would only evict its own beginning. */
+        uint64_t room_bytes = (uint64_t)disk->available_frames * FRAME_BYTES - request->offset % FRAME_BYTES;
+        length = cache_is_whole_disk(cache) ? 0 : MIN(length, room_bytes);
+    }
+
+    for (int pages = 0; progress->done_bytes < length; pages++) {
+        if (pages == SLICE_PAGES)
+            return STEP_AGAIN;
+        struct fragment fragment = request_fragment(request);
+        uint32_t frame = cache_find(cache, fragment.page);
+        const char *bytes = find_bytes(disk, fragment, frame);
+        if (!bytes)
+            return miss(disk, request, fragment.page, divide_up(request->offset + length, FRAME_BYTES), now_ns);
+        progress->failing_since_ns = 0;
+        if (request->op == DISK_READ)
+            deliver(disk, request, bytes, frame, now_ns);
+        progress->done_bytes += fragment.length;
+    }
+    return STEP_ENDED;
+}
+
+void disk_expect_reads(struct disk *disk, const uint64_t *offsets, size_t count)
+{
+    cache_expect_reads(disk->cache, offsets, count);
+}
+
+/* ---- Reading by pinning ---- */
+
+static void append(struct disk_pins *pins, const char *bytes, size_t length, bool may_merge)
+{
+    struct iovec *last = may_merge ? &pins->segments[pins->segment_count - 1] : NULL;
+    if (last && (const char *)last->iov_base + last->iov_len == bytes)
+        last->iov_len += length;
+    else
+        pins->segments[pins->segment_count++] = (struct iovec){(void *)bytes, length};
+}
+
+size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_pins *pins)
+{
+    struct cache *cache = disk->cache;
+    ASSERT_SLOW(offset <= cache_disk_bytes(cache) && length <= cache_disk_bytes(cache) - offset);
+    size_t done = 0;
+    struct latency_sample sample = latency_draw(&disk->latency, LATENCY_READ);
+    uint64_t began_ns = sample.weight ? disk_now_ns(disk) : 0;
+    if (sample.weight)
+        disk_age_hits(disk, began_ns);
+    disk_lock(disk);
+    while (done < length && !disk->is_retired && pins->segment_count < pins->room && pins->frame_count < pins->room) {
+        struct fragment fragment = fragment_at(offset + done, length - done);
+        uint32_t frame = cache_find(cache, fragment.page);
+        const char *bytes = find_bytes(disk, fragment, frame);
+        if (!bytes || (frame != NO_FRAME && cache_tag(cache, frame).flags & TAG_AHEAD))
+            break;
+        if (frame != NO_FRAME) {
+            cache_pin(cache, frame);
+            cache_touch(cache, frame, fragment.page);
+            pins->frames[pins->frame_count++] = frame;
+        }
+        append(pins, bytes, fragment.length, done);
+        done += fragment.length;
+    }
+    hits_add_from_ram(&disk->hits, done);
+    disk_unlock(disk);
+    if (sample.weight && done == length)
+        latency_record_sample(&disk->latency, sample, began_ns, disk_now_ns(disk));
+    return done;
+}
+
+void disk_unpin(struct disk *disk, struct disk_pins *pins)
+{
+    if (pins->frame_count) {
+        disk_lock(disk);
+        uint32_t used = cache_used_frames(disk->cache);
+        for (uint32_t at = 0; at < pins->frame_count; at++)
+            cache_unpin(disk->cache, pins->frames[at]);
+        disk->wants_poll |= !TAILQ_EMPTY(&disk->waiting[WAIT_ROOM]) || !TAILQ_EMPTY(&disk->waiting[WAIT_FILLER]);
+        /* Frames that were trimmed while pinned have only now become free. */
+        if (used - cache_used_frames(disk->cache) > ARENA_RESERVE_FRAMES)
+            disk_release_soon(disk, disk_now_ns(disk));
+        disk_unlock(disk);
+    }
+    pins->segment_count = pins->frame_count = 0;
+}
+
+/* ---- Mapped clients, which read in other processes. Nothing that they write is trusted. ---- */
 
 /* The lock is held for this many words of a map at a time. */
 enum { FOLD_SLICE_WORDS = 64 };
-
-static void fold_word(struct cache *cache, uint64_t word)
-{
-    for (uint32_t bits = (uint32_t)word; bits; bits &= bits - 1) {
-        uint64_t frame = (word >> 32) * REFERENCE_GROUP_FRAMES + (unsigned)__builtin_ctz(bits);
-        if (frame < cache->pool.touched && !bitset_has(&cache->pool.holes, (uint32_t)frame) &&
-            !bitset_has(&cache->pool.spare, (uint32_t)frame))
-            pageout_touch(cache_use(cache, (uint32_t)frame));
-    }
-}
 
 static void fold_slice(struct disk *disk, _Atomic uint64_t *words)
 {
@@ -257,7 +250,7 @@ static void fold_slice(struct disk *disk, _Atomic uint64_t *words)
         return;
     disk_lock(disk);
     for (unsigned at = 0; at < count; at++)
-        fold_word(&disk->cache, taken[at]);
+        cache_touch_referenced(disk->cache, taken[at]);
     disk_unlock(disk);
 }
 
@@ -276,9 +269,7 @@ void disk_sweep_holes(struct disk *disk)
 {
     disk_lock(disk);
     /* A retired disk's descriptor has been closed, and its number may be another file's. */
-    if (!disk->is_retired && pool_suspect_strays(&disk->cache.pool)) {
-        disk->cache.index.buckets_touched = disk->cache.arena.max_buckets;
+    if (!disk->is_retired && cache_suspect_strays(disk->cache))
         disk_release_soon(disk, disk_now_ns(disk));
-    }
     disk_unlock(disk);
 }

@@ -1,16 +1,52 @@
-/* What every kind of request needs: parking, ending, and reaching its bytes. */
+/* What every kind of request needs: the disk's lock, parking and ending, and reaching the request's bytes. */
 #include "core/disk/state.h"
 
 #include <string.h>
 
+/* Free frames are kept this long in case they are wanted again, and so that one round gives many back. */
+#define RELEASE_DELAY_NS (100 * MILLISECOND_NS)
+
+void disk_lock(struct disk *disk)
+{
+    pthread_mutex_lock(&disk->lock);
+}
+
+void disk_unlock(struct disk *disk)
+{
+    bool wakes = disk->wants_poll && !disk->poll_is_requested;
+    if (wakes)
+        disk->poll_is_requested = true;
+    pthread_mutex_unlock(&disk->lock);
+    if (wakes)
+        disk->config.host->wake(disk->config.host);
+}
+
+void disk_age_hits(struct disk *disk, uint64_t now_ns)
+{
+    if (!hits_period_has_ended(&disk->hits, now_ns))
+        return;
+    disk_lock(disk);
+    hits_settle(&disk->hits, now_ns);
+    disk_unlock(disk);
+}
+
+void disk_release_soon(struct disk *disk, uint64_t now_ns)
+{
+    if (disk->release_ns != NEVER_NS)
+        return;
+    disk->release_ns = now_ns + RELEASE_DELAY_NS;
+    disk->wants_poll = true;
+}
+
 enum step request_park(struct disk *disk, struct disk_request *request, enum wait wait)
 {
     struct request_queue *queue = &disk->waiting[wait];
-    /* A throttled writer keeps its turn until it has had a whole slice. */
+    /* A throttled writer keeps its place at the front until it has had a whole slice. */
     if (wait == WAIT_THROTTLE && request == disk->admitted)
         TAILQ_INSERT_HEAD(queue, request, progress.link);
     else
         TAILQ_INSERT_TAIL(queue, request, progress.link);
+    /* Only the first throttled writer needs a poll, which sets the timer for all of them. */
     disk->wants_poll |= wait != WAIT_THROTTLE || TAILQ_FIRST(queue) == request;
     return STEP_PARKED;
 }
@@ -79,56 +115,4 @@ void request_end_all(struct disk *disk, struct request_queue *queue, int error)
 {
     for (struct disk_request *request; (request = request_pop(queue));)
         request_end(disk, request, error);
-}
-
-/* A disk's lock, and what is read or set in one step. */
-
-void disk_lock(struct disk *disk)
-{
-    pthread_mutex_lock(&disk->lock);
-}
-
-void disk_unlock(struct disk *disk)
-{
-    bool wakes = (disk->wants_poll || disk->writeback.wants_poll) && !disk->poll_is_requested;
-    if (wakes)
-        disk->poll_is_requested = true;
-    pthread_mutex_unlock(&disk->lock);
-    if (wakes)
-        disk->config.host->wake(disk->config.host);
-}
-
-void disk_age_hits(struct disk *disk, uint64_t now_ns)
-{
-    if (!hits_period_has_ended(&disk->hits, now_ns))
-        return;
-    disk_lock(disk);
-    hits_settle(&disk->hits, now_ns);
-    disk_unlock(disk);
-}
-
-bool disk_has_deleted_store(const struct disk *disk)
-{
-    for (unsigned member = 0; member < disk->config.store_count; member++)
-        if (store_is_deleted(disk->config.stores[member]))
-            return true;
-    return false;
-}
-
-uint64_t disk_size(const struct disk *disk)
-{
-    return disk->cache.arena.size_bytes;
-}
-
-bool disk_is_read_only(const struct disk *disk)
-{
-    return disk->config.read_only;
-}
-
-void disk_hold_writes(struct disk *disk, bool hold)
-{
-    disk_lock(disk);
-    disk->holds_writes = hold;
-    disk->wants_poll = true;
-    disk_unlock(disk);
 }

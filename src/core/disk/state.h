@@ -1,8 +1,19 @@
-/* The inside of a disk, for the files of this folder. All of it is under `lock` unless it says otherwise. */
+/*
+ * The inside of a disk, for the files of this folder. Each calls only those below it:
+ *
+ *   disk.c                       opening, retiring and closing; statistics
+ *   poll.c                       the disk thread's round
+ *   submit.c                     running a request, a slice at a time
+ *   read.c, write.c, extents.c   one slice of each kind of request
+ *   fill.c                       reading from the stores
+ *   request.c, meters.c          the lock, parking and ending; latencies and hits
+ *
+ * Everything here needs the disk's lock, unless it says otherwise.
+ */
 #pragma once
 
 #include "core/disk/disk.h"
-#include "core/disk/fill.h"
+#include "core/disk/meters.h"
 #include "core/writeback/writeback.h"
 
 #include <pthread.h>
@@ -12,34 +23,84 @@ enum {
     SLICE_PAGES = 64,
     /* The same for index lookups, when a range is searched for frames. */
     SLICE_LOOKUPS = 32768,
+    FILL_SLOTS = 64,
+    FILL_PAGES = 32, /* the most in one fill; with the slots, this makes the buffers 8 MiB at most */
+    READAHEAD_STREAMS = 32,
     EXTENT_QUERIES = 4,
 };
 
-/* What a parked request waits for. */
+TAILQ_HEAD(request_queue, disk_request);
+
+/* What a parked request waits for. Those that wait for a certain fill or extent query are kept there instead. */
 enum wait {
     WAIT_TURN,     /* nothing but the lock */
     WAIT_ROOM,     /* a frame to write to */
-    WAIT_RECORD,   /* leave to add a range record */
-    WAIT_THROTTLE, /* leave to dirty more memory; first come, first served */
-    WAIT_FILLER,   /* a fill, and a frame for it */
+    WAIT_RECORD,   /* write-back to admit another range record */
+    WAIT_THROTTLE, /* write-back to admit more dirty memory; first come, first served */
+    WAIT_FILLER,   /* a free slot for a fill, and a frame for it */
     WAIT_RETRY,    /* the end of the pause after a failed read */
-    WAIT_QUERY,    /* an extent query */
+    WAIT_QUERY,    /* a free extent query */
     WAIT_RELEASE,  /* the end of disk_hold_writes */
-    WAIT_DURABLE,  /* its ticket; in the order of tickets */
+    WAIT_DURABLE,  /* all before its ticket to be durable; in the order of tickets */
+    WAIT_DRAINED,  /* a drain that was sent after its ticket; in the order of tickets */
     WAIT_KINDS,
 };
 
+/* How one slice of a request came out. */
 enum step {
     STEP_ENDED,  /* `error` is the result */
     STEP_PARKED, /* it is on a queue */
-    STEP_AGAIN,  /* it has done a slice */
+    STEP_AGAIN,  /* there is more to do */
 };
 
+enum fill_purpose { FILL_DEMAND, FILL_AHEAD, FILL_FOR_WRITEBACK };
+
+/* One read from a store. */
+struct fill {
+    struct queued_io queued_io;
+    struct disk *disk;
+    struct iovec buffer;
+    struct span pages;
+    unsigned member;
+    enum fill_purpose purpose;
+    struct request_queue waiters;
+};
+
+/* How the reads from one store have gone. */
+struct read_record {
+    uint64_t reads, bytes, errors;
+    int error; /* of the latest read */
+    uint64_t failing_since_ns, failed_ns;
+};
+
+struct fills {
+    char *buffers;
+    uint64_t busy;            /* a bit for each slot */
+    uint32_t frames;          /* that the busy slots have marked */
+    uint64_t next_timeout_ns; /* overdue fills fail their waiters no sooner than this */
+    struct fill slots[FILL_SLOTS];
+    struct read_record members[LAYOUT_MAX_MEMBERS];
+};
+
+/* A sequence of reads, each of which carries on from the one before. */
+struct stream {
+    struct span last;      /* the pages of its latest read */
+    uint64_t ahead_end;    /* the page up to which it has been read ahead */
+    uint64_t heard_at;     /* the count of events at its latest read; 0 for a free entry */
+    uint32_t window_pages; /* how far to read ahead; 0 until a second read has carried on from the first */
+};
+
+struct readahead {
+    struct stream streams[READAHEAD_STREAMS];
+    uint64_t events; /* the reads that it has been told of */
+};
+
+/* Asks the stores about one stretch of a DISK_EXTENTS request. */
 struct extent_query {
     struct queued_io queued_io;
-    struct disk *disk; /* NULL while the query is free */
-    struct disk_request *request;
-    unsigned member; /* the one that is being asked */
+    struct disk *disk;            /* NULL while the query is free */
+    struct disk_request *request; /* NULL once the request has stopped waiting for it */
+    unsigned member;              /* the one that is being asked */
     struct member_extent {
         uint64_t end; /* an offset in the member */
         unsigned flags;
@@ -47,27 +108,33 @@ struct extent_query {
 };
 
 struct disk {
-    struct disk_config config; /* this and the layout never change */
+    /* These never change once the disk is open, so they are read without the lock. */
+    struct disk_config config;
+    struct cache *cache;
+    struct writeback *writeback; /* NULL for a memory disk */
+    /* How a fill or an extent query that has ended hands a waiting request back. It is request_resume. */
+    void (*resume)(struct disk *disk, struct disk_request *request, uint64_t now_ns);
     struct layout layout;
+
     atomic_bool is_retired; /* set under the lock, and read without */
     struct hits hits;
     struct latency latency; /* needs no lock */
 
     _Alignas(64) pthread_mutex_t lock;
-    struct cache cache;
-    struct writeback writeback;
+    bool wants_poll;        /* something done under the lock needs the disk thread */
+    bool poll_is_requested; /* the host has been asked to wake it, so need not be asked again */
+    bool holds_writes;
+    uint32_t available_frames; /* how many the disk could hold now */
+    uint64_t written_bytes;
+    uint64_t release_ns;                 /* when to give free frames back */
+    const struct disk_request *admitted; /* the throttled writer whose turn it is */
+    struct request_queue waiting[WAIT_KINDS];
+    struct request_queue ended; /* their `done` is called once the lock is released */
+
     struct store_queue store_queue;
     struct fills fills;
     struct readahead readahead;
     struct extent_query queries[EXTENT_QUERIES];
-
-    struct request_queue waiting[WAIT_KINDS], ended;
-    const struct disk_request *admitted; /* the throttled writer whose turn it is */
-    bool holds_writes;
-    bool wants_poll, poll_is_requested;
-    uint64_t release_ns; /* when to give free frames back */
-    uint32_t reach_frames;
-    uint64_t written_bytes;
 };
 
 static inline bool disk_has_store(const struct disk *disk)
@@ -87,44 +154,16 @@ static inline void disk_report_health(void *disk, const struct store *store, int
         host->health_changed(host, store, error);
 }
 
-/* Whether a store's file has been deleted, so that not even what was flushed to it is durable. */
-bool disk_has_deleted_store(const struct disk *disk);
-
-void disk_lock(struct disk *disk);
-/* Also wakes the home thread, if what was done under the lock needs it. */
-void disk_unlock(struct disk *disk);
-
-/* Without the lock, now and then while clients read: keeps the recent counts of hits in step with the clock. */
-void disk_age_hits(struct disk *disk, uint64_t now_ns);
-
-/* Free frames will go back to the system shortly. */
-void disk_release_soon(struct disk *disk, uint64_t now_ns);
-/* Learns from the budget how much memory the disk may use, and returns how many frames it may keep. */
-uint32_t disk_review_memory(struct disk *disk, uint64_t now_ns);
-/* Reviews, and gives back what is owed or due. Returns when to do so again, if that is not release_ns. */
-uint64_t disk_manage_memory(struct disk *disk, uint64_t now_ns);
-
-enum step request_park(struct disk *disk, struct disk_request *request, enum wait wait);
-enum step request_fail(struct disk_request *request, int error);
-void request_end(struct disk *disk, struct disk_request *request, int error);
-void request_end_all(struct disk *disk, struct request_queue *queue, int error);
-struct disk_request *request_pop(struct request_queue *queue);
-
-/* The request's next bytes: where they are, or NULL if they are not in one segment. */
-void *request_bytes(struct disk_request *request, uint32_t length);
-void request_gather(struct disk_request *request, void *to, uint32_t length);
-void request_scatter(struct disk_request *request, const void *from, uint32_t length);
-
-/* The part of a request's remainder that lies in one page. */
-struct piece {
+/* The part of a range of bytes that lies in its first page. */
+struct fragment {
     uint64_t page;
     uint32_t within, length;
 };
 
-static inline struct piece piece_at(uint64_t offset, uint64_t length)
+static inline struct fragment fragment_at(uint64_t offset, uint64_t length)
 {
     uint32_t within = offset % FRAME_BYTES;
-    return (struct piece){offset / FRAME_BYTES, within, (uint32_t)MIN(length, FRAME_BYTES - within)};
+    return (struct fragment){offset / FRAME_BYTES, within, (uint32_t)MIN(length, FRAME_BYTES - within)};
 }
 
 static inline uint64_t request_position(const struct disk_request *request)
@@ -137,9 +176,10 @@ static inline struct span request_pages(const struct disk_request *request)
     return (struct span){request->offset / FRAME_BYTES, divide_up(request->offset + request->length, FRAME_BYTES)};
 }
 
-static inline struct piece request_piece(const struct disk_request *request)
+/* The next fragment that the request has to do. */
+static inline struct fragment request_fragment(const struct disk_request *request)
 {
-    return piece_at(request_position(request), request->length - request->progress.done_bytes);
+    return fragment_at(request_position(request), request->length - request->progress.done_bytes);
 }
 
 static inline bool request_is_through(const struct disk_request *request)
@@ -157,8 +197,53 @@ static inline enum latency_kind request_latency_kind(const struct disk_request *
     return request->op == DISK_FLUSH ? LATENCY_FLUSH : LATENCY_KINDS;
 }
 
-/* On the home thread: runs a slice of a request that has been taken off its queue, or ends it. */
-void request_resume(struct disk *disk, struct disk_request *request, uint64_t now_ns);
+/* ---- request.c ---- */
+
+void disk_lock(struct disk *disk);
+
+/* Also wakes the disk thread, if what was done under the lock needs it. */
+void disk_unlock(struct disk *disk);
+
+/* Keeps the recent counts of hits in step with the clock. Call it without the lock, now and then while clients read. */
+void disk_age_hits(struct disk *disk, uint64_t now_ns);
+
+/* Arranges for free frames to go back to the system shortly. */
+void disk_release_soon(struct disk *disk, uint64_t now_ns);
+
+/* These two return the step for their caller to return. */
+enum step request_park(struct disk *disk, struct disk_request *request, enum wait wait);
+enum step request_fail(struct disk_request *request, int error);
+
+/* On the disk thread: ends a request that was parked, or all those of a queue. */
+void request_end(struct disk *disk, struct disk_request *request, int error);
+void request_end_all(struct disk *disk, struct request_queue *queue, int error);
+
+/* Returns NULL if the queue is empty. */
+struct disk_request *request_pop(struct request_queue *queue);
+
+/* Where the request's next bytes are, or NULL if they are not in one segment. These three need no lock. */
+void *request_bytes(struct disk_request *request, uint32_t length);
+void request_gather(struct disk_request *request, void *to, uint32_t length);
+void request_scatter(struct disk_request *request, const void *from, uint32_t length);
+
+/* ---- fill.c ---- */
+
+int fills_open(struct fills *fills);
+void fills_close(struct fills *fills);
+
+/* Starts fills for the pages that need one, as far as slots and frames allow. Returns the page that it reached. */
+uint64_t fill_pages(struct disk *disk, struct span pages, enum fill_purpose purpose, uint64_t now_ns);
+
+/* Parks the request until the page, which needs a fill, has had one. */
+enum step fill_await(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t now_ns);
+
+/* Starts a fill for a dirty frame, if it has none and a slot is free. */
+void fill_for_writeback(struct disk *disk, uint32_t frame, uint64_t now_ns);
+
+/* Fails the requests that wait on a store that has stopped answering. Returns when to look again. */
+uint64_t fills_watch(struct disk *disk, uint64_t now_ns);
+
+/* ---- read.c, write.c and extents.c ---- */
 
 /* One slice of each kind of request. */
 enum step read_step(struct disk *disk, struct disk_request *request, uint64_t now_ns);
@@ -166,20 +251,30 @@ enum step write_step(struct disk *disk, struct disk_request *request, uint64_t n
 enum step zero_step(struct disk *disk, struct disk_request *request, uint64_t now_ns);
 enum step extents_step(struct disk *disk, struct disk_request *request, uint64_t now_ns);
 
-/* Whether a zero or a trim may add a range record now. */
-bool zero_may_go_on(const struct disk *disk, const struct disk_request *request, uint64_t now_ns);
-
-/* Parks the request until the page, which needs a fill, has had one. */
-enum step fill_await(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t now_ns);
-
 /* Reads as far as it can without the lock. */
 void read_unlocked(struct disk *disk, struct disk_request *request);
 
-/* Writes the request's next piece from `bytes`. STEP_AGAIN means that it did. */
-enum step write_piece(struct disk *disk, struct disk_request *request, const void *bytes, uint64_t now_ns);
+/* Tells read-ahead of a read. Returns the stream that the read carries on, or NULL. */
+struct stream *readahead_observe(struct readahead *readahead, struct span pages, uint32_t memory_frames);
 
-/* Takes the page's live frame away. Returns the stamp that whatever replaces it must inherit, or NEVER_NS. */
-uint64_t write_discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns);
+/* The pages that the stream should read next. The caller sets ahead_end to how far it got. */
+struct span readahead_wanted(const struct stream *stream, uint64_t disk_pages);
+
+/* Whether a zero or a trim may add a range record now. */
+bool zero_may_go_on(const struct disk *disk, const struct disk_request *request, uint64_t now_ns);
 
 /* Stops waiting for extent queries that a store has not answered in time. Returns when to look again. */
 uint64_t extents_watch(struct disk *disk, uint64_t now_ns);
+
+/* ---- submit.c ---- */
+
+/* On the disk thread: runs a slice of a request that has been taken off its queue, and then parks or ends it. */
+void request_resume(struct disk *disk, struct disk_request *request, uint64_t now_ns);
+
+/* On the disk thread: moves on the requests whose flush or drain has been honoured. */
+void request_settle_tickets(struct disk *disk, uint64_t now_ns);
+
+/* ---- poll.c ---- */
+
+/* Learns from the budget how much memory the disk may use, and returns how many frames it may keep. */
+uint32_t disk_review_memory(struct disk *disk, uint64_t now_ns);

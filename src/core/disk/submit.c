@@ -1,4 +1,4 @@
-/* Running a request: it is checked, and then handed to its kind a slice at a time. */
+/* Running a request: it is checked, done a slice at a time, and then held until it is as durable as promised. */
 #include "core/disk/state.h"
 
 #include <errno.h>
@@ -13,30 +13,90 @@ static bool is_flush(const struct disk_request *request)
     return request->op == DISK_FLUSH || request->op == DISK_SYNC || request->flags & DISK_FUA;
 }
 
+/* ---- The end of a change, a flush or a sync: durable, and then for a sync drained ---- */
+
 static bool needs_durability(const struct disk *disk, const struct disk_request *request)
 {
-    if (!disk_has_store(disk) || disk->config.spill)
+    const struct disk_policy *policy = &disk->config.policy;
+    if (!disk_has_store(disk) || policy->flushes_are_free)
         return false;
     if (request->op == DISK_SYNC)
         return true;
-    if (disk->config.durability == DURABILITY_THROUGH)
+    if (policy->writes_through)
         return changes_data(request);
-    return is_flush(request) && !disk->writeback.epochs;
+    return is_flush(request) && !policy->flush_does_not_wait;
 }
 
-/* The last step of a write, zero, trim, flush or sync. */
+static bool needs_drain(const struct disk *disk, const struct disk_request *request)
+{
+    return request->op == DISK_SYNC && !disk->config.policy.store_is_read_only &&
+           writeback_drained_before_ns(disk->writeback) != NEVER_NS;
+}
+
+/*
+ * Once a store's file has been deleted, not even what was flushed to it is durable. A flush of that store would say so,
+ * but a store that had nothing to write is sent none.
+ */
+static int check_for_deleted_store(const struct disk *disk)
+{
+    for (unsigned member = 0; member < disk->config.store_count; member++)
+        if (store_is_deleted(disk->config.stores[member]))
+            return STORE_DELETED;
+    return 0;
+}
+
+static enum step take_ticket(struct disk *disk, struct disk_request *request, enum wait wait, uint64_t now_ns)
+{
+    request->progress.ticket_ns = writeback_take_ticket(disk->writeback, now_ns);
+    return request_park(disk, request, wait);
+}
+
 static enum step await_durability(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
-    if (disk->writeback.epochs && is_flush(request))
-        epochs_note_flush(disk->writeback.epochs, now_ns);
+    if (disk->config.policy.orders_writes && is_flush(request))
+        writeback_note_flush(disk->writeback, now_ns);
     if (!needs_durability(disk, request))
         return STEP_ENDED;
-    /* With nothing to write no store is sent a flush, which is how a deleted file would have come to light. */
-    if (writeback_oldest_ns(&disk->writeback) == NEVER_NS)
-        return disk_has_deleted_store(disk) ? request_fail(request, STORE_DELETED) : STEP_ENDED;
-    request->progress.ticket_ns = writeback_stamp(&disk->writeback, now_ns);
-    return request_park(disk, request, WAIT_DURABLE);
+    if (writeback_oldest_ns(disk->writeback) != NEVER_NS)
+        return take_ticket(disk, request, WAIT_DURABLE, now_ns);
+    request->error = check_for_deleted_store(disk);
+    return !request->error && needs_drain(disk, request) ? take_ticket(disk, request, WAIT_DRAINED, now_ns)
+                                                         : STEP_ENDED;
 }
+
+static bool has_ticket_before(const struct request_queue *queue, uint64_t before_ns)
+{
+    return !TAILQ_EMPTY(queue) && TAILQ_FIRST(queue)->progress.ticket_ns < before_ns;
+}
+
+static void settle_flushes(struct disk *disk, uint64_t now_ns)
+{
+    struct request_queue *queue = &disk->waiting[WAIT_DURABLE];
+    uint64_t before_ns = TAILQ_EMPTY(queue) ? 0 : writeback_durable_before_ns(disk->writeback);
+    if (!has_ticket_before(queue, before_ns))
+        return;
+    int error = check_for_deleted_store(disk);
+    while (has_ticket_before(queue, before_ns)) {
+        struct disk_request *request = request_pop(queue);
+        /* Invariant 3: nothing that was acknowledged before the flush began is still on its way. */
+        ASSERT_SLOW(request->progress.ticket_ns < writeback_oldest_ns(disk->writeback));
+        if (!error && needs_drain(disk, request))
+            take_ticket(disk, request, WAIT_DRAINED, now_ns);
+        else
+            request_end(disk, request, error);
+    }
+}
+
+void request_settle_tickets(struct disk *disk, uint64_t now_ns)
+{
+    settle_flushes(disk, now_ns);
+    struct request_queue *drains = &disk->waiting[WAIT_DRAINED];
+    uint64_t before_ns = TAILQ_EMPTY(drains) ? 0 : writeback_drained_before_ns(disk->writeback);
+    while (has_ticket_before(drains, before_ns))
+        request_end(disk, request_pop(drains), 0);
+}
+
+/* ---- Slices ---- */
 
 static enum step run_slice(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
@@ -80,16 +140,17 @@ static int validate(const struct disk *disk, const struct disk_request *request)
         return -ESHUTDOWN;
     if (request->op == DISK_FLUSH || request->op == DISK_SYNC)
         return 0;
-    if (changes_data(request) && disk->config.read_only)
+    if (changes_data(request) && disk->config.policy.export_is_read_only)
         return -EROFS;
-    uint64_t size = disk_size(disk);
+    uint64_t size = cache_disk_bytes(disk->cache);
     return request->offset > size || request->length > size - request->offset ? -EINVAL : 0;
 }
 
+/* Returns whether the request has ended. */
 static bool run_until_parked(struct disk *disk, struct disk_request *request)
 {
     bool is_bulk = request->flags & DISK_BULK;
-    if (request->op == DISK_READ && !is_bulk && !pageout_orders_uses(&disk->cache.pageout)) {
+    if (request->op == DISK_READ && !is_bulk && !cache_touch_needs_lock(disk->cache)) {
         read_unlocked(disk, request);
         if (request_is_through(request))
             return true;

@@ -1,114 +1,128 @@
-/* Writing, a page at a time. */
+/* Changing data: writes, a page at a time, and then zeroes and trims. */
 #include "core/disk/state.h"
 
 #include <errno.h>
 
-/* The sectors that the piece covers only in part, whose other bytes must be there first. */
-static uint8_t split_sectors(struct piece piece)
+/* The sectors that the fragment covers only in part. Their other bytes must be valid before it can be written. */
+static uint8_t split_sectors(struct fragment fragment)
 {
-    uint32_t end = piece.within + piece.length;
-    return (uint8_t)((piece.within % SECTOR_BYTES ? 1U << piece.within / SECTOR_BYTES : 0) |
+    uint32_t end = fragment.within + fragment.length;
+    return (uint8_t)((fragment.within % SECTOR_BYTES ? 1U << fragment.within / SECTOR_BYTES : 0) |
                      (end % SECTOR_BYTES ? 1U << end / SECTOR_BYTES : 0));
+}
+
+static bool is_late(const struct disk *disk, uint64_t now_ns)
+{
+    return disk->config.policy.orders_writes && writeback_is_late(disk->writeback, now_ns);
 }
 
 static bool must_wait_to_dirty(const struct disk *disk, const struct disk_request *request, uint64_t now_ns)
 {
-    /* It has had its turn, and then needed a read. Waiting again could see that page evicted, time after time. */
-    if (request->progress.has_leave)
-        return !writeback_has_room(&disk->writeback);
+    /*
+     * This write already passed the throttle, and then waited for its page to be read from the store. If it queued
+     * again, the page could be evicted meanwhile, and the write would never finish (invariant 7).
+     */
+    if (request->progress.passed_throttle)
+        return !writeback_has_room(disk->writeback);
     if (request != disk->admitted && !TAILQ_EMPTY(&disk->waiting[WAIT_THROTTLE]))
         return true;
-    return writeback_admits_at_ns(&disk->writeback, now_ns) > now_ns;
+    return writeback_admits_at_ns(disk->writeback, now_ns) > now_ns;
 }
 
-/* Nearly all of a spilling disk may be dirty, so its few clean frames are often the ones in use. */
+/*
+ * Whether to wait for a dirty frame to be cleaned, instead of evicting a clean one. Nearly all of a lazy disk may be
+ * dirty, so its few clean frames are often the very ones that are in use.
+ */
 static bool should_await_laundry(struct disk *disk, uint64_t now_ns)
 {
-    struct cache *cache = &disk->cache;
-    if (!disk->config.spill || cache_make_room_gently(cache, now_ns))
-        return false;
-    const struct device *device = &disk->writeback.devices[0];
-    return !device->health.error &&
-           (cache->pageout.was_cut_short || pageout_next_laundry(&cache->pageout) != NO_FRAME ||
-            disk->writeback.dirty_frames > device->unsent.count);
+    return disk->config.policy.writes_lazily && !cache_make_room_gently(disk->cache, now_ns) &&
+           writeback_is_cleaning(disk->writeback);
 }
 
+/* A memory disk at its budget will never have a frame for a new page. Any other lack of one passes. */
 static enum step lack_room(struct disk *disk, struct disk_request *request, bool needs_new_page)
 {
-    const struct cache *cache = &disk->cache;
-    if (!disk_has_store(disk) && needs_new_page && cache->index.entries >= cache->account.granted)
+    const struct cache *cache = disk->cache;
+    if (!disk_has_store(disk) && needs_new_page && cache_is_full(cache))
         return request_fail(request, -ENOSPC);
     return request_park(disk, request, WAIT_ROOM);
 }
 
+/* Gives the writer a frame of its own in place of one that must not change. Returns NO_FRAME if there is no room. */
 static uint32_t copy_for_writer(struct disk *disk, uint32_t original, uint64_t now_ns)
 {
-    uint32_t copy = cache_copy(&disk->cache, original, now_ns);
+    uint32_t copy = cache_copy(disk->cache, original, now_ns);
     if (copy == NO_FRAME)
         return NO_FRAME;
-    if (disk_has_store(disk) && !cache_must_retain(&disk->cache, original))
-        writeback_replaced(&disk->writeback, original, copy);
-    cache_supersede(&disk->cache, original);
+    if (disk_has_store(disk) && !cache_must_retain(disk->cache, original))
+        writeback_replaced(disk->writeback, original, copy);
+    cache_supersede(disk->cache, original);
     return copy;
 }
 
-uint64_t write_discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns)
+/* Takes the page's live frame away. Returns the stamp that whatever replaces it must inherit, or NEVER_NS. */
+static uint64_t discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns)
 {
-    bool leaves_pipeline = disk_has_store(disk) && !cache_must_retain(&disk->cache, frame);
-    uint64_t inherited_ns = leaves_pipeline ? writeback_forget(&disk->writeback, frame) : NEVER_NS;
-    cache_supersede(&disk->cache, frame);
+    bool leaves_pipeline = disk_has_store(disk) && !cache_must_retain(disk->cache, frame);
+    uint64_t inherited_ns = leaves_pipeline ? writeback_forget(disk->writeback, frame) : NEVER_NS;
+    cache_supersede(disk->cache, frame);
     disk_release_soon(disk, now_ns);
     return inherited_ns;
 }
 
-/* While the frames are the whole disk, zeroes need none. Returns whether that settled the piece. */
-static bool write_as_hole(struct disk *disk, struct piece piece, uint32_t frame, const void *bytes, uint64_t now_ns)
+/*
+ * While the frames are the whole disk, a page of zeroes needs no frame. Returns whether the fragment is thereby
+ * written.
+ */
+static bool write_as_hole(struct disk *disk, struct fragment fragment, uint32_t frame, const void *bytes,
+                          uint64_t now_ns)
 {
-    if (!cache_is_whole_disk(&disk->cache) || (frame != NO_FRAME && piece.length != FRAME_BYTES) ||
-        !is_all_zero(bytes, piece.length))
+    if (!cache_is_whole_disk(disk->cache) || (frame != NO_FRAME && fragment.length != FRAME_BYTES) ||
+        !is_all_zero(bytes, fragment.length))
         return false;
     if (frame != NO_FRAME)
-        write_discard_frame(disk, frame, now_ns);
+        discard_frame(disk, frame, now_ns);
     return true;
 }
 
-enum step write_piece(struct disk *disk, struct disk_request *request, const void *bytes, uint64_t now_ns)
+/* Writes the request's next fragment from `bytes`. STEP_AGAIN means that it did. */
+static enum step write_fragment(struct disk *disk, struct disk_request *request, const void *bytes, uint64_t now_ns)
 {
-    struct cache *cache = &disk->cache;
-    struct piece piece = request_piece(request);
-    uint32_t frame = cache_find(cache, piece.page);
-    if (write_as_hole(disk, piece, frame, bytes, now_ns)) {
-        request->progress.done_bytes += piece.length;
+    struct cache *cache = disk->cache;
+    struct fragment fragment = request_fragment(request);
+    uint32_t frame = cache_find(cache, fragment.page);
+    if (write_as_hole(disk, fragment, frame, bytes, now_ns)) {
+        request->progress.done_bytes += fragment.length;
         return STEP_AGAIN;
     }
 
     bool is_new = frame == NO_FRAME, retains = !is_new && cache_must_retain(cache, frame);
-    bool zeroed = is_new && piece.length != FRAME_BYTES && cache_absent_is_zero(cache, piece.page);
-    bool adds_dirty_frame = is_new || retains || !cache_use(cache, frame)->stage;
-    if (disk_has_store(disk) && (adds_dirty_frame || writeback_is_late(&disk->writeback, now_ns)) &&
+    bool zeroed = is_new && fragment.length != FRAME_BYTES && cache_absent_is_zero(cache, fragment.page);
+    bool adds_dirty_frame = is_new || retains || !cache_stage(cache, frame);
+    if (disk_has_store(disk) && (adds_dirty_frame || is_late(disk, now_ns)) &&
         must_wait_to_dirty(disk, request, now_ns))
         return request_park(disk, request, WAIT_THROTTLE);
-    if (!zeroed && split_sectors(piece) & ~(is_new ? 0 : cache_tag(cache, frame).valid)) {
-        request->progress.has_leave = true;
-        return fill_await(disk, request, piece.page, now_ns);
+    if (!zeroed && split_sectors(fragment) & ~(is_new ? 0 : cache_tag(cache, frame).valid)) {
+        request->progress.passed_throttle = true;
+        return fill_await(disk, request, fragment.page, now_ns);
     }
 
     if (is_new && should_await_laundry(disk, now_ns))
         return request_park(disk, request, WAIT_ROOM);
     if (is_new)
-        frame = cache_add(cache, piece.page, zeroed, now_ns);
-    else if (retains || cache_use(cache, frame)->pins)
+        frame = cache_add(cache, fragment.page, zeroed, now_ns);
+    else if (retains || cache_is_pinned(cache, frame))
         frame = copy_for_writer(disk, frame, now_ns);
     if (frame == NO_FRAME)
         return lack_room(disk, request, is_new);
 
-    cache_write(cache, frame, piece.within, piece.length, bytes);
-    cache_touch(cache, frame, piece.page);
+    cache_write(cache, frame, fragment.within, fragment.length, bytes);
+    cache_touch(cache, frame, fragment.page);
     if (disk_has_store(disk))
-        writeback_dirtied(&disk->writeback, frame, now_ns);
-    request->progress.done_bytes += piece.length;
+        writeback_dirtied(disk->writeback, frame, now_ns);
+    request->progress.done_bytes += fragment.length;
     request->progress.failing_since_ns = 0;
-    request->progress.has_leave = false;
+    request->progress.passed_throttle = false;
     return STEP_AGAIN;
 }
 
@@ -117,12 +131,12 @@ enum step write_step(struct disk *disk, struct disk_request *request, uint64_t n
     for (int pages = 0; !request_is_through(request); pages++) {
         if (pages == SLICE_PAGES)
             return STEP_AGAIN;
-        uint32_t length = request_piece(request).length;
+        uint32_t length = request_fragment(request).length;
         char gathered[FRAME_BYTES];
         const void *bytes = request_bytes(request, length);
         if (!bytes)
             request_gather(request, gathered, length);
-        enum step step = write_piece(disk, request, bytes ? bytes : gathered, now_ns);
+        enum step step = write_fragment(disk, request, bytes ? bytes : gathered, now_ns);
         if (step != STEP_AGAIN)
             return step;
         disk->written_bytes += length;
@@ -130,7 +144,7 @@ enum step write_step(struct disk *disk, struct disk_request *request, uint64_t n
     return STEP_ENDED;
 }
 
-/* Zeroes and trims. Whole pages lose their frames, under a range record if there is a store; the edges are written. */
+/* ---- Zeroes and trims. Whole pages lose their frames, under a range record if there is a store. ---- */
 
 /* The longest record that a new one takes in. Each of its pages costs a lookup under the lock. */
 enum { NEIGHBOUR_PAGES = 256 };
@@ -152,7 +166,7 @@ static enum range_kind kind_of(const struct disk *disk, const struct disk_reques
 
 bool zero_may_go_on(const struct disk *disk, const struct disk_request *request, uint64_t now_ns)
 {
-    return writeback_admits_range(&disk->writeback, kind_of(disk, request), now_ns);
+    return writeback_admits_range(disk->writeback, kind_of(disk, request), now_ns);
 }
 
 static bool holds_no_frame(const struct cache *cache, uint64_t start, uint64_t end)
@@ -167,11 +181,11 @@ static bool holds_no_frame(const struct cache *cache, uint64_t start, uint64_t e
  */
 static uint32_t take_in_neighbour(const struct disk *disk, struct span *pages, enum range_kind kind)
 {
-    const struct cache *cache = &disk->cache;
-    if (!disk->writeback.epochs || !cache->ranges.count)
+    const struct cache *cache = disk->cache;
+    if (!disk->config.policy.orders_writes || !cache_range_count(cache))
         return NO_RANGE;
-    uint32_t slot = cache->ranges.slots[cache->ranges.count - 1];
-    const struct range_record *newest = ranges_record(&cache->ranges, slot);
+    uint32_t slot = cache_range_slot(cache, cache_range_count(cache) - 1);
+    const struct range_record *newest = cache_range(cache, slot);
     if (newest->epoch != cache_open_epoch(cache) || newest->kind != kind || newest->first_page > pages->end ||
         newest->end_page < pages->start || newest->end_page - newest->first_page > NEIGHBOUR_PAGES ||
         !holds_no_frame(cache, newest->first_page, pages->start) ||
@@ -183,11 +197,11 @@ static uint32_t take_in_neighbour(const struct disk *disk, struct span *pages, e
 
 static enum step zero_pages(struct disk *disk, struct disk_request *request, struct span pages, uint64_t now_ns)
 {
-    struct cache *cache = &disk->cache;
+    struct cache *cache = disk->cache;
     bool needs_record = !cache_is_whole_disk(cache);
     enum range_kind kind = kind_of(disk, request);
     if (needs_record) {
-        uint64_t slice_end = pages.start + zeroing_slice_pages(&disk->writeback, kind);
+        uint64_t slice_end = pages.start + writeback_range_limit_pages(disk->writeback, kind);
         bool may_be_slow = slice_end < pages.end && !(kind == RANGE_ZERO && zeroes_cheaply(disk));
         if (request->flags & DISK_FAST && may_be_slow && !request->progress.zeroed_pages)
             return request_fail(request, -EOPNOTSUPP);
@@ -200,25 +214,25 @@ static enum step zero_pages(struct disk *disk, struct disk_request *request, str
     request->progress.zeroed_pages += pages.end - pages.start;
     struct span recorded = pages;
     uint32_t neighbour = take_in_neighbour(disk, &recorded, kind);
-    uint32_t slot = needs_record ? ranges_add(&cache->ranges, recorded, kind) : NO_RANGE;
+    uint32_t slot = needs_record ? cache_add_range(cache, recorded, kind) : NO_RANGE;
     uint64_t oldest_ns = NEVER_NS;
     for (; (pages.start = cache_next_page(cache, pages)) < pages.end; pages.start++) {
-        uint64_t inherited_ns = write_discard_frame(disk, cache_find(cache, pages.start), now_ns);
+        uint64_t inherited_ns = discard_frame(disk, cache_find(cache, pages.start), now_ns);
         oldest_ns = MIN(oldest_ns, inherited_ns);
     }
     if (needs_record)
-        writeback_range_added(&disk->writeback, slot, neighbour, oldest_ns, now_ns);
+        writeback_range_added(disk->writeback, slot, neighbour, oldest_ns, now_ns);
     return STEP_AGAIN;
 }
 
-/* The whole pages go first. On a full store they make the room that writing the edges needs. */
+/* The whole pages go first, and then the edges are written. On a full store the first makes room for the second. */
 enum step zero_step(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
     if (request_is_through(request))
         return STEP_ENDED;
     uint64_t end = request->offset + request->length;
     struct span whole = {divide_up(request->offset, FRAME_BYTES),
-                         end == disk_size(disk) ? divide_up(end, FRAME_BYTES) : end / FRAME_BYTES};
+                         end == cache_disk_bytes(disk->cache) ? divide_up(end, FRAME_BYTES) : end / FRAME_BYTES};
     struct span rest = {whole.start + request->progress.zeroed_pages, whole.end};
     if (rest.start < rest.end) {
         enum step step = zero_pages(disk, request, rest, now_ns);
@@ -227,12 +241,12 @@ enum step zero_step(struct disk *disk, struct disk_request *request, uint64_t no
     }
 
     while (!request_is_through(request)) {
-        uint64_t page = request_piece(request).page;
+        uint64_t page = request_fragment(request).page;
         if (page >= whole.start && page < whole.end) {
             request->progress.done_bytes = MIN(whole.end * FRAME_BYTES - request->offset, request->length);
             continue;
         }
-        enum step step = write_piece(disk, request, cache_zero_frame, now_ns);
+        enum step step = write_fragment(disk, request, cache_zero_frame, now_ns);
         if (step != STEP_AGAIN)
             return step;
     }

@@ -1,3 +1,4 @@
+/* Encoding and decoding the journal's header, state and segments. Nothing that is decoded is trusted. */
 #include "core/journal/journal.h"
 
 #include <endian.h>
@@ -78,11 +79,11 @@ enum journal_header_status journal_decode_header(const void *block, struct journ
     return header->version && is_sealed(block) ? HEADER_VALID : HEADER_DAMAGED;
 }
 
-static void put_stamp(char **at, const struct journal_stamp *stamp)
+static void put_record_id(char **at, const struct journal_record_id *id)
 {
-    put(at, stamp->run_id, 8);
-    put(at, stamp->epoch, 8);
-    put(at, stamp->attempt, 8);
+    put(at, id->run_id, 8);
+    put(at, id->epoch, 8);
+    put(at, id->attempt, 8);
 }
 
 void journal_encode_state(void *block, const struct journal_commit *commit)
@@ -90,13 +91,15 @@ void journal_encode_state(void *block, const struct journal_commit *commit)
     char *at = memset(block, 0, JOURNAL_BLOCK_BYTES);
     put(&at, commit ? COMMIT_MAGIC : IDLE_MAGIC, 8);
     if (commit) {
-        put_stamp(&at, &commit->stamp);
+        put_record_id(&at, &commit->id);
         put(&at, commit->end_bytes, 8);
     }
     seal_sector(block);
 }
 
-/* Damage cannot turn a commit's first or last 8 bytes into those of the retirement; only a torn write can. */
+/*
+ * Whether the sector starts or ends as the retirement does. A torn write can leave that, but damage to a commit cannot.
+ */
 static bool has_part_of_retirement(const char *sector)
 {
     char retirement[JOURNAL_BLOCK_BYTES];
@@ -108,9 +111,9 @@ enum journal_state journal_decode_state(const void *block, struct journal_commit
 {
     const char *at = block;
     uint64_t magic = get(&at, 8);
-    commit->stamp.run_id = get(&at, 8);
-    commit->stamp.epoch = get(&at, 8);
-    commit->stamp.attempt = get(&at, 8);
+    commit->id.run_id = get(&at, 8);
+    commit->id.epoch = get(&at, 8);
+    commit->id.attempt = get(&at, 8);
     commit->end_bytes = get(&at, 8);
     if (magic == COMMIT_MAGIC && is_sealed(block))
         return STATE_COMMITTED;
@@ -119,10 +122,11 @@ enum journal_state journal_decode_state(const void *block, struct journal_commit
     return is_all_zero(block, SECTOR_BYTES) ? STATE_UNWRITTEN : STATE_DAMAGED;
 }
 
-static uint64_t segment_checksum(const char *bytes, uint64_t length, const struct journal_stamp *stamp, uint64_t offset)
+static uint64_t segment_checksum(const char *bytes, uint64_t length, const struct journal_record_id *id,
+                                 uint64_t offset)
 {
     char seed[32], *at = seed;
-    put_stamp(&at, stamp);
+    put_record_id(&at, id);
     put(&at, offset, 8);
     return XXH3_64bits_withSeed(bytes + 8, length - 8, XXH3_64bits(seed, sizeof seed));
 }
@@ -169,7 +173,7 @@ static bool get_entry(const char **at, struct journal_segment *segment, uint32_t
     return page < disk_pages;
 }
 
-void journal_encode_segment(void *bytes, const struct journal_segment *segment, const struct journal_stamp *stamp,
+void journal_encode_segment(void *bytes, const struct journal_segment *segment, const struct journal_record_id *id,
                             uint64_t offset)
 {
     char *at = (char *)memset(bytes, 0, JOURNAL_BLOCK_BYTES) + 8;
@@ -178,11 +182,11 @@ void journal_encode_segment(void *bytes, const struct journal_segment *segment, 
     for (uint32_t index = 0; index < segment->count; index++)
         put_entry(&at, segment, index);
     at = bytes;
-    put(&at, segment_checksum(bytes, journal_segment_bytes(segment), stamp, offset), 8);
+    put(&at, segment_checksum(bytes, journal_segment_bytes(segment), id, offset), 8);
 }
 
 bool journal_decode_segment(const void *bytes, uint64_t length, struct journal_segment *segment,
-                            const struct journal_stamp *stamp, uint64_t offset, uint64_t disk_pages)
+                            const struct journal_record_id *id, uint64_t offset, uint64_t disk_pages)
 {
     static const uint32_t most_entries[] = {
         [SEGMENT_WITNESSES] = JOURNAL_MAX_WITNESSES,
@@ -201,5 +205,5 @@ bool journal_decode_segment(const void *bytes, uint64_t length, struct journal_s
         if (!get_entry(&at, segment, index, disk_pages))
             return false;
     return journal_segment_bytes(segment) <= length &&
-           checksum == segment_checksum(bytes, journal_segment_bytes(segment), stamp, offset);
+           checksum == segment_checksum(bytes, journal_segment_bytes(segment), id, offset);
 }

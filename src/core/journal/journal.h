@@ -1,17 +1,18 @@
-#pragma once
-
-#include "core/arena/arena.h"
-#include "base/base.h"
-#include "store/store.h"
-
 /*
- * The journal's bytes, as docs/reference/formats.md describes them. All numbers are little-endian.
+ * The journal lets a deferred disk put a whole epoch into its stores or none of it. This module has the journal's
+ * format and the recovery from it; write-back does the writing. docs/reference/formats.md describes the bytes.
  *
  *   block 0: header | block 1: state | from block 2: the segments of one epoch
  *
  * The header and the state each lie in one sector, so a power cut leaves them old or new. The state alternates between
- * a commit and the retirement, which is always the same bytes.
+ * a *commit*, which says that the segments are complete and must be replayed, and the *retirement*, which says that
+ * there is nothing to replay and is always the same bytes. All numbers are little-endian.
  */
+#pragma once
+
+#include "base/base.h"
+#include "core/arena/arena.h"
+#include "store/store.h"
 
 #define JOURNAL_BLOCK_BYTES UINT64_C(4096)
 #define JOURNAL_STATE_AT JOURNAL_BLOCK_BYTES
@@ -31,8 +32,8 @@ enum {
 struct journal_header {
     uint32_t version, member_count;
     uint64_t size_bytes, stripe_bytes;
-    uint64_t identity;             /* a hash of the whole name */
-    char name[JOURNAL_NAME_BYTES]; /* its start, for messages; terminated */
+    uint64_t identity;             /* a hash of the stores' whole name */
+    char name[JOURNAL_NAME_BYTES]; /* the start of that name, for messages; terminated */
 };
 
 enum journal_header_status { HEADER_VALID, HEADER_FOREIGN, HEADER_NEWER, HEADER_DAMAGED };
@@ -41,23 +42,27 @@ void journal_encode_header(void *block, const struct journal_header *header);
 enum journal_header_status journal_decode_header(const void *block, struct journal_header *header);
 uint64_t journal_identity_of(const char *name);
 
-/* One attempt at one epoch. Checksums cover all of it, so nothing left by another can pass for part of this one. */
+/*
+ * Names one attempt at writing one epoch. Every checksum covers it, so what another attempt left cannot pass as valid.
+ */
 #define journal_stamp journal_record_id
 struct journal_record_id {
     uint64_t run_id, epoch, attempt;
 };
 
 struct journal_commit {
-    union { struct journal_record_id id, stamp; };
+    union {
+        struct journal_record_id id, stamp;
+    };
     uint64_t end_bytes; /* where its segments end */
 };
 
-/* NULL retires whatever was committed. */
+/* Encodes the commit, or the retirement if `commit` is NULL. */
 void journal_encode_state(void *block, const struct journal_commit *commit);
 
 enum journal_state {
     STATE_UNWRITTEN, /* all zeroes, as it is until the first disk has started on the journal */
-    STATE_RETIRED,   /* or torn between the retirement and a commit, when the stores hold a whole epoch either way */
+    STATE_RETIRED,   /* also a tear between the retirement and a commit: the stores hold whole epochs then */
     STATE_COMMITTED,
     STATE_DAMAGED, /* no crash leaves these bytes, and they may have been a commit */
 };
@@ -75,19 +80,19 @@ struct journal_range {
 
 struct journal_page {
     uint64_t page;
-    uint8_t sectors; /* the ones that the journal holds */
+    uint8_t sectors; /* a bit for each sector that the journal holds */
 };
 
 /*
- * What a page of the store held before the epoch, and will after it: hashes, a sector each. Recovery compares them with
- * the store, to notice that another program has written to it since the crash.
+ * A *witness* records what one page of the store held before the epoch, and will hold after it, as a hash of each
+ * sector. Recovery compares these with the store, to notice that another program has written to it since the crash.
  */
 struct journal_witness {
     uint64_t page;
     uint32_t before[SECTORS_PER_PAGE], after[SECTORS_PER_PAGE];
 };
 
-/* A segment is one block of entries; a SEGMENT_PAGES goes on with a block of data for each. */
+/* A segment is one block of entries. In a SEGMENT_PAGES, a block of data follows for each entry. */
 struct journal_segment {
     enum segment_kind kind;
     uint32_t count;
@@ -103,23 +108,25 @@ static inline uint64_t journal_segment_bytes(const struct journal_segment *segme
     return (1 + (segment->kind == SEGMENT_PAGES ? segment->count : 0)) * JOURNAL_BLOCK_BYTES;
 }
 
-/* Writes the first block of `bytes`, whose data blocks are in place, for a segment that goes at this offset. */
-void journal_encode_segment(void *bytes, const struct journal_segment *segment, const struct journal_stamp *stamp,
+/* Encodes a segment that will go at this offset of the journal. Any data blocks are already in place in `bytes`. */
+void journal_encode_segment(void *bytes, const struct journal_segment *segment, const struct journal_record_id *id,
                             uint64_t offset);
 
 /* Returns false unless `bytes` starts with a whole, valid segment that stays inside a disk of disk_pages. */
 bool journal_decode_segment(const void *bytes, uint64_t length, struct journal_segment *segment,
-                            const struct journal_stamp *stamp, uint64_t offset, uint64_t disk_pages);
+                            const struct journal_record_id *id, uint64_t offset, uint64_t disk_pages);
 
 /* A witness's hashes of a page. The disk's last page may be short: the bytes after `length` are set to zero first. */
 void journal_hash_page(char *page, uint64_t length, uint32_t hashes[SECTORS_PER_PAGE]);
 
-/* What is done with a journal before a disk is opened on a new arena. A worker that takes over an arena skips it. */
+/* Recovery runs before a disk is opened on a new arena. A worker that takes over an arena skips it. */
 
 enum journal_contents { JOURNAL_IS_BLANK, JOURNAL_IS_RETIRED, JOURNAL_IS_COMMITTED };
 
 struct recovery_config {
-    struct store_driver *driver;
+    union {
+        struct store_waiter *waiter, *driver;
+    };
     struct store *journal;
     struct store *const *stores;
     unsigned store_count;

@@ -1,3 +1,4 @@
+/* Checking a journal, replaying the epoch that it has committed, and making it ready for the next disk. */
 #include "core/journal/journal.h"
 
 #include "base/base.h"
@@ -7,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define ZERO_PIECE_BYTES GIB
+#define ZERO_SLICE_BYTES GIB
 
 struct recovery {
     _Alignas(FRAME_BYTES) char segment_bytes[JOURNAL_SEGMENT_MAX_BYTES];
@@ -43,7 +44,7 @@ static int explain(const struct recovery *recovery, const struct store *store, i
 static int run(const struct recovery *recovery, struct store *store, enum store_op op, struct span bytes, void *buffer)
 {
     return explain(recovery, store,
-                   store_run(recovery->config->driver, store, op, bytes.start, bytes.end - bytes.start, buffer));
+                   sync_io_run(recovery->config->waiter, store, op, bytes.start, bytes.end - bytes.start, buffer));
 }
 
 static int flush(const struct recovery *recovery, struct store *store)
@@ -68,23 +69,23 @@ static int put_block(struct recovery *recovery, uint64_t offset)
     return error ? error : flush(recovery, journal);
 }
 
-static struct store_job page_job(const struct recovery *recovery, enum store_op op, uint64_t page, void *buffer)
+static struct sync_io page_io(const struct recovery *recovery, enum store_op op, uint64_t page, void *buffer)
 {
     struct place place = layout_locate(&recovery->layout, page * FRAME_BYTES);
-    return (struct store_job){
+    return (struct sync_io){
         .store = recovery->config->stores[place.member],
         .io = {.op = op, .offset = place.offset, .length = MIN(FRAME_BYTES, place.run_bytes)},
         .buffer = buffer,
     };
 }
 
-static int run_jobs(const struct recovery *recovery, struct store_job *jobs, size_t count)
+static int run_batch(const struct recovery *recovery, struct sync_io *ios, size_t count)
 {
-    if (!store_run_jobs(recovery->config->driver, jobs, count))
+    if (!sync_io_run_batch(recovery->config->waiter, ios, count))
         return 0;
-    while (!jobs->io.error)
-        jobs++;
-    return explain(recovery, jobs->store, jobs->io.error);
+    while (!ios->io.error)
+        ios++;
+    return explain(recovery, ios->store, ios->io.error);
 }
 
 static uint64_t page_bytes(const struct recovery *recovery, uint64_t page)
@@ -118,13 +119,16 @@ static bool is_erased(const struct recovery *recovery, uint32_t index, const cha
     return recovery->is_trimmed[index] && (uint8_t)bytes[0] == 0xff && !memcmp(bytes, bytes + 1, length - 1);
 }
 
-/* Every sector is as the epoch found it, erased it or leaves it, unless something else has written to the stores. */
+/*
+ * Unless another program has written to the stores, each sector of a witness is as the epoch found it, as one of its
+ * ranges erased it, or as the epoch leaves it.
+ */
 static int check_witness(struct recovery *recovery, uint32_t index)
 {
     const struct journal_witness *witness = &recovery->witnesses.witnesses[index];
     char *page = recovery->store_bytes;
-    struct store_job job = page_job(recovery, STORE_READ, witness->page, page);
-    int error = run_jobs(recovery, &job, 1);
+    struct sync_io op = page_io(recovery, STORE_READ, witness->page, page);
+    int error = run_batch(recovery, &op, 1);
     if (error)
         return error;
     uint64_t length = page_bytes(recovery, witness->page);
@@ -137,7 +141,7 @@ static int check_witness(struct recovery *recovery, uint32_t index)
         return fail(recovery->failure, ESTALE,
                     "cannot replay the journal %s: %s has been written to since, without it; set the journal "
                     "aside to keep the disk as it is, or replay it anyway with \"weir recover --force\"",
-                    recovery->config->journal->name, job.store->name);
+                    recovery->config->journal->name, op.store->name);
     }
     return 0;
 }
@@ -163,13 +167,13 @@ static int zero_member(struct recovery *recovery, struct store *store, struct sp
     bool writes_data = false;
     memset(recovery->store_bytes, 0, sizeof recovery->store_bytes);
     while (bytes.start < bytes.end) {
-        uint64_t length = MIN(bytes.end - bytes.start, writes_data ? sizeof recovery->store_bytes : ZERO_PIECE_BYTES);
-        struct store_job job = {
+        uint64_t length = MIN(bytes.end - bytes.start, writes_data ? sizeof recovery->store_bytes : ZERO_SLICE_BYTES);
+        struct sync_io op = {
             .store = store,
             .io = {.op = STORE_ZERO, .keep_allocated = keep_allocated, .offset = bytes.start, .length = length}};
-        int error = writes_data ? store_run(recovery->config->driver, store, STORE_WRITE, bytes.start, length,
-                                            recovery->store_bytes)
-                                : store_run_jobs(recovery->config->driver, &job, 1);
+        int error = writes_data ? sync_io_run(recovery->config->waiter, store, STORE_WRITE, bytes.start, length,
+                                              recovery->store_bytes)
+                                : sync_io_run_batch(recovery->config->waiter, &op, 1);
         if (error == -EOPNOTSUPP && !writes_data)
             writes_data = true;
         else if (error)
@@ -188,12 +192,12 @@ static bool straddles_old_end(const struct recovery *recovery, uint64_t page)
 
 static int zero_to_old_end(struct recovery *recovery, uint64_t page)
 {
-    struct store_job job = page_job(recovery, STORE_READ, page, recovery->store_bytes);
-    int error = run_jobs(recovery, &job, 1);
+    struct sync_io op = page_io(recovery, STORE_READ, page, recovery->store_bytes);
+    int error = run_batch(recovery, &op, 1);
     memset(recovery->store_bytes, 0, page_bytes(recovery, page));
-    job = page_job(recovery, STORE_WRITE, page, recovery->store_bytes);
+    op = page_io(recovery, STORE_WRITE, page, recovery->store_bytes);
     recovery->report->zeroed_bytes += page_bytes(recovery, page);
-    return error ? error : run_jobs(recovery, &job, 1);
+    return error ? error : run_batch(recovery, &op, 1);
 }
 
 static int replay_ranges(struct recovery *recovery)
@@ -202,7 +206,7 @@ static int replay_ranges(struct recovery *recovery)
     int error = 0;
     for (uint32_t index = 0; index < recovery->segment.count && !error; index++) {
         const struct journal_range *range = &recovery->segment.ranges[index];
-        /* Such a trim promises nothing about the bytes. */
+        /* A RANGE_TRIM promises nothing about the bytes, so it need not be replayed. */
         if (range->kind == RANGE_TRIM)
             continue;
         uint64_t end_page = range->end_page;
@@ -224,13 +228,13 @@ static int replay_ranges(struct recovery *recovery)
 static int replay_pages(struct recovery *recovery)
 {
     const struct journal_segment *segment = &recovery->segment;
-    struct store_job jobs[JOURNAL_SEGMENT_MAX_PAGES];
+    struct sync_io ios[JOURNAL_SEGMENT_MAX_PAGES];
     size_t reads = 0;
     for (size_t index = 0; index < segment->count; index++)
         if (segment->pages[index].sectors != ALL_SECTORS || straddles_old_end(recovery, segment->pages[index].page))
-            jobs[reads++] =
-                page_job(recovery, STORE_READ, segment->pages[index].page, recovery->store_bytes + index * FRAME_BYTES);
-    int error = run_jobs(recovery, jobs, reads);
+            ios[reads++] =
+                page_io(recovery, STORE_READ, segment->pages[index].page, recovery->store_bytes + index * FRAME_BYTES);
+    int error = run_batch(recovery, ios, reads);
     if (error)
         return error;
 
@@ -241,10 +245,10 @@ static int replay_pages(struct recovery *recovery)
         /* Past the disk's end, the store keeps its own bytes. */
         memcpy(journaled + length, page + length, FRAME_BYTES - length);
         sectors_copy(page, journaled, segment->pages[index].sectors);
-        jobs[index] = page_job(recovery, STORE_WRITE, segment->pages[index].page, page);
+        ios[index] = page_io(recovery, STORE_WRITE, segment->pages[index].page, page);
         recovery->report->data_bytes += length;
     }
-    return run_jobs(recovery, jobs, segment->count);
+    return run_batch(recovery, ios, segment->count);
 }
 
 static int replay_segment(struct recovery *recovery)
@@ -273,8 +277,8 @@ static int walk_segments(struct recovery *recovery, int (*visit)(struct recovery
         int error = run(recovery, journal, STORE_READ, (struct span){offset, offset + length}, recovery->segment_bytes);
         if (error)
             return error;
-        if (!journal_decode_segment(recovery->segment_bytes, length, &recovery->segment, &recovery->commit.stamp,
-                                    offset, disk_pages))
+        if (!journal_decode_segment(recovery->segment_bytes, length, &recovery->segment, &recovery->commit.id, offset,
+                                    disk_pages))
             return refuse_damage(recovery, offset);
         error = visit(recovery);
         if (error)
@@ -313,7 +317,10 @@ static struct journal_header header_for(const struct recovery *recovery)
     return header;
 }
 
-/* A single store may have grown. The labels of a stripe fix the sizes of its members. */
+/*
+ * Checks that the stores have the shape that the journal was written for. A single store may have grown since, but the
+ * labels of a stripe fix the sizes of its members.
+ */
 static int check_geometry(struct recovery *recovery, const struct journal_header *found)
 {
     const struct recovery_config *config = recovery->config;
@@ -405,7 +412,10 @@ static int recover(struct recovery *recovery)
     if (error || config->read_only || (blank && !config->adopt))
         return error;
 
-    /* Even a journal that reads as retired may not be so durably. A blank one gets its header before anything else. */
+    /*
+     * A journal that reads as retired may not be so durably, so the retirement is written again. A blank journal is the
+     * exception: nothing may be written to it before its header.
+     */
     if (!blank) {
         journal_encode_state(recovery->segment_bytes, NULL);
         error = put_block(recovery, JOURNAL_STATE_AT);
@@ -416,7 +426,7 @@ static int recover(struct recovery *recovery)
     journal_encode_header(recovery->segment_bytes, &header);
     error = check_room(recovery);
     error = error ? error : put_block(recovery, 0);
-    /* The first epoch builds on what the stores show now. */
+    /* The first epoch builds on what the stores show now, so that must be durable. */
     return error ? error : flush_stores(recovery);
 }
 

@@ -1,15 +1,12 @@
-#include "core/writeback/writeback.h"
+/* Filling and closing epochs, and taking the oldest through its phases. epochs.h has the rules. */
+#include "core/writeback/state.h"
 
 /*
- * A run of this many frames with no flush is taken for a stream, and kept apart from the flushes around it, so that it
- * is written once. Fewer would cut busy epochs short, and each costs several round trips.
+ * This many frames with no flush among them are taken for a stream. A stream gets epochs of its own, which span no
+ * flush, so it skips the journal and is written once. A lower number would cut busy epochs short, and each epoch costs
+ * several round trips.
  */
 enum { STREAM_FRAMES = 4 * MIB / FRAME_BYTES };
-
-static struct arena *arena_of(const struct epochs *epochs)
-{
-    return &epochs->writeback->cache->arena;
-}
 
 static uint32_t open_number(const struct epochs *epochs)
 {
@@ -21,16 +18,16 @@ static struct epoch *slot_of(struct epochs *epochs, uint32_t number)
     return &epochs->slots[number % EPOCH_SLOTS];
 }
 
-/* A new worker stamps everything afresh, so the true age is kept in the arena. */
-static _Atomic uint64_t *began_of(const struct epochs *epochs, uint32_t number)
+/* A new worker stamps everything afresh, so an epoch's true age is kept in the arena. */
+static uint64_t began_ns(const struct epochs *epochs, uint32_t number)
 {
-    return &arena_of(epochs)->header->epoch_began_ns[number % EPOCH_SLOTS];
+    return cache_epoch_began_ns(epochs->writeback->cache, number);
 }
 
 static void note_beginning(struct epochs *epochs, uint32_t number, uint64_t stamp_ns)
 {
-    if (!atomic_load(began_of(epochs, number)))
-        arena_store(arena_of(epochs), began_of(epochs, number), stamp_ns);
+    if (!began_ns(epochs, number))
+        cache_set_epoch_began_ns(epochs->writeback->cache, number, stamp_ns);
 }
 
 static void note_epoch(struct epochs *epochs, uint32_t number)
@@ -43,29 +40,30 @@ int epochs_open(struct epochs *epochs, struct writeback *writeback, uint64_t now
 {
     const struct cache *cache = writeback->cache;
     epochs->writeback = writeback;
-    lag_init(&epochs->lag, writeback->config.delay_ns, writeback->config.max_rate, writeback->device_count);
+    lag_init(&epochs->lag, writeback->config.delay_ns, writeback->config.max_rate, writeback->pipeline_count);
     epochs->oldest = open_number(epochs);
-    for (uint32_t at = 0; at < cache->ranges.count; at++)
-        note_epoch(epochs, ranges_record(&cache->ranges, cache->ranges.slots[at])->epoch);
-    for (uint32_t frame = 0; frame < cache->pool.touched; frame++)
+    for (uint32_t at = 0; at < cache_range_count(cache); at++)
+        note_epoch(epochs, cache_range(cache, cache_range_slot(cache, at))->epoch);
+    for (uint32_t frame = 0; frame < cache_frames_end(cache); frame++)
         if (cache_is_dirty(cache, frame))
-            note_epoch(epochs, cache->arena.descriptors[frame].epoch);
+            note_epoch(epochs, cache_frame_epoch(cache, frame));
 
-    uint64_t committed = atomic_load(&cache->arena.header->committed_epoch);
+    uint32_t committed_epoch;
+    bool committed = cache_committed_epoch(cache, &committed_epoch);
     if (committed)
-        note_epoch(epochs, (uint32_t)(committed - 1));
+        note_epoch(epochs, committed_epoch);
     epochs->phase = committed ? PHASE_APPLYING : PHASE_RESETTING;
     epochs->reset_ns = writeback_stamp(writeback, now_ns);
     epochs->step_began_ns = now_ns;
-    int error = journal_open(&epochs->journal, writeback, writeback->config.journal, writeback->config.run_id);
+    int error = journal_writer_open(&epochs->journal, writeback, writeback->config.journal, writeback->config.run_id);
     if (!committed)
-        journal_begin_retirement(&epochs->journal);
+        journal_writer_begin_retirement(&epochs->journal);
     return error;
 }
 
 void epochs_close(struct epochs *epochs)
 {
-    journal_close(&epochs->journal);
+    journal_writer_close(&epochs->journal);
 }
 
 /* Works out when the closed epochs should be through. It is called whenever one is added, or moves along. */
@@ -93,7 +91,7 @@ void epochs_inherit(struct epochs *epochs, uint32_t number, struct epoch content
     bool is_open = number == open_number(epochs);
     if (is_open && !contents.work.frames && !contents.ranges)
         return;
-    /* Where its flushes fell is not known. */
+    /* Where the flushes fell in this epoch is not known, so it has to go through the journal. */
     contents.spans_flush = contents.is_inherited = true;
     if (is_open)
         contents.through_ns = 0;
@@ -114,9 +112,8 @@ static void close_open(struct epochs *epochs, uint64_t now_ns)
         return;
     epoch->through_ns = writeback_stamp(epochs->writeback, now_ns);
     epochs->follows_flush = false;
-    arena_store(arena_of(epochs), began_of(epochs, open_number(epochs) + 1), 0);
-    arena_store(arena_of(epochs), &arena_of(epochs)->header->open_epoch, open_number(epochs) + 1);
-    epochs->writeback->wants_poll = true;
+    cache_advance_epoch(epochs->writeback->cache);
+    *epochs->writeback->config.wants_poll = true;
     forecast(epochs);
 }
 
@@ -141,14 +138,16 @@ bool epochs_are_late(const struct epochs *epochs, uint64_t now_ns)
     return lag_is_late(&epochs->lag, epochs_oldest_unsafe_ns(epochs), now_ns);
 }
 
-bool epochs_review_lag(struct epochs *epochs, uint64_t now_ns)
+bool epochs_review_lag(struct epochs *epochs, bool is_failing, uint64_t now_ns)
 {
-    bool is_failing = writeback_is_failing(epochs->writeback);
     epochs->step_met_failure |= is_failing;
     return lag_review(&epochs->lag, position_of(epochs, now_ns), is_failing);
 }
 
-/* A third of the dirty limit is a quarter of the memory: one epoch drains and another waits while a third fills. */
+/*
+ * Whether the open epoch should close whatever its age. It may take a third of the dirty limit, which is a quarter of
+ * the memory, so that one epoch can be written and another wait while a third fills.
+ */
 static bool is_ripe(const struct epochs *epochs, const struct epoch *epoch)
 {
     uint32_t most_frames = MIN(epochs->journal.capacity_frames, MAX(1, epochs->writeback->marks.limit_frames / 3));
@@ -163,12 +162,14 @@ uint64_t epochs_join(struct epochs *epochs, struct epoch_gain gain, uint64_t now
     if (!epoch->first_ns) {
         epoch->first_ns = epochs->writeback->last_stamp_ns;
         note_beginning(epochs, open_number(epochs), epoch->first_ns);
-        epochs->writeback->wants_poll = true;
+        *epochs->writeback->config.wants_poll = true;
     }
     epoch->spans_flush |= epochs->follows_flush;
     uint64_t before_ns = open_work_ns(epochs);
     epoch->work.frames += gain.frames;
-    /* A trim may have split a run without being counted for each part, so joining them must not go below one. */
+    /*
+     * A trim can split a run without adding to the count. Writes that join the parts again must not take it below one.
+     */
     epoch->work.runs = (uint32_t)MAX((int64_t)epoch->work.runs + gain.runs, 1);
     epoch->work.zeroing_ns += gain.zeroing_ns;
     epoch->ranges += gain.ranges;
@@ -229,7 +230,7 @@ uint64_t epochs_unjournaled_frames(const struct epochs *epochs)
 uint64_t epochs_oldest_unsafe_ns(const struct epochs *epochs)
 {
     uint32_t number = oldest_uncommitted(epochs);
-    return first_stamp_ns(epochs, number) == NEVER_NS ? NEVER_NS : atomic_load(began_of(epochs, number));
+    return first_stamp_ns(epochs, number) == NEVER_NS ? NEVER_NS : began_ns(epochs, number);
 }
 
 uint64_t epochs_drain_rate(const struct epochs *epochs, uint64_t store_rate)
@@ -241,16 +242,6 @@ uint64_t epochs_drain_rate(const struct epochs *epochs, uint64_t store_rate)
     }
     double journal_rate = (double)writeback_rate_of(epochs->writeback, &epochs->journal.pacer, WRITEBACK_GUESSED_RATE);
     return (uint64_t)(1 / (1 / (double)store_rate + journaled_frames / frames / journal_rate)) + 1;
-}
-
-static void set_committed(struct epochs *epochs, uint64_t word)
-{
-    arena_store(arena_of(epochs), &arena_of(epochs)->header->committed_epoch, word);
-}
-
-static void set_needed(struct epochs *epochs, bool is_needed)
-{
-    arena_store(arena_of(epochs), &arena_of(epochs)->header->journal_is_needed, is_needed);
 }
 
 static void begin_step(struct epochs *epochs, uint64_t now_ns)
@@ -268,12 +259,13 @@ static void end_step(struct epochs *epochs, enum lag_step step, uint64_t now_ns)
 
 static void start_oldest(struct epochs *epochs, const struct epoch *epoch, uint64_t now_ns)
 {
+    ASSERT(epochs->oldest != open_number(epochs));
     begin_step(epochs, now_ns);
-    set_needed(epochs, epoch->spans_flush);
+    cache_set_journal_needed(epochs->writeback->cache, epoch->spans_flush);
     epochs->phase = epoch->spans_flush ? PHASE_COMMITTING : PHASE_IN_PLACE;
     if (epoch->spans_flush)
-        journal_begin_commit(&epochs->journal,
-                             (struct journal_epoch){epochs->oldest, epoch->through_ns, epoch->is_inherited});
+        journal_writer_begin_commit(&epochs->journal,
+                                    (struct journal_epoch){epochs->oldest, epoch->through_ns, epoch->is_inherited});
 }
 
 static void end_oldest(struct epochs *epochs, uint64_t now_ns)
@@ -291,7 +283,7 @@ static void advance(struct epochs *epochs, uint64_t now_ns)
         return;
     switch (epochs->phase) {
     case PHASE_RESETTING:
-        set_needed(epochs, false);
+        cache_set_journal_needed(epochs->writeback->cache, false);
         epochs->phase = PHASE_WAITING;
         break;
     case PHASE_WAITING:
@@ -299,38 +291,38 @@ static void advance(struct epochs *epochs, uint64_t now_ns)
             start_oldest(epochs, epoch, now_ns);
         break;
     case PHASE_COMMITTING:
-        set_committed(epochs, (uint64_t)epochs->oldest + 1);
+        cache_set_committed_epoch(epochs->writeback->cache, epochs->oldest);
         end_step(epochs, LAG_COMMIT, now_ns);
         epochs->phase = PHASE_APPLYING;
         break;
     case PHASE_APPLYING:
-        if (writeback_oldest_in_stores_ns(epochs->writeback) > epoch->through_ns) {
+        if (pipelines_oldest_ns(epochs->writeback) > epoch->through_ns) {
             epochs->phase = PHASE_RETIRING;
-            journal_begin_retirement(&epochs->journal);
+            journal_writer_begin_retirement(&epochs->journal);
         }
         break;
     case PHASE_RETIRING:
-        set_committed(epochs, 0);
-        set_needed(epochs, false);
+        cache_clear_committed_epoch(epochs->writeback->cache);
+        cache_set_journal_needed(epochs->writeback->cache, false);
         end_oldest(epochs, now_ns);
         break;
     case PHASE_IN_PLACE:
-        if (writeback_oldest_in_stores_ns(epochs->writeback) > epoch->through_ns)
+        if (pipelines_oldest_ns(epochs->writeback) > epoch->through_ns)
             end_oldest(epochs, now_ns);
         break;
     }
 }
 
-/* Returns when the open epoch will be old enough. */
+/* Closes the open epoch if it is time. Returns when its age alone will close it, or NEVER_NS. */
 static uint64_t close_if_due(struct epochs *epochs, bool lacks_room, uint64_t now_ns)
 {
     const struct writeback *writeback = epochs->writeback;
     const struct epoch *epoch = slot_of(epochs, open_number(epochs));
     if (!epoch->first_ns)
         return NEVER_NS;
-    uint64_t due_ns = atomic_load(began_of(epochs, open_number(epochs))) + writeback->config.delay_ns;
+    uint64_t due_ns = began_ns(epochs, open_number(epochs)) + writeback->config.delay_ns;
     bool is_last = epochs->oldest == open_number(epochs);
-    /* While earlier epochs drain, it takes in the writes that come meanwhile; a pile of small ones would be slower. */
+    /* While earlier epochs are being written, the open one stays open. A pile of small epochs would be slower. */
     if (is_ripe(epochs, epoch) ||
         (is_last && (now_ns >= due_ns || lacks_room || epoch->first_ns <= writeback->last_ticket_ns))) {
         close_open(epochs, now_ns);
@@ -344,7 +336,7 @@ uint64_t epochs_run(struct epochs *epochs, bool lacks_room, uint64_t now_ns)
     for (;;) {
         enum epoch_phase phase = epochs->phase;
         uint64_t close_ns = close_if_due(epochs, lacks_room, now_ns);
-        uint64_t journal_ns = journal_run(&epochs->journal, now_ns);
+        uint64_t journal_ns = journal_writer_run(&epochs->journal, now_ns);
         advance(epochs, now_ns);
         if (epochs->phase == phase)
             return MIN(close_ns, journal_ns);

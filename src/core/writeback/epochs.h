@@ -1,5 +1,6 @@
 /*
- * Deferred durability. Writes join the open epoch, and closed epochs reach the stores one at a time, in order:
+ * Epochs order the writes of a deferred disk. Writes join the open epoch, and closed epochs reach the stores one at a
+ * time, oldest first. The oldest goes through these phases:
  *
  *   WAITING --(it spans a flush)--> COMMITTING --> APPLYING --> RETIRING --> WAITING
  *      '------(it spans none)--------------------> IN_PLACE ---------------> WAITING
@@ -8,35 +9,37 @@
  * 2. An epoch starts only when the one before is durable in place and durably retired.
  * 3. A closed epoch's frames never change; a writer gets a copy, and the original is retained.
  * 4. The arena records which epoch is committed, from the commit's flush to the retirement's. A new worker goes on
- *    applying that one, since its frames may be partly gone; otherwise it retires whatever the journal holds first.
+ *    applying that one, since its frames may be partly gone; otherwise it first retires whatever the journal holds,
+ *    which is the phase RESETTING.
  */
 #pragma once
 
-#include "core/writeback/journal.h"
+#include "core/writeback/journal_writer.h"
 #include "core/writeback/lag.h"
 
 enum epoch_phase { PHASE_WAITING, PHASE_COMMITTING, PHASE_APPLYING, PHASE_RETIRING, PHASE_IN_PLACE, PHASE_RESETTING };
 
 struct epoch {
-    uint64_t first_ns, through_ns; /* stamps; 0 while it is empty, and while it is open */
+    uint64_t first_ns, through_ns; /* stamps; the first is 0 while it is empty, and the second while it is open */
     struct epoch_work work;        /* all that has joined it, whether or not that is still there */
     uint32_t ranges;
-    bool spans_flush, is_inherited;
+    bool spans_flush;
+    bool is_inherited; /* it was left by an earlier worker */
 };
 
 struct epochs {
     struct writeback *writeback;
-    struct journal journal;
+    struct journal_writer journal;
     struct epoch slots[EPOCH_SLOTS]; /* by number, modulo their count */
-    uint32_t oldest;                 /* the open epoch, if none is closed */
+    uint32_t oldest;                 /* the number of the oldest closed epoch, or of the open one if none is closed */
     enum epoch_phase phase;
     uint64_t reset_ns; /* a stamp for a new worker's first retirement */
 
     struct lag lag;
     uint64_t step_began_ns; /* when the oldest epoch began to be committed, or to be applied */
-    bool step_met_failure;
+    bool step_met_failure;  /* a store failed meanwhile, so the time of this step teaches nothing */
 
-    uint32_t unflushed_frames; /* that have joined since a client's last flush */
+    uint32_t unflushed_frames; /* frames that have joined an epoch since a client's last flush */
     bool follows_flush;        /* the open epoch has writes, and a flush has come since the last of them */
 };
 
@@ -44,7 +47,7 @@ struct epochs {
 int epochs_open(struct epochs *epochs, struct writeback *writeback, uint64_t now_ns);
 void epochs_close(struct epochs *epochs);
 
-/* A dead worker's frames and records of this epoch have the stamps up to contents.through_ns. */
+/* Takes on an earlier worker's epoch, whose frames and records now have the stamps up to contents.through_ns. */
 void epochs_inherit(struct epochs *epochs, uint32_t number, struct epoch contents);
 
 /* What a write or a zero adds to the open epoch, which may be nothing. */
@@ -54,20 +57,21 @@ struct epoch_gain {
     uint64_t zeroing_ns;
 };
 
-/* The open epoch has been written to. Returns how long that holds up the next writer. */
+/* Adds a write or a zero to the open epoch. Returns how long that holds up the next writer. */
 uint64_t epochs_join(struct epochs *epochs, struct epoch_gain gain, uint64_t now_ns);
 
 /* These apply lag.h to the epochs as they stand. */
 uint64_t epochs_admit_at_ns(const struct epochs *epochs, uint64_t now_ns);
 bool epochs_are_late(const struct epochs *epochs, uint64_t now_ns);
-bool epochs_review_lag(struct epochs *epochs, uint64_t now_ns);
+bool epochs_review_lag(struct epochs *epochs, bool is_failing, uint64_t now_ns);
 
+/* Says that a client has flushed. The next write makes the open epoch span that flush. */
 void epochs_note_flush(struct epochs *epochs, uint64_t now_ns);
 
 /* Whether the open epoch can take no more frames, and cannot be closed yet. */
 bool epochs_are_full(const struct epochs *epochs);
 
-/* The flusher may send what is stamped up to here, which is all of the oldest epoch or nothing. */
+/* The flusher may send what is stamped up to the result. That is all of the oldest epoch, or (0) nothing. */
 uint64_t epochs_sendable_through_ns(const struct epochs *epochs);
 
 /* The first stamp that is not yet retired, or NEVER_NS. */

@@ -1,9 +1,12 @@
+/* Forecasting how long a deferred disk's epochs will take, and holding writers back by that forecast. */
 #include "core/writeback/lag.h"
 
 #include "core/arena/arena.h"
 #include "core/writeback/throttle.h"
 
-/* However short --delay is, there may be this much backlog; with less, epochs would be all round trips. */
+/*
+ * However short --delay is, this much backlog is allowed. With less, epochs would spend all their time on round trips.
+ */
 #define LEAST_BACKLOG_NS (250 * MILLISECOND_NS)
 
 /* The first epochs are forecast for a slow disk that seeks. A quicker store has corrected that within a few of them. */
@@ -57,7 +60,10 @@ void lag_learn(struct lag *lag, enum lag_step step, struct epoch_work work, uint
         forecast_ns += amounts[term] * costs_ns[term];
         largest_ns = MAX(largest_ns, amounts[term] * costs_ns[term]);
     }
-    /* Zeroing can explain why a step took longer than forecast, but its own forecast is too rough to subtract more. */
+    /*
+     * The forecast for zeroing is rough. So it may excuse a step that took longer than forecast, but it must not make
+     * the step look quicker than that.
+     */
     double spent_ns = (double)MAX(took_ns, 1);
     if (step == LAG_APPLY && spent_ns > forecast_ns)
         spent_ns = MAX(forecast_ns, spent_ns - (double)work.zeroing_ns);

@@ -34,7 +34,7 @@ enum cost_term { COST_OF_EPOCH, COST_OF_RUN, COST_OF_FRAME, COST_TERMS };
 struct lag {
     uint64_t most_backlog_ns;
     double costs_ns[LAG_STEPS][COST_TERMS];
-    double least_frame_ns[LAG_STEPS]; /* under --max-rate */
+    double least_frame_ns[LAG_STEPS]; /* the least that a frame can cost under --max-rate */
     enum { LAG_KEPT, LAG_FAILING, LAG_CATCHING_UP } state;
 
     /* The forecast for the closed epochs: when the step under way should end, and what is to come after it. */
@@ -48,15 +48,17 @@ void lag_init(struct lag *lag, uint64_t delay_ns, uint64_t max_rate, unsigned st
 uint64_t lag_step_ns(const struct lag *lag, enum lag_step step, struct epoch_work work);
 uint64_t lag_work_ns(const struct lag *lag, struct epoch_work work, bool is_journaled);
 
-/* A step took this long, on stores that did not fail meanwhile. */
+/* Corrects the costs by the time that a step took. No store may have failed meanwhile. */
 void lag_learn(struct lag *lag, enum lag_step step, struct epoch_work work, uint64_t took_ns);
 
-/* The rest take the open epoch's lag_work_ns, and when the oldest write was made that a power cut would lose. */
+/* Where the disk stands: the open epoch's lag_work_ns, and the time of the oldest write that a power cut would lose. */
 struct lag_position {
     uint64_t open_ns, oldest_unsafe_ns, now_ns;
 };
 
+/* Whether the open epoch holds so much work that it should close. */
 bool lag_fills_epoch(const struct lag *lag, uint64_t open_ns);
+
 bool lag_is_late(const struct lag *lag, uint64_t oldest_unsafe_ns, uint64_t now_ns);
 
 /* When more work may be taken on: a time, or NEVER_NS until an epoch has moved along. */
@@ -65,5 +67,5 @@ uint64_t lag_admits_at_ns(const struct lag *lag, struct lag_position position);
 /* How long work that has just been taken on, and will cost work_ns, holds up the next writer. */
 uint64_t lag_delay_ns(const struct lag *lag, struct lag_position position, uint64_t work_ns);
 
-/* Follows the stores' health. Returns true if they have only now begun to fail, so that writers may go on. */
+/* Follows the stores' health. Returns true if they have only now begun to fail, which lets waiting writers go on. */
 bool lag_review(struct lag *lag, struct lag_position position, bool is_failing);

@@ -1,34 +1,37 @@
-#include "core/writeback/writeback.h"
+/* Moving frames and range records through one store's pipeline, and back to its start after a failure. */
+#include "core/writeback/state.h"
 
 #include <errno.h>
 
 /* Written data is flushed at least this soon, however little there is. */
 #define FLUSH_WITHIN_NS SECOND_NS
 
+/* Halving the longest write this often leaves a single page. */
 enum { MAX_NARROWING = 8 };
 
-void device_init(struct device *device, struct writeback *writeback, struct store *store, unsigned member)
+void pipeline_init(struct pipeline *pipeline, struct writeback *writeback, struct store *store, unsigned member)
 {
-    device->writeback = writeback;
-    device->store = store;
-    device->member = member;
-    frame_list_init(&device->unsent, writeback->cache->pool.uses, WRITEBACK_CHAIN);
-    device->written = device->flushing = device->suspect = device->unsent;
-    device->written_oldest_ns = device->flushing_oldest_ns = device->suspect_oldest_ns = NEVER_NS;
+    pipeline->writeback = writeback;
+    pipeline->store = store;
+    pipeline->member = member;
+    health_init(&pipeline->health, &writeback->health_config);
+    cache_init_list(writeback->cache, &pipeline->unsent);
+    pipeline->written = pipeline->flushing = pipeline->suspect = pipeline->unsent;
+    pipeline->written_oldest_ns = pipeline->flushing_oldest_ns = pipeline->suspect_oldest_ns = NEVER_NS;
 }
 
 /* The list for a stage, or NULL if it has none. */
-static struct frame_list *device_list(struct device *device, enum stage stage)
+static struct frame_list *pipeline_list(struct pipeline *pipeline, enum stage stage)
 {
     switch (stage) {
     case STAGE_UNSENT:
-        return &device->unsent;
+        return &pipeline->unsent;
     case STAGE_WRITTEN:
-        return &device->written;
+        return &pipeline->written;
     case STAGE_FLUSHING:
-        return &device->flushing;
+        return &pipeline->flushing;
     case STAGE_SUSPECT:
-        return &device->suspect;
+        return &pipeline->suspect;
     default:
         return NULL;
     }
@@ -36,41 +39,46 @@ static struct frame_list *device_list(struct device *device, enum stage stage)
 
 uint64_t writeback_forget(struct writeback *writeback, uint32_t frame)
 {
-    struct frame_use *use = cache_use(writeback->cache, frame);
-    enum stage stage = use->stage;
+    enum stage stage = cache_stage(writeback->cache, frame);
     if (stage == STAGE_NONE)
         return NEVER_NS;
-    struct device *device = writeback_device_of(writeback, frame);
+    struct pipeline *pipeline = writeback_pipeline_of(writeback, frame);
     if (stage == STAGE_WRITING)
-        device->writing_frames--;
+        pipeline->writing_frames--;
     else
-        frame_list_remove(device_list(device, stage), frame);
-    use->stage = STAGE_NONE;
+        frame_list_remove(pipeline_list(pipeline, stage), frame);
+    cache_set_stage(writeback->cache, frame, STAGE_NONE);
+    ASSERT_SLOW(writeback->dirty_frames);
     writeback->dirty_frames--;
-    return stage == STAGE_UNSENT ? use->dirtied_ns : NEVER_NS;
+    return stage == STAGE_UNSENT ? cache_stamp_ns(writeback->cache, frame) : NEVER_NS;
 }
 
-static uint64_t oldest_unsent_frame_ns(const struct device *device)
+uint64_t pipeline_oldest_unwritten_ns(const struct pipeline *pipeline)
 {
-    return device->unsent.count ? device->unsent.uses[device->unsent.first].dirtied_ns : NEVER_NS;
-}
-
-uint64_t device_oldest_unwritten_ns(const struct device *device)
-{
-    uint64_t oldest = MIN(oldest_unsent_frame_ns(device), device->suspect_oldest_ns);
-    FOR_EACH_BUSY_TRANSFER (index, device)
-        oldest = MIN(oldest, device->transfers[index].oldest_ns);
-    const struct ranges *ranges = &device->writeback->cache->ranges;
-    for (uint32_t at = 0; at < ranges->count; at++)
-        if (device->ranges[ranges->slots[at]].stage == STAGE_UNSENT)
-            oldest = MIN(oldest, device->ranges[ranges->slots[at]].oldest_ns);
+    uint64_t oldest = MIN(pipeline_oldest_unsent_ns(pipeline), pipeline->suspect_oldest_ns);
+    FOR_EACH_BUSY_TRANSFER (index, pipeline)
+        oldest = MIN(oldest, pipeline->transfers[index].oldest_ns);
+    const struct cache *cache = pipeline->writeback->cache;
+    for (uint32_t at = 0; at < cache_range_count(cache); at++)
+        if (pipeline->ranges[cache_range_slot(cache, at)].stage == STAGE_UNSENT)
+            oldest = MIN(oldest, pipeline->ranges[cache_range_slot(cache, at)].oldest_ns);
     return oldest;
 }
 
-uint64_t device_oldest_ns(const struct device *device)
+uint64_t pipeline_oldest_ns(const struct pipeline *pipeline)
 {
-    uint64_t unwritten = device_oldest_unwritten_ns(device);
-    return MIN(unwritten, MIN(device->written_oldest_ns, device->flushing_oldest_ns));
+    uint64_t unwritten = pipeline_oldest_unwritten_ns(pipeline);
+    return MIN(unwritten, MIN(pipeline->written_oldest_ns, pipeline->flushing_oldest_ns));
+}
+
+uint64_t pipelines_oldest_ns(const struct writeback *writeback)
+{
+    uint64_t oldest_ns = NEVER_NS;
+    for (unsigned member = 0; member < writeback->pipeline_count; member++) {
+        uint64_t pipeline_ns = pipeline_oldest_ns(&writeback->pipelines[member]);
+        oldest_ns = MIN(oldest_ns, pipeline_ns);
+    }
+    return oldest_ns;
 }
 
 static bool overlap(struct span one, struct span other)
@@ -78,16 +86,29 @@ static bool overlap(struct span one, struct span other)
     return one.start < other.end && other.start < one.end;
 }
 
-bool device_is_blocked(const struct device *device, struct span bytes, uint64_t sequence)
+static struct span bytes_of(const struct store_io *io)
 {
-    FOR_EACH_BUSY_TRANSFER (index, device) {
-        const struct store_io *io = &device->transfers[index].queued_io.io;
-        if (overlap(bytes, (struct span){io->offset, io->offset + io->length}))
+    return (struct span){io->offset, io->offset + io->length};
+}
+
+static bool overlaps_a_transfer(const struct pipeline *pipeline, struct span bytes)
+{
+    FOR_EACH_BUSY_TRANSFER (index, pipeline) {
+        const struct store_io *io = &pipeline->transfers[index].queued_io.io;
+        if (overlap(bytes, bytes_of(io)))
             return true;
     }
-    const struct ranges *ranges = &device->writeback->cache->ranges;
-    for (uint32_t at = 0; at < ranges->count && ranges_record(ranges, ranges->slots[at])->sequence < sequence; at++) {
-        const struct range_part *part = &device->ranges[ranges->slots[at]];
+    return false;
+}
+
+bool pipeline_is_blocked(const struct pipeline *pipeline, struct span bytes, uint64_t sequence)
+{
+    if (overlaps_a_transfer(pipeline, bytes))
+        return true;
+    const struct cache *cache = pipeline->writeback->cache;
+    for (uint32_t at = 0;
+         at < cache_range_count(cache) && cache_range(cache, cache_range_slot(cache, at))->sequence < sequence; at++) {
+        const struct range_part *part = &pipeline->ranges[cache_range_slot(cache, at)];
         if (part->stage == STAGE_UNSENT && overlap(bytes, part->bytes))
             return true;
     }
@@ -95,145 +116,152 @@ bool device_is_blocked(const struct device *device, struct span bytes, uint64_t 
 }
 
 /*
- * Work that is done again has lost its own stamps, and may by now be part of later writes. So it goes first, under the
- * oldest stamp, and every waiting flush now waits for all that is dirty.
+ * Puts a frame back at the front of the unsent list, under the oldest stamp there. Its own stamp is lost, and what it
+ * held may by now be part of a later write. So the caller also moves the barrier, and every waiting flush then waits
+ * for all that is dirty.
  */
-static void redo_frame(struct device *device, uint32_t frame, uint64_t stamp_ns)
+static void redo_frame(struct pipeline *pipeline, uint32_t frame, uint64_t stamp_ns)
 {
-    struct frame_use *use = &device->unsent.uses[frame];
-    use->dirtied_ns = MIN(stamp_ns, oldest_unsent_frame_ns(device));
-    use->stage = STAGE_UNSENT;
-    frame_list_insert(&device->unsent, frame, device->unsent.first);
-    device->redo_through_ns = MAX(device->redo_through_ns, use->dirtied_ns);
+    struct cache *cache = pipeline->writeback->cache;
+    stamp_ns = MIN(stamp_ns, pipeline_oldest_unsent_ns(pipeline));
+    cache_set_stamp_ns(cache, frame, stamp_ns);
+    cache_set_stage(cache, frame, STAGE_UNSENT);
+    frame_list_insert(&pipeline->unsent, frame, pipeline->unsent.first);
+    pipeline->redo_through_ns = MAX(pipeline->redo_through_ns, stamp_ns);
 }
 
-static void redo_list(struct device *device, struct frame_list *list, uint64_t stamp_ns)
+static void redo_list(struct pipeline *pipeline, struct frame_list *list, uint64_t stamp_ns)
 {
     while (list->count) {
         uint32_t frame = list->last;
         frame_list_remove(list, frame);
-        redo_frame(device, frame, stamp_ns);
+        redo_frame(pipeline, frame, stamp_ns);
     }
 }
 
-static void redo_ranges(struct device *device)
+static void redo_ranges(struct pipeline *pipeline)
 {
-    for (struct range_part *part = device->ranges; part < device->ranges + RANGE_SLOTS; part++) {
-        /* One that was never sent has lost nothing, and its epoch's turn may be far off. */
+    for (struct range_part *part = pipeline->ranges; part < pipeline->ranges + RANGE_SLOTS; part++) {
+        /*
+         * A record that was never sent has lost nothing. Its epoch's turn may be far off, so recovery must not wait for
+         * it.
+         */
         if (part->stage == STAGE_NONE || part->sent_to == part->bytes.start)
             continue;
         part->stage = STAGE_UNSENT;
         part->sent_to = part->bytes.start;
-        device->redo_through_ns = MAX(device->redo_through_ns, part->oldest_ns);
+        pipeline->redo_through_ns = MAX(pipeline->redo_through_ns, part->oldest_ns);
     }
-    device->written_ranges = 0;
+    pipeline->written_ranges = 0;
 }
 
-/* Everything that is not durable goes back to UNSENT, to be written again after a pause. */
-static void fail_device(struct device *device, int error, bool was_for_frames, uint64_t now_ns)
+/* Invariant 2: everything that is not durable goes back to UNSENT, to be written again after a pause. */
+static void fail_pipeline(struct pipeline *pipeline, int error, bool was_for_frames, uint64_t now_ns)
 {
-    struct writeback *writeback = device->writeback;
-    device->data_found_no_room = was_for_frames && error_means_full(error);
+    struct writeback *writeback = pipeline->writeback;
+    pipeline->data_found_no_room = was_for_frames && error_means_full(error);
     writeback->barrier_ns = writeback_stamp(writeback, now_ns);
-    redo_list(device, &device->written, device->written_oldest_ns);
-    redo_list(device, &device->flushing, device->flushing_oldest_ns);
-    redo_ranges(device);
-    device->written_oldest_ns = device->flushing_oldest_ns = NEVER_NS;
-    FOR_EACH_BUSY_TRANSFER (index, device)
-        device->transfers[index].doomed = true;
-    device->sweep_count = device->sweep_next = 0;
+    redo_list(pipeline, &pipeline->written, pipeline->written_oldest_ns);
+    redo_list(pipeline, &pipeline->flushing, pipeline->flushing_oldest_ns);
+    redo_ranges(pipeline);
+    pipeline->written_oldest_ns = pipeline->flushing_oldest_ns = NEVER_NS;
+    FOR_EACH_BUSY_TRANSFER (index, pipeline)
+        pipeline->transfers[index].doomed = true;
+    pipeline->sweep_count = pipeline->sweep_next = 0;
 
-    device->flushed_since_failure = false;
-    health_fail(&device->health, writeback, device->store, error, now_ns);
+    pipeline->flushed_since_failure = false;
+    health_fail(&pipeline->health, pipeline->store, error, now_ns);
 }
 
-void device_fail_to_read(struct device *device, int error, uint64_t now_ns)
+void pipeline_fail_to_read(struct pipeline *pipeline, int error, uint64_t now_ns)
 {
-    uint64_t oldest_ns = device_oldest_ns(device);
+    uint64_t oldest_ns = pipeline_oldest_ns(pipeline);
     if (oldest_ns == NEVER_NS)
         return;
-    device->redo_through_ns = MAX(device->redo_through_ns, oldest_ns);
-    device->flushed_since_failure = false;
-    health_fail(&device->health, device->writeback, device->store, error, now_ns);
+    pipeline->redo_through_ns = MAX(pipeline->redo_through_ns, oldest_ns);
+    pipeline->flushed_since_failure = false;
+    health_fail(&pipeline->health, pipeline->store, error, now_ns);
 }
 
-static void set_aside(struct device *device, const struct transfer *transfer)
+/* Notes the stamp of a failed transfer, whose contents become suspects. */
+static void set_aside(struct pipeline *pipeline, const struct transfer *transfer)
 {
     uint64_t stamp_ns = transfer->oldest_ns;
     if (transfer->range != NO_RANGE) {
-        stamp_ns = device->ranges[transfer->range].oldest_ns;
-        device->ranges[transfer->range].is_suspect = true;
+        stamp_ns = pipeline->ranges[transfer->range].oldest_ns;
+        pipeline->ranges[transfer->range].is_suspect = true;
     }
     if (!transfer->doomed)
-        device->narrowing = MIN(device->narrowing + 1, MAX_NARROWING);
-    device->suspect_oldest_ns = MIN(device->suspect_oldest_ns, stamp_ns);
-    device->redo_through_ns = MAX(device->redo_through_ns, stamp_ns);
+        pipeline->narrowing = MIN(pipeline->narrowing + 1, MAX_NARROWING);
+    pipeline->suspect_oldest_ns = MIN(pipeline->suspect_oldest_ns, stamp_ns);
+    pipeline->redo_through_ns = MAX(pipeline->redo_through_ns, stamp_ns);
 }
 
-bool device_retry_suspects(struct device *device, uint64_t now_ns)
+bool pipeline_retry_suspects(struct pipeline *pipeline, uint64_t now_ns)
 {
-    if (device->suspect_oldest_ns == NEVER_NS)
+    if (pipeline->suspect_oldest_ns == NEVER_NS)
         return false;
-    device->writeback->barrier_ns = writeback_stamp(device->writeback, now_ns);
-    redo_list(device, &device->suspect, device->suspect_oldest_ns);
-    for (struct range_part *part = device->ranges; part < device->ranges + RANGE_SLOTS; part++)
+    pipeline->writeback->barrier_ns = writeback_stamp(pipeline->writeback, now_ns);
+    redo_list(pipeline, &pipeline->suspect, pipeline->suspect_oldest_ns);
+    for (struct range_part *part = pipeline->ranges; part < pipeline->ranges + RANGE_SLOTS; part++)
         part->is_suspect = false;
-    device->suspect_oldest_ns = NEVER_NS;
-    device->sweep_count = device->sweep_next = 0;
+    pipeline->suspect_oldest_ns = NEVER_NS;
+    pipeline->sweep_count = pipeline->sweep_next = 0;
     return true;
 }
 
-static void note_written(struct device *device, uint64_t stamp_ns, uint64_t now_ns)
+static void note_written(struct pipeline *pipeline, uint64_t stamp_ns, uint64_t now_ns)
 {
-    if (device->written_oldest_ns == NEVER_NS)
-        device->flush_due_ns = now_ns + FLUSH_WITHIN_NS;
-    device->written_oldest_ns = MIN(device->written_oldest_ns, stamp_ns);
+    if (pipeline->written_oldest_ns == NEVER_NS)
+        pipeline->flush_due_ns = now_ns + FLUSH_WITHIN_NS;
+    pipeline->written_oldest_ns = MIN(pipeline->written_oldest_ns, stamp_ns);
 }
 
-static void finish_frames(struct device *device, const struct transfer *transfer, uint64_t now_ns)
+static void finish_frames(struct pipeline *pipeline, const struct transfer *transfer, uint64_t now_ns)
 {
-    struct cache *cache = device->writeback->cache;
+    struct cache *cache = pipeline->writeback->cache;
     for (uint32_t at = 0; at < transfer->frame_count; at++) {
         uint32_t frame = transfer->frames[at];
-        struct frame_use *use = cache_use(cache, frame);
+        /* Invariant 4: the frame was pinned for the whole write. */
+        ASSERT_SLOW(cache_is_pinned(cache, frame));
         /* A frame that was superseded meanwhile has left the pipeline. */
-        if (use->stage == STAGE_WRITING) {
-            device->writing_frames--;
+        if (cache_stage(cache, frame) == STAGE_WRITING) {
+            pipeline->writing_frames--;
             if (transfer->queued_io.io.error) {
-                use->stage = STAGE_SUSPECT;
-                frame_list_insert(&device->suspect, frame, NO_FRAME);
+                cache_set_stage(cache, frame, STAGE_SUSPECT);
+                frame_list_insert(&pipeline->suspect, frame, NO_FRAME);
             } else if (transfer->doomed) {
-                redo_frame(device, frame, transfer->oldest_ns);
+                redo_frame(pipeline, frame, transfer->oldest_ns);
             } else {
-                use->stage = STAGE_WRITTEN;
-                frame_list_insert(&device->written, frame, NO_FRAME);
+                cache_set_stage(cache, frame, STAGE_WRITTEN);
+                frame_list_insert(&pipeline->written, frame, NO_FRAME);
             }
         }
         cache_end_io(cache, frame);
     }
     if (transfer->doomed)
-        device->writeback->barrier_ns = writeback_stamp(device->writeback, now_ns);
+        pipeline->writeback->barrier_ns = writeback_stamp(pipeline->writeback, now_ns);
     else
-        note_written(device, transfer->oldest_ns, now_ns);
+        note_written(pipeline, transfer->oldest_ns, now_ns);
 }
 
-static void finish_range_piece(struct device *device, const struct transfer *transfer, uint64_t now_ns)
+static void finish_range_fragment(struct pipeline *pipeline, const struct transfer *transfer, uint64_t now_ns)
 {
-    struct range_part *part = &device->ranges[transfer->range];
-    zeroing_measure(device, transfer, now_ns);
+    struct range_part *part = &pipeline->ranges[transfer->range];
+    zeroing_measure(pipeline, transfer, now_ns);
     if (--part->in_flight || part->sent_to < part->bytes.end)
         return;
     part->stage = STAGE_WRITTEN;
-    device->written_ranges++;
-    note_written(device, part->oldest_ns, now_ns);
+    pipeline->written_ranges++;
+    note_written(pipeline, part->oldest_ns, now_ns);
 }
 
-/* A store that cannot zero is sent zeroes as data, from this piece on. One that cannot trim need not. */
-static void note_refusal(struct device *device, const struct transfer *transfer)
+/* A store that cannot zero is sent zeroes as data, from this fragment on. A trim that is refused is just dropped. */
+static void note_refusal(struct pipeline *pipeline, const struct transfer *transfer)
 {
-    uint32_t kind = ranges_record(&device->writeback->cache->ranges, transfer->range)->kind;
-    struct range_part *part = &device->ranges[transfer->range];
-    device->refuses[kind] = true;
+    uint32_t kind = cache_range(pipeline->writeback->cache, transfer->range)->kind;
+    struct range_part *part = &pipeline->ranges[transfer->range];
+    pipeline->refuses[kind] = true;
     if (kind != RANGE_TRIM)
         part->sent_to = MIN(part->sent_to, transfer->queued_io.io.offset);
 }
@@ -246,33 +274,34 @@ static uint64_t paced_bytes(const struct transfer *transfer)
 static void finish_transfer(struct queued_io *queued_io, uint64_t now_ns)
 {
     struct transfer *transfer = CONTAINER_OF(queued_io, struct transfer, queued_io);
-    struct device *device = transfer->device;
+    struct pipeline *pipeline = transfer->pipeline;
     const struct store_io *io = &queued_io->io;
     if (io->op == STORE_WRITE) {
-        pacer_completed(&device->pacer, paced_bytes(transfer), !io->error, queued_io->sent_ns, now_ns);
-        device->writes++;
-        device->written_bytes += io->error ? 0 : io->length;
+        pacer_completed(&pipeline->pacer, paced_bytes(transfer), !io->error, queued_io->sent_ns, now_ns);
+        pipeline->writes++;
+        pipeline->written_bytes += io->error ? 0 : io->length;
     }
     /* A trim is only a hint, and if its failure lost anything else, the next flush will say so. */
     if (io->error == -EOPNOTSUPP && io->op != STORE_WRITE) {
-        note_refusal(device, transfer);
+        note_refusal(pipeline, transfer);
     } else if (io->error && io->op != STORE_TRIM) {
-        set_aside(device, transfer);
-        fail_device(device, io->error, transfer->range == NO_RANGE, now_ns);
+        set_aside(pipeline, transfer);
+        fail_pipeline(pipeline, io->error, transfer->range == NO_RANGE, now_ns);
     }
 
-    device->busy_transfers &= ~(UINT64_C(1) << (transfer - device->transfers));
+    pipeline->busy_transfers &= ~(UINT64_C(1) << (transfer - pipeline->transfers));
     if (transfer->range == NO_RANGE)
-        finish_frames(device, transfer, now_ns);
+        finish_frames(pipeline, transfer, now_ns);
     else
-        finish_range_piece(device, transfer, now_ns);
+        finish_range_fragment(pipeline, transfer, now_ns);
 }
 
-struct transfer *device_begin_transfer(struct device *device)
+struct transfer *pipeline_begin_transfer(struct pipeline *pipeline)
 {
-    struct transfer *transfer = &device->transfers[__builtin_ctzll(~device->busy_transfers)];
+    ASSERT(pipeline->busy_transfers != UINT64_MAX);
+    struct transfer *transfer = &pipeline->transfers[__builtin_ctzll(~pipeline->busy_transfers)];
     transfer->queued_io = (struct queued_io){.io.segments = transfer->segments, .finish = finish_transfer};
-    transfer->device = device;
+    transfer->pipeline = pipeline;
     transfer->oldest_ns = NEVER_NS;
     transfer->doomed = false;
     transfer->range = NO_RANGE;
@@ -280,109 +309,156 @@ struct transfer *device_begin_transfer(struct device *device)
     return transfer;
 }
 
-void device_send(struct transfer *transfer, uint64_t now_ns)
+void pipeline_send(struct transfer *transfer, uint64_t now_ns)
 {
-    struct device *device = transfer->device;
-    device->busy_transfers |= UINT64_C(1) << (transfer - device->transfers);
-    if (transfer->queued_io.io.op == STORE_WRITE)
-        pacer_sent(&device->pacer, paced_bytes(transfer), now_ns);
-    store_queue_send(device->writeback->store_queue, &transfer->queued_io, device->store, now_ns);
+    struct pipeline *pipeline = transfer->pipeline;
+    const struct store_io *io = &transfer->queued_io.io;
+    ASSERT(!pipeline->writeback->config.store_is_read_only);
+    /* Invariant 4: no two overlapping changes are in flight. */
+    ASSERT_SLOW(!overlaps_a_transfer(pipeline, bytes_of(io)));
+    pipeline->busy_transfers |= UINT64_C(1) << (transfer - pipeline->transfers);
+    if (io->op == STORE_WRITE)
+        pacer_sent(&pipeline->pacer, paced_bytes(transfer), now_ns);
+    store_queue_send(pipeline->writeback->config.store_queue, &transfer->queued_io, pipeline->store, now_ns);
 }
 
 static void finish_flush(struct queued_io *queued_io, uint64_t now_ns)
 {
-    struct device *device = CONTAINER_OF(queued_io, struct device, flush);
-    struct cache *cache = device->writeback->cache;
-    device->flush_in_flight = false;
-    device->flushes++;
+    struct pipeline *pipeline = CONTAINER_OF(queued_io, struct pipeline, flush);
+    struct cache *cache = pipeline->writeback->cache;
+    pipeline->flush_in_flight = false;
+    pipeline->flushes++;
     if (queued_io->io.error) {
-        fail_device(device, queued_io->io.error, device->flushing.count > 0, now_ns);
+        fail_pipeline(pipeline, queued_io->io.error, pipeline->flushing.count > 0, now_ns);
         return;
     }
     uint64_t took_ns = now_ns - queued_io->sent_ns;
-    device->usual_flush_ns = device->usual_flush_ns ? (3 * device->usual_flush_ns + took_ns) / 4 : took_ns;
-    /* A failure meanwhile has taken back all that this flush covered. */
-    if (device->flushing_oldest_ns == NEVER_NS)
+    if (queued_io->io.drain)
+        pipeline->drained_ns = pipeline->drain_sent_ns;
+    else
+        pipeline->usual_flush_ns = pipeline->usual_flush_ns ? (3 * pipeline->usual_flush_ns + took_ns) / 4 : took_ns;
+    /* The flush covers nothing if it was only a drain, or if a failure meanwhile has taken back what was written. */
+    if (pipeline->flushing_oldest_ns == NEVER_NS)
         return;
-    device->flushing_oldest_ns = NEVER_NS;
-    device->flushed_since_failure = true;
-    device->narrowing = 0;
-    device_retry_suspects(device, now_ns);
+    pipeline->flushing_oldest_ns = NEVER_NS;
+    pipeline->flushed_since_failure = true;
+    pipeline->narrowing = 0;
+    pipeline_retry_suspects(pipeline, now_ns);
 
-    /* Oldest record first, frames last: a rebuild must never find a record without the later writes over it. */
-    for (uint32_t at = 0; at < cache->ranges.count;) {
-        uint32_t slot = cache->ranges.slots[at];
-        if (device->ranges[slot].stage == STAGE_FLUSHING) {
-            device->ranges[slot].stage = STAGE_NONE;
-            ranges_retire(&cache->ranges, slot, device->member);
+    /*
+     * Records are retired oldest first, and frames are cleaned last. If the worker dies meanwhile, the next one must
+     * never find a record without the later writes over it.
+     */
+    for (uint32_t at = 0; at < cache_range_count(cache);) {
+        uint32_t slot = cache_range_slot(cache, at);
+        if (pipeline->ranges[slot].stage == STAGE_FLUSHING) {
+            pipeline->ranges[slot].stage = STAGE_NONE;
+            cache_retire_range(cache, slot, pipeline->member);
         } else {
             at++;
         }
     }
-    while (device->flushing.count) {
-        uint32_t frame = device->flushing.last;
-        writeback_forget(device->writeback, frame);
+    while (pipeline->flushing.count) {
+        uint32_t frame = pipeline->flushing.last;
+        /* Invariant 2: only a frame that was written before this flush was sent, and not since, becomes clean. */
+        ASSERT(cache_stage(cache, frame) == STAGE_FLUSHING);
+        writeback_forget(pipeline->writeback, frame);
         cache_mark_clean(cache, frame);
     }
 }
 
-static bool is_flush_worthwhile(const struct device *device, uint64_t now_ns)
+/*
+ * A flush is worth its cost once much has been written, or some of it long ago; when the store has nothing else to do;
+ * or when all has been written that the first waiting ticket covers.
+ */
+static bool is_flush_worthwhile(const struct pipeline *pipeline, uint64_t now_ns)
 {
-    const struct writeback *writeback = device->writeback;
-    if (now_ns >= device->flush_due_ns || device->written.count >= writeback->marks.flush_frames ||
-        device->written_ranges >= RANGE_SLOTS / 4)
+    const struct writeback *writeback = pipeline->writeback;
+    if (now_ns >= pipeline->flush_due_ns || pipeline->written.count >= writeback->marks.flush_frames ||
+        pipeline->written_ranges >= RANGE_SLOTS / 4)
         return true;
-    if (!device->busy_transfers && now_ns >= device->pacer.rate_allows_ns)
+    if (!pipeline->busy_transfers && now_ns >= pacer_rate_allows_ns(&pipeline->pacer))
         return true;
-    return device->written_oldest_ns <= writeback->last_ticket_ns &&
-           device_oldest_unwritten_ns(device) > writeback->first_ticket_ns;
+    return pipeline->written_oldest_ns <= writeback->last_ticket_ns &&
+           pipeline_oldest_unwritten_ns(pipeline) > writeback->first_ticket_ns;
 }
 
-uint64_t device_flush(struct device *device, uint64_t now_ns)
+static bool wants_drain(const struct pipeline *pipeline)
 {
-    if (device->flush_in_flight || device->written_oldest_ns == NEVER_NS)
-        return NEVER_NS;
-    if (!is_flush_worthwhile(device, now_ns))
-        return device->busy_transfers ? device->flush_due_ns : MIN(device->flush_due_ns, device->pacer.rate_allows_ns);
+    return pipeline->store->needs_drain && pipeline->drained_ns < pipeline->writeback->drain_ticket_ns;
+}
 
-    device->flushing = device->written;
-    frame_list_init(&device->written, device->written.uses, WRITEBACK_CHAIN);
-    for (uint32_t frame = device->flushing.first; frame != NO_FRAME; frame = frame_list_next(&device->flushing, frame))
-        device->flushing.uses[frame].stage = STAGE_FLUSHING;
-    for (struct range_part *part = device->ranges; device->written_ranges; part++) {
+/*
+ * A drain is also a flush, and its failure may lose what was written before it. So it goes in a flush's place, and
+ * later flushes wait until it has ended.
+ */
+static void send_flush(struct pipeline *pipeline, uint64_t now_ns)
+{
+    struct cache *cache = pipeline->writeback->cache;
+    ASSERT(!pipeline->flush_in_flight && !pipeline->flushing.count);
+
+    pipeline->flushing = pipeline->written;
+    cache_init_list(cache, &pipeline->written);
+    for (uint32_t frame = pipeline->flushing.first; frame != NO_FRAME;
+         frame = frame_list_next(&pipeline->flushing, frame))
+        cache_set_stage(cache, frame, STAGE_FLUSHING);
+    for (struct range_part *part = pipeline->ranges; pipeline->written_ranges; part++) {
         if (part->stage == STAGE_WRITTEN) {
             part->stage = STAGE_FLUSHING;
-            device->written_ranges--;
+            pipeline->written_ranges--;
         }
     }
-    device->flushing_oldest_ns = device->written_oldest_ns;
-    device->written_oldest_ns = NEVER_NS;
+    pipeline->flushing_oldest_ns = pipeline->written_oldest_ns;
+    pipeline->written_oldest_ns = NEVER_NS;
 
-    device->flush = (struct queued_io){.io.op = STORE_FLUSH, .finish = finish_flush};
-    device->flush_in_flight = true;
-    store_queue_send(device->writeback->store_queue, &device->flush, device->store, now_ns);
-    return NEVER_NS;
+    pipeline->flush =
+        (struct queued_io){.io = {.op = STORE_FLUSH, .drain = wants_drain(pipeline)}, .finish = finish_flush};
+    if (pipeline->flush.io.drain)
+        pipeline->drain_sent_ns = writeback_stamp(pipeline->writeback, now_ns);
+    pipeline->flush_in_flight = true;
+    store_queue_send(pipeline->writeback->config.store_queue, &pipeline->flush, pipeline->store, now_ns);
 }
 
-bool device_flush_is_overdue(const struct device *device, uint64_t now_ns)
+uint64_t pipeline_flush(struct pipeline *pipeline, uint64_t now_ns)
 {
-    return device->flush_in_flight && device->written.count >= device->writeback->marks.flush_frames &&
-           now_ns - device->flush.sent_ns > 2 * device->usual_flush_ns;
-}
-
-uint64_t device_watch(struct device *device, uint64_t now_ns)
-{
-    struct writeback *writeback = device->writeback;
-    uint64_t sent_ns = device->flush_in_flight ? device->flush.sent_ns : NEVER_NS;
-    FOR_EACH_BUSY_TRANSFER (index, device)
-        sent_ns = MIN(sent_ns, device->transfers[index].queued_io.sent_ns);
-
-    if (sent_ns != NEVER_NS && now_ns - sent_ns >= writeback->config.store_timeout_ns) {
-        device->flushed_since_failure = false;
-    } else if (device->health.error) {
-        uint64_t oldest_ns = device_oldest_ns(device);
-        if (oldest_ns == NEVER_NS || (device->flushed_since_failure && oldest_ns > device->redo_through_ns))
-            health_recover(&device->health, writeback, device->store);
+    if (pipeline->flush_in_flight)
+        return NEVER_NS;
+    bool has_written = pipeline->written_oldest_ns != NEVER_NS;
+    uint64_t drain_ns = wants_drain(pipeline) ? health_retry_ns(&pipeline->health) : NEVER_NS;
+    if (now_ns >= drain_ns || (has_written && is_flush_worthwhile(pipeline, now_ns))) {
+        send_flush(pipeline, now_ns);
+        return NEVER_NS;
     }
-    return sent_ns == NEVER_NS ? NEVER_NS : health_watch(&device->health, writeback, device->store, sent_ns, now_ns);
+    if (!has_written)
+        return drain_ns;
+    uint64_t idle_ns = pipeline->busy_transfers ? NEVER_NS : pacer_rate_allows_ns(&pipeline->pacer);
+    return MIN(drain_ns, MIN(pipeline->flush_due_ns, idle_ns));
+}
+
+bool pipeline_flush_is_overdue(const struct pipeline *pipeline, uint64_t now_ns)
+{
+    return pipeline->flush_in_flight && pipeline->written.count >= pipeline->writeback->marks.flush_frames &&
+           now_ns - pipeline->flush.sent_ns > 2 * pipeline->usual_flush_ns;
+}
+
+/* Whether all that the last failure undid is durable. A drain that is still wanted may be what failed. */
+static bool has_caught_up(const struct pipeline *pipeline)
+{
+    uint64_t oldest_ns = pipeline_oldest_ns(pipeline);
+    if (oldest_ns == NEVER_NS)
+        return !wants_drain(pipeline) && !(pipeline->flush_in_flight && pipeline->flush.io.drain);
+    return pipeline->flushed_since_failure && oldest_ns > pipeline->redo_through_ns;
+}
+
+uint64_t pipeline_watch(struct pipeline *pipeline, uint64_t now_ns)
+{
+    struct queued_io *oldest = pipeline->flush_in_flight ? &pipeline->flush : NULL;
+    FOR_EACH_BUSY_TRANSFER (index, pipeline)
+        oldest = queued_io_longer_waiting(oldest, &pipeline->transfers[index].queued_io, now_ns);
+
+    if (oldest && queued_io_watch(oldest, pipeline->writeback->config.store_timeout_ns, now_ns) <= now_ns)
+        pipeline->flushed_since_failure = false;
+    else if (health_error(&pipeline->health) && has_caught_up(pipeline))
+        health_recover(&pipeline->health, pipeline->store);
+    return oldest ? health_watch(&pipeline->health, oldest, now_ns) : NEVER_NS;
 }

@@ -1,5 +1,5 @@
 /*
- * One store's pipeline, inside write-back. Frames and range records pass through the same stages:
+ * A pipeline is the write-back to one store. Frames and range records pass through the same stages:
  *
  *   UNSENT --> WRITING --> WRITTEN --> FLUSHING --> durable
  *      ^----------+-----------+-----------'   after any failure of the store
@@ -7,45 +7,50 @@
  *
  * What failed is set aside until the rest has had a chance to become durable, so one bad sector holds only itself back.
  *
- * Each write has a *stamp*: a time, made unique. What a flush waits for is that no stage holds a stamp before its own.
- * A stamp travels with the operation, not the frame, so a page that is written again cannot hold an earlier flush up.
+ * A flush waits until no stage holds a stamp before its ticket. Once a write is sent, its stamp travels with the
+ * operation and not with the frame, so a page that is written again cannot hold an earlier flush up.
  */
 #pragma once
 
-#include "core/cache/cache.h"
-#include "core/writeback/zeroing.h"
-#include "store/pacing/pacing.h"
+#include "core/writeback/writeback.h"
 
 enum stage { STAGE_NONE, STAGE_UNSENT, STAGE_WRITING, STAGE_WRITTEN, STAGE_FLUSHING, STAGE_SUSPECT };
 
 enum {
-    DEVICE_TRANSFERS = 64,
+    PIPELINE_TRANSFERS = 64,
     /* The oldest frames are sorted this many at a time: more saves seeks, fewer keeps closer to the order of age. */
     SWEEP_PAGES = 2048,
-    NO_RANGE = RANGE_SLOTS,
+
 };
 
-/* A write of neighbouring frames, or a piece of a range record. */
+/* A write of neighbouring frames, or a fragment of a range record. */
 struct transfer {
     struct queued_io queued_io;
-    struct device *device;
-    uint64_t oldest_ns;
-    bool doomed; /* the store failed while this was in flight, so its success proves nothing */
-    uint32_t range, frame_count;
+    struct pipeline *pipeline;
+    uint64_t oldest_ns; /* the oldest stamp of its frames */
+    bool doomed;        /* the store failed while this was in flight, so its success proves nothing */
+    uint32_t range;     /* the record's slot, or NO_RANGE for frames */
+    uint32_t frame_count;
     uint32_t frames[STORE_MAX_SEGMENTS];
     struct iovec segments[STORE_MAX_SEGMENTS];
 };
 
-/* One device's part of a range record. It is UNSENT until every piece has completed. */
+/* One pipeline's part of a range record. It is UNSENT until every fragment has completed. */
 struct range_part {
     struct span bytes;
-    uint64_t sent_to, oldest_ns;
+    uint64_t sent_to;   /* the bytes before this offset have been sent */
+    uint64_t oldest_ns; /* its stamp, or that of the oldest unsent frame that it replaced */
     uint32_t in_flight;
     enum stage stage;
     bool is_suspect;
 };
 
-struct device {
+/* How many bytes of one kind of range record a store has lately done, and in what time. */
+struct zeroing_meter {
+    uint64_t bytes, busy_ns;
+};
+
+struct pipeline {
     struct writeback *writeback;
     struct store *store;
     unsigned member;
@@ -56,68 +61,113 @@ struct device {
     uint64_t flush_due_ns, usual_flush_ns;
     struct queued_io flush;
     bool flush_in_flight;
+    uint64_t drain_sent_ns, drained_ns; /* stamps: of the latest drain that was sent, and the latest that succeeded */
 
     struct pacer pacer;
-    bool range_goes_first;
-    bool refuses[RANGE_KINDS];
+    bool range_goes_first;     /* frames and range records take turns */
+    bool refuses[RANGE_KINDS]; /* the store has answered -EOPNOTSUPP to this kind of record */
     struct zeroing_meter zeroing_meters[RANGE_KINDS];
-    uint64_t last_piece_ended_ns;
+    uint64_t last_fragment_ended_ns;
 
-    struct health health; /* it recovers once all that a failure undid is durable */
-    uint64_t redo_through_ns;
+    struct health health;     /* it recovers once all that a failure undid is durable */
+    uint64_t redo_through_ns; /* the latest stamp of what a failure undid */
     bool flushed_since_failure;
-    bool data_found_no_room; /* the latest failure was that, and not one of a range record or of its flush */
+    bool data_found_no_room; /* the latest failure was a lack of room for frames, not for a range record */
     unsigned narrowing;      /* writes are halved this many times, to close in on what fails */
 
     uint64_t writes, written_bytes, flushes;
 
+    /* A *sweep* is a batch of unsent pages that are sent in the order of their offsets, which saves seeks. */
     uint32_t sweep_count, sweep_next;
     bool sweep_is_laundry, sweep_was_useful;
     uint64_t sweep[SWEEP_PAGES]; /* pages of the member, ascending */
-    struct span run_pages;       /* from the sweep's last choice to the end of the last write */
+    struct span run_pages;       /* pages in a row: from the sweep's last choice to the end of the last write */
 
-    struct range_part ranges[RANGE_SLOTS];
-    uint64_t busy_transfers; /* a bit for each */
-    struct transfer transfers[DEVICE_TRANSFERS];
+    struct range_part ranges[RANGE_SLOTS]; /* by the record's slot */
+    uint64_t busy_transfers;               /* a bit for each */
+    struct transfer transfers[PIPELINE_TRANSFERS];
 };
 
-#define FOR_EACH_BUSY_TRANSFER(index, device)                                                                          \
-    for (uint64_t rest = (device)->busy_transfers, (index); rest && ((index) = (uint64_t)__builtin_ctzll(rest), true); \
-         rest &= rest - 1)
+#define FOR_EACH_BUSY_TRANSFER(index, pipeline)               \
+    for (uint64_t rest = (pipeline)->busy_transfers, (index); \
+         rest && ((index) = (uint64_t)__builtin_ctzll(rest), true); rest &= rest - 1)
 
-void device_init(struct device *device, struct writeback *writeback, struct store *store, unsigned member);
+/* ---- pipeline.c ---- */
 
-/* Whether the store fails only for lack of room, so that zeroes and trims may well succeed, and make some. */
-static inline bool device_is_full(const struct device *device)
+/* `pipeline` is zeroed. */
+void pipeline_init(struct pipeline *pipeline, struct writeback *writeback, struct store *store, unsigned member);
+
+/* Whether the store fails only for lack of room. Zeroes and trims may then succeed, and make room. */
+static inline bool pipeline_is_full(const struct pipeline *pipeline)
 {
-    return device->health.error && device->data_found_no_room;
+    return health_error(&pipeline->health) && pipeline->data_found_no_room;
 }
 
 /* The oldest stamp that is unsent or being written, and the oldest in any stage; NEVER_NS if there is none. */
-uint64_t device_oldest_unwritten_ns(const struct device *device);
-uint64_t device_oldest_ns(const struct device *device);
+uint64_t pipeline_oldest_unwritten_ns(const struct pipeline *pipeline);
+uint64_t pipeline_oldest_ns(const struct pipeline *pipeline);
 
-/* Whether a write to these bytes of the member must wait: for one in flight, or for an earlier range record. */
-bool device_is_blocked(const struct device *device, struct span bytes, uint64_t sequence);
+/* The oldest stamp in any pipeline, which is the oldest that the stores do not hold durably; or NEVER_NS. */
+uint64_t pipelines_oldest_ns(const struct writeback *writeback);
 
-/* The caller fills in the transfer's operation and contents, and then sends it. A transfer is free. */
-struct transfer *device_begin_transfer(struct device *device);
-void device_send(struct transfer *transfer, uint64_t now_ns);
+/*
+ * Whether a change to these bytes of the member must wait, either for an operation in flight or for a range record that
+ * is older than `sequence` and not yet written.
+ */
+bool pipeline_is_blocked(const struct pipeline *pipeline, struct span bytes, uint64_t sequence);
 
-/* Sends a store flush if one is worth it. Returns when to ask again. */
-uint64_t device_flush(struct device *device, uint64_t now_ns);
+/* Takes a free transfer, of which there must be one. The caller fills in its operation and contents, and sends it. */
+struct transfer *pipeline_begin_transfer(struct pipeline *pipeline);
+void pipeline_send(struct transfer *transfer, uint64_t now_ns);
+
+/* Sends a store flush if one is worth it, or a drain if one is wanted. Returns when to ask again. */
+uint64_t pipeline_flush(struct pipeline *pipeline, uint64_t now_ns);
 
 /*
  * Whether to hold writes back for the flush in flight. An I/O scheduler may serve a stream of writes before a file
  * system's commit for as long as the stream lasts, and meanwhile no frame becomes clean and writers run into the limit.
  */
-bool device_flush_is_overdue(const struct device *device, uint64_t now_ns);
+bool pipeline_flush_is_overdue(const struct pipeline *pipeline, uint64_t now_ns);
 
-/* What was set aside after a failure becomes unsent again. Returns whether there was any. */
-bool device_retry_suspects(struct device *device, uint64_t now_ns);
+/* Makes what was set aside after a failure unsent again. Returns whether there was any. */
+bool pipeline_retry_suspects(struct pipeline *pipeline, uint64_t now_ns);
 
-/* A frame could not be completed from the store, so it cannot be written yet. */
-void device_fail_to_read(struct device *device, int error, uint64_t now_ns);
+/* Says that a frame's missing sectors could not be read from the store, so that it cannot be written yet. */
+void pipeline_fail_to_read(struct pipeline *pipeline, int error, uint64_t now_ns);
 
 /* Notices a store that has stopped answering, or has caught up. Returns when to ask again. */
-uint64_t device_watch(struct device *device, uint64_t now_ns);
+uint64_t pipeline_watch(struct pipeline *pipeline, uint64_t now_ns);
+
+/* ---- flusher.c ---- */
+
+/* Sends all that is due and that the pipeline's window and rate allow. Returns when time alone will allow more. */
+uint64_t flusher_run(struct pipeline *pipeline, uint64_t now_ns);
+
+/* Hands the frames that eviction is waiting for to the pipelines that have finished their sweep. */
+void flusher_take_laundry(struct writeback *writeback);
+
+/* Starts or stops lowering the amount of unsent data as that crosses a mark. */
+void flusher_check_marks(struct writeback *writeback);
+
+/* ---- zeroing.c ---- */
+
+/* Whether the store has to be sent this kind of record as data. */
+bool zeroing_writes_data(const struct pipeline *pipeline, enum range_kind kind);
+
+/* The longest fragment of a record that one operation may carry. As data, it is at most write_bytes. */
+uint64_t zeroing_fragment_bytes(const struct pipeline *pipeline, enum range_kind kind, uint64_t write_bytes);
+
+/* Learns the store's speed from a fragment of a record that has just ended. */
+void zeroing_measure(struct pipeline *pipeline, const struct transfer *transfer, uint64_t now_ns);
+
+/* The most pages that a new record of this kind may cover. */
+uint64_t zeroing_slice_pages(const struct writeback *writeback, enum range_kind kind);
+
+/* How long the stores should take for a record of this kind and length. */
+uint64_t zeroing_cost_ns(const struct writeback *writeback, enum range_kind kind, uint64_t pages);
+
+/* How long the stores should take for all of the records that they have not yet completed. */
+uint64_t zeroing_backlog_ns(const struct writeback *writeback);
+
+/* Whether the table has a free slot, and the stores are nearly through with the records in it, or are failing. */
+bool zeroing_has_room(const struct writeback *writeback, enum range_kind kind, bool stores_are_failing);

@@ -1,24 +1,23 @@
+/* The marks on dirty memory, and the curve that slows writers between them. */
 #include "core/writeback/throttle.h"
 
-#include "core/arena/arena.h"
-
-/* Marking what one store flush covers as clean is a single step under the lock, of about a millisecond at this size. */
+/* The frames that one store flush covers are marked clean in one step under the lock. This many take a millisecond. */
 enum { MAX_FLUSH_FRAMES = 16384 };
 
 struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t memory_frames, uint32_t dirty_frames,
-                                  bool spills)
+                                  bool writes_lazily)
 {
-    /* The rest stays clean, so that a read always finds a frame. */
-    uint32_t limit = memory_frames - MAX(1, memory_frames / (spills ? 32 : 4));
-    limit = MAX(limit, MIN(before->limit_frames, dirty_frames + dirty_frames / (spills ? 32 : 8)));
+    /* The memory above the limit stays clean, so that a read always finds a frame. */
+    uint32_t limit = memory_frames - MAX(1, memory_frames / (writes_lazily ? 32 : 4));
+    limit = MAX(limit, MIN(before->limit_frames, dirty_frames + dirty_frames / (writes_lazily ? 32 : 8)));
     limit = MAX(limit, 2);
-    uint32_t eighth = MAX(1, limit / (spills ? 64 : 8));
+    uint32_t step = MAX(1, limit / (writes_lazily ? 64 : 8));
     return (struct dirty_marks){
-        .low_frames = limit - MIN(limit, 7 * eighth),
-        .high_frames = limit - MIN(limit - 1, 6 * eighth),
-        .throttle_frames = limit - MIN(limit - 1, 4 * eighth),
+        .low_frames = limit - MIN(limit, 7 * step),
+        .high_frames = limit - MIN(limit - 1, 6 * step),
+        .throttle_frames = limit - MIN(limit - 1, 4 * step),
         .limit_frames = limit,
-        .flush_frames = (uint32_t)clamp(eighth / 2, 1, MAX_FLUSH_FRAMES),
+        .flush_frames = (uint32_t)clamp(step / 2, 1, MAX_FLUSH_FRAMES),
     };
 }
 

@@ -1,25 +1,17 @@
 /* How much of a disk's memory may be dirty, and how writers are slowed as they near that. */
 #pragma once
 
-#include "base/base.h"
+#include "core/writeback/writeback.h"
 
-#include <stdbool.h>
-
-/* However wrong the measured rate, a writer is looked at again this soon; the limit still holds it. */
+/* The longest delay for one frame, in case the measured rate is far too low. The limit still holds writers back. */
 #define THROTTLE_MAX_DELAY_NS (50 * MILLISECOND_NS)
 
-struct dirty_marks {
-    uint32_t low_frames, high_frames; /* unsent data: the flusher wakes at the high mark and drains to the low one */
-    uint32_t throttle_frames, limit_frames; /* all dirty data */
-    uint32_t flush_frames;                  /* written data that is worth a store flush */
-};
-
 /*
- * The marks for a disk that may use memory_frames. A limit that falls does so only as fast as the dirty data drains,
- * so that writers slow down and do not stop. A spilling disk keeps nearly all of its memory dirty.
+ * The marks for a disk that may use memory_frames. A limit that falls does so only as fast as the dirty data drains, so
+ * that writers slow down and do not stop. A disk that writes lazily keeps nearly all of its memory dirty.
  */
 struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t memory_frames, uint32_t dirty_frames,
-                                  bool spills);
+                                  bool writes_lazily);
 
 /*
  * How long dirtying one more frame holds up the next writer, whichever that is.
@@ -34,5 +26,5 @@ struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t mem
  */
 uint64_t throttle_delay_ns(const struct dirty_marks *marks, uint32_t dirty_frames, uint64_t drain_bytes_per_second);
 
-/* The same curve over any level, for work that costs the stores cost_ns. */
+/* The same curve for any `level` between `throttle` and `limit`, and for work that costs the stores cost_ns. */
 uint64_t throttle_curve_ns(uint64_t level, uint64_t throttle, uint64_t limit, double cost_ns);

@@ -1,6 +1,5 @@
-#include "core/writeback/writeback.h"
-
-#include "core/writeback/flusher.h"
+/* Write-back's public calls: taking on changes, admitting writers, running the pipelines, and reporting on them. */
+#include "core/writeback/state.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -11,41 +10,41 @@
 static void measure_drain_rate(struct writeback *writeback)
 {
     uint64_t rate = 0;
-    for (unsigned member = 0; member < writeback->device_count; member++)
-        rate += writeback_rate_of(writeback, &writeback->devices[member].pacer, WRITEBACK_GUESSED_RATE);
+    for (unsigned member = 0; member < writeback->pipeline_count; member++)
+        rate += writeback_rate_of(writeback, &writeback->pipelines[member].pacer, WRITEBACK_GUESSED_RATE);
     writeback->drain_bytes_per_second = writeback->epochs ? epochs_drain_rate(writeback->epochs, rate) : rate;
 }
 
 static void enqueue(struct writeback *writeback, uint32_t frame, uint64_t now_ns)
 {
-    struct device *device = writeback_device_of(writeback, frame);
-    struct frame_use *use = cache_use(writeback->cache, frame);
-    use->stage = STAGE_UNSENT;
-    use->dirtied_ns = writeback_stamp(writeback, now_ns);
-    writeback->wants_poll |= !device->unsent.count;
-    frame_list_insert(&device->unsent, frame, NO_FRAME);
+    struct pipeline *pipeline = writeback_pipeline_of(writeback, frame);
+    ASSERT_SLOW(cache_stage(writeback->cache, frame) == STAGE_NONE);
+    cache_set_stage(writeback->cache, frame, STAGE_UNSENT);
+    cache_set_stamp_ns(writeback->cache, frame, writeback_stamp(writeback, now_ns));
+    *writeback->config.wants_poll |= !pipeline->unsent.count;
+    frame_list_insert(&pipeline->unsent, frame, NO_FRAME);
     writeback->dirty_frames++;
 }
 
 static void enqueue_range(struct writeback *writeback, uint32_t slot, uint64_t inherited_ns, uint64_t now_ns)
 {
-    const struct ranges *ranges = &writeback->cache->ranges;
-    const struct range_record *record = ranges_record(ranges, slot);
+    const struct cache *cache = writeback->cache;
+    const struct range_record *record = cache_range(cache, slot);
     uint64_t stamp_ns = writeback_stamp(writeback, now_ns);
-    for (unsigned member = 0; member < writeback->device_count; member++) {
+    for (unsigned member = 0; member < writeback->pipeline_count; member++) {
         if (!(record->members >> member & 1))
             continue;
-        struct span bytes = ranges_member_span(ranges, record, member);
-        writeback->devices[member].ranges[slot] = (struct range_part){
+        struct span bytes = cache_range_member_span(cache, record, member);
+        writeback->pipelines[member].ranges[slot] = (struct range_part){
             .bytes = bytes, .sent_to = bytes.start, .oldest_ns = MIN(inherited_ns, stamp_ns), .stage = STAGE_UNSENT};
     }
-    /* An epoch asks for a poll itself, when it begins and when it closes. */
-    writeback->wants_poll |= !writeback->epochs;
+    /* With epochs no poll is needed here: an epoch asks for one when it begins and when it closes. */
+    *writeback->config.wants_poll |= !writeback->epochs;
 }
 
 static uint64_t record_cost_ns(const struct writeback *writeback, uint32_t slot)
 {
-    const struct range_record *record = ranges_record(&writeback->cache->ranges, slot);
+    const struct range_record *record = cache_range(writeback->cache, slot);
     return zeroing_cost_ns(writeback, record->kind, record->end_page - record->first_page);
 }
 
@@ -59,16 +58,16 @@ static void inherit(struct writeback *writeback, uint32_t epoch, uint64_t now_ns
 {
     const struct cache *cache = writeback->cache;
     struct epoch contents = {.first_ns = writeback_stamp(writeback, now_ns)};
-    for (uint32_t at = 0; at < cache->ranges.count; at++) {
-        if (ranges_record(&cache->ranges, cache->ranges.slots[at])->epoch == epoch) {
-            enqueue_range(writeback, cache->ranges.slots[at], NEVER_NS, now_ns);
+    for (uint32_t at = 0; at < cache_range_count(cache); at++) {
+        if (cache_range(cache, cache_range_slot(cache, at))->epoch == epoch) {
+            enqueue_range(writeback, cache_range_slot(cache, at), NEVER_NS, now_ns);
             contents.ranges++;
             contents.work.runs++;
-            contents.work.zeroing_ns += record_cost_ns(writeback, cache->ranges.slots[at]);
+            contents.work.zeroing_ns += record_cost_ns(writeback, cache_range_slot(cache, at));
         }
     }
-    for (uint32_t frame = 0; frame < cache->pool.touched; frame++) {
-        if (cache_is_dirty(cache, frame) && cache->arena.descriptors[frame].epoch == epoch) {
+    for (uint32_t frame = 0; frame < cache_frames_end(cache); frame++) {
+        if (cache_is_dirty(cache, frame) && cache_frame_epoch(cache, frame) == epoch) {
             enqueue(writeback, frame, now_ns);
             contents.work.frames++;
             contents.work.runs += !is_dirty_in(cache, cache_tag(cache, frame).page - 1, epoch);
@@ -79,17 +78,37 @@ static void inherit(struct writeback *writeback, uint32_t epoch, uint64_t now_ns
         epochs_inherit(writeback->epochs, epoch, contents);
 }
 
-int writeback_open(struct writeback *writeback, const struct writeback_config *config, struct cache *cache,
-                   struct store_queue *store_queue, uint64_t now_ns)
+static void report_health(void *context, const struct store *store, int error)
 {
-    *writeback = (struct writeback){.config = *config, .cache = cache, .store_queue = store_queue};
-    writeback->devices = calloc(config->layout->member_count, sizeof *writeback->devices);
-    if (!writeback->devices)
+    const struct writeback_config *config = &((struct writeback *)context)->config;
+    config->health_changed(config->context, store, error);
+}
+
+static void note_timeout(void *context, int error)
+{
+    ((struct writeback *)context)->timeout_error = error;
+}
+
+int writeback_open(const struct writeback_config *config, struct writeback **result, uint64_t now_ns)
+{
+    ASSERT(!config->orders_writes || config->journal);
+    ASSERT(!config->writes_lazily || config->layout->member_count == 1);
+    struct cache *cache = config->cache;
+    struct writeback *writeback = *result = malloc(sizeof *writeback);
+    if (!writeback)
         return -ENOMEM;
-    writeback->device_count = config->layout->member_count;
-    for (unsigned member = 0; member < writeback->device_count; member++)
-        device_init(&writeback->devices[member], writeback, config->stores[member], member);
-    if (config->journal) {
+    *writeback = (struct writeback){
+        .config = *config,
+        .cache = cache,
+        .health_config = {config->store_timeout_ns, report_health, note_timeout, writeback},
+        .pipelines = calloc(config->layout->member_count, sizeof *writeback->pipelines),
+        .pipeline_count = config->layout->member_count,
+    };
+    if (!writeback->pipelines)
+        return -ENOMEM;
+    for (unsigned member = 0; member < writeback->pipeline_count; member++)
+        pipeline_init(&writeback->pipelines[member], writeback, config->stores[member], member);
+    if (config->orders_writes) {
         writeback->epochs = calloc(1, sizeof *writeback->epochs);
         if (!writeback->epochs || epochs_open(writeback->epochs, writeback, now_ns))
             return -ENOMEM;
@@ -99,7 +118,7 @@ int writeback_open(struct writeback *writeback, const struct writeback_config *c
     for (uint32_t epoch = writeback->epochs ? writeback->epochs->oldest : open; epoch != open + 1; epoch++)
         inherit(writeback, epoch, now_ns);
     /* What an earlier worker left is of unknown age, so it is due. */
-    if (!config->spills)
+    if (!config->writes_lazily)
         writeback->aged_through_ns = writeback->last_stamp_ns;
     measure_drain_rate(writeback);
     return 0;
@@ -107,10 +126,24 @@ int writeback_open(struct writeback *writeback, const struct writeback_config *c
 
 void writeback_close(struct writeback *writeback)
 {
+    if (!writeback)
+        return;
     if (writeback->epochs)
         epochs_close(writeback->epochs);
     free(writeback->epochs);
-    free(writeback->devices);
+    free(writeback->pipelines);
+    free(writeback);
+}
+
+/* Whether any store, or the journal, is failing or has stopped answering. */
+static bool is_failing(const struct writeback *writeback)
+{
+    for (unsigned member = 0; member < writeback->pipeline_count; member++)
+        if (writeback_member_is_failing(writeback, member))
+            return true;
+    const struct epochs *epochs = writeback->epochs;
+    return writeback->timeout_error ||
+           (epochs && (health_error(&epochs->journal.health) || health_error(&epochs->journal.witness_health)));
 }
 
 bool writeback_has_room(const struct writeback *writeback)
@@ -144,9 +177,27 @@ uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback, uint64
     return MAX(limits_ns, throttled_ns);
 }
 
+bool writeback_is_late(const struct writeback *writeback, uint64_t now_ns)
+{
+    return epochs_are_late(writeback->epochs, now_ns);
+}
+
+bool writeback_is_cleaning(const struct writeback *writeback)
+{
+    const struct cache *cache = writeback->cache;
+    return !writeback_member_is_failing(writeback, 0) &&
+           (cache_scan_was_cut_short(cache) || cache_next_laundry(cache) != NO_FRAME ||
+            writeback->dirty_frames > writeback->pipelines[0].unsent.count);
+}
+
+uint64_t writeback_range_limit_pages(const struct writeback *writeback, enum range_kind kind)
+{
+    return zeroing_slice_pages(writeback, kind);
+}
+
 bool writeback_admits_range(const struct writeback *writeback, enum range_kind kind, uint64_t now_ns)
 {
-    return zeroing_has_room(writeback, kind) &&
+    return zeroing_has_room(writeback, kind, is_failing(writeback)) &&
            (!writeback->epochs || epochs_admit_at_ns(writeback->epochs, now_ns) <= now_ns);
 }
 
@@ -160,17 +211,21 @@ static int count_new_runs(const struct cache *cache, uint64_t page)
 void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns)
 {
     struct cache *cache = writeback->cache;
-    enum stage stage = cache_use(cache, frame)->stage;
+    enum stage stage = cache_stage(cache, frame);
     uint64_t delay_ns = 0;
     if (stage == STAGE_NONE)
         delay_ns = throttle_delay_ns(&writeback->marks, writeback->dirty_frames, writeback->drain_bytes_per_second);
 
-    /* No flush waits for a spill, so there a page that keeps being written goes to the back, and is never sent. */
-    if (stage != STAGE_UNSENT || (writeback->config.spills && !writeback->devices[0].health.error)) {
+    /*
+     * An unsent frame keeps its stamp, as a flush may be waiting for it (invariant 3). Where none can be, a lazy disk
+     * moves the frame to the back instead, so that a page which keeps being written is never sent.
+     */
+    if (stage != STAGE_UNSENT || (writeback->config.writes_lazily && writeback->config.flushes_are_free &&
+                                  !writeback_member_is_failing(writeback, 0))) {
         writeback_forget(writeback, frame);
         enqueue(writeback, frame, now_ns);
-        pageout_redirtied(&cache->pageout, frame);
-        writeback_check_marks(writeback);
+        cache_redirtied(cache, frame);
+        flusher_check_marks(writeback);
     }
 
     if (writeback->epochs) {
@@ -186,11 +241,10 @@ void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now
 
 void writeback_replaced(struct writeback *writeback, uint32_t original, uint32_t copy)
 {
-    const struct frame_use *use = cache_use(writeback->cache, original);
-    if (use->stage == STAGE_UNSENT) {
-        cache_use(writeback->cache, copy)->stage = STAGE_UNSENT;
-        cache_use(writeback->cache, copy)->dirtied_ns = use->dirtied_ns;
-        frame_list_insert(&writeback_device_of(writeback, original)->unsent, copy, original);
+    if (cache_stage(writeback->cache, original) == STAGE_UNSENT) {
+        cache_set_stage(writeback->cache, copy, STAGE_UNSENT);
+        cache_set_stamp_ns(writeback->cache, copy, cache_stamp_ns(writeback->cache, original));
+        frame_list_insert(&writeback_pipeline_of(writeback, original)->unsent, copy, original);
         writeback->dirty_frames++;
     }
     writeback_forget(writeback, original);
@@ -198,10 +252,10 @@ void writeback_replaced(struct writeback *writeback, uint32_t original, uint32_t
 
 static void drop_range(struct writeback *writeback, uint32_t slot)
 {
-    for (unsigned member = 0; member < writeback->device_count; member++) {
-        struct range_part *part = &writeback->devices[member].ranges[slot];
+    for (unsigned member = 0; member < writeback->pipeline_count; member++) {
+        struct range_part *part = &writeback->pipelines[member].ranges[slot];
         if (part->stage == STAGE_UNSENT)
-            ranges_retire(&writeback->cache->ranges, slot, member);
+            cache_retire_range(writeback->cache, slot, member);
         part->stage = STAGE_NONE;
     }
 }
@@ -220,9 +274,19 @@ void writeback_range_added(struct writeback *writeback, uint32_t slot, uint32_t 
     epochs_join(writeback->epochs, gain, now_ns);
 }
 
+void writeback_note_flush(struct writeback *writeback, uint64_t now_ns)
+{
+    epochs_note_flush(writeback->epochs, now_ns);
+}
+
+uint64_t writeback_take_ticket(struct writeback *writeback, uint64_t now_ns)
+{
+    return writeback_stamp(writeback, now_ns);
+}
+
 uint64_t writeback_oldest_ns(const struct writeback *writeback)
 {
-    return writeback->epochs ? epochs_oldest_ns(writeback->epochs) : writeback_oldest_in_stores_ns(writeback);
+    return writeback->epochs ? epochs_oldest_ns(writeback->epochs) : pipelines_oldest_ns(writeback);
 }
 
 uint64_t writeback_durable_before_ns(const struct writeback *writeback)
@@ -231,21 +295,54 @@ uint64_t writeback_durable_before_ns(const struct writeback *writeback)
     return oldest_ns > writeback->barrier_ns ? oldest_ns : 0;
 }
 
-void writeback_set_memory(struct writeback *writeback, uint32_t memory_frames)
+uint64_t writeback_drained_before_ns(const struct writeback *writeback)
 {
-    writeback->marks =
-        throttle_marks(&writeback->marks, memory_frames, writeback->dirty_frames, writeback->config.spills);
+    uint64_t before_ns = NEVER_NS;
+    for (unsigned member = 0; member < writeback->pipeline_count; member++)
+        if (writeback->pipelines[member].store->needs_drain)
+            before_ns = MIN(before_ns, writeback->pipelines[member].drained_ns);
+    return before_ns;
 }
 
-/* Once anything is --delay old, all that is half as old goes with it, so that a trickle is written in batches. */
+void writeback_saw_read(struct writeback *writeback, unsigned member, uint64_t now_ns)
+{
+    pacer_saw_read(&writeback->pipelines[member].pacer, now_ns);
+}
+
+void writeback_read_failed(struct writeback *writeback, unsigned member, int error, uint64_t now_ns)
+{
+    pipeline_fail_to_read(&writeback->pipelines[member], error, now_ns);
+}
+
+void writeback_read_timed_out(struct writeback *writeback, unsigned member)
+{
+    if (pipeline_oldest_ns(&writeback->pipelines[member]) != NEVER_NS)
+        writeback->timeout_error = -ETIMEDOUT;
+}
+
+bool writeback_member_is_failing(const struct writeback *writeback, unsigned member)
+{
+    return health_error(&writeback->pipelines[member].health);
+}
+
+uint32_t writeback_set_memory(struct writeback *writeback, uint32_t memory_frames)
+{
+    writeback->marks =
+        throttle_marks(&writeback->marks, memory_frames, writeback->dirty_frames, writeback->config.writes_lazily);
+    return writeback->marks.limit_frames;
+}
+
+/*
+ * Makes frames due by age, and returns when the next will be. Once any frame is --delay old, all that are half as old
+ * go with it, so that a trickle is written in batches.
+ */
 static uint64_t check_ages(struct writeback *writeback, uint64_t now_ns)
 {
     uint64_t next_ns = NEVER_NS, delay_ns = writeback->config.delay_ns;
-    for (unsigned member = 0; member < writeback->device_count && !writeback->config.spills && !writeback->epochs;
-         member++) {
-        const struct frame_list *unsent = &writeback->devices[member].unsent;
-        uint64_t stamp_ns = unsent->count ? unsent->uses[unsent->first].dirtied_ns : 0;
-        if (stamp_ns <= writeback->aged_through_ns)
+    for (unsigned member = 0;
+         member < writeback->pipeline_count && !writeback->config.writes_lazily && !writeback->epochs; member++) {
+        uint64_t stamp_ns = pipeline_oldest_unsent_ns(&writeback->pipelines[member]);
+        if (stamp_ns == NEVER_NS || stamp_ns <= writeback->aged_through_ns)
             continue;
         if (stamp_ns + delay_ns <= now_ns)
             writeback->aged_through_ns = now_ns - delay_ns / 2;
@@ -259,69 +356,44 @@ uint64_t writeback_run(struct writeback *writeback, struct writeback_demand dema
 {
     writeback->first_ticket_ns = demand.first_ticket_ns ? MAX(demand.first_ticket_ns, writeback->barrier_ns) : 0;
     writeback->last_ticket_ns = demand.last_ticket_ns ? MAX(demand.last_ticket_ns, writeback->barrier_ns) : 0;
+    writeback->drain_ticket_ns = demand.drain_ticket_ns;
     measure_drain_rate(writeback);
     check_ages(writeback, now_ns);
-    writeback_check_marks(writeback);
+    flusher_check_marks(writeback);
     uint64_t next_ns = NEVER_NS;
     if (writeback->epochs)
         next_ns = epochs_run(writeback->epochs, demand.lacks_room, now_ns);
-    else if (pageout_next_laundry(&writeback->cache->pageout) != NO_FRAME)
+    else if (cache_next_laundry(writeback->cache) != NO_FRAME)
         flusher_take_laundry(writeback);
 
-    for (unsigned member = 0; member < writeback->device_count; member++) {
-        struct device *device = &writeback->devices[member];
-        uint64_t send_ns = flusher_run(device, now_ns);
-        uint64_t flush_ns = device_flush(device, now_ns);
-        uint64_t watch_ns = device_watch(device, now_ns);
+    for (unsigned member = 0; member < writeback->pipeline_count; member++) {
+        struct pipeline *pipeline = &writeback->pipelines[member];
+        uint64_t send_ns = flusher_run(pipeline, now_ns);
+        uint64_t flush_ns = pipeline_flush(pipeline, now_ns);
+        uint64_t watch_ns = pipeline_watch(pipeline, now_ns);
         next_ns = MIN(MIN(next_ns, send_ns), MIN(flush_ns, watch_ns));
     }
     uint64_t aged_ns = writeback->aged_through_ns, age_ns = check_ages(writeback, now_ns);
-    writeback->wants_poll = false;
+
     return aged_ns == writeback->aged_through_ns ? MIN(next_ns, age_ns) : now_ns;
 }
 
-/* Readings across all of a disk's stores, which the flusher and the epochs steer by. */
-
-uint64_t writeback_rate_of(const struct writeback *writeback, const struct pacer *pacer, uint64_t guess)
+bool writeback_review_lag(struct writeback *writeback, uint64_t now_ns)
 {
-    uint64_t rate = pacer->bytes_per_second ? pacer->bytes_per_second : guess;
-    return writeback->config.max_rate ? MIN(rate, writeback->config.max_rate) : rate;
+    return writeback->epochs && epochs_review_lag(writeback->epochs, is_failing(writeback), now_ns);
 }
 
-void writeback_check_marks(struct writeback *writeback)
+static bool is_only_full(const struct writeback *writeback)
 {
-    uint32_t unsent = 0;
-    for (unsigned member = 0; member < writeback->device_count; member++)
-        unsent += writeback->devices[member].unsent.count;
-    if (unsent <= writeback->marks.low_frames)
-        writeback->draining = false;
-    else if (unsent >= writeback->marks.high_frames && !writeback->draining)
-        writeback->draining = writeback->wants_poll = true;
-}
-
-uint64_t writeback_oldest_in_stores_ns(const struct writeback *writeback)
-{
-    uint64_t oldest_ns = NEVER_NS;
-    for (unsigned member = 0; member < writeback->device_count; member++) {
-        uint64_t device_ns = device_oldest_ns(&writeback->devices[member]);
-        oldest_ns = MIN(oldest_ns, device_ns);
-    }
-    return oldest_ns;
-}
-
-bool writeback_is_failing(const struct writeback *writeback)
-{
-    for (unsigned member = 0; member < writeback->device_count; member++)
-        if (writeback->devices[member].health.error)
-            return true;
-    const struct epochs *epochs = writeback->epochs;
-    return writeback->verdict || (epochs && (epochs->journal.health.error || epochs->journal.witness_health.error));
-}
-
-bool writeback_is_only_full(const struct writeback *writeback)
-{
-    for (unsigned member = 0; member < writeback->device_count; member++)
-        if (writeback->devices[member].health.error && !device_is_full(&writeback->devices[member]))
+    for (unsigned member = 0; member < writeback->pipeline_count; member++)
+        if (writeback_member_is_failing(writeback, member) && !pipeline_is_full(&writeback->pipelines[member]))
             return false;
-    return !writeback->epochs && error_means_full(writeback->verdict);
+    return !writeback->epochs && error_means_full(writeback->timeout_error);
+}
+
+struct writeback_timeout writeback_take_timeout(struct writeback *writeback)
+{
+    struct writeback_timeout timeout = {writeback->timeout_error, writeback->timeout_error && is_only_full(writeback)};
+    writeback->timeout_error = 0;
+    return timeout;
 }

@@ -1,144 +1,189 @@
-/* One disk's write-back: from a dirty frame or range record to a durable one. Everything here needs the disk's lock. */
+/*
+ * Write-back takes one disk's dirty frames and range records, and makes them durable in its stores. It also says when
+ * writers must wait for that.
+ *
+ * Each change gets a *stamp*: the time, made unique. A flush takes a stamp too, as its *ticket*, and is honoured once
+ * everything with an earlier stamp is durable. A *member* is one of the disk's stores, by its index in the layout.
+ *
+ * Everything here needs the disk's lock. Operations go to the disk's store queue, so no call reaches a store directly.
+ */
 #pragma once
 
-#include "core/writeback/epochs.h"
-#include "core/writeback/pipeline.h"
-#include "core/writeback/throttle.h"
+#include "core/cache/cache.h"
+#include "store/pacing/pacing.h"
 
-/* Stands in for a store's rate until it has been measured. */
-#define WRITEBACK_GUESSED_RATE (100 * MIB)
+struct writeback;
 
+enum { NO_RANGE = RANGE_SLOTS };
+
+/* All that it points to outlives the write-back. */
 struct writeback_config {
+    struct cache *cache;
+    struct store_queue *store_queue;
     const struct layout *layout;
     struct store *const *stores;
     uint64_t delay_ns, store_timeout_ns, max_rate;
-    bool spills;
-    struct store *journal; /* makes durability deferred */
-    uint64_t run_id;
 
-    /* Reads in the frame's invalid sectors, without which it cannot be written; or does nothing, to be asked again. */
+    /* These are as in `struct disk_policy`. A disk that writes lazily has one store. */
+    bool store_is_read_only, flushes_are_free, writes_lazily, orders_writes;
+    struct store *journal; /* with orders_writes */
+    uint64_t run_id;       /* with orders_writes: random, and new for each worker */
+
+    /* Write-back sets this flag when writeback_run has something new to do. The owner clears it. */
+    bool *wants_poll;
+    /* Asks for a frame's invalid sectors to be read, as it cannot be written without them. It may be asked again. */
     void (*complete_frame)(void *context, uint32_t frame, uint64_t now_ns);
     void (*health_changed)(void *context, const struct store *store, int error);
-    int (*before_commit)(void *context); /* without the lock; an error counts as a failure of the journal */
+    int (*before_commit)(void *context); /* called without the lock; an error counts as a failure of the journal */
     void *context;
 };
 
-struct writeback {
-    struct writeback_config config;
-    struct cache *cache;
-    struct store_queue *store_queue;
-    struct device *devices;
-    unsigned device_count;
-    struct epochs *epochs; /* NULL unless durability is deferred */
+/* Takes on whatever the cache holds that is not durable. Returns 0 or -ENOMEM. Close `*result` either way. */
+int writeback_open(const struct writeback_config *config, struct writeback **result, uint64_t now_ns);
 
-    uint32_t dirty_frames;
-    uint64_t last_stamp_ns;
-    uint64_t barrier_ns; /* since a failure, every flush waits for all that is stamped up to here */
-    uint64_t first_ticket_ns, last_ticket_ns; /* of the flushes that wait, or 0 */
-    uint64_t aged_through_ns;
-    bool draining;
-    bool wants_poll; /* a writer has given the flusher something new to consider */
-
-    struct dirty_marks marks;
-    uint64_t drain_bytes_per_second, writers_resume_ns;
-
-    int verdict; /* set when a store has failed for too long: the error for whoever waits now */
-};
-
-/* Takes on whatever the cache holds that is not durable. `writeback` is zeroed. Returns 0 or -ENOMEM. */
-int writeback_open(struct writeback *writeback, const struct writeback_config *config, struct cache *cache,
-                   struct store_queue *store_queue, uint64_t now_ns);
+/* Writes nothing. `writeback` may be NULL. */
 void writeback_close(struct writeback *writeback);
 
-/* A time later than every earlier stamp. As a flush's ticket, it covers all writes so far. */
-static inline uint64_t writeback_stamp(struct writeback *writeback, uint64_t now_ns)
-{
-    return writeback->last_stamp_ns = MAX(now_ns, writeback->last_stamp_ns + 1);
-}
+/* ---- Admitting writers ---- */
 
-/* Where the frame's page lies in the stores. */
-static inline struct place writeback_place_of(const struct writeback *writeback, uint32_t frame)
-{
-    return layout_locate(writeback->config.layout, cache_tag(writeback->cache, frame).page * FRAME_BYTES);
-}
+/* Sets the limits on dirty data for the memory that the disk may use now. Returns how many frames may be dirty. */
+uint32_t writeback_set_memory(struct writeback *writeback, uint32_t memory_frames);
 
-static inline struct device *writeback_device_of(const struct writeback *writeback, uint32_t frame)
-{
-    return &writeback->devices[writeback_place_of(writeback, frame).member];
-}
-
-/* The longest pause between attempts on a failing store. */
-static inline uint64_t writeback_retry_period_ns(const struct writeback *writeback)
-{
-    return clamp(writeback->config.store_timeout_ns / 8, MILLISECOND_NS, SECOND_NS);
-}
-
-/* False only while the open epoch is as large as the journal, which no writer may pass. */
+/* False only while the open epoch is as large as the journal. No writer may pass that limit. */
 bool writeback_has_room(const struct writeback *writeback);
 
 /* When a writer may dirty another frame: a time, or NEVER_NS until some have been cleaned. */
 uint64_t writeback_admits_at_ns(const struct writeback *writeback, uint64_t now_ns);
 
-/* Whether a deferred disk is so far behind that even a write to a frame that is already dirty must wait. */
-static inline bool writeback_is_late(const struct writeback *writeback, uint64_t now_ns)
-{
-    return writeback->epochs && epochs_are_late(writeback->epochs, now_ns);
-}
+/* When to wake a writer that waits for that. It is a little later, so that the writer then dirties many frames. */
+uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback, uint64_t now_ns);
+
+/* With orders_writes: whether the disk is so far behind that even a write to a frame that is dirty already must wait.
+ */
+bool writeback_is_late(const struct writeback *writeback, uint64_t now_ns);
+
+/* With writes_lazily: whether the store is healthy and is cleaning frames, or about to, so that one is worth a wait. */
+bool writeback_is_cleaning(const struct writeback *writeback);
 
 /* Whether a zero or a trim may add a record now. If not, a later poll will find that it may. */
 bool writeback_admits_range(const struct writeback *writeback, enum range_kind kind, uint64_t now_ns);
 
-/* When to wake a writer that waits for that: a little later, so that it then dirties many frames without waiting. */
-uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback, uint64_t now_ns);
+/* The most pages that a new record of this kind may cover. */
+uint64_t writeback_range_limit_pages(const struct writeback *writeback, enum range_kind kind);
 
-/* The live frame has been written to. */
+/* ---- Reporting changes ---- */
+
+/* Says that the live frame has been written to. */
 void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns);
 
-/* The copy takes over from the original, which is about to be dropped. Call writeback_dirtied on the copy next. */
+/* Says that the copy takes over from the original, which is about to be dropped. Call writeback_dirtied on it next. */
 void writeback_replaced(struct writeback *writeback, uint32_t original, uint32_t copy);
 
-/* The frame leaves the pipeline. Returns the stamp that its successor must inherit, or NEVER_NS. */
+/* Takes the frame out of its pipeline. Returns the stamp that whatever replaces it must inherit, or NEVER_NS. */
 uint64_t writeback_forget(struct writeback *writeback, uint32_t frame);
 
 /*
- * A range record has been published, over frames whose oldest stamp was inherited_ns. Unless `replaced` is NO_RANGE, it
- * covers that record of the open epoch, which is dropped.
+ * Says that a range record has been published, over frames whose oldest stamp was inherited_ns. Unless `replaced` is
+ * NO_RANGE, the new record covers the open epoch's record in that slot, which is dropped.
  */
 void writeback_range_added(struct writeback *writeback, uint32_t slot, uint32_t replaced, uint64_t inherited_ns,
                            uint64_t now_ns);
 
-/* The oldest stamp that the stores do not hold durably, or NEVER_NS. */
-uint64_t writeback_oldest_in_stores_ns(const struct writeback *writeback);
+/* ---- Flushes and drains ---- */
 
-/* The same, but counting the journal until it is retired. */
+/* With orders_writes: says that a client has flushed, so that no later write may survive a crash without the earlier.
+ */
+void writeback_note_flush(struct writeback *writeback, uint64_t now_ns);
+
+/* A ticket for a flush or a drain. It is later than every stamp so far. */
+uint64_t writeback_take_ticket(struct writeback *writeback, uint64_t now_ns);
+
+/* The oldest stamp that is not yet durable in the stores and retired from the journal, or NEVER_NS. */
 uint64_t writeback_oldest_ns(const struct writeback *writeback);
 
 /* Every flush whose ticket is below this has been honoured. */
 uint64_t writeback_durable_before_ns(const struct writeback *writeback);
 
-/* The rate of background writing to the pacer's store: measured or else the guess, and capped. */
-uint64_t writeback_rate_of(const struct writeback *writeback, const struct pacer *pacer, uint64_t guess);
+/*
+ * For a drain ticket below this, all that was durable when it was taken has gone all the way down (rule 6 of store.h).
+ * It is NEVER_NS if no store needs a drain.
+ */
+uint64_t writeback_drained_before_ns(const struct writeback *writeback);
 
-/* Whether any store, or the journal, is failing or has stopped answering. */
-bool writeback_is_failing(const struct writeback *writeback);
+/* ---- The disk's reads, which go to the same stores ---- */
 
-/* Whether the verdict is only that stores have no room for data, so that they are still sent zeroes and trims. */
-bool writeback_is_only_full(const struct writeback *writeback);
+/* Says that a client's read has been sent to the member, so that writes should leave room for reads. */
+void writeback_saw_read(struct writeback *writeback, unsigned member, uint64_t now_ns);
 
-/* Sets the marks for the memory that the disk may use now. */
-void writeback_set_memory(struct writeback *writeback, uint32_t memory_frames);
+/* Says that a read which complete_frame asked for has failed, so that the frame cannot be written yet. */
+void writeback_read_failed(struct writeback *writeback, unsigned member, int error, uint64_t now_ns);
 
-/* Starts or stops draining as the unsent data crosses a mark. */
-void writeback_check_marks(struct writeback *writeback);
+/* Says that a read is overdue. Write-back may need that very page, or its buffer, so it times out too if it has work.
+ */
+void writeback_read_timed_out(struct writeback *writeback, unsigned member);
 
-/* What parked requests are waiting for. */
+bool writeback_member_is_failing(const struct writeback *writeback, unsigned member);
+
+/* ---- Running ---- */
+
+/* What parked requests are waiting for. A ticket is 0 if there is no such request. */
 struct writeback_demand {
-    uint64_t first_ticket_ns, last_ticket_ns; /* of flushes, or 0 */
+    uint64_t first_ticket_ns, last_ticket_ns; /* of flushes */
+    uint64_t drain_ticket_ns;                 /* of the latest drain */
     bool lacks_room;
 };
 
 /* Sends what is due. Returns when to run again. */
 uint64_t writeback_run(struct writeback *writeback, struct writeback_demand demand, uint64_t now_ns);
 
-/* Returns NULL, or the rule that is broken. */
+/*
+ * Call it after each run. Returns true if the stores have only now begun to fail, which frees writers that were held
+ * back only to bound the lag. They should have a round before any timeout is taken.
+ */
+bool writeback_review_lag(struct writeback *writeback, uint64_t now_ns);
+
+struct writeback_timeout {
+    int error;         /* for all who wait for write-back now; 0 unless a store has failed for too long */
+    bool is_only_full; /* the stores only lack room for data, so zeroes and trims are still sent, and may wait on */
+};
+
+/* Returns a timeout once. While a store goes on failing, new ones follow. */
+struct writeback_timeout writeback_take_timeout(struct writeback *writeback);
+
+/* ---- Looking on ---- */
+
+uint32_t writeback_dirty_frames(const struct writeback *writeback);
+
+/* How fast dirty data should become durable, in bytes a second. */
+uint64_t writeback_drain_rate(const struct writeback *writeback);
+
+/* The levels of dirty data that write-back steers by. */
+struct dirty_marks {
+    uint32_t low_frames, high_frames; /* of unsent data: the flusher starts at the high mark and stops at the low one */
+    uint32_t throttle_frames, limit_frames; /* of all dirty data: writers slow down at one, and wait at the other */
+    uint32_t flush_frames;                  /* this much written data is worth a store flush */
+};
+
+/* The writes to one member, or to the journal. */
+struct writeback_store_stats {
+    uint64_t in_flight_bytes, window_bytes, bytes_per_second, latency_ns;
+    uint64_t written_bytes, writes, flushes, errors;
+    int error;
+    uint64_t failing_ns;
+};
+
+struct writeback_stats {
+    struct dirty_marks marks;
+    uint64_t zeroing_ns;          /* how long the stores should take for the range records that they still lack */
+    uint64_t oldest_in_stores_ns; /* the oldest stamp that the stores do not hold durably, or NEVER_NS */
+    uint64_t oldest_unsafe_ns;    /* when the first write that a power cut would lose was made, or NEVER_NS */
+    uint64_t unjournaled_frames;  /* at most this many must go to the journal before they go to their place */
+    struct writeback_store_stats journal;
+};
+
+struct writeback_stats writeback_get_stats(const struct writeback *writeback, uint64_t now_ns);
+struct writeback_store_stats writeback_member_stats(const struct writeback *writeback, unsigned member,
+                                                    uint64_t now_ns);
+
+/* For tests: checks write-back's structures against each other and the cache. Returns NULL, or the broken rule. */
 const char *writeback_check(const struct writeback *writeback);

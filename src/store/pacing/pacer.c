@@ -1,25 +1,29 @@
+/* Measuring a store's bandwidth and latency, and sizing the window of writes in flight from them. */
 #include "store/pacing/pacing.h"
 
 #include "base/base.h"
 
-/* Windows, in bandwidth-latency products. The narrow one bounds a read's wait; the wide one rides out jitter. */
+/*
+ * The window, in multiples of bandwidth times latency. While there are readers it is narrow, which bounds their wait
+ * behind writes. Otherwise it is wide, so that jitter does not leave the store idle.
+ */
 #define GAIN_WITH_READERS 1.4
 #define GAIN_ALONE 3.0
-/* Where latency varies, the window grows by these steps, to at most this much more, until the device stops idling. */
+/* Where latency varies, the window grows by these steps, to at most this much more, until the store stops idling. */
 #define SLACK_STEP_UP 0.15
 #define SLACK_STEP_DOWN 0.02
 #define MAX_SLACK 2.0
 #define READERS_LINGER_NS (2 * SECOND_NS)
 
-/* Waking a thread takes time, more on a busy machine, so even the quickest device needs this much work in hand. */
+/* Waking a thread takes time, more on a busy machine, so even the quickest store needs this much work in hand. */
 #define LEAST_WORK_WITH_READERS_NS (400 * MICROSECOND_NS)
 #define LEAST_WORK_ALONE_NS (5 * MILLISECOND_NS)
 #define SHORTEST_LATENCY_LIFE_NS SECOND_NS
 #define LONGEST_LATENCY_LIFE_NS (10 * SECOND_NS)
-/* Shorter samples follow the device sooner, but are noisier. */
+/* Shorter samples follow the store sooner, but are noisier. */
 #define SAMPLE_FLOOR_NS (20 * MILLISECOND_NS)
 
-/* Under --max-rate, a late timer may be made up for by this much. */
+/* Under a cap on the rate, a writer whose timer fired late may make up for this much of the lost time. */
 #define RATE_CREDIT_NS (2 * MILLISECOND_NS)
 
 #define MIN_WRITE_BYTES (64 * KIB)
@@ -27,10 +31,10 @@
 #define MAX_WINDOW_BYTES (64 * MIB)
 
 enum {
-    MIN_WRITES = 2, /* one for the device, and one ready behind it */
+    MIN_WRITES = 2, /* one for the store, and one ready behind it */
     WRITES_PER_WINDOW = 6,
     LATENCIES_PER_SAMPLE = 4,
-    /* Measuring the latency again empties the pipe, which costs about two latencies in this many. */
+    /* A probe leaves the store idle for about two latencies, so there is one in this many latencies. */
     LATENCIES_PER_PROBE = 1000,
 };
 
@@ -66,7 +70,7 @@ void pacer_sent(struct pacer *pacer, uint64_t bytes, uint64_t now_ns)
     pacer->in_flight_bytes += bytes;
 }
 
-/* Whether the write took so little longer than a probe that it has hardly waited behind another. */
+/* Whether the write took hardly longer than a probe, which shows that it did not wait behind another write. */
 static bool met_no_queue(const struct pacer *pacer, uint64_t bytes, uint64_t latency_ns)
 {
     if (!pacer->bytes_per_second || bytes < MIN_WRITE_BYTES)
@@ -76,8 +80,8 @@ static bool met_no_queue(const struct pacer *pacer, uint64_t bytes, uint64_t lat
 }
 
 /*
- * If a full window still lets the device idle, the measured bandwidth falls, and the window with it. Slack breaks that
- * spiral. One such write proves nothing, as the first after a probe always meets no queue.
+ * If a full window still lets the store idle, the measured bandwidth falls, and the window with it. Slack widens the
+ * window to break that spiral. One write that met no queue proves nothing, as the first after a probe never does.
  */
 static void adjust_slack(struct pacer *pacer)
 {
@@ -89,8 +93,8 @@ static void adjust_slack(struct pacer *pacer)
 }
 
 /*
- * A large rise is believed at once, and a small one, which may be only completions that came in a bunch, by halves. A
- * fall is believed slowly, and only if the device had all the work that it may have.
+ * A large rise in bandwidth is believed at once. Only half of a small one is, as it may be no more than completions
+ * that came in a bunch. A fall is believed slowly, and only if the store had all the work that it may have.
  */
 static void end_sample(struct pacer *pacer)
 {
@@ -104,7 +108,10 @@ static void end_sample(struct pacer *pacer)
     pacer->sample_bytes = pacer->sample_busy_ns = 0;
     pacer->sample_was_full = false;
 
-    /* A longer latency looks like less bandwidth, and the window that follows from that would lose more still. */
+    /*
+     * A longer latency looks like less bandwidth, which shrinks the window and so loses more bandwidth still. So after
+     * a large fall, the latency is measured again.
+     */
     pacer->peak_bytes_per_second = MAX(pacer->peak_bytes_per_second, pacer->bytes_per_second);
     if (pacer->bytes_per_second < pacer->peak_bytes_per_second - pacer->peak_bytes_per_second / 4)
         pacer->latency_expires_ns = 0;
@@ -132,6 +139,7 @@ static void end_probe(struct pacer *pacer, uint64_t latency_ns, uint64_t now_ns)
 
 void pacer_completed(struct pacer *pacer, uint64_t bytes, bool succeeded, uint64_t sent_ns, uint64_t now_ns)
 {
+    ASSERT(pacer->in_flight_writes && pacer->in_flight_bytes >= bytes);
     bool was_probe = pacer->probing;
     uint64_t busy_ns = now_ns - pacer->busy_from_ns, latency_ns = MAX(1, now_ns - sent_ns);
     pacer->probing = false;
@@ -159,6 +167,7 @@ void pacer_completed(struct pacer *pacer, uint64_t bytes, bool succeeded, uint64
 
 void pacer_charge(struct pacer *pacer, uint64_t bytes, uint64_t max_rate, uint64_t now_ns)
 {
+    ASSERT(max_rate);
     uint64_t from_ns = MAX(pacer->rate_allows_ns, now_ns - MIN(now_ns, RATE_CREDIT_NS));
     pacer->rate_allows_ns = from_ns + divide_up(bytes * SECOND_NS, max_rate);
 }
@@ -166,4 +175,9 @@ void pacer_charge(struct pacer *pacer, uint64_t bytes, uint64_t max_rate, uint64
 void pacer_saw_read(struct pacer *pacer, uint64_t now_ns)
 {
     pacer->readers_until_ns = now_ns + READERS_LINGER_NS;
+}
+
+void pacer_saw_backlog(struct pacer *pacer)
+{
+    pacer->sample_was_full = true;
 }
