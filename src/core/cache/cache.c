@@ -1,4 +1,4 @@
-#include "core/cache/cache_inner.h"
+#include "core/cache/state.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
 #pragma once
 
-#include "core/cache/cache_inner.h"
+#include "core/cache/state.h"
 #include "core/cache/interface.h"

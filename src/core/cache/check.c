@@ -1,5 +1,5 @@
 /* The cache's structures, checked against each other. */
-#include "core/cache/cache_inner.h"
+#include "core/cache/state.h"
 
 static bool is_indexed(const struct cache *cache, uint32_t frame)
 {

@@ -2,7 +2,7 @@
  * Opening a cache. Descriptors and range records are the truth, and all else is worked out from them, so a new arena
  * and a dead worker's take the same path. Dying half way through changes nothing that the next attempt would not.
  */
-#include "core/cache/cache_inner.h"
+#include "core/cache/state.h"
 
 /* A frame outlives whatever superseded it only if an earlier epoch has still to write it. */
 static bool outlives(const struct cache *cache, uint32_t frame, uint32_t successor_epoch)
