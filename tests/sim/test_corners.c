@@ -1,5 +1,5 @@
 /* Corners of the invariants that the random runs reach too seldom to be relied on. */
-#include "core/cache/cache.h"
+#include "core/cache/state.h"
 #include "rig.h"
 
 static void use_real_trims(struct rig *rig)

@@ -1,5 +1,5 @@
 /* The record of which chunks hold frames, against a plain list of pages. */
-#include "core/cache/occupancy.h"
+#include "core/cache/state.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

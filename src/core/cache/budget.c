@@ -1,6 +1,8 @@
-#include "core/cache/budget.h"
-
-#include "core/arena/arena.h"
+/*
+ * Shares one amount of memory among the disks of a pool. Each disk has a *floor* that nobody can take from it, and an
+ * *even share* that it can always get back. A disk is *short* if it was refused frames lately and has less than that.
+ */
+#include "core/cache/state.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -8,12 +10,12 @@
 enum { MIN_FLOOR_FRAMES = 16 };
 
 /* A disk that was refused frames counts as short for this long. */
-#define HUNGER_NS SECOND_NS
+#define STARVED_NS SECOND_NS
 
 struct budget {
     pthread_mutex_t lock;
     uint64_t total_frames;
-    int64_t free_frames; /* beyond every floor */
+    int64_t free_frames; /* granted to nobody, and in no floor; negative while disks hold too much */
     uint32_t floor_frames, even_frames;
     unsigned disk_count;
     LIST_HEAD(, account) accounts;
@@ -21,6 +23,7 @@ struct budget {
 
 struct budget *budget_create(uint64_t bytes, unsigned disk_count)
 {
+    ASSERT(disk_count);
     struct budget *budget = calloc(1, sizeof *budget);
     if (!budget)
         return NULL;
@@ -77,7 +80,7 @@ static uint32_t floor_of(const struct account *account)
 
 static bool is_short(const struct account *account, uint64_t now_ns)
 {
-    return account->hungry_until_ns > now_ns && account->granted < account->budget->even_frames;
+    return account->starved_until_ns > now_ns && account->granted < account->budget->even_frames;
 }
 
 void budget_join(struct budget *budget, struct account *account, uint32_t held_frames)
@@ -124,8 +127,8 @@ bool budget_take(struct account *account, uint32_t frames, uint64_t now_ns)
     pthread_mutex_lock(&budget->lock);
     frames = MIN(frames, available_to(account, now_ns));
     grant(account, account->granted + frames);
-    if (!frames && account->hungry_until_ns < now_ns + HUNGER_NS / 2) {
-        account->hungry_until_ns = now_ns + HUNGER_NS;
+    if (!frames && account->starved_until_ns < now_ns + STARVED_NS / 2) {
+        account->starved_until_ns = now_ns + STARVED_NS;
         struct account *other;
         LIST_FOREACH (other, &budget->accounts, link)
             if (is_short(account, now_ns) && other->granted > budget->even_frames)
@@ -145,7 +148,7 @@ void budget_keep(struct account *account, uint32_t frames)
     grant(account, frames);
     struct account *other;
     LIST_FOREACH (other, &budget->accounts, link)
-        if (other != account && other->hungry_until_ns)
+        if (other != account && other->starved_until_ns)
             other->wake(other->context);
     pthread_mutex_unlock(&budget->lock);
 }
@@ -156,9 +159,10 @@ struct allowance budget_review(struct account *account, bool is_dirty, uint64_t 
     pthread_mutex_lock(&budget->lock);
     account->is_dirty = is_dirty;
     account->drain_bytes_per_second = MAX(1, drain_bytes_per_second);
-    if (account->hungry_until_ns <= now_ns)
-        account->hungry_until_ns = 0;
+    if (account->starved_until_ns <= now_ns)
+        account->starved_until_ns = 0;
 
+    /* `lacking` is what the short disks need to come up to their even shares, less what is free. */
     double all_rates = 0;
     int64_t lacking = -budget->free_frames;
     const struct account *other;
@@ -173,7 +177,7 @@ struct allowance budget_review(struct account *account, bool is_dirty, uint64_t 
     double share = (double)budget->total_frames * (double)account->drain_bytes_per_second / all_rates;
     struct allowance allowance = {
         .keep_frames = keep,
-        .reach_frames = keep + available_to(account, now_ns),
+        .available_frames = keep + available_to(account, now_ns),
         .share_frames = (uint32_t)clamp((uint64_t)(share + 0.5), floor_of(account), account->most_frames),
     };
     pthread_mutex_unlock(&budget->lock);

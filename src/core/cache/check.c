@@ -1,17 +1,17 @@
-/* The cache's structures, checked against each other. */
+/* Checks the cache's structures against each other, for the simulator and the tests. */
 #include "core/cache/state.h"
 
 static bool is_indexed(const struct cache *cache, uint32_t frame)
 {
-    uint32_t at = index_first(&cache->arena, cache_tag(cache, frame).page);
+    uint32_t at = index_first(&cache->head.arena, cache_tag(cache, frame).page);
     while (at != NO_FRAME && at != frame)
-        at = index_next(&cache->arena, at);
+        at = index_next(&cache->head.arena, at);
     return at == frame;
 }
 
 static const char *check_held_frame(const struct cache *cache, uint32_t frame)
 {
-    const struct descriptor *descriptor = &cache->arena.descriptors[frame];
+    const struct descriptor *descriptor = &cache->head.arena.descriptors[frame];
     struct tag tag = cache_tag(cache, frame);
     bool live = tag.flags & TAG_LIVE;
     if (!descriptor->version || descriptor->version & 1)
@@ -26,7 +26,7 @@ static const char *check_held_frame(const struct cache *cache, uint32_t frame)
         return "a retained frame is dirty";
     if (!cache_use(cache, frame)->queue == (live && cache->head.has_store))
         return "live frames, and no others, are on a page-out queue";
-    const struct range_record *record = ranges_find(&cache->ranges, tag.page);
+    const struct range_record *record = cache_find_range(cache, tag.page);
     if (live && record && record->sequence > descriptor->sequence)
         return "a live frame is newer than any range record over it";
     if (live && cache_absent_is_zero(cache, tag.page) && tag.valid != ALL_SECTORS)
@@ -36,15 +36,15 @@ static const char *check_held_frame(const struct cache *cache, uint32_t frame)
 
 const char *cache_check(const struct cache *cache)
 {
-    const struct pool *pool = &cache->pool;
+    const struct free_frames *frames = &cache->free_frames;
     uint32_t used = 0, held = 0, pinned = 0;
-    for (uint32_t frame = 0; frame < pool->touched; frame++) {
-        if (bitset_has(&pool->holes, frame))
+    for (uint32_t frame = 0; frame < frames->touched; frame++) {
+        if (bitset_has(&frames->holes, frame))
             continue;
         struct tag tag = cache_tag(cache, frame);
         uint32_t pins = cache_use(cache, frame)->pins;
-        bool is_held = tag.flags & (TAG_LIVE | TAG_RETAINED);
-        if (bitset_has(&pool->spare, frame) == (is_held || pins))
+        bool is_held = cache_holds(cache, frame);
+        if (bitset_has(&frames->spare, frame) == (is_held || pins))
             return "a frame is free exactly when it is neither held nor pinned";
         if (tag.flags & TAG_IN_IO && !pins)
             return "a frame in I/O is pinned";
@@ -55,9 +55,9 @@ const char *cache_check(const struct cache *cache)
         held += is_held;
         pinned += pins != 0;
     }
-    if (used != pool->used || held != cache->index.entries || pinned != cache->pinned_frames)
+    if (used != frames->used || held != cache->index.entries || pinned != cache->pinned_frames)
         return "the counts of frames are right";
-    if (held > cache->account.granted || used + pool->spare.count > cache->account.granted + ARENA_RESERVE_FRAMES)
+    if (held > cache->account.granted || used + frames->spare.count > cache->account.granted + ARENA_RESERVE_FRAMES)
         return "memory stays within what the budget granted";
     for (int queue = 0; queue < QUEUE_KINDS; queue++)
         if (!frame_list_is_sound(&cache->pageout.queues[queue]))

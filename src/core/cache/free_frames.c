@@ -1,9 +1,13 @@
-#include "core/cache/pool.h"
-
-#include "base/base.h"
+/*
+ * Keeps the free frames, and the memory behind them. A free frame is either *spare* (it still has its memory) or a
+ * *hole*. The lowest is handed out first, which keeps the data dense, so that descriptors can be given back along with
+ * their frames.
+ */
+#include "core/cache/state.h"
 
 #include <errno.h>
 #include <linux/mman.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -11,7 +15,8 @@
 #include <unistd.h>
 
 enum {
-    /* Faulting frames in together is about twice as quick; a nearly empty disk holds this many that it may not need. */
+    /* Frames are faulted in this many at a time, which is about twice as quick. A nearly empty disk may not need them.
+     */
     POPULATE_FRAMES = 64,
     HUGE_FRAMES = HUGE_PAGE_BYTES / FRAME_BYTES,
     /* A disk that holds this much takes whole huge pages, which are quicker to get and about twice as quick to read. */
@@ -21,52 +26,109 @@ enum {
     HUGE_DESCRIPTORS = HUGE_PAGE_BYTES / sizeof(struct descriptor),
     RELEASE_FRAMES = 1024,
     RELEASE_RUNS = 64,
-    /* Less gives stray pages back sooner, and sweeps more often for tables that have merely grown. */
+    /* The unexplained growth that starts a sweep. Less frees stray pages sooner, but sweeps more often in vain. */
     STRAY_BYTES = 128 * KIB,
     SWEEP_FRAMES = 65536,
 };
 
 _Static_assert(sizeof(struct frame_use) == sizeof(struct descriptor), "one group must fill a page of each");
 
-static size_t uses_bytes(const struct pool *pool)
+/* ---- Sets of frames ---- */
+
+static bool bitset_init(struct bitset *set, uint32_t size)
 {
-    return pool->arena->capacity_frames * sizeof(struct frame_use);
+    size_t words = size / 64 + 1;
+    *set = (struct bitset){.words = calloc(words + words / 64 + 1, sizeof(uint64_t))};
+    set->summary = set->words ? set->words + words : NULL;
+    return set->words;
 }
 
-/* Works although shmem's huge pages are off, and fills in the holes, provided that one page is there. */
-static void make_huge(struct pool *pool, void *start)
+static void bitset_free(struct bitset *set)
 {
-    if (pool->huge_pages_to_skip)
-        pool->huge_pages_to_skip--;
+    free(set->words);
+}
+
+static void bitset_add(struct bitset *set, uint32_t member)
+{
+    uint32_t word = member / 64;
+    set->words[word] |= UINT64_C(1) << member % 64;
+    set->summary[word / 64] |= UINT64_C(1) << word % 64;
+    set->first_summary = MIN(set->first_summary, word / 64);
+    set->count++;
+}
+
+static void bitset_remove(struct bitset *set, uint32_t member)
+{
+    uint32_t word = member / 64;
+    set->words[word] &= ~(UINT64_C(1) << member % 64);
+    if (!set->words[word])
+        set->summary[word / 64] &= ~(UINT64_C(1) << word % 64);
+    set->count--;
+}
+
+/* The set is not empty. */
+static uint32_t bitset_lowest(struct bitset *set)
+{
+    while (!set->summary[set->first_summary])
+        set->first_summary++;
+    uint32_t word = set->first_summary * 64 + (uint32_t)__builtin_ctzll(set->summary[set->first_summary]);
+    return word * 64 + (uint32_t)__builtin_ctzll(set->words[word]);
+}
+
+/* Removes the lowest member and up to most - 1 that follow it without a gap. The set is not empty. */
+static uint32_t bitset_take_run(struct bitset *set, uint32_t most, uint32_t *first)
+{
+    *first = bitset_lowest(set);
+    uint32_t length = 0;
+    while (length < most && bitset_has(set, *first + length))
+        bitset_remove(set, *first + length++);
+    return length;
+}
+
+/* ---- Taking and putting back frames ---- */
+
+static size_t uses_bytes(const struct free_frames *frames)
+{
+    return frames->arena->capacity_frames * sizeof(struct frame_use);
+}
+
+/*
+ * Makes one huge page, filling in any holes. MADV_COLLAPSE works even where huge pages are off for shared memory, but
+ * it needs one page to be there already.
+ */
+static void make_huge(struct free_frames *frames, void *start)
+{
+    if (frames->huge_pages_to_skip)
+        frames->huge_pages_to_skip--;
     else if (madvise(start, FRAME_BYTES, MADV_POPULATE_WRITE) || madvise(start, HUGE_PAGE_BYTES, MADV_COLLAPSE))
-        pool->huge_pages_to_skip = HUGE_PAGES_AFTER_REFUSAL;
+        frames->huge_pages_to_skip = HUGE_PAGES_AFTER_REFUSAL;
 }
 
-static bool wire_frames(struct pool *pool)
+static bool wire_frames(struct free_frames *frames)
 {
-    const struct arena *arena = pool->arena;
+    const struct arena *arena = frames->arena;
     uint64_t bytes = (uint64_t)arena->capacity_frames * FRAME_BYTES;
-    /* This meets any limit before memory is spent. */
+    /* Locking on fault runs into any limit on locked memory before memory is spent. */
     if (mlock2(arena->frames, bytes, MLOCK_ONFAULT))
         return false;
     for (uint32_t first = 0; first + HUGE_FRAMES <= arena->capacity_frames; first += HUGE_FRAMES)
-        make_huge(pool, arena_frame(arena, first));
+        make_huge(frames, arena_frame(arena, first));
     for (uint32_t first = 0; first + HUGE_DESCRIPTORS <= arena->capacity_frames; first += HUGE_DESCRIPTORS)
-        make_huge(pool, &arena->descriptors[first]);
+        make_huge(frames, &arena->descriptors[first]);
     return !mlock(arena->frames, bytes);
 }
 
-static int wire(struct pool *pool, struct failure *failure)
+static int wire(struct free_frames *frames, struct failure *failure)
 {
-    const struct arena *arena = pool->arena;
+    const struct arena *arena = frames->arena;
     uint64_t frames_bytes = (uint64_t)arena->capacity_frames * FRAME_BYTES;
     const char *tables_end = (const char *)&arena->descriptors[arena->capacity_frames];
-    if (wire_frames(pool) && !mlock(arena->header, (size_t)(tables_end - (const char *)arena->header)) &&
-        !mlock(pool->uses, uses_bytes(pool)))
+    if (wire_frames(frames) && !mlock(arena->header, (size_t)(tables_end - (const char *)arena->header)) &&
+        !mlock(frames->uses, uses_bytes(frames)))
         return 0;
 
     int code = errno;
-    uint64_t needed = frames_bytes + (uint64_t)(tables_end - (const char *)arena->header) + uses_bytes(pool);
+    uint64_t needed = frames_bytes + (uint64_t)(tables_end - (const char *)arena->header) + uses_bytes(frames);
     struct rlimit limit;
     if (code != EAGAIN && !getrlimit(RLIMIT_MEMLOCK, &limit) && limit.rlim_cur != RLIM_INFINITY)
         return fail(failure, code,
@@ -77,169 +139,176 @@ static int wire(struct pool *pool, struct failure *failure)
                 units_format_size(needed).text, strerror(code));
 }
 
-int pool_open(struct pool *pool, const struct arena *arena, bool wired, struct failure *failure)
+int free_frames_open(struct free_frames *frames, const struct arena *arena, bool wired, struct failure *failure)
 {
     uint32_t touched = (uint32_t)atomic_load(&arena->header->frames_touched);
-    *pool = (struct pool){.arena = arena, .touched = touched, .used = touched, .wired = wired};
+    *frames = (struct free_frames){.arena = arena, .touched = touched, .used = touched, .wired = wired};
     void *uses =
-        mmap(NULL, uses_bytes(pool), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        mmap(NULL, uses_bytes(frames), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (uses != MAP_FAILED) {
-        pool->uses = uses;
-        madvise(uses, uses_bytes(pool), MADV_NOHUGEPAGE);
+        frames->uses = uses;
+        madvise(uses, uses_bytes(frames), MADV_NOHUGEPAGE);
     }
-    if (!pool->uses || !bitset_init(&pool->spare, arena->capacity_frames) ||
-        !bitset_init(&pool->holes, arena->capacity_frames))
+    if (!frames->uses || !bitset_init(&frames->spare, arena->capacity_frames) ||
+        !bitset_init(&frames->holes, arena->capacity_frames))
         return fail(failure, ENOMEM, "cannot allocate the disk's tables: out of memory; lower --memory");
-    return wired ? wire(pool, failure) : 0;
+    return wired ? wire(frames, failure) : 0;
 }
 
-void pool_close(struct pool *pool)
+void free_frames_close(struct free_frames *frames)
 {
-    if (pool->uses)
-        munmap(pool->uses, uses_bytes(pool));
-    bitset_free(&pool->spare);
-    bitset_free(&pool->holes);
+    if (frames->uses)
+        munmap(frames->uses, uses_bytes(frames));
+    bitset_free(&frames->spare);
+    bitset_free(&frames->holes);
 }
 
 /* How many frames from `first` on are holes, up to `most`. */
-static uint32_t count_holes(const struct pool *pool, uint32_t first, uint32_t most)
+static uint32_t count_holes(const struct free_frames *frames, uint32_t first, uint32_t most)
 {
-    for (uint32_t frame = first; frame < MIN(first + most, pool->touched); frame++)
-        if (!bitset_has(&pool->holes, frame))
+    for (uint32_t frame = first; frame < MIN(first + most, frames->touched); frame++)
+        if (!bitset_has(&frames->holes, frame))
             return frame - first;
     return most;
 }
 
-static void populate(struct pool *pool, uint32_t most)
+/* Puts memory behind the lowest run of holes, up to `most` frames, and makes them spare. */
+static void populate(struct free_frames *frames, uint32_t most)
 {
-    uint32_t first = pool->holes.count ? bitset_lowest(&pool->holes) : pool->touched;
-    most = MIN(MIN(most, pool->arena->capacity_frames - first), HUGE_FRAMES - first % HUGE_FRAMES);
-    uint32_t count = count_holes(pool, first, most);
+    uint32_t first = frames->holes.count ? bitset_lowest(&frames->holes) : frames->touched;
+    most = MIN(MIN(most, frames->arena->capacity_frames - first), HUGE_FRAMES - first % HUGE_FRAMES);
+    uint32_t count = count_holes(frames, first, most);
     for (uint32_t frame = first; frame < first + count; frame++) {
-        if (frame < pool->touched)
-            bitset_remove(&pool->holes, frame);
-        bitset_add(&pool->spare, frame);
+        if (frame < frames->touched)
+            bitset_remove(&frames->holes, frame);
+        bitset_add(&frames->spare, frame);
     }
-    if (first + count > pool->touched) {
-        arena_store(pool->arena, &pool->arena->header->frames_touched, first + count);
-        pool->touched = first + count;
+    if (first + count > frames->touched) {
+        arena_store(frames->arena, &frames->arena->header->frames_touched, first + count);
+        frames->touched = first + count;
     }
-    if (pool->wired)
+    if (frames->wired)
         return;
     if (count == HUGE_FRAMES)
-        make_huge(pool, arena_frame(pool->arena, first));
+        make_huge(frames, arena_frame(frames->arena, first));
     /* A random read waits longer for its descriptor than for its bytes, unless both are in huge pages. */
     if (count && (first + count) % HUGE_DESCRIPTORS == 0 &&
-        (!pool->holes.count || bitset_lowest(&pool->holes) >= first + count))
-        make_huge(pool, &pool->arena->descriptors[first + count - HUGE_DESCRIPTORS]);
+        (!frames->holes.count || bitset_lowest(&frames->holes) >= first + count))
+        make_huge(frames, &frames->arena->descriptors[first + count - HUGE_DESCRIPTORS]);
     /* Where this fails, the frames fault in one by one. */
-    madvise(arena_frame(pool->arena, first), (size_t)count * FRAME_BYTES, MADV_POPULATE_WRITE);
+    madvise(arena_frame(frames->arena, first), (size_t)count * FRAME_BYTES, MADV_POPULATE_WRITE);
 }
 
-uint32_t pool_appetite(const struct pool *pool)
+uint32_t free_frames_batch(const struct free_frames *frames)
 {
-    return pool->used >= HUGE_FROM_FRAMES ? HUGE_FRAMES : POPULATE_FRAMES;
+    return frames->used >= HUGE_FROM_FRAMES ? HUGE_FRAMES : POPULATE_FRAMES;
 }
 
-uint32_t pool_take(struct pool *pool, uint32_t most_frames)
+uint32_t free_frames_take(struct free_frames *frames, uint32_t most_frames)
 {
-    if (!pool->spare.count) {
-        most_frames = MIN(most_frames, pool->arena->capacity_frames);
-        if (pool->used >= most_frames)
+    if (!frames->spare.count) {
+        most_frames = MIN(most_frames, frames->arena->capacity_frames);
+        if (frames->used >= most_frames)
             return NO_FRAME;
-        populate(pool, MIN(pool_appetite(pool), most_frames - pool->used));
+        populate(frames, MIN(free_frames_batch(frames), most_frames - frames->used));
     }
     uint32_t frame;
-    bitset_take_run(&pool->spare, 1, &frame);
-    pool->used++;
+    bitset_take_run(&frames->spare, 1, &frame);
+    frames->used++;
     return frame;
 }
 
-void pool_put(struct pool *pool, uint32_t frame)
+void free_frames_put(struct free_frames *frames, uint32_t frame)
 {
-    struct frame_use *use = &pool->uses[frame];
+    struct frame_use *use = &frames->uses[frame];
+    ASSERT(!use->pins && !bitset_has(&frames->spare, frame));
     use->dirtied_ns = use->stage = use->queue = use->fill = 0;
     use->ahead_pages = 0;
     atomic_store_explicit(&use->references, 0, memory_order_relaxed);
-    bitset_add(&pool->spare, frame);
-    pool->used--;
+    bitset_add(&frames->spare, frame);
+    frames->used--;
 }
 
-static bool are_holes(const struct pool *pool, uint32_t first, uint32_t count)
+/* ---- Giving memory back ---- */
+
+static bool are_holes(const struct free_frames *frames, uint32_t first, uint32_t count)
 {
-    return count_holes(pool, first, count) == count;
+    return count_holes(frames, first, count) == count;
 }
 
 /* Gives back each page of descriptors and uses that describes only holes, around the frames from first to end. */
-static void release_tables(struct pool *pool, uint32_t first, uint32_t end)
+static void release_tables(struct free_frames *frames, uint32_t first, uint32_t end)
 {
     uint32_t group = (uint32_t)getpagesize() / sizeof(struct descriptor);
     first =
-        (uint32_t)(are_holes(pool, first - first % group, group) ? round_down(first, group) : round_up(first, group));
-    end = (uint32_t)(are_holes(pool, (end - 1) / group * group, group) ? round_up(end, group) : round_down(end, group));
+        (uint32_t)(are_holes(frames, first - first % group, group) ? round_down(first, group) : round_up(first, group));
+    end =
+        (uint32_t)(are_holes(frames, (end - 1) / group * group, group) ? round_up(end, group) : round_down(end, group));
     if (first >= end)
         return;
-    arena_punch(pool->arena, &pool->arena->descriptors[first], (end - first) * sizeof(struct descriptor));
-    madvise(&pool->uses[first], (end - first) * sizeof(struct frame_use), MADV_DONTNEED);
+    arena_punch(frames->arena, &frames->arena->descriptors[first], (end - first) * sizeof(struct descriptor));
+    madvise(&frames->uses[first], (end - first) * sizeof(struct frame_use), MADV_DONTNEED);
 }
 
-static void punch(struct pool *pool, uint32_t first, uint32_t count)
+static void punch(struct free_frames *frames, uint32_t first, uint32_t count)
 {
-    arena_punch(pool->arena, arena_frame(pool->arena, first), (uint64_t)count * FRAME_BYTES);
-    release_tables(pool, first, first + count);
+    arena_punch(frames->arena, arena_frame(frames->arena, first), (uint64_t)count * FRAME_BYTES);
+    release_tables(frames, first, first + count);
 }
 
-static int64_t measure_surplus_bytes(const struct pool *pool)
+static int64_t measure_surplus_bytes(const struct free_frames *frames)
 {
     struct stat file;
-    if (fstat(pool->arena->fd, &file) < 0)
-        return pool->surplus_bytes;
-    return file.st_blocks * S_BLKSIZE - (int64_t)(pool->used + pool->spare.count) * FRAME_BYTES;
+    if (fstat(frames->arena->fd, &file) < 0)
+        return frames->surplus_bytes;
+    return file.st_blocks * S_BLKSIZE - (int64_t)(frames->used + frames->spare.count) * FRAME_BYTES;
 }
 
-bool pool_suspect_strays(struct pool *pool)
+bool free_frames_suspect_strays(struct free_frames *frames)
 {
-    if (pool->wired || pool->is_sweeping)
+    if (frames->wired || frames->is_sweeping)
         return false;
-    int64_t surplus_bytes = measure_surplus_bytes(pool);
-    pool->surplus_bytes = MIN(pool->surplus_bytes, surplus_bytes);
-    pool->is_sweeping = surplus_bytes - pool->surplus_bytes >= STRAY_BYTES;
-    pool->sweep_frame = 0;
-    return pool->is_sweeping;
+    int64_t surplus_bytes = measure_surplus_bytes(frames);
+    frames->surplus_bytes = MIN(frames->surplus_bytes, surplus_bytes);
+    frames->is_sweeping = surplus_bytes - frames->surplus_bytes >= STRAY_BYTES;
+    frames->sweep_frame = 0;
+    return frames->is_sweeping;
 }
 
-static void sweep(struct pool *pool)
+/* Punches some more of the holes again, in case a reader has touched them. */
+static void sweep(struct free_frames *frames)
 {
-    uint32_t frame = pool->sweep_frame, end = MIN(frame + SWEEP_FRAMES, pool->touched);
+    uint32_t frame = frames->sweep_frame, end = MIN(frame + SWEEP_FRAMES, frames->touched);
     for (uint32_t runs = 0; frame < end && runs < RELEASE_RUNS;) {
-        uint32_t count = count_holes(pool, frame, end - frame);
+        uint32_t count = count_holes(frames, frame, end - frame);
         if (count) {
-            punch(pool, frame, count);
+            punch(frames, frame, count);
             runs++;
         }
         frame += MAX(count, 1);
     }
-    pool->sweep_frame = frame;
-    if (frame < pool->touched)
+    frames->sweep_frame = frame;
+    if (frame < frames->touched)
         return;
-    if (frame < pool->arena->capacity_frames)
-        punch(pool, frame, pool->arena->capacity_frames - frame);
-    pool->is_sweeping = false;
-    pool->surplus_bytes = measure_surplus_bytes(pool);
+    if (frame < frames->arena->capacity_frames)
+        punch(frames, frame, frames->arena->capacity_frames - frame);
+    frames->is_sweeping = false;
+    frames->surplus_bytes = measure_surplus_bytes(frames);
 }
 
-bool pool_release(struct pool *pool)
+bool free_frames_release(struct free_frames *frames)
 {
-    if (pool->wired)
+    if (frames->wired)
         return false;
-    for (uint32_t runs = 0, frames = 0; pool->spare.count && runs < RELEASE_RUNS && frames < RELEASE_FRAMES; runs++) {
-        uint32_t first, count = bitset_take_run(&pool->spare, RELEASE_FRAMES - frames, &first);
+    for (uint32_t runs = 0, released = 0; frames->spare.count && runs < RELEASE_RUNS && released < RELEASE_FRAMES;
+         runs++) {
+        uint32_t first, count = bitset_take_run(&frames->spare, RELEASE_FRAMES - released, &first);
         for (uint32_t frame = first; frame < first + count; frame++)
-            bitset_add(&pool->holes, frame);
-        punch(pool, first, count);
-        frames += count;
+            bitset_add(&frames->holes, frame);
+        punch(frames, first, count);
+        released += count;
     }
-    if (pool->is_sweeping)
-        sweep(pool);
-    return pool->spare.count || pool->is_sweeping;
+    if (frames->is_sweeping)
+        sweep(frames);
+    return frames->spare.count || frames->is_sweeping;
 }

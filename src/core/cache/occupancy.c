@@ -1,4 +1,13 @@
-#include "core/cache/occupancy.h"
+/*
+ * Tracks which parts of the disk have live frames, so that the time to search a long range depends on the data in it
+ * and not on its length. The index cannot tell, because it is a hash table.
+ *
+ * The disk is cut into *chunks* of 64 pages, and each chunk that has a frame has one node, which counts them. A table
+ * holds a digital search tree of nodes for each *region* of the disk. In such a tree the bits of a chunk's number, from
+ * the highest, choose the way down, and a node may sit anywhere on its own way. So no tree is deeper than a chunk's
+ * number is long, and none is ever rebalanced.
+ */
+#include "core/cache/state.h"
 
 #include <stdlib.h>
 

@@ -1,3 +1,4 @@
+/* The page-out queues, the ghosts, and the scan for a frame to evict. pageout.h has the picture. */
 #include "core/cache/pageout.h"
 
 #include <stdlib.h>
@@ -8,18 +9,52 @@ enum {
     S3_FIFO_INACTIVE_PERCENT = 10,
 
     /* After this many frames a scan stops sparing the used ones, so that a miss stays quick when all are in use. */
-    FUSSY_STEPS = 256,
+    SPARING_STEPS = 256,
     /* After this many, which takes some tens of microseconds, it gives the lock up. */
     MAX_STEPS = 1024,
-    /* What a second pass cleans. */
+    /* How many frames a second pass sends to the laundry. */
     SECOND_PASS_FRAMES = 32,
 };
+
+struct ghost {
+    uint16_t *slot;
+    uint16_t fingerprint; /* never 0 */
+};
+
+static struct ghost ghosts_locate(const struct ghosts *ghosts, uint64_t page)
+{
+    uint64_t hash = page * UINT64_C(0x9e3779b97f4a7c15);
+    hash = (hash ^ hash >> 32) * UINT64_C(0x9e3779b97f4a7c15);
+    return (struct ghost){&ghosts->slots[(hash >> 32) * ghosts->slot_count >> 32], (uint16_t)(hash >> 16 | 1)};
+}
+
+static void ghosts_add(struct ghosts *ghosts, uint64_t page, uint32_t cached_frames)
+{
+    /* Resizing the table loses nearly every ghost, so it follows only large changes in the cache's size. */
+    if (cached_frames < ghosts->slot_count - ghosts->slot_count / 4 ||
+        cached_frames > ghosts->slot_count + ghosts->slot_count / 4)
+        ghosts->slot_count = cached_frames;
+    struct ghost ghost = ghosts_locate(ghosts, page);
+    *ghost.slot = ghost.fingerprint;
+}
+
+/* Whether the page was a ghost. It no longer is. */
+static bool ghosts_take(struct ghosts *ghosts, uint64_t page)
+{
+    if (!ghosts->slot_count)
+        return false;
+    struct ghost ghost = ghosts_locate(ghosts, page);
+    if (*ghost.slot != ghost.fingerprint)
+        return false;
+    *ghost.slot = 0;
+    return true;
+}
 
 bool pageout_open(struct pageout *pageout, enum pageout_policy policy, struct frame_use *uses, uint32_t most_frames)
 {
     *pageout = (struct pageout){.policy = policy, .uses = uses};
     for (int queue = 0; queue < QUEUE_KINDS; queue++)
-        frame_list_init(&pageout->queues[queue], uses, PAGEOUT_CHAIN);
+        pageout->queues[queue] = (struct frame_list){uses, PAGEOUT_CHAIN, NO_FRAME, NO_FRAME, 0};
     pageout->ghosts.slots = calloc(most_frames, sizeof *pageout->ghosts.slots);
     return pageout->ghosts.slots;
 }
@@ -135,12 +170,12 @@ static enum pageout_queue queue_for_dirty(const struct pageout *pageout, uint32_
 }
 
 /* Each of these looks at the first frame of its queue, and either moves it or returns it as the victim. */
-static uint32_t step_inactive(struct pageout *pageout, bool is_fussy, uint32_t *busy_met)
+static uint32_t step_inactive(struct pageout *pageout, bool spares_used, uint32_t *busy_met)
 {
     uint32_t frame = pageout->queues[QUEUE_INACTIVE].first;
     const struct frame_use *use = &pageout->uses[frame];
     bool is_busy = use->pins || use->fill;
-    if ((is_fussy || use->stage || is_busy) && promote_if_reused(pageout, frame))
+    if ((spares_used || use->stage || is_busy) && promote_if_reused(pageout, frame))
         return NO_FRAME;
     if (use->stage) {
         move(pageout, frame, queue_for_dirty(pageout, frame));
@@ -153,12 +188,12 @@ static uint32_t step_inactive(struct pageout *pageout, bool is_fussy, uint32_t *
     return NO_FRAME;
 }
 
-static uint32_t step_active(struct pageout *pageout, bool is_fussy)
+static uint32_t step_active(struct pageout *pageout, bool spares_used)
 {
     uint32_t frame = pageout->queues[QUEUE_ACTIVE].first;
     struct frame_use *use = &pageout->uses[frame];
     uint8_t references = references_of(use);
-    if (references && is_fussy) {
+    if (references && spares_used) {
         set_references(use, references - 1);
         move(pageout, frame, QUEUE_ACTIVE);
     } else if (pageout->policy == PAGEOUT_S3_FIFO && !use->stage && !use->pins && !use->fill) {
@@ -184,18 +219,22 @@ uint32_t pageout_find_victim(struct pageout *pageout, bool spares_active)
     uint64_t all = count_frames(pageout);
     uint64_t share = all * (pageout->policy == PAGEOUT_S3_FIFO ? S3_FIFO_INACTIVE_PERCENT : INACTIVE_PERCENT) / 100;
     uint32_t victim = NO_FRAME, busy_met = 0, steps = 0;
-    /* Busy frames go round and stay, so a scan that counted them might never get past. Requests bound their number. */
+    /*
+     * A frame that is pinned or being filled goes to the back of its queue. Those steps are not counted, or a scan
+     * might never get past such frames. The requests in progress bound their number.
+     */
     for (; victim == NO_FRAME && steps < MAX_STEPS + busy_met; steps++) {
         bool is_exhausted = busy_met >= inactive->count;
         if (is_exhausted)
             run_second_pass(pageout);
-        /* Laundry does not count as inactive, or a flood of writes would leave a page that was read no time at all. */
+        /* Laundry is not counted as inactive. If it were, a flood of writes would evict each page as soon as it was
+         * read. */
         bool is_short = is_exhausted || inactive->count + pageout->queues[QUEUE_SKIPPED].count < share;
-        bool is_fussy = steps < FUSSY_STEPS;
-        if (active->count && (spares_active ? active->count > all - share : is_short) && (is_fussy || is_exhausted))
-            victim = step_active(pageout, is_fussy);
+        bool spares_used = steps < SPARING_STEPS;
+        if (active->count && (spares_active ? active->count > all - share : is_short) && (spares_used || is_exhausted))
+            victim = step_active(pageout, spares_used);
         else if (!is_exhausted)
-            victim = step_inactive(pageout, is_fussy, &busy_met);
+            victim = step_inactive(pageout, spares_used, &busy_met);
         else
             break;
     }

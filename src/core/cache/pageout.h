@@ -1,5 +1,5 @@
 /*
- * Which frame to give up next.
+ * Page-out chooses which frame to evict next. It is private to the cache.
  *
  *   new --> inactive --(used again)--> active
  *            |   ^ ^---(unused)----------'
@@ -11,8 +11,7 @@
  */
 #pragma once
 
-#include "core/cache/pageout_ghosts.h"
-#include "core/cache/use.h"
+#include "core/cache/cache.h"
 
 enum pageout_queue {
     QUEUE_NONE,
@@ -20,9 +19,19 @@ enum pageout_queue {
     QUEUE_LAPPED, /* on the inactive list, for its second lap */
     QUEUE_ACTIVE,
     QUEUE_SKIPPED, /* dirty, and left for the second pass */
-    QUEUE_LAUNDRY,
-    QUEUE_WASHING,
+    QUEUE_LAUNDRY, /* dirty, and waiting for write-back to take it */
+    QUEUE_WASHING, /* taken by write-back */
     QUEUE_KINDS,
+};
+
+/*
+ * Ghosts are pages that were evicted lately. Each is a 16-bit fingerprint, in a table with about one slot for each
+ * cached frame. A new ghost overwrites its slot, so a ghost lasts, on average, until as many pages have been evicted as
+ * the cache holds. A wrong answer only puts a frame on the wrong queue.
+ */
+struct ghosts {
+    uint16_t *slots; /* room for the largest cache; only the first slot_count are touched */
+    uint32_t slot_count;
 };
 
 struct pageout {
@@ -39,25 +48,17 @@ void pageout_close(struct pageout *pageout);
 
 void pageout_add(struct pageout *pageout, uint32_t frame, uint64_t page);
 void pageout_remove(struct pageout *pageout, uint32_t frame);
+
 /* The copy takes the original's place and history. */
 void pageout_replace(struct pageout *pageout, uint32_t original, uint32_t copy);
+
+/* A frame that was waiting to be cleaned goes to the front of the inactive queue, to be evicted next. */
 void pageout_cleaned(struct pageout *pageout, uint32_t frame);
+
+/* See cache_redirtied. */
 void pageout_redirtied(struct pageout *pageout, uint32_t frame);
 
-/* Needs no lock: a use that is lost or lands on a reused frame only blurs the history. */
-static inline void pageout_touch(struct frame_use *use)
-{
-    uint8_t references = atomic_load_explicit(&use->references, memory_order_relaxed);
-    if (references < MAX_REFERENCES)
-        atomic_store_explicit(&use->references, (uint8_t)(references + 1), memory_order_relaxed);
-}
-
-/* True LRU moves a frame at each use, with pageout_renew, so its readers must take the lock. */
-static inline bool pageout_orders_uses(const struct pageout *pageout)
-{
-    return pageout->policy == PAGEOUT_LRU;
-}
-
+/* For true LRU: the frame has been used, and goes to the back of the queue. */
 void pageout_renew(struct pageout *pageout, uint32_t frame);
 
 /*

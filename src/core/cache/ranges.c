@@ -1,4 +1,8 @@
-#include "core/cache/ranges.h"
+/*
+ * The range table holds the zeroes and trims that are not yet durable. A page that is under a record, and has no frame,
+ * is zeroes.
+ */
+#include "core/cache/state.h"
 
 #include <string.h>
 
@@ -7,96 +11,121 @@ static uint64_t members_of(const struct range_record *record)
     return atomic_load_explicit(&record->members, memory_order_relaxed);
 }
 
-void ranges_open(struct ranges *ranges, const struct arena *arena, const struct layout *layout)
+static struct range_record *record_in(const struct cache *cache, uint32_t slot)
 {
-    *ranges = (struct ranges){.arena = arena, .layout = layout};
+    return &cache->head.arena.header->ranges[slot];
+}
+
+uint32_t cache_range_count(const struct cache *cache)
+{
+    return cache->ranges.count;
+}
+
+uint32_t cache_range_slot(const struct cache *cache, uint32_t at)
+{
+    ASSERT(at < cache->ranges.count);
+    return cache->ranges.slots[at];
+}
+
+const struct range_record *cache_range(const struct cache *cache, uint32_t slot)
+{
+    ASSERT(slot < RANGE_SLOTS);
+    return record_in(cache, slot);
+}
+
+void ranges_open(struct cache *cache)
+{
     uint32_t first_free = RANGE_SLOTS;
     for (uint32_t slot = RANGE_SLOTS; slot--;) {
-        const struct range_record *record = ranges_record(ranges, slot);
+        const struct range_record *record = record_in(cache, slot);
         if (!members_of(record)) {
-            ranges->slots[--first_free] = (uint16_t)slot;
+            cache->ranges.slots[--first_free] = (uint16_t)slot;
             continue;
         }
-        uint32_t at = ranges->count++;
-        for (; at && ranges_record(ranges, ranges->slots[at - 1])->sequence > record->sequence; at--)
-            ranges->slots[at] = ranges->slots[at - 1];
-        ranges->slots[at] = (uint16_t)slot;
+        uint32_t at = cache->ranges.count++;
+        for (; at && record_in(cache, cache->ranges.slots[at - 1])->sequence > record->sequence; at--)
+            cache->ranges.slots[at] = cache->ranges.slots[at - 1];
+        cache->ranges.slots[at] = (uint16_t)slot;
     }
 }
 
-struct span ranges_member_span(const struct ranges *ranges, const struct range_record *record, unsigned member)
+struct span cache_range_member_span(const struct cache *cache, const struct range_record *record, unsigned member)
 {
-    return (struct span){layout_bytes_before(ranges->layout, member, record->first_page * FRAME_BYTES),
-                         layout_bytes_before(ranges->layout, member, record->end_page * FRAME_BYTES)};
+    return (struct span){layout_bytes_before(cache->layout, member, record->first_page * FRAME_BYTES),
+                         layout_bytes_before(cache->layout, member, record->end_page * FRAME_BYTES)};
 }
 
 /* A bit for each member that holds part of the record's pages. */
-static uint64_t members_under(const struct ranges *ranges, const struct range_record *record)
+static uint64_t members_under(const struct cache *cache, const struct range_record *record)
 {
     uint64_t members = 0;
-    for (unsigned member = 0; member < ranges->layout->member_count; member++) {
-        struct span span = ranges_member_span(ranges, record, member);
+    for (unsigned member = 0; member < cache->layout->member_count; member++) {
+        struct span span = cache_range_member_span(cache, record, member);
         members |= (uint64_t)(span.start < span.end) << member;
     }
     return members;
 }
 
-uint32_t ranges_add(struct ranges *ranges, struct span pages, enum range_kind kind)
+uint32_t cache_add_range(struct cache *cache, struct span pages, enum range_kind kind)
 {
-    uint32_t slot = ranges->slots[ranges->count];
-    struct range_record *record = ranges_record(ranges, slot);
+    ASSERT(cache->head.has_store && cache->ranges.count < RANGE_SLOTS && pages.start < pages.end);
+    uint32_t slot = cache->ranges.slots[cache->ranges.count];
+    struct range_record *record = record_in(cache, slot);
     record->first_page = pages.start;
     record->end_page = pages.end;
-    record->sequence = arena_tick(ranges->arena);
-    record->epoch = (uint32_t)atomic_load_explicit(&ranges->arena->header->open_epoch, memory_order_relaxed);
+    record->sequence = arena_tick(&cache->head.arena);
+    record->epoch = cache_open_epoch(cache);
     record->kind = kind;
 
-    arena_store(ranges->arena, &record->members, members_under(ranges, record));
-    ranges->count++;
+    /* Its members publish the record, so they are written last. */
+    arena_store(&cache->head.arena, &record->members, members_under(cache, record));
+    cache->ranges.count++;
     return slot;
 }
 
-void ranges_retire(struct ranges *ranges, uint32_t slot, unsigned member)
+void cache_retire_range(struct cache *cache, uint32_t slot, unsigned member)
 {
-    struct range_record *record = ranges_record(ranges, slot);
-    arena_store(ranges->arena, &record->members, members_of(record) & ~(UINT64_C(1) << member));
+    struct range_record *record = record_in(cache, slot);
+    ASSERT(members_of(record));
+    arena_store(&cache->head.arena, &record->members, members_of(record) & ~(UINT64_C(1) << member));
     if (members_of(record))
         return;
     uint32_t at = 0;
-    while (ranges->slots[at] != slot)
+    while (cache->ranges.slots[at] != slot)
         at++;
-    ranges->count--;
-    memmove(&ranges->slots[at], &ranges->slots[at + 1], (ranges->count - at) * sizeof *ranges->slots);
-    ranges->slots[ranges->count] = (uint16_t)slot;
+    cache->ranges.count--;
+    memmove(&cache->ranges.slots[at], &cache->ranges.slots[at + 1],
+            (cache->ranges.count - at) * sizeof *cache->ranges.slots);
+    cache->ranges.slots[cache->ranges.count] = (uint16_t)slot;
 }
 
-bool ranges_covers(const struct ranges *ranges, const struct range_record *record, uint64_t page)
+bool cache_range_covers(const struct cache *cache, const struct range_record *record, uint64_t page)
 {
     return record->first_page <= page && page < record->end_page &&
-           members_of(record) >> layout_locate(ranges->layout, page * FRAME_BYTES).member & 1;
+           members_of(record) >> layout_locate(cache->layout, page * FRAME_BYTES).member & 1;
 }
 
-const struct range_record *ranges_find(const struct ranges *ranges, uint64_t page)
+const struct range_record *cache_find_range(const struct cache *cache, uint64_t page)
 {
-    for (uint32_t at = ranges->count; at--;) {
-        const struct range_record *record = ranges_record(ranges, ranges->slots[at]);
-        if (ranges_covers(ranges, record, page))
+    for (uint32_t at = cache->ranges.count; at--;) {
+        const struct range_record *record = record_in(cache, cache->ranges.slots[at]);
+        if (cache_range_covers(cache, record, page))
             return record;
     }
     return NULL;
 }
 
-uint64_t ranges_next_change(const struct ranges *ranges, uint64_t page, uint64_t end)
+uint64_t cache_next_range_change(const struct cache *cache, uint64_t page, uint64_t end)
 {
-    for (uint32_t at = 0; at < ranges->count; at++) {
-        const struct range_record *record = ranges_record(ranges, ranges->slots[at]);
+    for (uint32_t at = 0; at < cache->ranges.count; at++) {
+        const struct range_record *record = record_in(cache, cache->ranges.slots[at]);
         if (record->first_page > page) {
             end = MIN(end, record->first_page);
         } else if (record->end_page > page) {
             end = MIN(end, record->end_page);
             /* Once some members have retired the record, it covers only the stripe's pieces on the others. */
-            uint64_t run_pages = divide_up(layout_locate(ranges->layout, page * FRAME_BYTES).run_bytes, FRAME_BYTES);
-            if (members_of(record) != members_under(ranges, record))
+            uint64_t run_pages = divide_up(layout_locate(cache->layout, page * FRAME_BYTES).run_bytes, FRAME_BYTES);
+            if (members_of(record) != members_under(cache, record))
                 end = MIN(end, page + run_pages);
         }
     }
