@@ -2,7 +2,7 @@
  * A layer that makes the store below it as awkward as store/store.h allows, and checks its caller's side of that
  * contract. It can fail operations, hang, run out of space, and be slow on purpose.
  *
- * It can also keep a *log*, which stands for a fast device that survives a power cut. Writes still go down at once, but
+ * It can also keep a *log*, which stands for a fast store that survives a power cut. Writes still go down at once, but
  * a flush that covers only logged writes ends in the layer, and so only a drain is sure to reach the store below. While
  * the log is full, writes wait for the layer to flush the store below, which must then not fail.
  *

@@ -41,7 +41,7 @@ static void health_changed(struct disk_host *hooks, const struct store *store, i
 static void before_arena_store(struct disk_host *hooks)
 {
     struct worker *worker = CONTAINER_OF(hooks, struct host, hooks)->worker;
-    if (worker->stores_to_live && !--worker->stores_to_live)
+    if (worker->arena_writes_to_live && !--worker->arena_writes_to_live)
         longjmp(worker->death, 1);
 }
 
@@ -302,7 +302,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
     }
     host->fenced = true;
     struct failure failure;
-    /* disk_open sets the handle before its first arena store, so a disk that dies there can be closed. */
+    /* disk_open sets the handle before its first arena write, so a disk that dies there can be closed. */
     REQUIRE(host->world, disk_open(&config, &host->disk, &failure) == 0, "%s", failure.text);
     REQUIRE(host->world, disk_size(host->disk) == host_spread_bytes(host), "disk %s has the wrong size", host->name);
     world_schedule(host->world, &host->poll, host->world->now_ns + fence_ns);

@@ -8,7 +8,8 @@
 
 /* The process that all disks of a machine share. */
 struct worker {
-    uint64_t stores_to_live; /* it dies just before the arena store that takes this to 0; 0 spares it */
+    /* Each write to an arena takes one from this. The worker dies just before the last; 0 spares it. */
+    uint64_t arena_writes_to_live;
     jmp_buf death;
 };
 

@@ -21,7 +21,7 @@ static void open_disks(struct machine *machine)
 
 static void close_disks(struct machine *machine)
 {
-    machine->worker.stores_to_live = 0;
+    machine->worker.arena_writes_to_live = 0;
     for (unsigned i = 0; i < machine->settings.disk_count; i++) {
         host_close(&machine->hosts[i]);
         client_abandon(&machine->hosts[i]);
@@ -60,7 +60,7 @@ void machine_kill_worker(struct machine *machine)
         world_trace(world, "the worker dies");
         close_disks(machine);
         if (random_chance(world, machine->rebuild_death_percent))
-            machine->worker.stores_to_live = random_scale(world, 64);
+            machine->worker.arena_writes_to_live = random_scale(world, 64);
         if (survives_opening(machine))
             break;
     }

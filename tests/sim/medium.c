@@ -68,7 +68,7 @@ static void keep_by_chance(struct medium *medium, const struct unflushed *write)
 }
 
 static void settle(struct medium *medium, uint64_t flush_number,
-                   void (*fate)(struct medium *medium, const struct unflushed *write))
+                   void (*treat)(struct medium *medium, const struct unflushed *write))
 {
     struct unflushed *oldest = TAILQ_FIRST(&medium->unflushed);
     TAILQ_INIT(&medium->unflushed);
@@ -77,7 +77,7 @@ static void settle(struct medium *medium, uint64_t flush_number,
         if (write->flush_number > flush_number) {
             TAILQ_INSERT_TAIL(&medium->unflushed, write, link);
         } else {
-            fate(medium, write);
+            treat(medium, write);
             free(write);
         }
     }

@@ -1,4 +1,4 @@
-/* The bytes of a modelled device: what a read sees, what a power cut spares, and the writes between the two. */
+/* The bytes of a model store: what a read sees, what a power cut spares, and the writes between the two. */
 #pragma once
 
 #include "world.h"

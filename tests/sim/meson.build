@@ -26,7 +26,7 @@ foreach name : ['rules', 'corners', 'epochs', 'journal', 'recovery']
     suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
 endforeach
 
-# The wrapper in testbed.c can put one window, shared by all devices, in the place of their own.
+# The wrapper in testbed.c can put one window, shared by all stores, in the place of their own.
 testbed = declare_dependency(
   link_with: static_library('testbed', 'flood.c', 'load.c', 'testbed.c', 'timed_store.c', 'traces.c',
     dependencies: checked_core),

@@ -200,7 +200,7 @@ static void advance(struct event *event)
     }
 }
 
-/* How long the operation keeps the device from all others. */
+/* How long the operation keeps the store from serving any other. */
 static uint64_t occupation_ns(struct model_store *model, const struct store_io *io)
 {
     const struct store_limits *limits = &model->settings.limits;

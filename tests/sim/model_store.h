@@ -1,6 +1,5 @@
 /*
- * A plain device as a leaf store: it takes time, has a volatile write cache, and never fails. fault_layer.h adds
- * faults.
+ * A plain leaf store, which takes time, has a volatile write cache, and never fails. fault_layer.h adds the faults.
  *
  * Transfers, seeks and slow zeroes queue, and latencies overlap. An operation takes effect at one moment between its
  * submission and its completion. The model outlives store_close, so that the next worker can use it.
@@ -15,7 +14,7 @@
 enum trim_effect { TRIM_ZEROES, TRIM_KEEPS, TRIM_SCRAMBLES };
 
 struct store_limits {
-    uint64_t request_ns;            /* the least that any operation occupies the device: a limit on requests a second */
+    uint64_t request_ns;            /* the least that any operation occupies the store: a limit on requests a second */
     uint64_t seek_ns;               /* added for an operation that does not start where the last one ended */
     uint64_t zero_bytes_per_second; /* for a zero that makes no hole; 0 takes no time */
 };
@@ -86,5 +85,5 @@ int64_t model_store_pages_needed(const struct model_store *model, const struct s
 /* Returns a number that stands for all the changes that have ended so far. */
 uint64_t model_store_barrier(struct model_store *model);
 
-/* Keeps, drops or tears each unflushed change from before the barrier, as a reset of the device would. */
+/* Keeps, drops or tears each unflushed change from before the barrier, as a reset of a drive would. */
 void model_store_lose(struct model_store *model, uint64_t barrier);

@@ -121,7 +121,8 @@ static bool contains(const struct change *change, uint64_t offset)
 /* Changes to this byte that ended before the moment returned are superseded. */
 static uint64_t horizon(const struct oracle *oracle, struct view view, uint64_t offset)
 {
-    /* The list is in order of beginning, so the first that is sure began last. */
+    /* The list has the latest beginning first, so the first change that the view is sure to see is the one that counts.
+     */
     for (const struct cover *cover = oracle->pages[offset / ORACLE_PAGE_BYTES]; cover; cover = cover->older) {
         const struct change *change = cover->change;
         if (contains(change, offset) && change->acknowledged &&
@@ -189,7 +190,7 @@ bool oracle_was_possible(const struct oracle *oracle, const uint8_t *image, uint
     for (const struct change *change = oracle->changes; change; change = change->next)
         if (change->acknowledged && change->acknowledged_ns <= since_ns)
             earliest = MAX(earliest, change->ended + 1);
-    /* Between two barriers, the last moment allows all that the others do. */
+    /* Of the moments between two barriers only the last is tried, because it allows all that the others do. */
     for (size_t passed = oracle->barrier_count + 1; passed--;) {
         struct view view = {
             .since = MAX(earliest, passed ? oracle->barriers[passed - 1].covered : 0),

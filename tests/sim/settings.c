@@ -10,7 +10,7 @@ static uint64_t choose_size(struct world *world, uint64_t least_bytes, uint64_t 
     return round_up(random_between(world, least_bytes, most_bytes), unit);
 }
 
-/* Most devices are limited by bandwidth alone. */
+/* Most stores are limited by bandwidth alone. */
 static void choose_speed(struct store_settings *store, struct world *world)
 {
     store->bytes_per_second = RANDOM_PICK(world, 10 * MIB, 100 * MIB, 2 * GIB);

@@ -341,7 +341,7 @@ static void a_worker_may_die_at_any_store_of_an_epoch(void **state)
     for (bool died = true; died;) {
         start_deferred(rig);
         rig->machine.fence_ns = LATENCY_NS;
-        rig->machine.worker.stores_to_live = ++stores / 4 + 1;
+        rig->machine.worker.arena_writes_to_live = ++stores / 4 + 1;
         for (uint64_t round = 0; round < 2 && !rig->world.tally.deaths; round++) {
             attempt(rig, DISK_WRITE, 512, 2 * PAGE);
             attempt(rig, DISK_FLUSH, 0, 0);

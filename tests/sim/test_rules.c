@@ -4,7 +4,7 @@
  */
 #include "rig.h"
 
-/* Prepares the disk and kills the worker in the request, once for each arena store that the request makes. */
+/* Prepares the disk and kills the worker in the request, once for each arena write that the request makes. */
 static void die_at_every_store(struct rig *rig, void (*prepare)(struct rig *rig), struct order order)
 {
     uint64_t deaths = 0;
@@ -13,9 +13,9 @@ static void die_at_every_store(struct rig *rig, void (*prepare)(struct rig *rig)
         start(rig);
         rig->machine.fence_ns = MOMENT_NS;
         prepare(rig);
-        rig->machine.worker.stores_to_live = deaths + 1;
+        rig->machine.worker.arena_writes_to_live = deaths + 1;
         int outcome = machine_perform(&rig->machine, rig->host, order);
-        rig->machine.worker.stores_to_live = 0;
+        rig->machine.worker.arena_writes_to_live = 0;
         died = rig->world.tally.deaths;
         assert_true(outcome == 0 || (died && outcome == OUTCOME_DIED));
         perform(rig, DISK_READ, 0, 8 * PAGE);

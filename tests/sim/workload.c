@@ -201,8 +201,8 @@ static void act(struct workload *workload, struct host *host, unsigned action)
         change_store(world, host);
         break;
     case ACTION_DOOM_WORKER:
-        if (!workload->machine->worker.stores_to_live)
-            workload->machine->worker.stores_to_live = random_scale(world, 1000);
+        if (!workload->machine->worker.arena_writes_to_live)
+            workload->machine->worker.arena_writes_to_live = random_scale(world, 1000);
         break;
     case ACTION_KILL_WORKER:
         workload->kill_worker = true;
@@ -343,7 +343,7 @@ static void end_faults(struct workload *workload)
 {
     struct machine *machine = workload->machine;
     struct world *world = workload->world;
-    machine->worker.stores_to_live = 0;
+    machine->worker.arena_writes_to_live = 0;
     uint64_t healthy_ns = world->now_ns;
     for (unsigned i = 0; i < machine->settings.disk_count; i++) {
         for (unsigned member = 0; member < host_model_count(&machine->hosts[i]); member++)
