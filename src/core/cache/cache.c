@@ -276,7 +276,7 @@ void cache_fill(struct cache *cache, uint32_t frame, const char *page_bytes)
     arena_set_tag(&cache->head.arena, frame, tag);
 }
 
-__attribute__((unused)) static bool is_over_older_range(const struct cache *cache, uint32_t frame)
+static bool is_over_older_range(const struct cache *cache, uint32_t frame)
 {
     for (uint32_t at = 0; at < cache->ranges.count; at++) {
         const struct range_record *record = cache_range(cache, cache->ranges.slots[at]);

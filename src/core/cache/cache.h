@@ -164,8 +164,8 @@ static inline uint32_t cache_frame_epoch(const struct cache *cache, uint32_t fra
     return cache_arena(cache)->descriptors[frame].epoch;
 }
 
-/* The page's live frame, or NO_FRAME. */
-static inline uint32_t cache_find(const struct cache *cache, uint64_t page)
+/* The page's live frame, or NO_FRAME. Left to itself, the compiler makes this a call in the path of a write. */
+static inline __attribute__((always_inline)) uint32_t cache_find(const struct cache *cache, uint64_t page)
 {
     uint32_t frame = index_first(cache_arena(cache), page);
     for (; frame != NO_FRAME; frame = index_next(cache_arena(cache), frame)) {
