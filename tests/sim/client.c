@@ -93,6 +93,14 @@ static void check_extents(const struct client_request *client)
     }
 }
 
+static bool needs_drain(const struct host *host)
+{
+    for (unsigned i = 0; i < host->settings.store_count; i++)
+        if (host->layers[i].store.needs_drain)
+            return true;
+    return false;
+}
+
 static void check_flush(const struct client_request *client)
 {
     struct host *host = client->host;
@@ -107,7 +115,8 @@ static void check_flush(const struct client_request *client)
     host_check_durable(host, 0, host->size_bytes);
     if (client->order.op == DISK_SYNC)
         host_check_drained(host, client->view);
-    if (host_has_journal(host))
+    /* A drain follows the retirement of the sync's epoch, and a later epoch may be committed before the drain ends. */
+    if (host_has_journal(host) && !(needs_drain(host) && deferred_is_committed(host)))
         deferred_check_image(host, 0);
 }
 
