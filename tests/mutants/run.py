@@ -23,7 +23,7 @@ from pathlib import Path
 from mutants import Mutant, StaleMutant, load
 
 SUITE = "weir:sim"
-FIRST_FAILURE = re.compile(r"^not ok \d+ - (.*)|^ +(seed \d+) failed")
+FIRST_FAILURE = re.compile(r"^not ok \d+ - (.*)|^ +(seed \d+) failed|: (\w+: Assertion .*) failed")
 UNBROKEN_SECONDS = 600.0
 
 
@@ -59,8 +59,8 @@ def run_test(test: Test, program: str | Path, seconds: float) -> str | None:
         timer.start()
         try:
             for line in process.stdout or ():
-                if found := FIRST_FAILURE.match(line):
-                    return found[1] or found[2]
+                if found := FIRST_FAILURE.search(line):
+                    return found[1] or found[2] or found[3]
             status = process.wait()
         finally:
             timer.cancel()
@@ -88,9 +88,11 @@ class Build:
             program: shlex.split(output_of(["ninja", "-t", "commands", "-s", target], self.folder))
             for program, target in targets.items()
         }
+        # A file of the core is compiled twice. The simulator links the checked copy, so that entry comes last and wins.
+        entries = json.loads((self.folder / "compile_commands.json").read_text())
         self._compiles = {
             (self.folder / entry["file"]).resolve(): shlex.split(entry["command"])
-            for entry in json.loads((self.folder / "compile_commands.json").read_text())
+            for entry in sorted(entries, key=lambda entry: "-DWEIR_CHECKED" in entry["command"])
         }
 
     def _make(self, command: list[str], result: Path) -> None:
