@@ -1,4 +1,4 @@
-/* How far a disk falls behind its clients, and what long zeroes, full stores and empty ranges cost them. */
+/* How far a disk falls behind its clients, and what long zeroes, full stores, drains and empty ranges cost them. */
 #include "expect.h"
 #include "flood.h"
 
@@ -273,6 +273,49 @@ static void read_ahead_counts_as_misses_and_old_reads_leave_the_recent_counts(vo
     }
 }
 
+static void a_sync_drains_each_member_that_needs_it_and_a_flush_none(void **state)
+{
+    (void)state;
+    struct bed_disk *disk = one_disk(8 * MIB, CLOUD_DISK, (struct disk_config){.stripe_bytes = 64 * KIB});
+    disk->stores[1].store.needs_drain = true;
+    testbed_perform(disk, DISK_WRITE, 0, MIB);
+    testbed_perform(disk, DISK_FLUSH, 0, 0);
+    assert_int_equal(disk->stores[1].counts.drains, 0);
+    uint64_t flushes = disk->stores[0].counts.flushes;
+    for (uint64_t syncs = 1; syncs <= 2; syncs++) {
+        testbed_perform(disk, DISK_SYNC, 0, 0);
+        assert_int_equal(disk->stores[1].counts.drains, syncs);
+    }
+    assert_int_equal(disk->stores[0].counts.flushes, flushes);
+    testbed_destroy(disk->bed);
+}
+
+static void note_end(struct disk_request *request)
+{
+    request->done = NULL;
+}
+
+static void a_drain_that_fails_is_retried_until_the_timeout(void **state)
+{
+    (void)state;
+    struct bed_disk *disk = one_disk(8 * MIB, CLOUD_DISK, (struct disk_config){0});
+    disk->stores[0].store.needs_drain = true;
+    for (int heals = 0; heals <= 1; heals++) {
+        disk->stores[0].drain_error = -EIO;
+        struct disk_request sync = {DISK_SYNC, .done = note_end};
+        assert_false(disk_submit(disk->disk, &sync));
+        testbed_run_for(disk->bed, 20 * SECOND_NS);
+        assert_non_null(sync.done);
+        assert_int_equal(testbed_stats(disk).stores[0].error, -EIO);
+        disk->stores[0].drain_error = heals ? 0 : -EIO;
+        testbed_run_for(disk->bed, 20 * SECOND_NS);
+        assert_null(sync.done);
+        assert_int_equal(sync.error, heals ? 0 : -EIO);
+        assert_int_equal(testbed_stats(disk).stores[0].error, 0);
+    }
+    testbed_destroy(disk->bed);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -285,6 +328,8 @@ int main(void)
         cmocka_unit_test(a_fast_zero_is_refused_if_it_would_be_slow),
         cmocka_unit_test(the_time_left_counts_zeroes),
         cmocka_unit_test(a_full_store_takes_trims),
+        cmocka_unit_test(a_sync_drains_each_member_that_needs_it_and_a_flush_none),
+        cmocka_unit_test(a_drain_that_fails_is_retried_until_the_timeout),
         cmocka_unit_test(a_zero_that_a_full_store_refuses_keeps_no_trim_out),
         cmocka_unit_test(an_empty_stripe_is_mapped_with_one_query_for_each_member),
         cmocka_unit_test(read_ahead_counts_as_misses_and_old_reads_leave_the_recent_counts),

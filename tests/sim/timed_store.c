@@ -17,7 +17,8 @@ static void complete(struct event *event)
         timed->writing_bytes -= io->length;
     timed->counts.extent_queries += io->op == STORE_EXTENT;
     io->extent = (struct extent){io->length, EXTENT_HOLE | EXTENT_ZERO};
-    io->error = 0;
+    timed->counts.drains += io->drain;
+    io->error = io->drain ? timed->drain_error : 0;
     if ((io->op == STORE_WRITE || io->keep_allocated) && timed->is_full)
         io->error = -ENOSPC;
     if (io->op == STORE_ZERO && timed->model.refuses_zeroes)

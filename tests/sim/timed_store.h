@@ -28,7 +28,7 @@ struct store_model {
 #define NVME_DISK ((struct store_model){"NVMe", 2000000000, 80 * MICROSECOND_NS, .command_ns = 1000})
 
 struct store_counts {
-    uint64_t reads, read_bytes, writes, written_bytes, flushes, extent_queries;
+    uint64_t reads, read_bytes, writes, written_bytes, flushes, drains, extent_queries;
     uint64_t backward_writes; /* that start before the end of the one before */
 };
 
@@ -38,6 +38,7 @@ struct timed_store {
     struct store_model model;   /* the caller may change it at any time */
     struct store_counts counts; /* as submitted; the caller may clear them */
     bool is_full;               /* writes fail, and zeroes that keep their space; the caller may set it at any time */
+    int drain_error;            /* what each drain gets; the caller may set it at any time, and store.needs_drain too */
     uint64_t writing_bytes;
     uint64_t busy_until_ns, head, write_end;
     struct timed_operation {

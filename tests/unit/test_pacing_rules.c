@@ -75,6 +75,26 @@ static void a_read_narrows_the_window_for_a_while(void **state)
     assert_int_equal(pacer_window_bytes(&pacer, 10 * SECOND_NS), alone);
 }
 
+static enum store_pressure full_if_sized(const struct store *store)
+{
+    return store->size_bytes ? STORE_PRESSURE_FULL : STORE_PRESSURE_NONE;
+}
+
+static void a_timeout_counts_from_the_last_pressure(void **state)
+{
+    (void)state;
+    const uint64_t timeout_ns = 8 * SECOND_NS;
+    struct store store = {.ops = &(struct store_ops){.pressure = full_if_sized}};
+    struct queued_io io = {.store = &store};
+    uint64_t now_ns = 0;
+    /* The pressure ends just before the first deadline, and the store then hangs. */
+    for (uint64_t next_ns = 1; next_ns > now_ns; next_ns = queued_io_watch(&io, timeout_ns, now_ns)) {
+        now_ns = next_ns;
+        store.size_bytes = now_ns < timeout_ns - MILLISECOND_NS;
+    }
+    assert_in_range(now_ns, 2 * timeout_ns - store_retry_period_ns(timeout_ns), 2 * timeout_ns);
+}
+
 static void a_stream_keeps_its_window_among_random_reads(void **state)
 {
     (void)state;
@@ -154,6 +174,7 @@ int main(void)
         cmocka_unit_test(the_delay_rises_through_the_speed_of_the_store),
         cmocka_unit_test(a_longer_latency_must_be_seen_twice),
         cmocka_unit_test(a_read_narrows_the_window_for_a_while),
+        cmocka_unit_test(a_timeout_counts_from_the_last_pressure),
         cmocka_unit_test(a_stream_keeps_its_window_among_random_reads),
         cmocka_unit_test(one_scan_is_short_however_large_the_cache),
         cmocka_unit_test(policies_differ_in_when_they_clean),

@@ -217,7 +217,7 @@ void disk_fold_references(struct disk *disk, struct reference_map *map);
 /* Soon gives back any holes that mapped clients have allocated by touching them. It is cheap when there are none. */
 void disk_sweep_holes(struct disk *disk);
 
-#define device_stats disk_store_stats
+/* The traffic and the health of one store, or of the journal. */
 struct disk_store_stats {
     uint64_t in_flight_bytes, window_bytes;
     uint64_t bytes_per_second, latency_ns; /* measured on writes; 0 until then */
@@ -228,9 +228,7 @@ struct disk_store_stats {
 
 struct disk_stats {
     uint64_t size_bytes, memory_bytes, resident_bytes;
-    union {
-        uint64_t available_bytes, reach_bytes;
-    };                        /* what it could hold now, without taking from another disk */
+    uint64_t available_bytes; /* what it could hold now, without taking from another disk */
     uint64_t dirty_bytes;     /* data that is not yet durable; 0 for a memory disk */
     uint64_t zeroing_bytes;   /* zeroes and trims that are not yet durable */
     uint64_t zeroing_ns;      /* how long the stores should take for what they have yet to be given of those */
@@ -239,12 +237,8 @@ struct disk_stats {
     uint64_t dirty_low_bytes, dirty_high_bytes, dirty_throttle_bytes, dirty_limit_bytes;
     uint64_t hit_bytes, miss_bytes, written_bytes; /* by clients, since disk_open; what was read ahead is a miss */
     uint64_t recent_hit_bytes, recent_miss_bytes;  /* in the last 10 to 15 seconds */
-    union {
-        unsigned store_count, device_count;
-    };
-    union {
-        struct disk_store_stats stores[LAYOUT_MAX_MEMBERS], devices[LAYOUT_MAX_MEMBERS];
-    };
+    unsigned store_count;
+    struct disk_store_stats stores[LAYOUT_MAX_MEMBERS];
 
     bool has_journal;
     const struct store *journal_store;

@@ -45,7 +45,7 @@ uint64_t journal_identity_of(const char *name);
 /*
  * Names one attempt at writing one epoch. Every checksum covers it, so what another attempt left cannot pass as valid.
  */
-#define journal_stamp journal_record_id
+
 struct journal_record_id {
     uint64_t run_id, epoch, attempt;
 };
