@@ -12,6 +12,7 @@ from harness import ROOT, WEIR, run, weir
 pytestmark = pytest.mark.unsanitized
 
 PAGES = [*ROOT.glob("*.md"), *(page for top in ("docs", "src", "tests") for page in (ROOT / top).rglob("*.md"))]
+SOURCE, INTERNALS = ROOT / "src", ROOT / "docs/internals"
 BASH_COMPLETION = Path("/usr/share/bash-completion/bash_completion")
 
 
@@ -119,6 +120,65 @@ def test_the_readme_leads_to_every_page():
     pages = {page.relative_to(ROOT) for page in (ROOT / "docs").rglob("*.md")}
     assert {str(page.parent) for page in pages} == {"docs/guide", "docs/reference", "docs/internals"}
     assert set(map(str, pages)) <= set(links(ROOT / "README.md"))
+
+
+@functools.cache
+def sources():
+    return {str(path.relative_to(SOURCE)): path.read_text() for path in SOURCE.rglob("*.[ch]")}
+
+
+def defines(text, function):
+    """A definition starts in the first column, and has a body."""
+    return re.search(rf"(?m)^\w[^(\n]*\b{function}\([^;{{]*^{{", text)
+
+
+def functions_named(page):
+    """Each `function()`, with the file that follows it after "in", else the file that opens its step, else None."""
+    for passage in re.split(r"\n\n|\n(?=\d+\. )", prose(page)):
+        opening = re.match(r"\d+\. `(\S+\.c)`:", passage)
+        for function, file in re.findall(r"`(\w+)\(\)`(?:\s+in\s+`(\S+\.[ch])`)?", passage):
+            yield function, file or (opening and opening[1])
+
+
+def test_the_internals_name_only_functions_that_are_where_they_say():
+    named = [(page.name, *found) for page in INTERNALS.glob("*.md") for found in functions_named(page)]
+    everything = "".join(sources().values())
+    assert ("tour.md", "disk_submit", "core/disk/submit.c") in named
+    missing = [
+        (page, function, file)
+        for page, function, file in named
+        if not defines(sources().get(file, "") if file else everything, function)
+    ]
+    assert missing == []
+
+
+def test_the_internals_name_only_files_types_and_constants_that_exist():
+    quoted = {word for page in INTERNALS.glob("*.md") for word in re.findall(r"`([^`]+)`", prose(page))}
+    paths = {word for word in quoted if re.fullmatch(r"[\w/]+(\.[ch]|\.build|/)", word)}
+    assert paths and {path for path in paths if not (SOURCE / path).exists() and not (ROOT / path).exists()} == set()
+    names = {word for word in quoted if re.fullmatch(r"(struct|enum) \w+|[A-Z]+_[A-Z_]+", word)}
+    everything = "".join(sources().values())
+    assert names and {name for name in names if not re.search(rf"\b{name}\b", everything)} == set()
+
+
+def test_the_map_lists_every_module_after_those_that_it_includes():
+    def module_of(file):
+        return str(Path(file).parent).removesuffix("/module")  # the Ceph plug-in is part of the RBD store
+
+    listed = re.findall(r"(?m)^\| `(\S+)/` \|", (INTERNALS / "modules.md").read_text())
+    assert sorted(listed) == sorted(set(map(module_of, sources())))
+    uses = {
+        (module_of(file), module_of(header))
+        for file, text in sources().items()
+        for header in re.findall(r'(?m)^#include "(.*)"', text)
+        if header in sources()
+    }
+    assert uses and [(user, used) for user, used in uses if listed.index(used) > listed.index(user)] == []
+
+
+def test_the_source_names_only_pages_that_exist():
+    named = {page for text in sources().values() for page in re.findall(r"docs/[\w/-]+\.md", text)}
+    assert named and {page for page in named if not (ROOT / page).exists()} == set()
 
 
 def complete(rig, typed):
