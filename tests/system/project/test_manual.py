@@ -156,7 +156,8 @@ def test_the_internals_name_only_files_types_and_constants_that_exist():
     quoted = {word for page in INTERNALS.glob("*.md") for word in re.findall(r"`([^`]+)`", prose(page))}
     paths = {word for word in quoted if re.fullmatch(r"[\w/]+(\.[ch]|\.build|/)", word)}
     assert paths and {path for path in paths if not (SOURCE / path).exists() and not (ROOT / path).exists()} == set()
-    names = {word for word in quoted if re.fullmatch(r"(struct|enum) \w+|[A-Z]+_[A-Z_]+", word)}
+    # A constant that starts with CONFIG_ is an option of the kernel.
+    names = {word for word in quoted if re.fullmatch(r"(struct|enum) \w+|(?!CONFIG_)[A-Z]+_[A-Z_]+", word)}
     everything = "".join(sources().values())
     assert names and {name for name in names if not re.search(rf"\b{name}\b", everything)} == set()
 
