@@ -147,7 +147,7 @@ void disk_table_destroy(struct disk_table *table, bool undo)
         release_all_but_name(entry, undo);
     settings_withdraw_promise(table->settings);
     for (struct disk_entry *entry = disk_table_first(table), *next; entry; entry = next) {
-        next = disk_table_next(table, entry);
+        next = disk_table_next(entry);
         disk_table_remove(table, entry);
     }
     free(table);
@@ -186,9 +186,8 @@ struct disk_entry *disk_table_first(const struct disk_table *table)
     return TAILQ_FIRST(&table->entries);
 }
 
-struct disk_entry *disk_table_next(const struct disk_table *table, const struct disk_entry *entry)
+struct disk_entry *disk_table_next(const struct disk_entry *entry)
 {
-    (void)table;
     return TAILQ_NEXT(entry, link);
 }
 

@@ -60,11 +60,11 @@ unsigned disk_table_count(const struct disk_table *table);
 /* These return NULL if there is no such disk. The order is that in which the disks were added. */
 struct disk_entry *disk_table_find(const struct disk_table *table, disk_id id);
 struct disk_entry *disk_table_first(const struct disk_table *table);
-struct disk_entry *disk_table_next(const struct disk_table *table, const struct disk_entry *entry);
+struct disk_entry *disk_table_next(const struct disk_entry *entry);
 
 /* Declares `entry`. The body must not remove it. */
 #define DISK_TABLE_FOREACH(entry, table) \
-    for (struct disk_entry *entry = disk_table_first(table); entry; entry = disk_table_next(table, entry))
+    for (struct disk_entry * (entry) = disk_table_first(table); (entry); (entry) = disk_table_next(entry))
 
 /* How many disks are in DISK_SERVING. */
 unsigned disk_table_count_serving(const struct disk_table *table);

@@ -190,7 +190,7 @@ static void remove_stopped_disks(struct keeper *keeper)
 {
     ASSERT(!keeper->worker.pid);
     for (struct disk_entry *entry = disk_table_first(keeper->table), *next; entry; entry = next) {
-        next = disk_table_next(keeper->table, entry);
+        next = disk_table_next(entry);
         if (disk_entry_state(entry) != DISK_SERVING)
             remove_disk(keeper, entry);
     }

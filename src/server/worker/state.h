@@ -81,9 +81,9 @@ static inline struct served_disk *skip_removed(struct served_disk *served)
 }
 
 /* Declares `served`, and visits each disk that has not been removed. */
-#define SERVING_FOREACH(served, worker)                                                    \
-    for (struct served_disk *served = skip_removed(TAILQ_FIRST(&(worker)->disks)); served; \
-         served = skip_removed(TAILQ_NEXT(served, link)))
+#define SERVING_FOREACH(served, worker)                                                         \
+    for (struct served_disk * (served) = skip_removed(TAILQ_FIRST(&(worker)->disks)); (served); \
+         (served) = skip_removed(TAILQ_NEXT(served, link)))
 
 /* ---- commands.c ---- */
 
