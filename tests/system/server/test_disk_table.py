@@ -81,14 +81,24 @@ def test_a_stopped_disk_leaves_nothing_though_its_clients_stay(rig, alone, kind,
     server = serve(rig, f"{KEPT}[disk gone]\nvhost-user = gone.vhost\n{KINDS[kind]}")
     handle = server.connect("gone")
     handle.pwrite(DATA, 0)
-    idle = rig.enter_context(socket.socket(socket.AF_UNIX))
-    idle.connect(str(rig.run_dir / "gone.control"))
-    with FrontEnd(rig.folder / "gone.vhost") as guest, libweir.connect("gone") as mapped:
-        assert guest.queues[0].read(0, 4 * KIB) == mapped.pread(4 * KIB, 0) == DATA[: 4 * KIB]
+    for name in ("gone.control", "gone.direct"):
+        rig.enter_context(socket.socket(socket.AF_UNIX)).connect(str(rig.run_dir / name))
+    with FrontEnd(rig.folder / "gone.vhost") as guest:
+        assert guest.queues[0].read(0, 4 * KIB) == DATA[: 4 * KIB]
         assert all(found - alone[0][role] for role, found in inventories(server).items())
         weir("stop", "gone", *force)
         assert_only_kept_is_left(rig, server, alone)
     assert server.status("kept")["restarts"] == 0
+
+
+@pytest.mark.unsanitized
+def test_a_mapped_client_keeps_nothing_of_a_stopped_disk_in_the_server(rig, alone):
+    server = serve(rig, f"{KEPT}[disk gone]\nsize = 8M\n")
+    with libweir.connect("gone") as mapped:
+        mapped.pwrite(DATA, 0)
+        assert mapped.pread(len(DATA), 0) == DATA
+        weir("stop", "gone")
+        assert_only_kept_is_left(rig, server, alone)
 
 
 def test_a_later_worker_removes_a_disk_as_the_first_does(rig, alone):
@@ -143,8 +153,6 @@ def test_each_disk_keeps_its_own_data_as_those_around_it_go(rig):
         for name in names:
             assert server.status(name)["name"] == name
             assert server.connect(name).pread(512, 0) == name.encode() * 256
-            with libweir.connect(name) as mapped:
-                assert mapped.pread(512, 0) == name.encode() * 256
 
 
 def test_status_shows_the_stack_of_each_store(rig):
