@@ -126,7 +126,7 @@ static int attempt(struct host *host, struct recovery_config config, struct reco
     struct store *stores[SIM_MAX_STORES];
     for (unsigned i = 0; i < host->settings.store_count; i++)
         stores[i] = fault_layer_open(&host->layers[i]);
-    config.driver = &recovery.waiter;
+    config.waiter = &recovery.waiter;
     config.journal = fault_layer_open(host_journal_layer(host));
     config.stores = stores;
     config.store_count = host->settings.store_count;

@@ -148,9 +148,9 @@ static void segments_of_another_attempt_are_refused(void **state)
     struct journal_commit ours;
     journal_decode_state(journal->medium.durable + JOURNAL_STATE_AT, &ours);
     struct journal_commit commits[] = {ours, ours, ours, ours};
-    commits[0].stamp.run_id++;
-    commits[1].stamp.epoch++;
-    commits[2].stamp.attempt++;
+    commits[0].id.run_id++;
+    commits[1].id.epoch++;
+    commits[2].id.attempt++;
     for (size_t at = 0; at < COUNT_OF(commits); at++) {
         char block[JOURNAL_BLOCK_BYTES];
         journal_encode_state(block, &commits[at]);
