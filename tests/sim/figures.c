@@ -24,10 +24,10 @@ static void print_pageout(uint64_t seed)
 
 static void print_stores(uint64_t seed)
 {
-    const struct store_model models[] = {USB_STICK,    DISTANT_DISK,  CLOUD_DISK, UNSTEADY_DISK,
-                                         SEEKING_DISK, ELEVATOR_DISK, NVME_DISK};
+    const struct store_timing models[] = {USB_STICK,    DISTANT_DISK,  CLOUD_DISK, UNSTEADY_DISK,
+                                          SEEKING_DISK, ELEVATOR_DISK, NVME_DISK};
     puts("device\twindow_bytes\tshare\tlongest_write_ms\tshare_with_reads\tidle_read_ms\tbusy_read_ms");
-    for (const struct store_model *model = models; model < models + COUNT_OF(models); model++) {
+    for (const struct store_timing *model = models; model < models + COUNT_OF(models); model++) {
         struct flood_result result = flood_measure(*model, seed);
         printf("%s\t%" PRIu64 "\t%.3f\t%.2f\t%.3f\t%.2f\t%.2f\n", model->name, result.window_bytes, result.share,
                (double)result.longest_write_ns / MILLISECOND_NS, result.share_with_reads,

@@ -9,7 +9,7 @@ double flood_share_over(struct bed_disk *disk, uint64_t duration_ns)
     return bytes * SECOND_NS / (double)duration_ns / (double)store->model.bytes_per_second;
 }
 
-struct flood_result flood_measure(struct store_model model, uint64_t seed)
+struct flood_result flood_measure(struct store_timing model, uint64_t seed)
 {
     struct testbed *bed = testbed_create(64 * MIB, 1, seed);
     struct bed_disk *disk = testbed_add_disk(bed, model, (struct disk_config){0});
@@ -44,7 +44,7 @@ double flood_fast_share(uint64_t shared_window_bytes, uint64_t seed)
 {
     struct testbed *bed = testbed_create(64 * MIB, 2, seed);
     bed->shared_window_bytes = shared_window_bytes;
-    struct store_model slow_model = CLOUD_DISK;
+    struct store_timing slow_model = CLOUD_DISK;
     slow_model.bytes_per_second /= 10;
     struct load slow = {testbed_add_disk(bed, slow_model, (struct disk_config){0}), DISK_WRITE, .request_bytes = MIB};
     struct load fast = {testbed_add_disk(bed, CLOUD_DISK, (struct disk_config){0}), DISK_WRITE,

@@ -9,7 +9,7 @@ struct flood_result {
     uint64_t idle_read_ns, busy_read_ns; /* 99th percentiles */
 };
 
-struct flood_result flood_measure(struct store_model model, uint64_t seed);
+struct flood_result flood_measure(struct store_timing model, uint64_t seed);
 
 /* The share of its model's bandwidth that the disk's first store is given over the coming time. */
 double flood_share_over(struct bed_disk *disk, uint64_t duration_ns);

@@ -5,11 +5,11 @@
 #include <errno.h>
 
 #define GLANCE_NS (20 * MILLISECOND_NS)
-#define WRITES_ZEROES ((struct store_model){"writes zeroes", 20000000, 2 * MILLISECOND_NS, .refuses_zeroes = true})
+#define WRITES_ZEROES ((struct store_timing){"writes zeroes", 20000000, 2 * MILLISECOND_NS, .refuses_zeroes = true})
 #define ZEROES_SLOWLY \
-    ((struct store_model){"zeroes slowly", 100000000, 2 * MILLISECOND_NS, .zero_bytes_per_second = 50000000})
+    ((struct store_timing){"zeroes slowly", 100000000, 2 * MILLISECOND_NS, .zero_bytes_per_second = 50000000})
 
-static struct bed_disk *one_disk(uint64_t memory_bytes, struct store_model model, struct disk_config config)
+static struct bed_disk *one_disk(uint64_t memory_bytes, struct store_timing model, struct disk_config config)
 {
     return testbed_add_disk(testbed_create(memory_bytes, 1, 1), model, config);
 }
@@ -36,7 +36,7 @@ static uint64_t most_behind_over(struct bed_disk *disk, uint64_t duration_ns)
     return most_ns;
 }
 
-static void commit_after_a_copy(struct store_model model, uint64_t delay_ns, double pages_per_second)
+static void commit_after_a_copy(struct store_timing model, uint64_t delay_ns, double pages_per_second)
 {
     struct bed_disk *disk = one_disk(256 * MIB, model, deferred_by(delay_ns));
     struct load copy = {disk, DISK_WRITE, .request_bytes = MIB, .start = 8 * GIB}, commits = commits_to(disk);
@@ -123,7 +123,7 @@ static void writers_go_on_through_a_failure_and_the_catching_up(void **state)
     testbed_destroy(disk->bed);
 }
 
-static void zero_beside_writes(struct store_model model, enum disk_op op, struct disk_config config, double rate)
+static void zero_beside_writes(struct store_timing model, enum disk_op op, struct disk_config config, double rate)
 {
     struct bed_disk *disk = one_disk(8 * MIB, model, config);
     struct load zero = {disk, op, .request_bytes = 512 * MIB, .total_bytes = 512 * MIB};

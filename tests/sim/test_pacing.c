@@ -4,7 +4,7 @@
 
 #define MOMENT_NS (500 * MILLISECOND_NS) /* long for the stores, and short for the delay */
 
-static struct bed_disk *one_disk(uint64_t memory_bytes, struct store_model model, struct disk_config config)
+static struct bed_disk *one_disk(uint64_t memory_bytes, struct store_timing model, struct disk_config config)
 {
     return testbed_add_disk(testbed_create(memory_bytes, 1, 1), model, config);
 }
@@ -93,7 +93,7 @@ static void every_device_is_kept_busy_and_reads_get_through(void **state)
     (void)state;
     /* A read waits behind two writes at least, which is long on a USB stick; on a seeking disk it costs two seeks. */
     const struct {
-        struct store_model model;
+        struct store_timing model;
         double read_slowdown, share_with_reads;
     } cases[] = {{USB_STICK, 12, 0.88},   {DISTANT_DISK, 2, 0.95}, {CLOUD_DISK, 2, 0.95},
                  {UNSTEADY_DISK, 2, 0.9}, {SEEKING_DISK, 4, 0.25}, {NVME_DISK, 4, 0.95}};
@@ -110,7 +110,7 @@ static void every_device_is_kept_busy_and_reads_get_through(void **state)
 static void the_window_follows_a_device_that_changes(void **state)
 {
     (void)state;
-    const struct store_model changes[] = {
+    const struct store_timing changes[] = {
         {"as it starts", 100000000, .latency_ns = 2 * MILLISECOND_NS},
         {"less bandwidth", 20000000, .latency_ns = 2 * MILLISECOND_NS},
         {"more bandwidth", 100000000, .latency_ns = 2 * MILLISECOND_NS},
@@ -121,7 +121,7 @@ static void the_window_follows_a_device_that_changes(void **state)
     struct load reader = {disk, DISK_READ, PAGE, .start = 32 * GIB, .random_bytes = GIB, .pause_ns = MILLISECOND_NS};
     load_start(&writer);
     load_start(&reader);
-    for (const struct store_model *model = changes; model < changes + COUNT_OF(changes); model++) {
+    for (const struct store_timing *model = changes; model < changes + COUNT_OF(changes); model++) {
         disk->stores[0].model = *model;
         load_begin_window(&writer);
         testbed_run_for(disk->bed, SECOND_NS);
@@ -158,7 +158,7 @@ static void max_rate_caps_background_writing_but_not_a_flush(void **state)
     testbed_destroy(disk->bed);
 }
 
-static void settle(struct store_model model, unsigned count)
+static void settle(struct store_timing model, unsigned count)
 {
     struct bed_disk *disk = one_disk(32 * MIB, model, (struct disk_config){0});
     uint64_t phase_ns = 64 * MIB * SECOND_NS / model.bytes_per_second;
@@ -188,7 +188,7 @@ static void settle(struct store_model model, unsigned count)
 static void writers_settle_at_the_speed_of_the_store(void **state)
 {
     (void)state;
-    const struct store_model models[] = {USB_STICK, CLOUD_DISK, NVME_DISK};
+    const struct store_timing models[] = {USB_STICK, CLOUD_DISK, NVME_DISK};
     for (size_t at = 0; at < COUNT_OF(models); at++) {
         settle(models[at], 1);
         settle(models[at], 16);

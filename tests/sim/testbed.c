@@ -91,7 +91,7 @@ void testbed_destroy(struct testbed *bed)
     free(bed);
 }
 
-struct bed_disk *testbed_add_disk(struct testbed *bed, struct store_model model, struct disk_config config)
+struct bed_disk *testbed_add_disk(struct testbed *bed, struct store_timing model, struct disk_config config)
 {
     struct bed_disk *disk = &bed->disks[bed->disk_count++];
     disk->hooks = (struct disk_host){.now_ns = now_ns, .wake = wake};

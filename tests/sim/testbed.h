@@ -39,7 +39,7 @@ static inline struct disk_policy testbed_policy(bool spills)
 }
 
 /* Takes the policy, page-out, rate, stripe and any delay from `config`. A stripe has two such stores. */
-struct bed_disk *testbed_add_disk(struct testbed *bed, struct store_model model, struct disk_config config);
+struct bed_disk *testbed_add_disk(struct testbed *bed, struct store_timing model, struct disk_config config);
 
 void testbed_run_for(struct testbed *bed, uint64_t duration_ns);
 /* Runs the next event, which must exist. */

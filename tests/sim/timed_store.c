@@ -43,7 +43,7 @@ static void count(struct timed_store *timed, const struct store_io *io)
 static void submit(struct store *store, struct store_io *io)
 {
     struct timed_store *timed = CONTAINER_OF(store, struct timed_store, store);
-    const struct store_model *model = &timed->model;
+    const struct store_timing *model = &timed->model;
     uint64_t transferred_ns = timed->world->now_ns;
     if (io->op == STORE_READ || io->op == STORE_WRITE) {
         count(timed, io);
@@ -72,7 +72,7 @@ static void abandon(struct store *store)
         world_schedule(timed->world, &timed->operations[at].event, NEVER_NS);
 }
 
-void timed_store_init(struct timed_store *timed, struct world *world, struct store_model model, uint64_t size_bytes)
+void timed_store_init(struct timed_store *timed, struct world *world, struct store_timing model, uint64_t size_bytes)
 {
     static const struct store_ops ops = {.submit = submit, .close = abandon};
     *timed = (struct timed_store){

@@ -4,7 +4,7 @@
 #include "store/store.h"
 #include "world.h"
 
-struct store_model {
+struct store_timing {
     const char *name;
     uint64_t bytes_per_second;
     uint64_t latency_ns;           /* overlaps between operations; a flush costs only this */
@@ -16,16 +16,16 @@ struct store_model {
     bool refuses_zeroes;            /* so they must be written as data */
 };
 
-#define USB_STICK ((struct store_model){"USB stick", 10000000, 500 * MICROSECOND_NS, .command_ns = 300000})
-#define SEEKING_DISK ((struct store_model){"seeking disk", 150000000, 200 * MICROSECOND_NS, .seek_ns = 8000000})
-#define CLOUD_DISK ((struct store_model){"cloud disk", 100000000, .latency_ns = 2 * MILLISECOND_NS})
-#define UNSTEADY_DISK ((struct store_model){"unsteady disk", 100000000, MILLISECOND_NS, .jitter_ns = 4000000})
-#define DISTANT_DISK ((struct store_model){"distant disk", 50000000, .latency_ns = 30 * MILLISECOND_NS})
+#define USB_STICK ((struct store_timing){"USB stick", 10000000, 500 * MICROSECOND_NS, .command_ns = 300000})
+#define SEEKING_DISK ((struct store_timing){"seeking disk", 150000000, 200 * MICROSECOND_NS, .seek_ns = 8000000})
+#define CLOUD_DISK ((struct store_timing){"cloud disk", 100000000, .latency_ns = 2 * MILLISECOND_NS})
+#define UNSTEADY_DISK ((struct store_timing){"unsteady disk", 100000000, MILLISECOND_NS, .jitter_ns = 4000000})
+#define DISTANT_DISK ((struct store_timing){"distant disk", 50000000, .latency_ns = 30 * MILLISECOND_NS})
 #define ELEVATOR_DISK \
-    ((struct store_model){"disk with an elevator", 100000000, 2 * MILLISECOND_NS, .starved_flush_period = 10})
+    ((struct store_timing){"disk with an elevator", 100000000, 2 * MILLISECOND_NS, .starved_flush_period = 10})
 #define CLOUD_VOLUME \
-    ((struct store_model){"volume of 500 requests a second", 200000000, MILLISECOND_NS, .command_ns = 2000000})
-#define NVME_DISK ((struct store_model){"NVMe", 2000000000, 80 * MICROSECOND_NS, .command_ns = 1000})
+    ((struct store_timing){"volume of 500 requests a second", 200000000, MILLISECOND_NS, .command_ns = 2000000})
+#define NVME_DISK ((struct store_timing){"NVMe", 2000000000, 80 * MICROSECOND_NS, .command_ns = 1000})
 
 struct store_counts {
     uint64_t reads, read_bytes, writes, written_bytes, flushes, drains, extent_queries;
@@ -35,7 +35,7 @@ struct store_counts {
 struct timed_store {
     struct store store;
     struct world *world;
-    struct store_model model;   /* the caller may change it at any time */
+    struct store_timing model;  /* the caller may change it at any time */
     struct store_counts counts; /* as submitted; the caller may clear them */
     bool is_full;               /* writes fail, and zeroes that keep their space; the caller may set it at any time */
     int drain_error;            /* what each drain gets; the caller may set it at any time, and store.needs_drain too */
@@ -48,4 +48,4 @@ struct timed_store {
     } operations[STORE_MAX_IN_FLIGHT];
 };
 
-void timed_store_init(struct timed_store *timed, struct world *world, struct store_model model, uint64_t size_bytes);
+void timed_store_init(struct timed_store *timed, struct world *world, struct store_timing model, uint64_t size_bytes);

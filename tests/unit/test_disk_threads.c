@@ -51,7 +51,7 @@ struct rig {
     struct loop *loop;
     struct loop_task poll_task, store_task;
     struct loop_timer poll_timer;
-    pthread_t home;
+    pthread_t disk_thread;
 
     struct store store;
     struct store_io_queue in_flight;
@@ -190,7 +190,7 @@ static void poll_is_due(struct loop_timer *timer)
     wake(&CONTAINER_OF(timer, struct rig, poll_timer)->host);
 }
 
-static void *run_home(void *loop)
+static void *run_disk_thread(void *loop)
 {
     loop_run(loop);
     return NULL;
@@ -317,7 +317,7 @@ static struct rig *open_rig(struct disk_config config, uint64_t memory_bytes)
     assert_non_null(rig->budget);
     assert_int_equal(disk_open(&config, &rig->disk, &failure), 0);
     wake(&rig->host);
-    assert_int_equal(pthread_create(&rig->home, NULL, run_home, rig->loop), 0);
+    assert_int_equal(pthread_create(&rig->disk_thread, NULL, run_disk_thread, rig->loop), 0);
     return rig;
 }
 
@@ -348,7 +348,7 @@ static void race(struct disk_config config, uint64_t memory_bytes)
         read_run(clients, run, false);
     request(clients, DISK_SYNC, 0, 0);
     loop_stop(rig->loop);
-    pthread_join(rig->home, NULL);
+    pthread_join(rig->disk_thread, NULL);
 
     const char *broken = disk_check(rig->disk);
     assert_string_equal(broken ? broken : "", "");

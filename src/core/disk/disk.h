@@ -1,6 +1,5 @@
 /*
- * A disk serves reads, writes, zeroes and flushes from memory and its stores, and is the one interface of every
- * frontend.
+ * A disk serves requests from its memory and its stores, and is the one interface that every frontend uses.
  *
  * A disk starts no thread and reads no clock. Requests come from any thread, and one that needs no store ends on that
  * thread. All else happens in disk_poll, on the *disk thread*: the one that the disk's stores belong to.

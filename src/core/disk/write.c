@@ -70,10 +70,7 @@ static uint64_t discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns
     return inherited_ns;
 }
 
-/*
- * While the frames are the whole disk, a page of zeroes needs no frame. Returns whether the fragment is thereby
- * written.
- */
+/* While the frames are the whole disk, zeroes need no frame. Returns whether the fragment is thereby written. */
 static bool write_as_hole(struct disk *disk, struct fragment fragment, uint32_t frame, const void *bytes,
                           uint64_t now_ns)
 {

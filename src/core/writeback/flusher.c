@@ -6,10 +6,7 @@
 /* Under --max-rate a write is at most this long, so that the cap holds over short times too. */
 #define RATE_GRAIN_NS (20 * MILLISECOND_NS)
 
-/*
- * A sweep follows a run of neighbours this far beyond its own pages. A seek then costs a hard disk under a tenth of its
- * time.
- */
+/* A sweep follows a run of neighbours this far beyond its own pages. Seeks then take under a tenth of the time. */
 enum { MAX_RUN_PAGES = 4096 };
 
 /* The most zeroes and trims that one store is sent at once. */

@@ -142,10 +142,7 @@ static void redo_list(struct pipeline *pipeline, struct frame_list *list, uint64
 static void redo_ranges(struct pipeline *pipeline)
 {
     for (struct range_part *part = pipeline->ranges; part < pipeline->ranges + RANGE_SLOTS; part++) {
-        /*
-         * A record that was never sent has lost nothing. Its epoch's turn may be far off, so recovery must not wait for
-         * it.
-         */
+        /* A record that was never sent has lost nothing. Its epoch's turn may be far off, so do not wait for it. */
         if (part->stage == STAGE_NONE || part->sent_to == part->bytes.start)
             continue;
         part->stage = STAGE_UNSENT;

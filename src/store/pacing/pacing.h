@@ -3,8 +3,7 @@
  * (health), and a queue that lets operations be chosen under a lock and submitted outside it.
  *
  * Nothing here starts a thread, reads a clock or takes a lock. The owner passes the time, and makes one call at a time.
- * It embeds these structs, one set for each store, and leaves their fields to the functions unless a field says
- * otherwise.
+ * The owner embeds these structs, and leaves their fields to the functions unless a struct says otherwise.
  */
 #pragma once
 
