@@ -103,9 +103,9 @@ int frontends_take(const struct disk_table *table, struct frontends **result, st
     for (size_t i = 0; i < FRONTENDS_MAX && !error; i++)
         if (is_wanted(known_frontends[i], disk_table_settings(table)))
             error = take_frontend(frontends, known_frontends[i], table, failure);
-    DISK_TABLE_FOREACH(entry, table)
-    if (!error)
-        error = take_disk(frontends, entry, failure);
+    DISK_TABLE_FOREACH (entry, table)
+        if (!error)
+            error = take_disk(frontends, entry, failure);
     return error;
 }
 

@@ -189,8 +189,7 @@ static void announce_nbd(const struct frontend *frontend, FILE *out)
     /* Whoever made the socket knows where it is, and standard output may be theirs: nbdcopy writes the disk to it. */
     if (((const struct nbd_held *)frontend->held)->activated)
         return;
-    DISK_TABLE_FOREACH(entry, frontend->table)
-    {
+    DISK_TABLE_FOREACH (entry, frontend->table) {
         json_t *uris = list_uris(frontend, entry);
         for (size_t i = 0; i < json_array_size(uris); i++)
             (void)fprintf(out, "%s\n", json_string_value(json_array_get(uris, i)));

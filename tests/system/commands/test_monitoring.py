@@ -80,7 +80,7 @@ def test_the_hit_ratio_counts_read_ahead_as_misses(rig):
 def test_status_answers_while_writers_wait_for_a_dead_store(rig):
     store = rig.nbdkit("memory", "64M")
     server = rig.serve(store.uri, "--memory", "1M", "--store-timeout", "100ms")
-    store.process.send_signal(signal.SIGSTOP)
+    store.freeze()
     rig.callback(store.process.send_signal, signal.SIGCONT)
     flood = ["--name=flood", "--ioengine=nbd", f"--uri={server.uri}", "--rw=write", "--bs=64k", "--iodepth=32"]
     rig.spawn("fio", *flood, "--continue_on_error=all", "--time_based", "--runtime=60")

@@ -51,7 +51,7 @@ class Stores:
 
     def cut_power(self):
         for disk in self.disks:
-            disk.process.send_signal(signal.SIGSTOP)
+            disk.freeze()
         for disk in self.disks:
             disk.kill()
 

@@ -166,7 +166,7 @@ def test_a_request_in_flight_when_the_worker_dies(rig, resends):
     assert disk.status()["resends"] == resends
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        store.process.send_signal(signal.SIGSTOP)
+        store.freeze()
         try:
             pending = pool.submit(write, disk.device, b"p" * 4096)
             wait_until(lambda: disk.status()["dirty_bytes"], "the write to arrive")

@@ -50,6 +50,6 @@ def test_the_libraries_export_the_header_and_never_print_or_exit(prefix):
     # A Ceph image's own processes end themselves, and nothing else may.
     in_children = {"_exit", "signal"}
     assert symbols("--undefined-only", static) & forbidden <= in_children
-    layers = "base", "store", "cache", "writeback", "disk", "engine", "library"
+    layers = "base", "store", "core", "export/direct", "config", "runtime", "library"
     objects = [path for layer in layers for path in (WEIR.parent / "src" / layer).glob("*.a.p/*.o")]
-    assert {path.name for path in objects if symbols("--undefined-only", path) & in_children} == {"rbd_warden.c.o"}
+    assert {path.name for path in objects if symbols("--undefined-only", path) & in_children} == {"rbd_supervisor.c.o"}

@@ -1,4 +1,4 @@
-"""The server under clients that break the rules of src/export/direct/message.h."""
+"""The server under clients that break the rules of src/export/direct/direct.h."""
 
 import contextlib
 import errno
@@ -105,7 +105,7 @@ def test_a_handle_that_was_refused_a_connection_asks_again(rig):
     with libweir.connect(server.name) as disk, ThreadPoolExecutor() as threads:
         wires = [Wire(rig, server.name) for _ in range(MAX_CONNECTIONS - 1)]
         disk.pwrite(b"x" * 512, MIB)
-        store.process.send_signal(signal.SIGSTOP)
+        store.freeze()
         try:
             flush = threads.submit(disk.call, "flush")
             wait_until(lambda: server.status()["in_flight_bytes"], "the flush")

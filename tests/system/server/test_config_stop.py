@@ -36,7 +36,7 @@ def stored(rig, name):
 def suspended_store(rig):
     store = rig.nbdkit("memory", "16M")
     server, handles = serve(rig, store.uri)
-    store.process.send_signal(signal.SIGSTOP)
+    store.freeze()
     rig.callback(store.process.send_signal, signal.SIGCONT)
     return store, server, handles
 

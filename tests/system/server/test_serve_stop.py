@@ -198,7 +198,7 @@ def test_progress_on_a_terminal(rig, command):
 def test_progress_counts_zeroes(rig):
     store = rig.nbdkit("memory", "64M")
     server = rig.serve(store.uri, "--delay", "1h", "--store-timeout", "1h")
-    store.process.send_signal(signal.SIGSTOP)
+    store.freeze()
     rig.callback(store.process.send_signal, signal.SIGCONT)
     server.connect().zero(MIB, 0)
     with on_terminal("sync", server.name) as (process, read_until):

@@ -137,6 +137,11 @@ class Process:
     def held_bytes(self) -> int:
         return held_bytes(self.pids())
 
+    def freeze(self) -> None:
+        """Sends SIGSTOP, and returns once every thread has stopped."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
+
     def wait(self, seconds: float = TIMEOUT_SECONDS) -> int:
         """Returns its exit status."""
         return self.process.wait(seconds)

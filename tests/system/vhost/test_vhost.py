@@ -467,7 +467,7 @@ def test_a_request_in_flight_when_its_disk_is_forced_out_is_left_for_the_next_se
     text = f"[disk vm]\nstore = {store.uri}\nvhost-user = {path}\n[disk other]\nsize = 1M\n"
     server = rig.serve("--config", rig.image("weir.ini", text.encode()))
     maps = Path(f"/proc/{server.status('other')['worker_pid']}/maps")
-    store.process.send_signal(signal.SIGSTOP)
+    store.freeze()
     rig.callback(store.process.send_signal, signal.SIGCONT)
     front = attach()
     queue = front.queues[0]
