@@ -51,9 +51,7 @@ struct journal_record_id {
 };
 
 struct journal_commit {
-    union {
-        struct journal_record_id id, stamp;
-    };
+    struct journal_record_id id;
     uint64_t end_bytes; /* where its segments end */
 };
 
