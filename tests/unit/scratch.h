@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-/* cmocka's macro has the name of the function in base/failure.h. */
+/* cmocka's macro has the name of the function in base/base.h. */
 #undef fail
 
 #include <stdbool.h>

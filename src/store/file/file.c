@@ -15,7 +15,6 @@
 #include "store/file/internal.h"
 
 #include "base/base.h"
-#include "store/file/internal.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -171,11 +171,11 @@ static const struct member *find_reference(const struct assembly *assembly)
 static int search_for_reference(struct assembly *assembly, struct failure *failure)
 {
     for (struct member *member = assembly->members; member < assembly->members + assembly->count; member++) {
-        struct label label;
+        struct label label = {0};
         int found = label_search(member->store, &label, failure);
         if (found < 0)
             return found;
-        if (found) {
+        if (found > 0) {
             member->size_bytes = MIN(member->size_bytes, label.member_bytes[label.index]);
             return read_label(member, failure);
         }
