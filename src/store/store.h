@@ -391,9 +391,3 @@ uint64_t layout_disk_offset(const struct layout *layout, unsigned member, uint64
 
 /* How many of the disk's first disk_offset bytes lie on the member. It turns a disk range into a member range. */
 uint64_t layout_bytes_before(const struct layout *layout, unsigned member, uint64_t disk_offset);
-
-/* OLD NAMES, which go once nothing uses them. */
-#define store_driver store_waiter
-#define store_job sync_io
-#define store_run_jobs sync_io_run_batch
-#define store_run sync_io_run

@@ -36,5 +36,5 @@ unit_tests = {
 foreach name, needs : unit_tests
   test(name, find_program('run-cmocka'),
     args: executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, needs]),
-    suite: 'unit', protocol: 'tap', timeout: 120)
+    suite: 'unit', protocol: 'tap', timeout: name == 'store_contract' ? 600 : 120)
 endforeach

@@ -8,12 +8,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -46,18 +46,18 @@ static const struct subject_kind kinds[] = {
 
 /* Plays the process that would talk to a Ceph cluster. Its writes are lost with it, unless they were flushed. */
 struct rbd_client {
-    struct rbd_remote *remote;
+    struct rbd_remote remote;
     int control_fd, session_fd, image_fd;
     size_t bytes;
-    char *cache;
+    char cache[SUBJECT_BYTES];
     atomic_bool is_away;
-    pthread_t thread;
 };
 
 struct subject_parts {
     struct loop_device device;
     pid_t server_pid;
-    struct rbd_client client;
+    struct rbd_client *client; /* in memory that is shared with its process */
+    pid_t client_pid;
 
     /* For a leaf that is opened through a stack. */
     struct source source;
@@ -132,7 +132,7 @@ static void kill_server(struct subject_parts *parts)
 
 static int perform(struct rbd_client *client, const struct rbd_request *request)
 {
-    char *slot = rbd_slot_data(client->remote, request->slot), *place = client->cache + request->offset;
+    char *slot = rbd_slot_data(&client->remote, request->slot), *place = client->cache + request->offset;
     if (request->op == STORE_READ)
         memcpy(slot, place, request->length);
     else if (request->op == STORE_WRITE)
@@ -166,9 +166,8 @@ static bool accept_session(struct rbd_client *client)
     return true;
 }
 
-static void *run_client(void *argument)
+static _Noreturn void run_client(struct rbd_client *client)
 {
-    struct rbd_client *client = argument;
     for (;;) {
         struct pollfd watched[] = {{client->control_fd, POLLIN, 0}, {client->session_fd, POLLIN, 0}};
         struct rbd_request request;
@@ -176,7 +175,7 @@ static void *run_client(void *argument)
             continue;
         if (watched[0].revents) {
             if (!accept_session(client))
-                return NULL;
+                _exit(EXIT_SUCCESS);
         } else if (!client->is_away && recv(client->session_fd, &request, sizeof request, 0) == sizeof request) {
             struct rbd_reply reply = {request.slot, perform(client, &request)};
             send(client->session_fd, &reply, sizeof reply, MSG_NOSIGNAL);
@@ -190,31 +189,33 @@ static void start_client(struct subject *subject)
 {
     int ends[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), 0);
-    struct rbd_client *client = &subject->parts->client;
-    *client = (struct rbd_client){
-        .remote = calloc(1, sizeof *client->remote),
-        .control_fd = ends[1],
-        .session_fd = -1,
-        .image_fd = open(subject->image, O_RDWR | O_CLOEXEC),
-        .bytes = subject->bytes,
-        .cache = malloc(subject->bytes),
-    };
+    struct rbd_client *client = mmap(NULL, sizeof *client, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    assert_ptr_not_equal(client, MAP_FAILED);
+    client->control_fd = ends[1];
+    client->session_fd = -1;
+    client->image_fd = open(subject->image, O_RDWR | O_CLOEXEC);
+    client->bytes = subject->bytes;
+    subject->parts->client = client;
     subject->parts->source = (struct source){.options.text = "rbd:pool/image",
                                              .kind = &rbd_store_kind,
                                              .fd = ends[0],
                                              .size_bytes = subject->bytes,
-                                             .state = client->remote};
-    assert_int_equal(pthread_create(&client->thread, NULL, run_client, client), 0);
+                                             .state = &client->remote};
+    subject->parts->client_pid = fork();
+    assert_true(subject->parts->client_pid >= 0);
+    if (subject->parts->client_pid == 0) {
+        close(ends[0]);
+        run_client(client);
+    }
+    close(client->control_fd);
+    close(client->image_fd);
 }
 
 static void stop_client(struct subject_parts *parts)
 {
     close(parts->source.fd);
-    pthread_join(parts->client.thread, NULL);
-    close(parts->client.control_fd);
-    close(parts->client.image_fd);
-    free(parts->client.cache);
-    free(parts->client.remote);
+    (void)TEMP_FAILURE_RETRY(waitpid(parts->client_pid, NULL, 0));
+    munmap(parts->client, sizeof *parts->client);
 }
 
 /* ---- A leaf in a stack, opened as a first worker does and then, if it is lazy, as a later one does ---- */
@@ -393,7 +394,7 @@ void subject_go_away(struct subject *subject)
     if (subject->kind->leaf == LEAF_NBD)
         kill_server(subject->parts);
     else if (subject->kind->leaf == LEAF_RBD)
-        subject->parts->client.is_away = true;
+        subject->parts->client->is_away = true;
     else
         subject_fault_layer(subject)->fault =
             (struct store_fault){.ops = EVERY_STORE_OP, .percent = 100, .error = -EIO, .until_ns = NEVER_NS};
@@ -404,7 +405,7 @@ void subject_come_back(struct subject *subject)
     if (subject->kind->leaf == LEAF_NBD)
         start_server(subject);
     else if (subject->kind->leaf == LEAF_RBD)
-        subject->parts->client.is_away = false;
+        subject->parts->client->is_away = false;
     else
         subject_fault_layer(subject)->fault = (struct store_fault){0};
 }
