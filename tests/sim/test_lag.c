@@ -175,6 +175,19 @@ static void a_fast_zero_is_refused_if_it_would_be_slow(void **state)
     testbed_destroy(disk->bed);
 }
 
+static void the_first_zero_keeps_the_bound_if_it_must_be_written_under_a_cap(void **state)
+{
+    (void)state;
+    struct disk_config config = deferred_by(500 * MILLISECOND_NS);
+    config.max_rate = MIB;
+    struct bed_disk *disk = one_disk(8 * MIB, WRITES_ZEROES, config);
+    struct load zero = {disk, DISK_ZERO, .request_bytes = 4 * MIB, .total_bytes = 4 * MIB};
+    load_start(&zero);
+    EXPECT_WITHIN("behind", most_behind_over(disk, 6 * SECOND_NS), 0, SECOND_NS);
+    load_stop(&zero);
+    testbed_destroy(disk->bed);
+}
+
 static void the_time_left_counts_zeroes(void **state)
 {
     (void)state;
@@ -326,6 +339,7 @@ int main(void)
         cmocka_unit_test(a_long_zero_holds_up_neither_writers_nor_the_bound),
         cmocka_unit_test(a_store_that_makes_holes_zeroes_any_length_in_a_moment),
         cmocka_unit_test(a_fast_zero_is_refused_if_it_would_be_slow),
+        cmocka_unit_test(the_first_zero_keeps_the_bound_if_it_must_be_written_under_a_cap),
         cmocka_unit_test(the_time_left_counts_zeroes),
         cmocka_unit_test(a_full_store_takes_trims),
         cmocka_unit_test(a_sync_drains_each_member_that_needs_it_and_a_flush_none),

@@ -48,6 +48,7 @@ struct range_part {
 /* How many bytes of one kind of range record a store has lately done, and in what time. */
 struct zeroing_meter {
     uint64_t bytes, busy_ns;
+    bool has_succeeded; /* at any length, also one that is too short to be measured */
 };
 
 struct pipeline {

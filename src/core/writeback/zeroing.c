@@ -15,7 +15,6 @@
 #define MEASURED_FRAGMENT_BYTES MIB
 
 enum {
-
     /* A fragment that is this many times slower than expected shows that the meter is out of date. */
     SURPRISE_FACTOR = 4,
 };
@@ -46,9 +45,17 @@ static enum method method_of(const struct pipeline *pipeline, enum range_kind ki
     return kind == RANGE_ZERO && pipeline->store->zeroes_cheaply ? METHOD_HOLE : METHOD_ZERO;
 }
 
-static uint64_t rate_of(const struct pipeline *pipeline, enum range_kind kind)
+/* A store that has not yet taken a zero may refuse the first. Under --max-rate, writing it instead could take long. */
+static enum method expected_method(const struct pipeline *pipeline, enum range_kind kind)
 {
     enum method method = method_of(pipeline, kind);
+    bool may_be_capped = pipeline->writeback->config.max_rate && !pipeline->zeroing_meters[kind].has_succeeded;
+    return method == METHOD_ZERO && may_be_capped ? METHOD_WRITE : method;
+}
+
+static uint64_t rate_of(const struct pipeline *pipeline, enum range_kind kind)
+{
+    enum method method = expected_method(pipeline, kind);
     const struct zeroing_meter *meter = &pipeline->zeroing_meters[kind];
     if (method == METHOD_WRITE)
         return writeback_rate_of(pipeline->writeback, &pipeline->pacer, methods[method].guessed_bytes_per_second);
@@ -61,7 +68,7 @@ static uint64_t rate_of(const struct pipeline *pipeline, enum range_kind kind)
 static uint64_t slice_bytes(const struct pipeline *pipeline, enum range_kind kind)
 {
     uint64_t bytes = (uint64_t)((double)rate_of(pipeline, kind) * SLICE_NS / SECOND_NS);
-    return MAX(round_down(bytes, FRAME_BYTES), methods[method_of(pipeline, kind)].least_slice_bytes);
+    return MAX(round_down(bytes, FRAME_BYTES), methods[expected_method(pipeline, kind)].least_slice_bytes);
 }
 
 bool zeroing_writes_data(const struct pipeline *pipeline, enum range_kind kind)
@@ -84,15 +91,18 @@ void zeroing_measure(struct pipeline *pipeline, const struct transfer *transfer,
     /* Fragments are in flight together, so each is charged only for the time since the one before it ended. */
     uint64_t busy_ns = MAX(1, now_ns - MAX(transfer->queued_io.sent_ns, pipeline->last_fragment_ended_ns));
     pipeline->last_fragment_ended_ns = now_ns;
+    enum range_kind kind = cache_range(pipeline->writeback->cache, transfer->range)->kind;
+    struct zeroing_meter *meter = &pipeline->zeroing_meters[kind];
+    meter->has_succeeded |= !io->error;
     if (io->error || io->length < MEASURED_FRAGMENT_BYTES)
         return;
 
-    enum range_kind kind = cache_range(pipeline->writeback->cache, transfer->range)->kind;
-    struct zeroing_meter *meter = &pipeline->zeroing_meters[kind];
     if (busy_ns > SLICE_NS / 2 && busy_ns / SURPRISE_FACTOR > transfer_ns(io->length, rate_of(pipeline, kind)))
-        *meter = (struct zeroing_meter){0};
-    if (meter->busy_ns > METER_LIFE_NS)
-        *meter = (struct zeroing_meter){meter->bytes / 2, meter->busy_ns / 2};
+        meter->bytes = meter->busy_ns = 0;
+    if (meter->busy_ns > METER_LIFE_NS) {
+        meter->bytes /= 2;
+        meter->busy_ns /= 2;
+    }
     meter->bytes += io->length;
     meter->busy_ns += busy_ns;
 }
