@@ -133,7 +133,7 @@ static int replay_on_loop(struct resources *resources, struct loop *loop, struct
         return error;
     struct loop_waiter waiter = loop_waiter_of(loop);
     struct recovery_config config = {
-        .driver = &waiter.waiter,
+        .waiter = &waiter.waiter,
         .journal = stack_journal(stack),
         .stores = stack_members(stack),
         .store_count = stack_member_count(stack),

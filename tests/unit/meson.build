@@ -1,14 +1,10 @@
-cmocka = dependency('cmocka')
-
 scratch = declare_dependency(link_with: static_library('scratch', 'scratch.c', dependencies: cmocka))
 store_rig = declare_dependency(link_with: static_library('store_rig', 'store_rig.c', dependencies: [cmocka, store]),
   dependencies: [scratch, store])
 # Every kind of store, with the simulator's among them.
 subjects = declare_dependency(
-  link_with: static_library('subjects', 'subject.c',
-    '../sim/fault_layer.c', '../sim/medium.c', '../sim/model_store.c', '../sim/traffic.c', '../sim/world.c',
-    dependencies: [cmocka, checked_core]),
-  dependencies: [store_rig, checked_core])
+  link_with: static_library('subjects', 'subject.c', dependencies: [cmocka, sim_stores]),
+  dependencies: [store_rig, sim_stores])
 faulty_calls = declare_dependency(link_args: '-Wl,--wrap=fdatasync,--wrap=preadv64,--wrap=pwritev64v2')
 
 # test_NAME.c, and the highest folder that it uses.

@@ -122,9 +122,7 @@ void journal_hash_page(char *page, uint64_t length, uint32_t hashes[SECTORS_PER_
 enum journal_contents { JOURNAL_IS_BLANK, JOURNAL_IS_RETIRED, JOURNAL_IS_COMMITTED };
 
 struct recovery_config {
-    union {
-        struct store_waiter *waiter, *driver;
-    };
+    struct store_waiter *waiter;
     struct store *journal;
     struct store *const *stores;
     unsigned store_count;
