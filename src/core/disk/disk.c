@@ -296,7 +296,8 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
         .store_count = disk->config.store_count,
         .journal_store = disk->config.journal,
     };
-    if (disk_has_store(disk))
+    /* Write-back's figures depend on the stores, which a retired disk's thread may have closed and freed. */
+    if (disk_has_store(disk) && !disk->is_retired)
         add_writeback_stats(disk, stats, now_ns);
     disk_unlock(disk);
 }

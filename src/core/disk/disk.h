@@ -246,6 +246,7 @@ struct disk_stats {
     uint64_t unjournaled_bytes; /* of dirty_bytes: what must first be written to the journal too */
 };
 
+/* A retired disk leaves the figures of its stores and of write-back at zero. */
 void disk_get_stats(struct disk *disk, struct disk_stats *stats);
 
 enum latency_kind { LATENCY_READ, LATENCY_WRITE, LATENCY_FLUSH, LATENCY_KINDS };

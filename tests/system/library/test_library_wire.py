@@ -116,3 +116,24 @@ def test_a_handle_that_was_refused_a_connection_asks_again(rig):
         finally:
             store.process.send_signal(signal.SIGCONT)
         assert flush.result() == 0
+
+
+def test_requests_for_statistics_that_outlast_a_disks_store_do_no_harm(rig):
+    """The statistics include the time that waiting zeroes will take, which depends on the store."""
+    text = f"[disk a]\nstore = {rig.image('a.img', 16 * MIB)}\ndurability = deferred\ndelay = 1h\n[disk b]\nsize = 1M\n"
+    server = rig.serve("--config", rig.image("weir.ini", text.encode()))
+    worker_pid = server.status("b")["worker_pid"]
+    wires = [Wire(rig, "a") for _ in range(100)]
+    assert wires[0].ask(ZERO, 0, MIB) == 0 and server.status("a")["zeroing_bytes"] == MIB
+    control = rig.enter_context(socket.socket(socket.AF_UNIX))
+    control.connect(str(rig.run_dir / "a.control"))
+
+    os.kill(worker_pid, signal.SIGSTOP)
+    try:
+        for wire in wires:
+            wire.socket.sendall(struct.pack("QQQ", STATS, 0, 0) * 200)
+        control.sendall(b'{"command": "stop", "force": true}\n')
+    finally:
+        os.kill(worker_pid, signal.SIGCONT)
+    wait_until(lambda: not (rig.run_dir / "a.control").exists(), "the disk to be removed")
+    assert server.status("b")["worker_pid"] == worker_pid
