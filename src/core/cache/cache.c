@@ -243,7 +243,7 @@ void cache_supersede(struct cache *cache, uint32_t frame)
     withdraw(cache, frame, tag);
 }
 
-/* Rule 3 gives the order of these steps. */
+/* Rule 3 of "Changing the arena" in README.md gives the order of these steps. */
 void cache_write(struct cache *cache, uint32_t frame, uint32_t within, uint32_t length, const void *bytes)
 {
     struct tag tag = cache_tag(cache, frame);

@@ -97,7 +97,7 @@ static void rebuild(struct cache *cache)
         recover_frame(cache, frame);
     for (uint32_t frame = 0; frame < cache->free_frames.touched; frame++)
         file_frame(cache, frame);
-    /* Nothing records which free frames were holes, so they all become holes. */
+    /* Nothing records which free frames were holes in the arena's memfd, so every free frame is made a hole. */
     while (free_frames_release(&cache->free_frames))
         continue;
     arena_store(&cache->head.arena, generation, atomic_load(generation) + 1);

@@ -111,7 +111,7 @@ static void finish(struct queued_io *queued_io, uint64_t now_ns)
     } else {
         record->bytes += queued_io->io.length;
         copy_in(fill);
-        /* The marks are still on, so no waiter can evict the page that another came for. */
+        /* The frames still bear the fill's mark, so no waiter can evict a page that another waiter needs. */
         for (struct disk_request *request; (request = request_pop(&fill->waiters));)
             disk->resume(disk, request, now_ns);
     }

@@ -13,7 +13,7 @@ static bool is_flush(const struct disk_request *request)
     return request->op == DISK_FLUSH || request->op == DISK_SYNC || request->flags & DISK_FUA;
 }
 
-/* ---- The end of a change, a flush or a sync: durable, and then for a sync drained ---- */
+/* ---- A change, a flush or a sync may wait for durability. A sync then waits for the stores to drain. ---- */
 
 static bool needs_durability(const struct disk *disk, const struct disk_request *request)
 {

@@ -82,7 +82,7 @@ static bool write_as_hole(struct disk *disk, struct fragment fragment, uint32_t 
     return true;
 }
 
-/* Writes the request's next fragment from `bytes`. STEP_AGAIN means that it did. */
+/* Writes the request's next fragment from `bytes`. Returns STEP_AGAIN if the fragment was written. */
 static enum step write_fragment(struct disk *disk, struct disk_request *request, const void *bytes, uint64_t now_ns)
 {
     struct cache *cache = disk->cache;

@@ -217,8 +217,9 @@ void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now
         delay_ns = throttle_delay_ns(&writeback->marks, writeback->dirty_frames, writeback->drain_bytes_per_second);
 
     /*
-     * An unsent frame keeps its stamp, as a flush may be waiting for it (invariant 3). Where none can be, a lazy disk
-     * moves the frame to the back instead, so that a page which keeps being written is never sent.
+     * An unsent frame keeps its stamp, as a flush may be waiting for it (invariant 3). If no flush can ever wait,
+     * a disk that writes lazily moves the frame to the back of the unsent list instead, so that a page which keeps
+     * being written is never sent.
      */
     if (stage != STAGE_UNSENT || (writeback->config.writes_lazily && writeback->config.flushes_are_free &&
                                   !writeback_member_is_failing(writeback, 0))) {

@@ -107,7 +107,7 @@ static void part_returned(struct loop_task *task)
     nbd_connection_schedule(command->connection);
 }
 
-/* On the disk thread, so it may read only fields that never change. */
+/* This callback runs on the disk thread, so it may read only fields that never change. */
 static void disk_done(struct disk_request *request)
 {
     struct nbd_part *part = CONTAINER_OF(request, struct nbd_part, request);
