@@ -15,7 +15,8 @@ from vhost_client import FrontEnd
 from workers import kill, starve_workers
 
 DATA = bytes(range(256)) * 4 * KIB
-KEPT = "[weir]\nmemory = 64M\nsocket = all.nbd\n[disk kept]\nsize = 8M\n"
+# It has a store so that every keeper starts threads. ThreadSanitizer then adds one of its own to all of them alike.
+KEPT = "[weir]\nmemory = 64M\nsocket = all.nbd\n[disk kept]\nstore = kept.img\nsize = 8M\n"
 KINDS = {
     "memory": "size = 8M\n",
     "stored": "store = gone.img\n",
