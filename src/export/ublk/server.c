@@ -354,6 +354,14 @@ int ublk_server_create(const struct ublk_server_config *config, struct ublk_serv
     return 0;
 }
 
+void ublk_server_finish_takeover(struct ublk_server *server, uint64_t deadline_ns)
+{
+    uint64_t now_ns = clock_now_ns();
+    const struct timespec deadline = clock_join_deadline(deadline_ns - MIN(deadline_ns, now_ns));
+    if (server->has_recovery && pthread_timedjoin_np(server->recovery, NULL, &deadline) == 0)
+        server->has_recovery = false;
+}
+
 void ublk_server_halt(struct ublk_server *server)
 {
     server->halting = true;

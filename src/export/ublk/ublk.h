@@ -77,6 +77,12 @@ struct ublk_server_config {
 /* If it sets *result, the caller must halt and destroy that server, even after a failure. */
 int ublk_server_create(const struct ublk_server_config *config, struct ublk_server **result, struct failure *failure);
 
+/*
+ * Waits until a successor has taken the device over, at most until the deadline. Call it before a planned exit, so that
+ * the kernel need not cope with a server that ends in the middle of a recovery.
+ */
+void ublk_server_finish_takeover(struct ublk_server *server, uint64_t deadline_ns);
+
 /* Ends the server's own thread, if it has one. Call it while the loops still run. */
 void ublk_server_halt(struct ublk_server *server);
 

@@ -99,6 +99,11 @@ static int attach_ublk(struct frontend *frontend, const struct disk_entry *entry
     return 0;
 }
 
+static void quiesce_ublk(struct frontend *frontend, uint64_t deadline_ns)
+{
+    ublk_server_finish_takeover(frontend->serving, deadline_ns);
+}
+
 static void halt_ublk(struct frontend *frontend)
 {
     ublk_server_halt(frontend->serving);
@@ -172,6 +177,7 @@ static const struct driver_ops ublk_ops = {
     .take = take_ublk,
     .open = open_ublk,
     .attach = attach_ublk,
+    .quiesce = quiesce_ublk,
     .halt = halt_ublk,
     .close = close_ublk,
     .release = release_ublk,
