@@ -42,9 +42,16 @@ kill_server() {
     for pid in "${pids[@]}"; do eventually has_ended "$pid"; done
 }
 
+# await_progress NAME: the load may report I/O that the last worker did, so a read shows that the new one serves.
 await_progress() {
     rm -f progress
-    eventually test -e progress
+    eventually test -e progress || { describe_stall "$1" && return 1; }
+    dd if=mnt/blocks of=/dev/null bs=4K count=1 iflag=direct status=none
+}
+
+describe_stall() {
+    weir status "$1" --format json
+    grep -s . run/*.log /sys/block/*/inflight /proc/"$(key "$1" worker_pid)"/task/*/{comm,stack} || true
 }
 
 # survives_kills NAME COUNT: with the disk mounted on mnt.
@@ -53,10 +60,10 @@ survives_kills() {
     python3 -S "$HERE/load.py" mnt/blocks &
     load=$!
     for ((round = 0; round < $2; round++)); do
-        await_progress
+        await_progress "$1"
         if ((round % 3 == 2)); then weir restart "$1"; else kill_worker "$1"; fi
     done
-    await_progress
+    await_progress "$1"
     touch enough
     wait $load
     test "$(key "$1" restarts)" = "$2"
