@@ -3,6 +3,7 @@ runtime_library = static_library('runtime',
   files(
     'disk_thread.c',
     'engine.c',
+    'fast_store.c',
     'health_log.c',
     'journal_mark.c',
     'journaling.c',

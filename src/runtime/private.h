@@ -60,6 +60,37 @@ int journaling_mark_stores(const struct journaling *journaling, struct failure *
  */
 void journaling_release(struct journaling *journaling, bool may_hold_commit);
 
+/* ---- fast_store.c: the store that a write log or a read cache uses whole ---- */
+
+struct fast_store_request {
+    const struct disk_settings *settings;
+    const char *option;    /* for messages, such as "--read-cache" */
+    const char *text;      /* the STORE; it outlives the source */
+    const char *magic;     /* the 8 bytes with which the caller's format starts */
+    uint64_t create_bytes; /* if not 0, a missing file is created, and any other store must have this size */
+    uint64_t least_bytes;
+    bool read_only;
+};
+
+enum fast_store_contents {
+    FAST_STORE_OWN, /* it starts with the magic */
+    FAST_STORE_BLANK,
+    FAST_STORE_FOREIGN, /* it holds something else, which --force has given up */
+};
+
+/*
+ * Claims or creates the store, and changes nothing in it. It refuses one that holds foreign data without --force, and
+ * a journal, a member of a stripe or (for another use) a write log even then. A failure leaves nothing to release.
+ */
+int fast_store_claim(struct source *source, const struct fast_store_request *request,
+                     enum fast_store_contents *contents, struct failure *failure);
+
+/* Durably zeroes both ends of a foreign store, so that no program takes it for what it was. */
+int fast_store_erase(const struct source *source, const struct disk_settings *settings, struct failure *failure);
+
+/* How long one operation on a store may take before the disk is served. */
+uint64_t fast_store_timeout_ns(const struct disk_settings *settings);
+
 /* ---- resources.c ---- */
 
 struct resources {

@@ -103,6 +103,25 @@ enum store_pressure {
 
 struct store;
 
+/*
+ * A *tier* is a fast store that a layer keeps before the slow one: a write log or a read cache. All the members of a
+ * disk share it, so the layer of each member reports the same totals.
+ */
+struct tier_status {
+    const char *role; /* "write_log" or "read_cache"; NULL for a store that has no tier */
+    const char *name; /* of the fast store */
+    uint64_t capacity_bytes, used_bytes;
+    uint64_t hit_bytes, miss_bytes;             /* what the tier served, and what it left to the slow store */
+    uint64_t read_bytes, written_bytes, errors; /* of the fast store */
+    int error;                                  /* why the tier is out of use, or 0 */
+};
+
+/* The reads that a layer has passed down, if it answers others itself. */
+struct passed_reads {
+    bool are_counted;
+    uint64_t count, bytes;
+};
+
 /* One store of a stack (rule 8). The pointers are good until the store is closed. */
 struct store_status {
     const char *kind, *name, *method;
@@ -112,6 +131,8 @@ struct store_status {
 
     /* A layer's `describe` fills these in. */
     uint64_t undrained_bytes; /* what a drain would have to move down from this layer */
+    struct tier_status tier;
+    struct passed_reads passed_reads;
     unsigned below_count;
     const struct store *below[STORE_MAX_BELOW];
 };
@@ -134,7 +155,7 @@ struct store_ops {
     int (*permanent_error)(const struct store *store);
     /* Rule 7. Nobody is told when the answer changes, so a caller asks before it takes an operation to be overdue. */
     enum store_pressure (*pressure)(const struct store *store);
-    /* Rule 8. The status arrives with all but its last three fields filled in. */
+    /* Rule 8. The status arrives with the fields that every store has filled in. */
     void (*describe)(const struct store *store, struct store_status *status);
 };
 

@@ -49,6 +49,17 @@ static const struct metric store_metrics[] = {
     {"store_errors_total", "errors", "Operations that the store failed."},
 };
 
+static const struct metric tier_metrics[] = {
+    {"tier_up", NULL, "Whether the write log or read cache is in use; 0 while the disk does without it."},
+    {"tier_capacity_bytes", "capacity_bytes", "The most data that the tier can hold."},
+    {"tier_used_bytes", "used_bytes", "Data that the tier holds."},
+    {"tier_hit_bytes_total", "hit_bytes", "Reads that a read cache answered, or writes that a write log took."},
+    {"tier_miss_bytes_total", "miss_bytes", "Those that the tier left to the slow store."},
+    {"tier_read_bytes_total", "read_bytes", "Data read from the tier's fast store."},
+    {"tier_written_bytes_total", "written_bytes", "Data written to the tier's fast store."},
+    {"tier_errors_total", "errors", "Operations that the fast store failed, and damaged blocks."},
+};
+
 struct label {
     const char *name, *value;
 };
@@ -120,6 +131,24 @@ static void print_for_stores(const struct metric *metric, const json_t *status)
     print_for_store(metric, status, json_object_get(status, "journal"), "journal");
 }
 
+/* A metric without a key says whether the tier is healthy. */
+static void print_for_tiers(const struct metric *metric, const json_t *statuses)
+{
+    size_t i;
+    const json_t *status;
+    print_metric_heading(metric);
+    json_array_foreach (statuses, i, status) {
+        const json_t *tiers = json_object_get(status, "tiers");
+        for (size_t index = 0; index < json_array_size(tiers); index++) {
+            const json_t *tier = json_array_get(tiers, index);
+            const struct label labels[] = {
+                {"store", report_text(tier, "name")}, {"role", report_text(tier, "role")}, {0}};
+            print_sample(metric->name, status, labels,
+                         metric->key ? json_object_get(tier, metric->key) : json_boolean(!*report_text(tier, "error")));
+        }
+    }
+}
+
 static void print_latency(const json_t *status, const char *operation)
 {
     static const struct label quantiles[] = {
@@ -149,6 +178,8 @@ void prometheus_print(const json_t *statuses)
         json_array_foreach (statuses, i, status)
             print_for_stores(metric, status);
     }
+    for (const struct metric *metric = tier_metrics; metric < tier_metrics + COUNT_OF(tier_metrics); metric++)
+        print_for_tiers(metric, statuses);
     print_heading("request_seconds", "summary", "How long requests take inside the disk.");
     json_array_foreach (statuses, i, status)
         for (size_t operation = 0; operation < COUNT_OF(report_operations); operation++)

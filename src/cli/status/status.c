@@ -46,6 +46,17 @@ static void add_store(struct table *table, const char *label, const json_t *stor
                report_count(store, "flushes"), report_count(store, "errors"));
 }
 
+static void add_tier(struct table *table, const json_t *tier)
+{
+    table_row(table, words_for_role(tier));
+    table_cell(table, "%s", report_text(tier, "name"));
+    add_fact(table, "  health", words_for_tier_health(tier));
+    add_fact(table, "  in use", words_for_tier_use(tier));
+    table_row(table, "  traffic");
+    table_cell(table, "%s read, %s written; errors: %" PRIu64, report_size(tier, "read_bytes").text,
+               report_size(tier, "written_bytes").text, report_count(tier, "errors"));
+}
+
 static void add_device(struct table *table, const json_t *status)
 {
     if (*report_text(status, "device")) {
@@ -99,6 +110,9 @@ static void add_disk(struct table *table, const json_t *status)
     for (size_t i = 0; i < json_array_size(stores); i++)
         add_store(table, report_is(status, "spills") ? "spill" : "store", json_array_get(stores, i));
     add_store(table, "journal", json_object_get(status, "journal"));
+    const json_t *tiers = json_object_get(status, "tiers");
+    for (size_t i = 0; i < json_array_size(tiers); i++)
+        add_tier(table, json_array_get(tiers, i));
 }
 
 /* A report is one disk's status, or an array of them. */

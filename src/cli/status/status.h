@@ -34,6 +34,11 @@ struct words words_for_latency(const json_t *status, const char *operation);
 struct words words_for_health(const json_t *store);
 struct words words_for_window(const json_t *store);
 
+/* These take the part of a status that describes one tier. */
+const char *words_for_role(const json_t *tier); /* "write log" or "read cache" */
+struct words words_for_tier_health(const json_t *tier);
+struct words words_for_tier_use(const json_t *tier);
+
 /* A table for people, filled cell by cell. Unprintable characters are escaped. */
 struct table;
 

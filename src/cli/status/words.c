@@ -132,3 +132,32 @@ struct words words_for_window(const json_t *store)
             report_duration(store, "latency_seconds").text);
     return words;
 }
+
+static bool is_write_log(const json_t *tier)
+{
+    return strcmp(report_text(tier, "role"), "write_log") == 0;
+}
+
+const char *words_for_role(const json_t *tier)
+{
+    return is_write_log(tier) ? "write log" : "read cache";
+}
+
+struct words words_for_tier_health(const json_t *tier)
+{
+    struct words words = {""};
+    add(&words, "%s", report_text(tier, "health"));
+    if (*report_text(tier, "error"))
+        add(&words, ", so the disk does without it: %s", report_text(tier, "error"));
+    return words;
+}
+
+struct words words_for_tier_use(const json_t *tier)
+{
+    struct words words = {""};
+    add(&words, "%s of %s", report_size(tier, "used_bytes").text, report_size(tier, "capacity_bytes").text);
+    double percent = report_hit_percent(tier, "hit_bytes", "miss_bytes");
+    if (percent >= 0)
+        add(&words, "; %.1f%% %s", percent, is_write_log(tier) ? "of writes logged" : "hits");
+    return words;
+}

@@ -262,6 +262,19 @@ static int draw_stores(int row, const json_t *status)
     return draw_store(row, "journal", json_object_get(status, "journal"));
 }
 
+static int draw_tiers(int row, const json_t *status)
+{
+    const json_t *tiers = json_object_get(status, "tiers");
+    for (size_t i = 0; i < json_array_size(tiers); i++, row++) {
+        const json_t *tier = json_array_get(tiers, i);
+        bool is_failing = *report_text(tier, "error");
+        draw_text(row, 0, A_BOLD, "%s", words_for_role(tier));
+        draw_text(row, LABEL_COLUMNS, alarm_if(is_failing), "%s  %s",
+                  (is_failing ? words_for_tier_health : words_for_tier_use)(tier).text, report_text(tier, "name"));
+    }
+    return row;
+}
+
 /* Rows that come and go are kept blank, so that the graphs do not jump. */
 static int draw_facts(int row, const json_t *status)
 {
@@ -275,7 +288,7 @@ static int draw_facts(int row, const json_t *status)
         struct words latency = words_for_latency(status, report_operations[i]);
         row = draw_fact(row, report_operations[i], *latency.text ? latency : (struct words){"-"});
     }
-    return draw_stores(row, status);
+    return draw_tiers(draw_stores(row, status), status);
 }
 
 static int draw_titled(const struct graph *graph, const char *title, int row, int rows)

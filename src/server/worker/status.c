@@ -49,16 +49,29 @@ static json_t *describe_stack(const struct store *store) /* NOLINT(misc-no-recur
                      "below", below);
 }
 
+/* The disk counts the reads that it sends to the top of a stack, but a layer may keep some from the slow store. */
+/* NOLINTNEXTLINE(misc-no-recursion): a stack has a few layers */
+static void find_slow_reads(const struct store *store, struct passed_reads *reads)
+{
+    struct store_status status = store_get_status(store);
+    if (status.passed_reads.are_counted)
+        *reads = status.passed_reads;
+    for (unsigned i = 0; i < status.below_count; i++)
+        find_slow_reads(status.below[i], reads);
+}
+
 static json_t *describe_store(const struct store *store, const struct disk_store_stats *stats)
 {
+    struct passed_reads reads = {.count = stats->reads, .bytes = stats->read_bytes};
+    find_slow_reads(store, &reads);
     const struct count counts[] = {
         {"size_bytes", store->size_bytes},
         {"in_flight_bytes", stats->in_flight_bytes},
         {"window_bytes", stats->window_bytes},
         {"bytes_per_second", stats->bytes_per_second},
-        {"read_bytes", stats->read_bytes},
+        {"read_bytes", reads.bytes},
         {"written_bytes", stats->written_bytes},
-        {"reads", stats->reads},
+        {"reads", reads.count},
         {"writes", stats->writes},
         {"flushes", stats->flushes},
         {"errors", stats->errors},
@@ -85,6 +98,42 @@ static json_t *describe_stores(const struct disk_thread *thread, const struct di
     for (unsigned i = 0; i < disk_thread_store_count(thread); i++)
         json_array_append_new(stores, describe_store(disk_thread_store(thread, i), &stats->stores[i]));
     return stores;
+}
+
+static json_t *describe_tier(const struct tier_status *tier)
+{
+    const struct count counts[] = {
+        {"capacity_bytes", tier->capacity_bytes},
+        {"used_bytes", tier->used_bytes},
+        {"hit_bytes", tier->hit_bytes},
+        {"miss_bytes", tier->miss_bytes},
+        {"read_bytes", tier->read_bytes},
+        {"written_bytes", tier->written_bytes},
+        {"errors", tier->errors},
+    };
+    json_t *object = json_pack("{ss so ss so}", "role", tier->role, "name", json_text(tier->name), "health",
+                               tier->error ? "failing" : "ok", "error",
+                               tier->error ? json_text(store_error_text(tier->error)) : json_null());
+    return with_counts(object, counts, COUNT_OF(counts));
+}
+
+static void add_tiers(json_t *tiers,
+                      const struct store *store) /* NOLINT(misc-no-recursion): a stack has a few layers */
+{
+    struct store_status status = store_get_status(store);
+    if (status.tier.role)
+        json_array_append_new(tiers, describe_tier(&status.tier));
+    for (unsigned i = 0; i < status.below_count; i++)
+        add_tiers(tiers, status.below[i]);
+}
+
+/* The members of a disk share its tiers, so the first member's stack has them all. */
+static json_t *describe_tiers(const struct disk_thread *thread)
+{
+    json_t *tiers = json_array();
+    if (disk_thread_store_count(thread) > 0)
+        add_tiers(tiers, disk_thread_store(thread, 0));
+    return tiers;
 }
 
 static json_t *describe_preload(const struct disk_thread *thread)
@@ -213,6 +262,7 @@ json_t *status_describe(const struct served_disk *served)
     json_object_set_new(object, "latency", describe_latencies(disk_thread_disk(thread)));
     json_object_set_new(object, "journal",
                         stats.has_journal ? describe_store(stats.journal_store, &stats.journal) : json_null());
+    json_object_set_new(object, "tiers", describe_tiers(thread));
     json_object_set_new(object, "spills", json_boolean(settings->spill_path));
     json_object_set_new(object, "preload", describe_preload(thread));
     object = with_counts(object, counts, COUNT_OF(counts));
