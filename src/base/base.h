@@ -132,6 +132,28 @@ int fail_out_of_memory(struct failure *failure);
  */
 __attribute__((format(printf, 1, 2))) void log_line(const char *format, ...);
 
+/*
+ * The lines of a server's log, which also have the time and the name of a disk. An event is routine, and a warning is
+ * something that an operator should look at. Either line is dropped if nobody reads standard error.
+ */
+__attribute__((format(printf, 2, 3))) void log_event(const char *disk_name, const char *format, ...);
+__attribute__((format(printf, 2, 3))) void log_warning(const char *disk_name, const char *format, ...);
+
+/* What stands between the disk's name and the message of a warning. */
+#define LOG_WARNING_MARK "warning: "
+
+/* Keeps a fault that repeats from flooding the log: it allows a few lines at once, and then one now and then. */
+struct log_limit {
+    uint64_t paid_until_ns; /* each line moves this on by a period; it starts at 0 */
+};
+
+/* When the next line may be written. Call log_limit_count for each line that is. */
+uint64_t log_limit_due_ns(const struct log_limit *limit);
+void log_limit_count(struct log_limit *limit, uint64_t now_ns);
+
+/* Both steps in one, for a caller that leaves out the lines which are not allowed. */
+bool log_limit_allows(struct log_limit *limit);
+
 /* ---- Sizes and durations as people write them ---- */
 
 /*

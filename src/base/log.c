@@ -3,9 +3,17 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <poll.h>
 #include <stdarg.h>
 #include <string.h>
 #include <unistd.h>
+
+/* How long a line of a server's log waits for room in standard error. */
+enum { LOG_TIMEOUT_MS = 100 };
+
+/* A log limit allows this many lines at once, and after that one line in each period. */
+enum { LIMIT_BURST = 6 };
+#define LIMIT_PERIOD_NS (10 * SECOND_NS)
 
 int fail(struct failure *failure, int code, const char *format, ...)
 {
@@ -62,4 +70,57 @@ void log_line(const char *format, ...)
     /* If standard error is gone there is nowhere to say so. */
     (void)TEMP_FAILURE_RETRY(write(STDERR_FILENO, line, length));
     errno = saved_errno;
+}
+
+__attribute__((format(printf, 3, 0))) static void log_for_disk(const char *disk_name, const char *mark,
+                                                               const char *format, va_list arguments)
+{
+    int saved_errno = errno;
+    char message[PIPE_BUF];
+    (void)vsnprintf(message, sizeof message, format, arguments);
+
+    struct timespec now;
+    struct tm parts;
+    char date[32];
+    clock_gettime(CLOCK_REALTIME, &now);
+    (void)strftime(date, sizeof date, "%FT%T", gmtime_r(&now.tv_sec, &parts));
+    unsigned milliseconds = (unsigned)((uint64_t)now.tv_nsec / MILLISECOND_NS);
+    if (poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, LOG_TIMEOUT_MS) != 0)
+        log_line("%s.%03uZ %s: %s%s", date, milliseconds, disk_name, mark, message);
+    errno = saved_errno;
+}
+
+void log_event(const char *disk_name, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    log_for_disk(disk_name, "", format, arguments);
+    va_end(arguments);
+}
+
+void log_warning(const char *disk_name, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    log_for_disk(disk_name, LOG_WARNING_MARK, format, arguments);
+    va_end(arguments);
+}
+
+uint64_t log_limit_due_ns(const struct log_limit *limit)
+{
+    return limit->paid_until_ns - MIN(limit->paid_until_ns, (LIMIT_BURST - 1) * LIMIT_PERIOD_NS);
+}
+
+void log_limit_count(struct log_limit *limit, uint64_t now_ns)
+{
+    limit->paid_until_ns = MAX(limit->paid_until_ns, now_ns) + LIMIT_PERIOD_NS;
+}
+
+bool log_limit_allows(struct log_limit *limit)
+{
+    uint64_t now_ns = clock_now_ns();
+    if (now_ns < log_limit_due_ns(limit))
+        return false;
+    log_limit_count(limit, now_ns);
+    return true;
 }

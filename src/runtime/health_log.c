@@ -11,17 +11,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A topic may have this many lines at once, and after that one line in each period. */
-enum { BURST = 6 };
-#define PERIOD_NS (10 * SECOND_NS)
-
 /* Something that can fail, and work again. */
 struct topic {
     const char *name;          /* NULL while the entry is free */
     const struct store *store; /* NULL if the topic is not a store */
     int error, logged_error;
-    int unlogged_failure;   /* kept so that a failure is logged even if it has passed by then */
-    uint64_t paid_until_ns; /* each line moves this on by a period; it may be at most BURST periods ahead */
+    int unlogged_failure; /* kept so that a failure is logged even if it has passed by then */
+    struct log_limit limit;
 };
 
 struct health_log {
@@ -42,25 +38,26 @@ static uint64_t due_ns(const struct topic *topic)
 {
     if (error_to_log(topic) == topic->logged_error)
         return NEVER_NS;
-    return topic->paid_until_ns - MIN(topic->paid_until_ns, (BURST - 1) * PERIOD_NS);
+    return log_limit_due_ns(&topic->limit);
 }
 
 static void write_line(const char *disk_name, const char *name, const struct store *store, int error)
 {
     struct store_trouble trouble = store ? lazy_store_trouble(store) : (struct store_trouble){0};
     if (!error)
-        log_line("%s works again", name);
+        log_event(disk_name, "%s works again", name);
     else if (trouble.error)
-        log_line("%s; the disk \"%s\" keeps its data in memory and tries again", trouble.failure.text, disk_name);
+        log_warning(disk_name, "%s; the disk keeps its data in memory and tries again", trouble.failure.text);
     else if (store && store_is_deleted(store))
-        log_line("%s: %s; the disk \"%s\" refuses flushes until it is stopped by force", name,
-                 store_error_text(STORE_DELETED), disk_name);
+        log_warning(disk_name, "%s: %s; the disk refuses flushes until it is stopped by force", name,
+                    store_error_text(STORE_DELETED));
     else if (store && store_permanent_error(store))
-        log_line("%s has failed for good: %s; the disk \"%s\" keeps its data in memory until it is stopped by force",
-                 name, store_error_text(store_permanent_error(store)), disk_name);
+        log_warning(disk_name,
+                    "%s has failed for good: %s; the disk keeps its data in memory until it is stopped by force", name,
+                    store_error_text(store_permanent_error(store)));
     else
-        log_line("%s is failing: %s; the disk \"%s\" keeps its data in memory and tries again", name,
-                 store_error_text(error), disk_name);
+        log_warning(disk_name, "%s is failing: %s; the disk keeps its data in memory and tries again", name,
+                    store_error_text(error));
 }
 
 /* The thread can be cancelled only while it writes, and holds no lock then. */
@@ -68,7 +65,7 @@ static void log_topic(struct health_log *log, struct topic *topic, uint64_t now_
 {
     int error = topic->logged_error = error_to_log(topic);
     topic->unlogged_failure = 0;
-    topic->paid_until_ns = MAX(topic->paid_until_ns, now_ns) + PERIOD_NS;
+    log_limit_count(&topic->limit, now_ns);
     pthread_mutex_unlock(&log->lock);
     pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL);
     write_line(log->disk_name, topic->name, topic->store, error);

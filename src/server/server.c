@@ -66,11 +66,11 @@ static void report_on_resources(const struct disk_table *table)
     DISK_TABLE_FOREACH (entry, table) {
         struct failure warning;
         if (resources_spill_is_doubtful(disk_entry_resources(entry), &warning))
-            log_line("%s", warning.text);
+            log_warning(disk_entry_name(entry), "%s", warning.text);
         struct recovery_report recovery = resources_recovery_report(disk_entry_resources(entry));
         if (recovery.replayed)
-            log_line("%s was not stopped cleanly; replayed %s from its journal", disk_entry_settings(entry)->stores[0],
-                     units_format_size(recovery.data_bytes).text);
+            log_warning(disk_entry_name(entry), "%s was not stopped cleanly; replayed %s from its journal",
+                        disk_entry_settings(entry)->stores[0], units_format_size(recovery.data_bytes).text);
     }
 }
 

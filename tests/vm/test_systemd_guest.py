@@ -60,7 +60,7 @@ class TestLogin(Reboot):
         assert 'stop of "parted" failed' not in guest.console
 
     def test_a_store_that_has_failed_does_not_hold_the_shutdown_for_ever(self, guest):
-        assert 'at shutdown, the sync of "doomed" failed' in guest.console
+        assert "doomed: warning: at shutdown, the sync failed" in guest.console
 
     @pytest.mark.parametrize("drive", ["straggler", "service"])
     def test_a_disk_that_cannot_stop_yet_is_made_durable(self, guest, drive):

@@ -180,8 +180,15 @@ struct run_path daemon_open_log(const struct run_folder *folder, const char *nam
 
 void daemon_close_log(const struct run_path *path)
 {
-    struct stat file;
-    if (lstat(path->text, &file) == 0 && file.st_size == 0)
+    FILE *log = fopen(path->text, "re");
+    if (!log)
+        return;
+    char line[PIPE_BUF + 1];
+    bool has_warning = false;
+    while (!has_warning && fgets(line, sizeof line, log))
+        has_warning = strstr(line, ": " LOG_WARNING_MARK) != NULL;
+    (void)fclose(log);
+    if (!has_warning)
         unlink(path->text);
 }
 

@@ -45,7 +45,7 @@ void daemon_enter_scopes(const struct settings *settings, const struct run_folde
  */
 struct run_path daemon_open_log(const struct run_folder *folder, const char *name);
 
-/* Removes the log file if nothing was written to it. The path may be empty. */
+/* Removes the log file unless it holds a warning, so that short-lived disks leave none. The path may be empty. */
 void daemon_close_log(const struct run_path *path);
 
 /*

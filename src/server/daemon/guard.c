@@ -122,7 +122,7 @@ static enum command_result run_command(const struct guard *guard, const char *na
     const char *refusal = json_string_value(json_object_get(reply, "error"));
     enum command_result result = refusal ? COMMAND_REFUSED : COMMAND_DONE;
     if (refusal)
-        log_line("at shutdown, the %s of \"%s\" failed: %s", command, name, refusal);
+        log_warning(name, "at shutdown, the %s failed: %s", command, refusal);
     json_decref(reply);
     return result;
 }
@@ -148,10 +148,10 @@ static bool secure_disk(const struct guard *guard, const char *name)
     sync(); /* this reaches file systems on partitions, on volumes and in other namespaces too */
     enum command_result result = run_command(guard, name, "sync");
     if (result == COMMAND_DONE)
-        log_line("\"%s\" is still running; what was written to it so far is durable, and the shutdown goes on", name);
+        log_warning(name, "is still running; what was written to it so far is durable, and the shutdown goes on");
     else if (result == COMMAND_UNANSWERED)
-        log_line("at shutdown, \"%s\" gave no answer to a sync; unless it has stopped, it may hold unwritten data",
-                 name);
+        log_warning(name,
+                    "at shutdown, it gave no answer to a sync; unless it has stopped, it may hold unwritten data");
     return false;
 }
 

@@ -212,7 +212,7 @@ void daemon_enter_scopes(const struct settings *settings, const struct run_folde
     /* A service that runs the server in the foreground, as weir@.service does, orders and times the stop itself. */
     struct failure failure;
     if ((in_background || !placement.stays_in_caller) && place(&placement, &failure) < 0)
-        log_line("%s; a shutdown may not wait for the disk, so run \"weir stop %s\" before one", failure.text,
-                 names[0].text);
+        log_warning(names[0].text, "%s; a shutdown may not wait for the disk, so run \"weir stop %s\" before one",
+                    failure.text, names[0].text);
     free(caller);
 }

@@ -235,6 +235,19 @@ int disk_entry_control_fd(const struct disk_entry *entry)
     return entry->control.fd;
 }
 
+void disk_entry_log_start(const struct disk_entry *entry, const char *cause)
+{
+    const struct disk_settings *settings = entry->settings;
+    const char *name = disk_entry_name(entry);
+    if (settings->store_count == 0)
+        log_event(name, "started %s: a memory disk of %s, with %s of memory", cause,
+                  units_format_size(settings->size_bytes).text, units_format_size(settings->share.most_bytes).text);
+    else
+        log_event(name, "started %s: %s%s, %s, with %s of memory", cause, settings->stores[0],
+                  settings->store_count > 1 ? " and the rest of its stripe" : "", durability_name(settings->durability),
+                  units_format_size(settings->share.most_bytes).text);
+}
+
 void disk_entry_set_inherited(struct disk_entry *entry)
 {
     resources_set_inherited(entry->resources);

@@ -80,6 +80,9 @@ const struct disk_settings *disk_entry_settings(const struct disk_entry *entry);
 const struct resources *disk_entry_resources(const struct disk_entry *entry);
 int disk_entry_control_fd(const struct disk_entry *entry);
 
+/* Writes the log's line for the disk's start. The cause completes "started ...". */
+void disk_entry_log_start(const struct disk_entry *entry, const char *cause);
+
 /* In the keeper, once a worker has served the disk: see resources_set_inherited. */
 void disk_entry_set_inherited(struct disk_entry *entry);
 

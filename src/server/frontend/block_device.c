@@ -293,7 +293,7 @@ static void release_device(struct frontend *frontend)
     const struct attachment *attachment = held->file ? attachment_file_record(held->file) : NULL;
     struct failure failure;
     if (attachment && driver_take_down(attachment, true, &failure) < 0)
-        log_line("%s; then run \"weir stop %s\" again", failure.text, attachment->name.text);
+        log_warning(attachment->name.text, "%s; then run \"weir stop %s\" again", failure.text, attachment->name.text);
     else if (attachment)
         attachment_forget(attachment, disk_table_folder(frontend->table));
     attachment_file_close(held->file);

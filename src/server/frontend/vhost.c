@@ -87,7 +87,7 @@ static void release_vhost_disk(struct frontend_disk *disk)
 
 static void complain(const char *name, const char *problem)
 {
-    log_line("%s: %s", name, problem);
+    log_warning(name, "%s", problem);
 }
 
 static int create_server(const struct frontend *frontend, const struct frontend_disk *disk,
@@ -109,9 +109,10 @@ static int create_server(const struct frontend *frontend, const struct frontend_
     };
     uint64_t tail_bytes = disk_size(config.disk) % GUEST_SECTOR_BYTES;
     if (tail_bytes && !frontend->is_successor)
-        log_line("%s: a guest sees whole sectors, so not the last %" PRIu64 " bytes; a size that is a multiple of %d "
-                 "hides none",
-                 config.name, tail_bytes, GUEST_SECTOR_BYTES);
+        log_warning(config.name,
+                    "a guest sees whole sectors, so not the last %" PRIu64
+                    " bytes; a size that is a multiple of %d hides none",
+                    tail_bytes, GUEST_SECTOR_BYTES);
     return vhost_server_create(&config, server, failure);
 }
 

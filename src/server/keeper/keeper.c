@@ -61,6 +61,7 @@ struct keeper {
     struct worker_record worker;
     unsigned restart_count;
     struct backoff backoff;
+    struct log_limit death_lines;
     struct loop_timer start_timer, liveness_timer;
 
     struct fallback_control fallback;
@@ -135,6 +136,8 @@ static void detach_if_awaited(struct keeper *keeper)
 static void announce(struct keeper *keeper)
 {
     keeper->has_announced = true;
+    DISK_TABLE_FOREACH (entry, keeper->table)
+        disk_entry_log_start(entry, "with its server");
     if (keeper->report_fd < 0) {
         frontends_announce(keeper->frontends, stdout);
         (void)fflush(stdout);
@@ -274,6 +277,7 @@ static void plan_next_worker(struct keeper *keeper, int status)
     uint64_t pause_ns = 0;
     if (keeper->shared->end == END_RESTART) {
         keeper->backoff.count = 0;
+        log_event(disk_table_server_name(keeper->table), "gets a new worker, on command");
     } else {
         uint64_t served_ns = worker->ready_ns ? clock_now_ns() - worker->ready_ns : 0;
         pause_ns = backoff_add_failure(&keeper->backoff, &worker->start, status, served_ns);
@@ -283,8 +287,9 @@ static void plan_next_worker(struct keeper *keeper, int status)
             finish(keeper);
             return;
         }
-        log_line("\"%s\": %s; the data is kept for a new worker", disk_table_server_name(keeper->table),
-                 keeper->backoff.trouble.text);
+        if (log_limit_allows(&keeper->death_lines))
+            log_warning(disk_table_server_name(keeper->table), "%s; the data is kept for a new worker (restart %u)",
+                        keeper->backoff.trouble.text, keeper->restart_count + 1);
     }
     keeper->restart_count++;
     keeper->fallback_ns = MIN(keeper->fallback_ns, clock_now_ns() + FALLBACK_DELAY_NS);
@@ -414,7 +419,7 @@ static void force_stop(struct fallback_control *fallback, struct disk_entry *ent
     struct keeper *keeper = CONTAINER_OF(fallback, struct keeper, fallback);
     if (disk_entry_state(entry) != DISK_SERVING)
         return;
-    log_line("\"%s\" was stopped by force, discarding whatever was not yet written", disk_entry_name(entry));
+    log_warning(disk_entry_name(entry), "stopped by force, discarding whatever was not yet written");
     if (disk_table_count_serving(keeper->table) == 1) {
         give_up(keeper);
         return;
@@ -451,8 +456,8 @@ static void signal_arrived(struct loop_watch *watch, uint32_t events)
     ask_for_stop(keeper);
     const char *name = disk_table_server_name(keeper->table);
     if (!keeper->worker.pid && backoff_has_begun(&keeper->backoff))
-        log_line("\"%s\" stops once a worker can write its data; to discard that, run \"weir stop --force %s\"", name,
-                 name);
+        log_warning(name, "stops once a worker can write its data; to discard that, run \"weir stop --force %s\"",
+                    name);
 }
 
 static int open_keeper(struct keeper *keeper, struct failure *failure)

@@ -89,8 +89,8 @@ static void abandon_stuck_disk(struct served_disk *served)
 {
     control_close(served->control);
     served->control = NULL;
-    log_line("a store of \"%s\" is stuck in the kernel; it stays locked until the next restart",
-             disk_entry_name(served->entry));
+    log_warning(disk_entry_name(served->entry),
+                "a store is stuck in the kernel; it stays locked until the next restart");
     disk_entry_close_name(served->entry);
     disk_entry_set_state(served->entry, DISK_STUCK);
     tell_keeper(served->worker, disk_entry_id(served->entry));
@@ -143,13 +143,14 @@ static void drained(struct sync_waiter *waiter, int error)
     if (error) {
         struct failure reason = status_explain_stop(served->thread, error);
         disk_hold_writes(disk_thread_disk(served->thread), false);
-        log_line("%s", reason.text);
+        log_warning(disk_entry_name(served->entry), "%s", reason.text);
         json_t *reply = control_error(reason.text);
         control_reply_to_all(served->control, CONTROL_AWAITING_STOP, reply);
         json_decref(reply);
     } else if (served_disk_is_last(served)) {
         stop_when_durable(served->worker); /* the others have stopped meanwhile */
     } else {
+        log_event(disk_entry_name(served->entry), "stopped on command");
         begin_removal(served, json_object());
     }
 }

@@ -108,11 +108,12 @@ static void extend_timeout(struct loop_timer *timer)
 /* ---- A stop that is refused ---- */
 
 /* It logs only the first obstacle, and those that are of another kind than the one before. */
-static void note_obstacle(struct pending_stop *pending, const struct failure *obstacle, bool store_has_failed)
+static void note_obstacle(struct worker *worker, const struct failure *obstacle, bool store_has_failed)
 {
+    struct pending_stop *pending = &worker->stop.pending;
     if (!pending->is_postponed || pending->store_has_failed != store_has_failed) {
-        log_line("%s", obstacle->text);
-        log_line("the stop stays pending, and finishes as soon as it can");
+        log_warning(disk_table_server_name(worker->table), "%s; the stop stays pending, and finishes as soon as it can",
+                    obstacle->text);
         (void)sd_notify(false, "STATUS=A stop is pending; see the log");
     }
     pending->is_postponed = true;
@@ -135,7 +136,7 @@ static void synced_before_retry(struct sync_waiter *waiter, int error)
     /* A disk that has been stopped by force meanwhile is no obstacle. */
     if (error && !served->is_removed) {
         struct failure obstacle = status_explain_stop(served->thread, error);
-        note_obstacle(pending, &obstacle, true);
+        note_obstacle(worker, &obstacle, true);
         pending->sync_has_failed = true;
     }
     ASSERT(pending->syncing_count > 0);
@@ -168,12 +169,12 @@ static void refuse_stop(struct worker *worker, const struct failure *reason, boo
     SERVING_FOREACH (served, worker)
         disk_hold_writes(disk_thread_disk(served->thread), false);
     if (worker->shared->stop_is_pending) {
-        note_obstacle(&worker->stop.pending, reason, store_has_failed);
+        note_obstacle(worker, reason, store_has_failed);
         worker->stop.pending.pause_timer.expired = sync_before_retry;
         start_pause(worker);
     } else {
         loop_set_timer(worker->loop, &worker->stop.extension_timer, NEVER_NS);
-        log_line("%s", reason->text);
+        log_warning(disk_table_server_name(worker->table), "%s", reason->text);
         (void)sd_notify(false, "STATUS=A stop failed; see the log");
     }
     reply_to_waiters(worker, CONTROL_AWAITING_STOP, control_error(reason->text));
@@ -213,6 +214,13 @@ static json_t *reply_when_drained(const struct worker *worker)
     return lost_writes->error ? control_error(lost_writes->failure.text) : json_object();
 }
 
+static const char *cause_of_stop(const struct worker *worker)
+{
+    if (!channel_is_connected(worker->channel))
+        return "for want of a keeper";
+    return worker->shared->stop_is_pending ? "on a signal" : "on command";
+}
+
 static void end_drain(struct worker *worker)
 {
     if (worker->stop.drain.error) {
@@ -221,6 +229,8 @@ static void end_drain(struct worker *worker)
     }
     end_progress(worker);
     worker->state = WORKER_DRAINED;
+    SERVING_FOREACH (served, worker)
+        log_event(disk_entry_name(served->entry), "stopped %s", cause_of_stop(worker));
     reply_to_waiters(worker, CONTROL_AWAITING_SYNC, json_object());
     reply_to_waiters(worker, CONTROL_AWAITING_STOP, reply_when_drained(worker));
     worker->shared->end = END_STOP;
@@ -265,7 +275,7 @@ void stop_after_detach(struct worker *worker, const struct outcome *outcome)
         return;
     }
     if (outcome->error > 0) { /* the device is gone, but the kernel had lost writes: see frontends_detach */
-        log_line("%s", outcome->failure.text);
+        log_warning(disk_table_server_name(worker->table), "%s", outcome->failure.text);
         worker->shared->lost_writes = *outcome;
     }
     worker->state = WORKER_DRAINING;
@@ -336,7 +346,7 @@ void stop_when_durable(struct worker *worker)
 
 void stop_without_keeper(struct worker *worker)
 {
-    log_line("\"%s\" has lost its keeper, and stops", disk_table_server_name(worker->table));
+    log_warning(disk_table_server_name(worker->table), "has lost its keeper, and stops");
     worker->shared->stop_is_pending = true;
     if (worker->state == WORKER_DETACHING)
         detach(worker); /* the keeper's answer will never come */
@@ -353,9 +363,9 @@ void stop_on_signal(struct worker *worker)
     if (worker->state == WORKER_DRAINING && !is_same_signal) {
         struct progress_left backlog = total_backlog(worker);
         progress_erase(&stop->progress);
-        log_line("still writing %s; to discard it, run \"weir stop --force %s\"",
-                 units_format_size(backlog.data_bytes + backlog.zeroing_bytes).text,
-                 disk_table_server_name(worker->table));
+        const char *name = disk_table_server_name(worker->table);
+        log_event(name, "still writing %s; to discard it, run \"weir stop --force %s\"",
+                  units_format_size(backlog.data_bytes + backlog.zeroing_bytes).text, name);
     }
     stop->progress_timer.expired = draw_progress;
     loop_set_timer(worker->loop, &stop->progress_timer, clock_now_ns() + PROGRESS_INTERVAL_NS);
@@ -368,7 +378,9 @@ json_t *stop_report_force(const char *name, uint64_t lost_bytes)
     fail(&report, ECANCELED, "\"%s\" was stopped by force, discarding %s of unwritten changes", name,
          units_format_size(lost_bytes).text);
     if (lost_bytes > 0)
-        log_line("%s", report.text);
+        log_warning(name, "stopped by force, discarding %s of unwritten changes", units_format_size(lost_bytes).text);
+    else
+        log_event(name, "stopped by force, with nothing left to write");
     return control_error(report.text);
 }
 

@@ -100,7 +100,8 @@ static bool close_worker(struct worker *worker)
     }
     frontends_halt(worker->frontends);
     if (!engine_halt(worker->engine, worker->state == WORKER_FORCED ? FORCED_TIMEOUT_SECONDS : HALT_TIMEOUT_SECONDS)) {
-        log_line("a store is stuck in the kernel; it stays locked until its I/O ends");
+        log_warning(disk_table_server_name(worker->table),
+                    "a store is stuck in the kernel; it stays locked until its I/O ends");
         return false;
     }
     for (served = TAILQ_FIRST(&worker->disks); served; served = next) {

@@ -137,7 +137,7 @@ def test_a_flapping_store_does_not_flood_the_log(rig, small_tmpfs):
     server = rig.serve(small_tmpfs / "disk.img", "--size", "1M", "--delay", "1ms")
     flap(server, small_tmpfs / "filler", 8)
     wait_until(lambda: "is failing" in server.log and "works again" in server.log)
-    assert server.log.count("\n") <= 6 + (time.monotonic() - began) / 10
+    assert server.log.count("\n") <= 1 + 6 + (time.monotonic() - began) / 10
 
 
 @pytest.mark.root

@@ -209,7 +209,7 @@ def test_a_warning_at_the_start_reaches_the_command(rig):
     if size > 8 * TIB:
         pytest.skip("the scratch folder is too large to outgrow")
     done = weir("attach", "--name", unique_name(rig), "--size", size, "--memory", "1M", "--spill", rig.folder)
-    assert done.stderr.startswith("weir: --spill: ") and done.stderr.count("\n") == 1
+    assert "warning: --spill: " in done.stderr and done.stderr.count("\n") == 1
 
 
 def test_without_the_right_it_says_what_works(rig):
