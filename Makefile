@@ -67,14 +67,14 @@ test-ceph:
 	@scripts/test-ceph
 
 bench:
-	@scripts/install-packages build bench ceph
+	@scripts/install-packages build bench ceph vm
 	@scripts/configure build
 	@scripts/build-rbd-module
-	@PYTHONPATH=tests/system/support:tests/ceph /usr/bin/python3 -m bench $(ONLY) $(ROUNDS:%=--rounds=%) $(RUNTIME:%=--runtime=%)
+	@PYTHONPATH=tests/system/support:tests/ceph:tests/vm /usr/bin/python3 -m bench $(ONLY) $(ROUNDS:%=--rounds=%) $(RUNTIME:%=--runtime=%)
 
 bench-report:
 	@scripts/install-packages bench
-	@PYTHONPATH=tests/system/support:tests/ceph /usr/bin/python3 -m bench --report-only
+	@PYTHONPATH=tests/system/support:tests/ceph:tests/vm /usr/bin/python3 -m bench --report-only
 
 lint:
 	@scripts/install-packages build test lint

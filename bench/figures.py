@@ -75,7 +75,7 @@ class Bench:
         return ratio(label, ours, theirs, unit, target)
 
 
-def geometric_mean(label: str, comparisons: Sequence[Figure], target: Target) -> Figure:
+def geometric_mean(label: str, comparisons: Sequence[Figure], target: Target | None = None) -> Figure:
     """The mean of several comparisons' ratios, round by round."""
     rounds = zip(*(figure.values for figure in comparisons))
     return Figure(label, [statistics.geometric_mean(ratios) for ratios in rounds], "x", target)

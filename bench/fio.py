@@ -1,8 +1,9 @@
 """Runs one fio job."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from subprocess import CompletedProcess
 
 from harness import KIB, MIB, TIMEOUT_SECONDS, run
 
@@ -23,8 +24,14 @@ class Job:
     def __str__(self) -> str:
         return f"{self.block_bytes // KIB} KiB {_PATTERNS[self.pattern]}, depth {self.depth}"
 
-    def requests_per_second(self, target: Sequence[str], span_bytes: int, seconds: float | None = None) -> float:
-        """Runs over the start of the target for that long, or else makes one pass."""
+    def requests_per_second(
+        self,
+        target: Sequence[str],
+        span_bytes: int,
+        seconds: float | None = None,
+        run: Callable[..., CompletedProcess[str]] = run,
+    ) -> float:
+        """Runs over the start of the target for that long, or else makes one pass. `run` starts fio."""
         options = [
             f"--rw={self.pattern}",
             f"--bs={self.block_bytes}",

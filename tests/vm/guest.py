@@ -33,7 +33,7 @@ def fetch_kernel() -> None:
 def accelerator() -> list[str]:
     """Inside another virtual machine /dev/kvm may open and yet run no kernel, so one is booted up to its panic."""
     kvm = ["-accel", "kvm", "-cpu", "host"]
-    trial = [*QEMU, *kvm, "-m", MEMORY, "-kernel", KERNEL / "vmlinuz", "-append", KERNEL_OPTIONS]
+    trial: list[Word] = [*QEMU, *kvm, "-m", MEMORY, "-kernel", KERNEL / "vmlinuz", "-append", KERNEL_OPTIONS]
     with contextlib.suppress(subprocess.TimeoutExpired):
         console = run(*trial, status=None, stdin=subprocess.DEVNULL, timeout=KVM_TIMEOUT_SECONDS).stdout
         if "Unable to mount root fs" in console:
