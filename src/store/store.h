@@ -78,6 +78,7 @@ struct store_io {
     enum store_op op;
     bool keep_allocated; /* STORE_ZERO: make no hole */
     bool drain;          /* STORE_FLUSH: this flush is a drain (rule 6); a leaf ignores it */
+    bool is_background;  /* a hint for a change: no client's flush is waiting for it yet */
     uint64_t offset, length;
     const struct iovec *segments; /* STORE_READ and STORE_WRITE; they add up to length */
     int segment_count;

@@ -309,8 +309,9 @@ struct transfer *pipeline_begin_transfer(struct pipeline *pipeline)
 void pipeline_send(struct transfer *transfer, uint64_t now_ns)
 {
     struct pipeline *pipeline = transfer->pipeline;
-    const struct store_io *io = &transfer->queued_io.io;
+    struct store_io *io = &transfer->queued_io.io;
     ASSERT(!pipeline->writeback->config.store_is_read_only);
+    io->is_background = !pipeline->writeback->last_ticket_ns;
     /* Invariant 4: no two overlapping changes are in flight. */
     ASSERT_SLOW(!overlaps_a_transfer(pipeline, bytes_of(io)));
     pipeline->busy_transfers |= UINT64_C(1) << (transfer - pipeline->transfers);
