@@ -192,6 +192,10 @@ or a block device, and is only read unless you give *--write*.
 *--spill* _DIR_
 	Let a memory disk outgrow *--memory*, into an unnamed file in _DIR_.
 
+*--overcommit*
+	Allow a device or mount that can run out of RAM. Writes then fail, and its
+	file system may lose data.
+
 *--discard*
 	Let trims and zeroes make holes in an image file that was preallocated.
 	Without it, such a file keeps all its space.

@@ -39,7 +39,7 @@ One disk. NBD clients pick it by _NAME_.
 
 *store*, *size*, *sector-size*, *wired*, *spill*, *preload*, *pageout*,
 *stripe*, *force*, *discard*, *max-rate*, *durability*, *journal*, *delay*,
-*store-timeout*, *read-only*, *vhost-user*
+*store-timeout*, *read-only*, *vhost-user*, *overcommit*
 
 # EXAMPLE
 

@@ -25,6 +25,23 @@ static int check_disk(const struct disk_settings *disk, struct failure *failure)
     return 0;
 }
 
+static int check_overlay(const struct disk_settings *disk, struct failure *failure)
+{
+    if (disk->store_count == 0)
+        return fail(failure, EINVAL,
+                    "--overlay needs a store to lie over; name one, or leave it out for a memory disk");
+    if (disk->store_count > 1)
+        return fail(failure, EINVAL,
+                    "--overlay takes one store; serve the stripe with --read-only, and name its NBD URI as the store");
+    if (disk->durability != DURABILITY_SAFE)
+        return fail(failure, EINVAL,
+                    "--durability %s cannot work with --overlay, whose changes are never durable; leave one out",
+                    durability_name(disk->durability));
+    if (disk->max_rate && !disk->spill_path)
+        return fail(failure, EINVAL, "--max-rate needs --spill here, as an overlay writes nowhere else; add it");
+    return 0;
+}
+
 static int check_listen(const struct settings *settings, struct failure *failure)
 {
     if (settings->tls_certificates_path && settings->tls_psk_path)
@@ -40,8 +57,9 @@ static int check_listen(const struct settings *settings, struct failure *failure
 
 static int check_memory_options(const struct disk_settings *disk, struct failure *failure)
 {
-    if (disk->spill_path && disk->store_count > 0)
-        return fail(failure, EINVAL, "--spill is for a memory disk, and a cache already has its store; leave one out");
+    if (disk->spill_path && disk->store_count > 0 && !disk->overlay)
+        return fail(failure, EINVAL,
+                    "--spill is for a memory disk or an --overlay, and a cache already has its store; leave one out");
     if (disk->preload && disk->store_count == 0)
         return fail(failure, EINVAL, "--preload needs a store to read; name one");
     if (disk->pageout != PAGEOUT_S3_FIFO && settings_is_plain(disk))
@@ -63,7 +81,8 @@ static bool is_same_store(const char *one, const char *other)
 
 static int check_apart(const struct disk_settings *disk, const struct disk_settings *other, struct failure *failure)
 {
-    for (unsigned i = 0; i < disk->store_count && !(disk->read_only && other->read_only); i++)
+    bool may_share = (disk->read_only || disk->overlay) && (other->read_only || other->overlay);
+    for (unsigned i = 0; i < disk->store_count && !may_share; i++)
         for (unsigned j = 0; j < other->store_count; j++)
             if (is_same_store(disk->stores[i], other->stores[j]))
                 return fail(failure, EINVAL, "%s is already a store of [disk %s]; give each disk its own",
@@ -88,7 +107,9 @@ static int check_journal(const struct settings *settings, const struct disk_sett
 static int check_disk_among_others(const struct settings *settings, unsigned index, struct failure *failure)
 {
     const struct disk_settings *disk = &settings->disks[index];
-    int error = check_disk(disk, failure);
+    int error = disk->overlay ? check_overlay(disk, failure) : 0;
+    if (!error)
+        error = check_disk(disk, failure);
     if (!error)
         error = check_memory_options(disk, failure);
     if (!error && disk->journal)
@@ -102,6 +123,7 @@ static void note_mounting(struct settings *settings)
 {
     const struct device_settings *device = settings->device;
     struct disk_settings *disk = &settings->disks[0];
+    disk->is_attached = device != NULL;
     disk->is_mounted = device && device->directory;
     disk->is_erased = disk->is_mounted && device->mkfs && device->force;
 }

@@ -48,6 +48,8 @@ struct disk_settings {
     uint64_t delay_ns, store_timeout_ns;
     bool wired, read_only;
     bool discard;
+    bool overlay;    /* the store is only read, and changes are held as a memory disk's are */
+    bool overcommit; /* a block device may be larger than what the disk can hold */
     char *spill_path;
     char *vhost_user_path;
     bool preload;
@@ -56,8 +58,9 @@ struct disk_settings {
     unsigned config_line; /* the line of its heading in the INI file; 0 without --config */
 
     /* settings_check sets these. */
-    bool is_mounted; /* `weir mount` will mount it */
-    bool is_erased;  /* and --mkfs --force will replace what it holds */
+    bool is_attached; /* it gets a block device */
+    bool is_mounted;  /* `weir mount` will mount it */
+    bool is_erased;   /* and --mkfs --force will replace what it holds */
 
     /* settings_plan_memory sets this. */
     struct memory_share share;
@@ -67,6 +70,12 @@ struct disk_settings {
 static inline bool settings_is_plain(const struct disk_settings *disk)
 {
     return disk->store_count == 0 && !disk->spill_path;
+}
+
+/* An overlay without a spill file has nowhere to write either, but it also caches its store. */
+static inline bool settings_holds_changes(const struct disk_settings *disk)
+{
+    return disk->overlay && !disk->spill_path;
 }
 
 /* How the disk treats its clients and its stores. Ask this, and do not work it out from the options again. */

@@ -30,6 +30,7 @@
 #define DISK_BYTES (512 * KIB)  /* reserve frames, the arena's header, tables and the disk thread */
 #define FILL_BYTES (8 * MIB)    /* buffers for reads from stores */
 #define STORE_BYTES (512 * KIB) /* write-back's tables, and a ring or threads */
+#define OVERLAY_BYTES (2 * MIB) /* its operations, and the map of a store of some gigabytes */
 #define JOURNAL_BYTES (2 * MIB) /* a deferred disk's buffers */
 #define NBD_STORE_BYTES (16 * MIB)
 #define RBD_STORE_BYTES (64 * MIB) /* half for its slots, and half as an estimate for librbd */
@@ -58,6 +59,8 @@ static uint64_t disk_bytes(const struct disk_settings *disk)
     uint64_t bytes = DISK_BYTES + FILL_BYTES + (disk->spill_path ? STORE_BYTES : 0);
     for (unsigned i = 0; i < disk->store_count; i++)
         bytes += store_bytes(disk->stores[i]);
+    if (disk->overlay)
+        bytes += OVERLAY_BYTES;
     if (disk->durability == DURABILITY_DEFERRED)
         bytes += JOURNAL_BYTES + (disk->journal ? store_bytes(disk->journal) : STORE_BYTES);
     return bytes;
@@ -298,7 +301,13 @@ static struct kind survey(const struct settings *settings, bool plain)
     return kind;
 }
 
-/* A wired disk has a pool of its own. The other disks of its kind share one pool, which gets all that is left. */
+/* Neither a wired disk nor an overlay that is full of changes can give memory back to others. */
+static bool needs_own_pool(const struct disk_settings *disk)
+{
+    return disk->wired || settings_holds_changes(disk);
+}
+
+/* The disks of a kind that need no pool of their own share one, which gets all that is left. */
 static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
 {
     uint64_t spare_pages = (bytes - kind.least_bytes) / PAGE_BYTES;
@@ -308,7 +317,7 @@ static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
         struct disk_settings *disk = &settings->disks[i];
         if (settings_is_plain(disk) != kind.plain)
             continue;
-        if (disk->wired) {
+        if (needs_own_pool(disk)) {
             uint64_t pages = (uint64_t)((unsigned __int128)spare_pages * weight_of(disk) / MAX(kind.weight, 1));
             uint64_t part = DISK_MIN_MEMORY_BYTES + pages * PAGE_BYTES;
             disk->share = (struct memory_share){i, 1, part, part, part};
@@ -322,7 +331,7 @@ static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
     shared.preload_bytes = round_down(shared.pool_bytes / MAX(preloading_count, 1), PAGE_BYTES);
     for (unsigned i = 0; i < settings->disk_count; i++) {
         struct disk_settings *disk = &settings->disks[i];
-        if (settings_is_plain(disk) != kind.plain || disk->wired)
+        if (settings_is_plain(disk) != kind.plain || needs_own_pool(disk))
             continue;
         disk->share = shared;
         disk->share.most_bytes =

@@ -79,6 +79,7 @@ struct store_io {
     bool keep_allocated; /* STORE_ZERO: make no hole */
     bool drain;          /* STORE_FLUSH: this flush is a drain (rule 6); a leaf ignores it */
     bool is_background;  /* a hint for a change: no client's flush is waiting for it yet */
+    bool reverts;        /* STORE_TRIM, to an overlay alone: show the base again */
     uint64_t offset, length;
     const struct iovec *segments; /* STORE_READ and STORE_WRITE; they add up to length */
     int segment_count;
@@ -132,6 +133,7 @@ struct store_status {
 
     /* A layer's `describe` fills these in. */
     uint64_t undrained_bytes; /* what a drain would have to move down from this layer */
+    uint64_t own_bytes;       /* the changes that an overlay has in its spill file */
     struct tier_status tier;
     struct passed_reads passed_reads;
     unsigned below_count;
@@ -158,6 +160,11 @@ struct store_ops {
     enum store_pressure (*pressure)(const struct store *store);
     /* Rule 8. The status arrives with the fields that every store has filled in. */
     void (*describe)(const struct store *store, struct store_status *status);
+    /*
+     * Copies part of one 4 KiB page, if the store has it in RAM. After false, `to` holds anything, and the caller
+     * submits a read. No change to that page is in flight.
+     */
+    bool (*peek)(const struct store *store, uint64_t offset, uint32_t length, void *to);
 };
 
 /* Each kind of store embeds this. It does not change once the store is in use. */
@@ -207,6 +214,11 @@ static inline bool store_is_deleted(const struct store *store)
 static inline enum store_pressure store_pressure(const struct store *store)
 {
     return store->ops->pressure ? store->ops->pressure(store) : STORE_PRESSURE_NONE;
+}
+
+static inline bool store_peek(const struct store *store, uint64_t offset, uint32_t length, void *to)
+{
+    return store->ops->peek && store->ops->peek(store, offset, length, to);
 }
 
 /* For any thread. Call it again on each of `below` to walk a stack. */

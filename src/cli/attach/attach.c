@@ -107,11 +107,11 @@ static int check_alone(const struct settings *settings, struct failure *failure)
 
 static int check_budget(const struct disk_settings *disk, struct failure *failure)
 {
-    if (disk->store_count > 0 || disk->spill_path || disk->size_bytes <= disk->share.most_bytes)
+    if (disk->store_count > 0 || disk->spill_path || disk->overcommit || disk->size_bytes <= disk->share.most_bytes)
         return 0;
     return fail(failure, EINVAL,
                 "a memory disk of %s does not fit its budget of %s, and a file system loses data when its device runs "
-                "out of room; lower --size, raise --memory, or add --spill DIR",
+                "out of room; lower --size, raise --memory, add --spill DIR, or take the risk with --overcommit",
                 units_format_size(disk->size_bytes).text, units_format_size(disk->share.most_bytes).text);
 }
 

@@ -42,7 +42,7 @@ static int attach_fuse(struct frontend *frontend, const struct disk_entry *entry
         .read_only = disk->read_only,
         .partitioned = !disk_table_settings(frontend->table)->device->directory,
         .direct = true,
-        .needs_flushes = disk->store_count && !disk->read_only,
+        .needs_flushes = !settings_policy(disk).flushes_are_free && !disk->read_only,
         .limits = {.request_bytes = settings_is_plain(disk) ? 0 : FUSE_PARKABLE_REQUEST_BYTES,
                    .dirty_bytes = disk_table_settings(frontend->table)->device->dirty_limit_bytes},
     };

@@ -99,6 +99,12 @@ static void lazy_describe(const struct store *store, struct store_status *status
         *status = store_get_status(real);
 }
 
+static bool lazy_peek(const struct store *store, uint64_t offset, uint32_t length, void *to)
+{
+    const struct store *real = lazy_of(store)->real;
+    return real && store_peek(real, offset, length, to);
+}
+
 static const struct store_ops lazy_ops = {
     .kind = "lazy",
     .submit = lazy_submit,
@@ -107,6 +113,7 @@ static const struct store_ops lazy_ops = {
     .permanent_error = lazy_permanent_error,
     .pressure = lazy_pressure,
     .describe = lazy_describe,
+    .peek = lazy_peek,
 };
 
 struct lazy_store *lazy_store_create(const struct store_shape *shape)

@@ -5,6 +5,7 @@
 #include "store/file/file.h"
 #include "store/label/label.h"
 #include "store/nbd/nbd.h"
+#include "store/overlay/overlay.h"
 #include "store/rbd/rbd.h"
 
 #include <errno.h>
@@ -51,12 +52,50 @@ int source_claim(struct source *source, const struct source_options *options, st
     return error == -EINVAL ? -EIO : error;
 }
 
+static int open_spill(const struct stack *stack, struct store **store, struct failure *failure)
+{
+    const struct file_options options = {.path = stack->description.spill_path};
+    return file_open(&options, stack->description.spill_fd, stack->loop, store, failure);
+}
+
+static void post_to_loop(void *loop, struct loop_task *task)
+{
+    loop_post(loop, task);
+}
+
+static void cancel_on_loop(void *loop, struct loop_task *task)
+{
+    loop_cancel(loop, task);
+}
+
+static int open_overlay(const struct stack *stack, struct store **store, struct failure *failure)
+{
+    const struct stack_description *description = &stack->description;
+    struct overlay_config config = {
+        .map_fd = description->overlay_map_fd,
+        .size_bytes = description->sources->size_bytes,
+        .post = post_to_loop,
+        .cancel = cancel_on_loop,
+        .context = stack->loop,
+    };
+    int error = source_open(description->sources, stack->loop, &config.base, failure);
+    if (error)
+        return error;
+    error = description->spill_path ? open_spill(stack, &config.spill, failure) : 0;
+    if (error) {
+        store_close(config.base);
+        return error;
+    }
+    return overlay_open(&config, store, failure);
+}
+
 static int open_member_leaf(const struct stack *stack, unsigned member, struct store **store, struct failure *failure)
 {
     const struct stack_description *description = &stack->description;
+    if (description->is_overlay)
+        return open_overlay(stack, store, failure);
     if (description->spill_path)
-        return file_open(&(struct file_options){.path = description->spill_path}, description->spill_fd, stack->loop,
-                         store, failure);
+        return open_spill(stack, store, failure);
     const struct source *source = &description->sources[member];
     int error = source_open(source, stack->loop, store, failure);
     /* A member of a stripe ends where its label begins. */
@@ -107,7 +146,8 @@ int stack_open(const struct stack_description *description, struct loop *loop, s
                struct failure *failure)
 {
     ASSERT(description->source_count <= LAYOUT_MAX_MEMBERS);
-    ASSERT(!description->spill_path || description->source_count == 0);
+    ASSERT(description->is_overlay ? description->source_count == 1
+                                   : !description->spill_path || description->source_count == 0);
     struct stack *made = calloc(1, sizeof *made);
     if (!made)
         return fail_out_of_memory(failure);

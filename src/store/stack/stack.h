@@ -9,11 +9,12 @@
  *     (copy aside)    for snapshots
  *     (write log)
  *     (read cache)
+ *     overlay         with --overlay; the file of --spill is then beside what lies below
  *     the leaf        a file, a device, an NBD export or a Ceph image; or the file of --spill
  *
  * The layers in brackets do not exist yet. Their order matters. Old data must be copied aside before a write is logged,
- * since a logged write may be replayed. The read cache holds only what the leaf holds, so it lies below the log. An
- * overlay or a compressed store takes the place of the leaf.
+ * since a logged write may be replayed. The read cache holds only what the leaf holds, so it lies below the log. A
+ * compressed store takes the place of the leaf.
  *
  * To add a layer:
  * 1. Give it a folder beside this one. It includes store.h, is handed the stores below it, and closes them when it is
@@ -50,12 +51,14 @@ struct stack_shapes {
     struct store_shape all[LAYOUT_MAX_MEMBERS + 1];
 };
 
-/* All that this points to outlives the stack. A disk has sources, or a spill file, or neither. */
+/* All that this points to outlives the stack. Only an overlay has both a source and a spill file. */
 struct stack_description {
     const struct source *sources;
     unsigned source_count;  /* two or more are a stripe that stripe_assemble has accepted; their labels are hidden */
     const char *spill_path; /* the folder of --spill, as a name for its file; NULL for none */
     int spill_fd;
+    bool is_overlay; /* over the one source */
+    int overlay_map_fd;
     const struct source *journal; /* NULL for none */
     struct stack_shapes *shapes;  /* read if the stack is lazy; otherwise filled in, unless it is NULL */
     bool is_lazy;                 /* open nothing until stack_prepare */
