@@ -1,6 +1,7 @@
 #include "client.h"
 
 #include "deferred.h"
+#include "writer.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -19,6 +20,7 @@ struct client_request {
     struct change *change;
     struct iovec segments[MAX_SEGMENTS];
     struct extent extents[MAX_EXTENTS];
+    struct writer writer;
     TAILQ_ENTRY(client_request) link;
 };
 
@@ -175,6 +177,7 @@ static void forget(struct client_request *client, int outcome)
 {
     if (client->order.outcome)
         *client->order.outcome = outcome;
+    writer_forget(&client->writer);
     TAILQ_REMOVE(&client->host->requests, client, link);
     client->host->request_count--;
     for (unsigned i = 0; i < MAX_SEGMENTS; i++)
@@ -282,6 +285,20 @@ static void prepare(struct client_request *client)
     free(bytes);
 }
 
+static void writer_ended(struct writer *writer)
+{
+    finish(CONTAINER_OF(writer, struct client_request, writer));
+}
+
+/* Returns whether the request is a write that now goes on by itself, a step at a time. */
+static bool submit_in_steps(struct client_request *client)
+{
+    struct host *host = client->host;
+    client->writer.ended = writer_ended;
+    return host->stepped_percent && is_inside(host, &client->order) &&
+           random_chance(host->world, host->stepped_percent) && writer_submit(&client->writer, host, &client->request);
+}
+
 void client_submit(struct host *host, struct order order)
 {
     struct world *world = host->world;
@@ -302,6 +319,8 @@ void client_submit(struct host *host, struct order order)
     TAILQ_INSERT_TAIL(&host->requests, client, link);
     host->request_count++;
     world->activity++;
+    if (submit_in_steps(client))
+        return;
     if (disk_submit(host->disk, &client->request))
         finish(client);
     else

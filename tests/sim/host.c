@@ -2,6 +2,7 @@
 
 #include "core/writeback/writeback.h"
 #include "deferred.h"
+#include "writer.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -244,7 +245,7 @@ void host_init(struct host *host, struct world *world, struct worker *worker, co
 {
     const struct disk_settings *disk = &settings->disks[index];
     *host = (struct host){
-        .hooks = {now_ns, wake, health_changed, before_arena_store, before_commit},
+        .hooks = {now_ns, wake, health_changed, before_arena_store, before_commit, writer_before_wait},
         .world = world,
         .worker = worker,
         .settings = *disk,
@@ -256,6 +257,7 @@ void host_init(struct host *host, struct world *world, struct worker *worker, co
     };
     TAILQ_INIT(&host->requests);
     TAILQ_INIT(&host->pins);
+    TAILQ_INIT(&host->writers);
     for (unsigned i = 0; i < disk->store_count; i++)
         init_store(host, i, &disk->stores[i], (char)('0' + i));
     lay_out(host);

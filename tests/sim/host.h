@@ -39,6 +39,10 @@ struct host {
     unsigned recovery_cut_percent; /* the chance that each recovery is set to be interrupted */
     unsigned alteration_percent;   /* the chance that a store has changed at each reboot */
 
+    unsigned stepped_percent;     /* the chance that a write takes its steps as separate events */
+    uint64_t step_ns;             /* the longest pause between two of those */
+    TAILQ_HEAD(, writer) writers; /* those that are between steps */
+
     bool holding_writes;
     uint64_t obstructed_ns; /* when the simulator last kept it from working, other than through its stores */
     TAILQ_HEAD(, client_request) requests;

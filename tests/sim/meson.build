@@ -12,6 +12,7 @@ sim_library = static_library('sim',
     'machine.c',
     'oracle.c',
     'settings.c',
+    'writer.c',
   ),
   dependencies: checked_core)
 sim = declare_dependency(link_with: sim_library, dependencies: sim_stores)

@@ -329,6 +329,8 @@ static void choose_mixture(struct workload *workload)
     for (unsigned i = 0; i < machine->settings.disk_count; i++) {
         machine->hosts[i].recovery_cut_percent = RANDOM_PICK(world, 0, 50, 75);
         machine->hosts[i].alteration_percent = RANDOM_PICK(world, 0, 0, 50);
+        machine->hosts[i].stepped_percent = RANDOM_PICK(world, 0, 50, 100);
+        machine->hosts[i].step_ns = workload->think_ns * RANDOM_PICK(world, 1, 4);
     }
     if (machine->settings.is_brief)
         make_brief(workload);

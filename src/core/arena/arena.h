@@ -199,12 +199,19 @@ static inline void arena_set_tag(const struct arena *arena, uint32_t frame, stru
                 tag.page << 24 | (uint64_t)tag.flags << 16 | (uint64_t)tag.valid << 8 | tag.dirty);
 }
 
-/* An even number greater than any that this arena has given out. */
+enum { VERSION_STEP = 2 };
+
+/* The first of `count` even numbers in a row that are greater than any that this arena has given out. */
+static inline uint64_t arena_ticks(const struct arena *arena, uint32_t count)
+{
+    uint64_t last = atomic_load_explicit(&arena->header->last_tick, memory_order_relaxed);
+    arena_store(arena, &arena->header->last_tick, last + (uint64_t)count * VERSION_STEP);
+    return last + VERSION_STEP;
+}
+
 static inline uint64_t arena_tick(const struct arena *arena)
 {
-    uint64_t tick = atomic_load_explicit(&arena->header->last_tick, memory_order_relaxed) + 2;
-    arena_store(arena, &arena->header->last_tick, tick);
-    return tick;
+    return arena_ticks(arena, 1);
 }
 
 /* ---- Looking in the index ---- */

@@ -243,29 +243,6 @@ void cache_supersede(struct cache *cache, uint32_t frame)
     withdraw(cache, frame, tag);
 }
 
-/* Rule 3 of "Changing the arena" in README.md gives the order of these steps. */
-void cache_write(struct cache *cache, uint32_t frame, uint32_t within, uint32_t length, const void *bytes)
-{
-    struct tag tag = cache_tag(cache, frame);
-    ASSERT_SLOW(length && within + length <= FRAME_BYTES && tag.flags & TAG_LIVE);
-    /* Invariant 4: a frame in flight does not change. Nor does one that a reader has pinned, or a closed epoch's. */
-    ASSERT_SLOW(!cache_is_pinned(cache, frame) && !(tag.flags & TAG_IN_IO) && !cache_must_retain(cache, frame));
-    uint8_t sectors = sectors_touched(within, length);
-    uint64_t version = arena_tick(&cache->head.arena);
-    set_version(cache, frame, version - 1);
-    if (cache->head.has_store && sectors & ~tag.dirty) {
-        cache->head.arena.descriptors[frame].epoch = cache_open_epoch(cache);
-        tag.dirty |= sectors;
-        arena_set_tag(&cache->head.arena, frame, tag);
-    }
-    memcpy(arena_frame(&cache->head.arena, frame) + within, bytes, length);
-    if (sectors & ~tag.valid) {
-        tag.valid |= sectors;
-        arena_set_tag(&cache->head.arena, frame, tag);
-    }
-    set_version(cache, frame, version);
-}
-
 void cache_fill(struct cache *cache, uint32_t frame, const char *page_bytes)
 {
     ASSERT_SLOW(cache_fill_mark(cache, frame) && cache_holds(cache, frame));

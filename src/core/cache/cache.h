@@ -143,7 +143,7 @@ static inline struct tag cache_tag(const struct cache *cache, uint32_t frame)
     return arena_tag(cache_arena(cache), frame);
 }
 
-/* The frame's FRAME_BYTES bytes. They change only through cache_write and cache_fill. */
+/* The frame's FRAME_BYTES bytes. They change only through a write and cache_fill. */
 static inline const char *cache_bytes(const struct cache *cache, uint32_t frame)
 {
     return arena_frame(cache_arena(cache), frame);
@@ -396,6 +396,46 @@ void cache_set_ahead_mark(struct cache *cache, uint32_t frame, uint8_t pages);
 
 /* Clears the frame's TAG_AHEAD, and returns the number of pages that was set with it; 0 if a new worker lost it. */
 uint8_t cache_take_ahead_mark(struct cache *cache, uint32_t frame);
+
+/* ---- A write in three steps: claim, copy and commit. cache_write is all three. ---- */
+
+/* Bytes on their way into claimed frames that are adjacent. */
+struct cache_run {
+    uint64_t at; /* counted from the first byte of frame 0 */
+    const char *bytes;
+    uint32_t length;
+};
+
+static inline struct cache_run cache_run_of(uint32_t frame, uint32_t within, uint32_t length, const void *bytes)
+{
+    return (struct cache_run){(uint64_t)frame * FRAME_BYTES + within, bytes, length};
+}
+
+/* Whether a write to the frame is unfinished. Until its commit, nobody else may use its bytes or change its tag. */
+static inline bool cache_is_claimed(const struct cache *cache, uint32_t frame)
+{
+    /* Acquire: the bytes and the tag of the last write come before the even version. */
+    return atomic_load_explicit(&cache_arena(cache)->descriptors[frame].version, memory_order_acquire) & 1;
+}
+
+/* As cache_find, but it also starts to fetch what an overwrite from `within` bytes into the page will need. */
+uint32_t cache_find_to_write(const struct cache *cache, uint64_t page, uint32_t within);
+
+/* Claims these sectors of a frame that cache_write could change, and makes them dirty. */
+void cache_claim(struct cache *cache, uint32_t frame, uint8_t sectors);
+
+/*
+ * Claims a live frame only if that changes nothing but its version, and returns whether it did. It needs no lock, as
+ * long as the cache does not change meanwhile except by such claims, and by copies and commits.
+ */
+bool cache_claim_to_overwrite(struct cache *cache, uint32_t frame, uint8_t sectors);
+
+/* Sets aside `count` versions for commits, VERSION_STEP apart, and returns the first. */
+uint64_t cache_take_versions(struct cache *cache, uint32_t count);
+
+/* These two need no lock. No frame of the run has had `version` before. */
+void cache_copy_run(struct cache *cache, struct cache_run run);
+void cache_commit_run(struct cache *cache, struct cache_run run, uint64_t version);
 
 /* ---- Eviction ---- */
 

@@ -110,6 +110,7 @@ static int assemble(struct disk *disk, struct failure *failure)
         .context = disk,
     };
     int error = cache_create(config->arena_fd, &disk->cache, failure);
+    writers_init(&disk->writers, disk->cache, config->host);
     if (!error && disk_has_store(disk))
         error = lay_out(disk, failure);
     if (!error)
@@ -292,7 +293,7 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
         .miss_bytes = disk->hits.total.miss_bytes,
         .recent_hit_bytes = recent.hit_bytes,
         .recent_miss_bytes = recent.miss_bytes,
-        .written_bytes = disk->written_bytes,
+        .written_bytes = disk->written_bytes + disk->writers.written_bytes,
         .store_count = disk->config.store_count,
         .journal_store = disk->config.journal,
     };

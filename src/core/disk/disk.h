@@ -56,6 +56,8 @@ struct disk_host {
      * and with no lock held. A negative errno holds the commit back, as if the journal had failed with that error.
      */
     int (*before_commit)(struct disk_host *host);
+    /* Optional: called before a wait for the writer in a slot, which the simulator's one thread must finish first. */
+    void (*before_writer_wait)(struct disk_host *host, unsigned slot);
 };
 
 struct disk_config {

@@ -6,9 +6,15 @@
 /* Free frames are kept this long in case they are wanted again, and so that one round gives many back. */
 #define RELEASE_DELAY_NS (100 * MILLISECOND_NS)
 
-void disk_lock(struct disk *disk)
+void disk_lock_as_writer(struct disk *disk)
 {
     pthread_mutex_lock(&disk->lock);
+}
+
+void disk_lock(struct disk *disk)
+{
+    disk_lock_as_writer(disk);
+    writers_await(&disk->writers);
 }
 
 void disk_unlock(struct disk *disk)

@@ -7,6 +7,7 @@
  *   read.c, write.c, extents.c   one slice of each kind of request
  *   fill.c                       reading from the stores
  *   request.c, meters.c          the lock, parking and ending; latencies and hits
+ *   writers.c                    copying a write's bytes without the lock
  *
  * Everything here needs the disk's lock, unless it says otherwise.
  */
@@ -14,13 +15,14 @@
 
 #include "core/disk/disk.h"
 #include "core/disk/meters.h"
+#include "core/disk/writers.h"
 #include "core/writeback/writeback.h"
 
 #include <pthread.h>
 
 enum {
     /* A request lets go of the lock after this many pages, so that a large one delays others by microseconds. */
-    SLICE_PAGES = 64,
+    SLICE_PAGES = CLAIM_PAGES,
     /* The same for index lookups, when a range is searched for frames. */
     SLICE_LOOKUPS = 32768,
     FILL_SLOTS = 64,
@@ -119,6 +121,7 @@ struct disk {
     atomic_bool is_retired; /* set under the lock, and read without */
     struct hits hits;
     struct latency latency; /* needs no lock */
+    struct writers writers;
 
     _Alignas(64) pthread_mutex_t lock;
     bool wants_poll;        /* something done under the lock needs the disk thread */
@@ -128,6 +131,7 @@ struct disk {
     uint64_t written_bytes;
     uint64_t release_ns;                 /* when to give free frames back */
     const struct disk_request *admitted; /* the throttled writer whose turn it is */
+    struct claim *claim;                 /* of the writer that holds the lock, if it will copy after it lets go */
     struct request_queue waiting[WAIT_KINDS];
     struct request_queue ended; /* their `done` is called once the lock is released */
 
@@ -199,7 +203,11 @@ static inline enum latency_kind request_latency_kind(const struct disk_request *
 
 /* ---- request.c ---- */
 
+/* Also waits until no write is unfinished. */
 void disk_lock(struct disk *disk);
+
+/* Takes the lock without that wait, by rule 3 of writers.h. */
+void disk_lock_as_writer(struct disk *disk);
 
 /* Also wakes the disk thread, if what was done under the lock needs it. */
 void disk_unlock(struct disk *disk);
@@ -251,6 +259,12 @@ enum step write_step(struct disk *disk, struct disk_request *request, uint64_t n
 enum step zero_step(struct disk *disk, struct disk_request *request, uint64_t now_ns);
 enum step extents_step(struct disk *disk, struct disk_request *request, uint64_t now_ns);
 
+/*
+ * Claims as many of the write's next pages as are overwrites, and counts them as done. Returns whether there were any.
+ * It needs either the lock or an admitted slot.
+ */
+bool write_claim_overwrites(struct disk *disk, struct disk_request *request, struct claim *claim);
+
 /* Reads as far as it can without the lock. */
 void read_unlocked(struct disk *disk, struct disk_request *request);
 
@@ -267,6 +281,15 @@ bool zero_may_go_on(const struct disk *disk, const struct disk_request *request,
 uint64_t extents_watch(struct disk *disk, uint64_t now_ns);
 
 /* ---- submit.c ---- */
+
+/* Whether the request is a write that ends with its last copy, and so can copy without the lock. It needs no lock. */
+bool request_may_claim(const struct disk *disk, const struct disk_request *request);
+
+/*
+ * Without the lock: runs one slice of such a write, all but the copy. Whatever the result, the caller then finishes the
+ * claim. It is apart from disk_submit so that the simulator can put other work between those steps.
+ */
+enum step request_claim(struct disk *disk, struct disk_request *request, struct claim *claim, unsigned preferred_slot);
 
 /* On the disk thread: runs a slice of a request that has been taken off its queue, and then parks or ends it. */
 void request_resume(struct disk *disk, struct disk_request *request, uint64_t now_ns);

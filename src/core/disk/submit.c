@@ -2,6 +2,7 @@
 #include "core/disk/state.h"
 
 #include <errno.h>
+#include <sched.h>
 
 static bool changes_data(const struct disk_request *request)
 {
@@ -25,6 +26,11 @@ static bool needs_durability(const struct disk *disk, const struct disk_request 
     if (policy->writes_through)
         return changes_data(request);
     return is_flush(request) && !policy->flush_does_not_wait;
+}
+
+static bool orders_later_writes(const struct disk *disk, const struct disk_request *request)
+{
+    return disk->config.policy.orders_writes && is_flush(request);
 }
 
 static bool needs_drain(const struct disk *disk, const struct disk_request *request)
@@ -53,7 +59,7 @@ static enum step take_ticket(struct disk *disk, struct disk_request *request, en
 
 static enum step await_durability(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
-    if (disk->config.policy.orders_writes && is_flush(request))
+    if (orders_later_writes(disk, request))
         writeback_note_flush(disk->writeback, now_ns);
     if (!needs_durability(disk, request))
         return STEP_ENDED;
@@ -146,9 +152,79 @@ static int validate(const struct disk *disk, const struct disk_request *request)
     return request->offset > size || request->length > size - request->offset ? -EINVAL : 0;
 }
 
+/* Runs a slice on the client's thread. */
+static enum step run_callers_slice(struct disk *disk, struct disk_request *request)
+{
+    uint64_t now_ns = disk_now_ns(disk);
+    if (!request->progress.began_ns)
+        request->progress.began_ns = now_ns;
+    return run_slice(disk, request, now_ns);
+}
+
+/* ---- Writes that copy without the lock. writers.h has the rules. ---- */
+
+bool request_may_claim(const struct disk *disk, const struct disk_request *request)
+{
+    return request->op == DISK_WRITE && !(request->flags & DISK_BULK) && !needs_durability(disk, request) &&
+           !orders_later_writes(disk, request);
+}
+
+static enum step step_after_overwrites(const struct disk_request *request)
+{
+    return request_is_through(request) ? STEP_ENDED : STEP_AGAIN;
+}
+
+enum step request_claim(struct disk *disk, struct disk_request *request, struct claim *claim, unsigned preferred_slot)
+{
+    struct writers *writers = &disk->writers;
+    uint64_t done_bytes = request->progress.done_bytes;
+    claim_init(claim);
+    if (writers_enter(writers, claim, preferred_slot) && write_claim_overwrites(disk, request, claim)) {
+        claim->slot->written_bytes += request->progress.done_bytes - done_bytes;
+        return step_after_overwrites(request);
+    }
+    /* The claim is empty, so this only frees any slot, which must not be held while waiting for the lock. */
+    claim_finish(writers, claim);
+
+    enum step step;
+    disk_lock_as_writer(disk);
+    if (write_claim_overwrites(disk, request, claim)) {
+        disk->written_bytes += request->progress.done_bytes - done_bytes;
+        step = step_after_overwrites(request);
+        writers_assign(writers, claim, preferred_slot);
+        writers_admit(writers, claim);
+    } else {
+        writers_shut_out(writers);
+        disk->claim = claim;
+        step = run_callers_slice(disk, request);
+        disk->claim = NULL;
+        if (claim->run_count)
+            writers_assign(writers, claim, preferred_slot);
+    }
+    disk_unlock(disk);
+    return step;
+}
+
+/* Returns whether the write has ended. */
+static bool write_until_parked(struct disk *disk, struct disk_request *request)
+{
+    enum step step;
+    do {
+        struct claim claim;
+        step = request_claim(disk, request, &claim, (unsigned)sched_getcpu() % WRITER_SLOTS);
+        /* If the write has parked, the disk thread cannot end it before this, because it needs disk_lock. */
+        claim_finish(&disk->writers, &claim);
+    } while (step == STEP_AGAIN);
+    return step == STEP_ENDED;
+}
+
+/* ---- Submitting ---- */
+
 /* Returns whether the request has ended. */
 static bool run_until_parked(struct disk *disk, struct disk_request *request)
 {
+    if (request_may_claim(disk, request))
+        return write_until_parked(disk, request);
     bool is_bulk = request->flags & DISK_BULK;
     if (request->op == DISK_READ && !is_bulk && !cache_touch_needs_lock(disk->cache)) {
         read_unlocked(disk, request);
@@ -158,10 +234,7 @@ static bool run_until_parked(struct disk *disk, struct disk_request *request)
     enum step step;
     do {
         disk_lock(disk);
-        uint64_t now_ns = disk_now_ns(disk);
-        if (!request->progress.began_ns)
-            request->progress.began_ns = now_ns;
-        step = run_slice(disk, request, now_ns);
+        step = run_callers_slice(disk, request);
         if (step == STEP_AGAIN && is_bulk)
             step = request_park(disk, request, WAIT_TURN);
         disk_unlock(disk);

@@ -70,24 +70,45 @@ static uint64_t discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns
     return inherited_ns;
 }
 
-/* While the frames are the whole disk, zeroes need no frame. Returns whether the fragment is thereby written. */
+/* While the frames are the whole disk, zeroes need no frame. */
+static bool can_be_hole(const struct disk *disk, struct fragment fragment, uint32_t frame, const void *bytes)
+{
+    return cache_is_whole_disk(disk->cache) && (frame == NO_FRAME || fragment.length == FRAME_BYTES) &&
+           is_all_zero(bytes, fragment.length);
+}
+
+/* Returns whether the fragment is thereby written. */
 static bool write_as_hole(struct disk *disk, struct fragment fragment, uint32_t frame, const void *bytes,
                           uint64_t now_ns)
 {
-    if (!cache_is_whole_disk(disk->cache) || (frame != NO_FRAME && fragment.length != FRAME_BYTES) ||
-        !is_all_zero(bytes, fragment.length))
+    if (!can_be_hole(disk, fragment, frame, bytes))
         return false;
     if (frame != NO_FRAME)
         discard_frame(disk, frame, now_ns);
     return true;
 }
 
-/* Writes the request's next fragment from `bytes`. Returns STEP_AGAIN if the fragment was written. */
-static enum step write_fragment(struct disk *disk, struct disk_request *request, const void *bytes, uint64_t now_ns)
+/* Copies the fragment into the frame now, or else adds it to a claim, which copies it later. */
+static void put_fragment(struct cache *cache, struct claim *claim, uint32_t frame, struct fragment fragment,
+                         const void *bytes)
+{
+    if (!claim) {
+        cache_write(cache, frame, fragment.within, fragment.length, bytes);
+        return;
+    }
+    cache_claim(cache, frame, sectors_touched(fragment.within, fragment.length));
+    claim_add(claim, cache_run_of(frame, fragment.within, fragment.length, bytes));
+}
+
+/* Writes the request's next fragment from `bytes`. `claim` may be NULL. Returns STEP_AGAIN if it was written. */
+static enum step write_fragment(struct disk *disk, struct disk_request *request, const void *bytes, struct claim *claim,
+                                uint64_t now_ns)
 {
     struct cache *cache = disk->cache;
     struct fragment fragment = request_fragment(request);
     uint32_t frame = cache_find(cache, fragment.page);
+    if (frame != NO_FRAME && cache_is_claimed(cache, frame))
+        writers_await(&disk->writers);
     if (write_as_hole(disk, fragment, frame, bytes, now_ns)) {
         request->progress.done_bytes += fragment.length;
         return STEP_AGAIN;
@@ -113,7 +134,7 @@ static enum step write_fragment(struct disk *disk, struct disk_request *request,
     if (frame == NO_FRAME)
         return lack_room(disk, request, is_new);
 
-    cache_write(cache, frame, fragment.within, fragment.length, bytes);
+    put_fragment(cache, claim, frame, fragment, bytes);
     cache_touch(cache, frame, fragment.page);
     if (disk_has_store(disk))
         writeback_dirtied(disk->writeback, frame, now_ns);
@@ -133,12 +154,50 @@ enum step write_step(struct disk *disk, struct disk_request *request, uint64_t n
         const void *bytes = request_bytes(request, length);
         if (!bytes)
             request_gather(request, gathered, length);
-        enum step step = write_fragment(disk, request, bytes ? bytes : gathered, now_ns);
+        /* Gathered bytes do not outlast this turn of the loop, so their copy cannot wait. */
+        enum step step = write_fragment(disk, request, bytes ? bytes : gathered, bytes ? disk->claim : NULL, now_ns);
         if (step != STEP_AGAIN)
             return step;
         disk->written_bytes += length;
     }
     return STEP_ENDED;
+}
+
+/* ---- Overwrites. They do not go through write_fragment, and change nothing but their frames' bytes. ---- */
+
+static bool takes_overwrites(const struct disk *disk)
+{
+    if (disk->is_retired || disk->holds_writes || cache_touch_needs_lock(disk->cache))
+        return false;
+    if (disk->config.policy.orders_writes && is_late(disk, disk_now_ns(disk)))
+        return false;
+    return !disk_has_store(disk) || writeback_takes_overwrites(disk->writeback);
+}
+
+/* Whether write_fragment would do no more for this page's live frame than copy into it. */
+static bool may_overwrite(const struct disk *disk, struct fragment fragment, uint32_t frame, const void *bytes)
+{
+    return (!disk_has_store(disk) || writeback_is_unsent(disk->writeback, frame)) &&
+           !can_be_hole(disk, fragment, frame, bytes);
+}
+
+bool write_claim_overwrites(struct disk *disk, struct disk_request *request, struct claim *claim)
+{
+    struct cache *cache = disk->cache;
+    if (!takes_overwrites(disk))
+        return false;
+    for (int pages = 0; pages < CLAIM_PAGES && !request_is_through(request); pages++) {
+        struct fragment fragment = request_fragment(request);
+        const void *bytes = request_bytes(request, fragment.length);
+        uint32_t frame = cache_find_to_write(cache, fragment.page, fragment.within);
+        if (!bytes || frame == NO_FRAME || !may_overwrite(disk, fragment, frame, bytes) ||
+            !cache_claim_to_overwrite(cache, frame, sectors_touched(fragment.within, fragment.length)))
+            break;
+        claim_add(claim, cache_run_of(frame, fragment.within, fragment.length, bytes));
+        cache_touch(cache, frame, fragment.page);
+        request->progress.done_bytes += fragment.length;
+    }
+    return claim->run_count;
 }
 
 /* ---- Zeroes and trims. Whole pages lose their frames, under a range record if there is a store. ---- */
@@ -243,7 +302,7 @@ enum step zero_step(struct disk *disk, struct disk_request *request, uint64_t no
             request->progress.done_bytes = MIN(whole.end * FRAME_BYTES - request->offset, request->length);
             continue;
         }
-        enum step step = write_fragment(disk, request, cache_zero_frame, now_ns);
+        enum step step = write_fragment(disk, request, cache_zero_frame, NULL, now_ns);
         if (step != STEP_AGAIN)
             return step;
     }

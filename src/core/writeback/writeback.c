@@ -208,6 +208,31 @@ static int count_new_runs(const struct cache *cache, uint64_t page)
     return 1 - is_dirty_in(cache, page - 1, epoch) - is_dirty_in(cache, page + 1, epoch);
 }
 
+/*
+ * An unsent frame keeps its stamp, as a flush may be waiting for it (invariant 3). If no flush can ever wait, a disk
+ * that writes lazily moves the frame to the back of the unsent list instead, so that a page which keeps being written
+ * is never sent.
+ */
+static bool restamps_unsent(const struct writeback *writeback)
+{
+    return writeback->config.writes_lazily && writeback->config.flushes_are_free &&
+           !writeback_member_is_failing(writeback, 0);
+}
+
+bool writeback_takes_overwrites(const struct writeback *writeback)
+{
+    /* The first write after a flush makes the open epoch span that flush. */
+    const struct epochs *epochs = writeback->epochs;
+    if (epochs && epochs->follows_flush && !epochs->slots[cache_open_epoch(writeback->cache) % EPOCH_SLOTS].spans_flush)
+        return false;
+    return !restamps_unsent(writeback);
+}
+
+bool writeback_is_unsent(const struct writeback *writeback, uint32_t frame)
+{
+    return cache_stage(writeback->cache, frame) == STAGE_UNSENT;
+}
+
 void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns)
 {
     struct cache *cache = writeback->cache;
@@ -216,13 +241,7 @@ void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now
     if (stage == STAGE_NONE)
         delay_ns = throttle_delay_ns(&writeback->marks, writeback->dirty_frames, writeback->drain_bytes_per_second);
 
-    /*
-     * An unsent frame keeps its stamp, as a flush may be waiting for it (invariant 3). If no flush can ever wait,
-     * a disk that writes lazily moves the frame to the back of the unsent list instead, so that a page which keeps
-     * being written is never sent.
-     */
-    if (stage != STAGE_UNSENT || (writeback->config.writes_lazily && writeback->config.flushes_are_free &&
-                                  !writeback_member_is_failing(writeback, 0))) {
+    if (stage != STAGE_UNSENT || restamps_unsent(writeback)) {
         writeback_forget(writeback, frame);
         enqueue(writeback, frame, now_ns);
         cache_redirtied(cache, frame);
