@@ -150,6 +150,7 @@ struct disk_request {
     const struct iovec *segments; /* read, write: at least `length` bytes, which stay put until the request ends */
     struct extent *extents;       /* extents: room for extent_room of them, at least one */
     uint32_t extent_room;
+    struct reader_guesses *guesses; /* optional, for a read: the calling thread's, for reader_copy_guessing */
     void (*done)(struct disk_request *request);
 
     int error; /* the result: 0 or a negative errno */

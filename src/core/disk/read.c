@@ -65,18 +65,32 @@ struct span readahead_wanted(const struct stream *stream, uint64_t disk_pages)
 
 /* ---- Reading by copying ---- */
 
+/* Where the read's next bytes go, as far as one segment takes whole fragments. A page is read in one piece. */
+static struct iovec next_target(struct disk_request *request)
+{
+    struct iovec rest = request_rest_of_segment(request);
+    uint64_t position = request_position(request), left = request->length - request->progress.done_bytes;
+    uint64_t end = round_down(position + rest.iov_len, FRAME_BYTES);
+    return (struct iovec){rest.iov_base, rest.iov_len >= left ? left : end - MIN(end, position)};
+}
+
 void read_unlocked(struct disk *disk, struct disk_request *request)
 {
+    const struct arena *arena = cache_arena(disk->cache);
     while (!request_is_through(request)) {
-        struct fragment fragment = request_fragment(request);
-        void *to = request_bytes(request, fragment.length);
-        struct frame_run run;
-        if (!to || !reader_copy(cache_arena(disk->cache), fragment.page * FRAME_BYTES + fragment.within,
-                                fragment.length, to, &run))
+        struct iovec to = next_target(request);
+        if (!to.iov_len)
             break;
-        if (run.count)
-            cache_touch(disk->cache, run.first, fragment.page);
-        request->progress.done_bytes += fragment.length;
+        uint64_t position = request_position(request);
+        struct frame_run run;
+        size_t bytes = request->guesses
+                           ? reader_copy_guessing(arena, request->guesses, position, to.iov_len, to.iov_base, &run)
+                           : reader_copy(arena, position, to.iov_len, to.iov_base, &run);
+        if (!bytes)
+            break;
+        for (uint32_t at = 0; at < run.count; at++)
+            cache_touch(disk->cache, run.first + at, position / FRAME_BYTES + at);
+        request->progress.done_bytes += bytes;
     }
     if (request->progress.done_bytes)
         hits_add_from_ram(&disk->hits, request->progress.done_bytes);

@@ -84,9 +84,14 @@ static struct iovec seek(struct disk_request *request, uint64_t position)
     return (struct iovec){(char *)segment.iov_base + within, segment.iov_len - within};
 }
 
+struct iovec request_rest_of_segment(struct disk_request *request)
+{
+    return seek(request, request->progress.done_bytes);
+}
+
 void *request_bytes(struct disk_request *request, uint32_t length)
 {
-    struct iovec rest = seek(request, request->progress.done_bytes);
+    struct iovec rest = request_rest_of_segment(request);
     return rest.iov_len >= length ? rest.iov_base : NULL;
 }
 

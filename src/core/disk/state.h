@@ -229,6 +229,9 @@ void request_end_all(struct disk *disk, struct request_queue *queue, int error);
 /* Returns NULL if the queue is empty. */
 struct disk_request *request_pop(struct request_queue *queue);
 
+/* What is left of the segment that holds the request's next byte. It needs no lock. */
+struct iovec request_rest_of_segment(struct disk_request *request);
+
 /* Where the request's next bytes are, or NULL if they are not in one segment. These three need no lock. */
 void *request_bytes(struct disk_request *request, uint32_t length);
 void request_gather(struct disk_request *request, void *to, uint32_t length);
