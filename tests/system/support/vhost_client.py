@@ -289,11 +289,11 @@ def numbered_pages(size: int) -> Iterator[bytes]:
 
 
 def random_reads_per_second(path: Path, depth: int, seconds: float) -> float:
-    """Connects, and has bench/vhost_reads.c drive the ring."""
+    """Connects, and has bench/vhost_driver.c drive the ring."""
     with FrontEnd(path) as front:
         queue = front.queues[0]
         fds = front.memory_fd, queue.kick, queue.call
         places = queue.descriptors, queue.available, queue.used, front.allocate(MIB, 4096)
-        command = WEIR.parent / "bench/vhost_reads", *fds, *places, front.size, depth, str(seconds)
+        command = WEIR.parent / "bench/vhost_driver", *fds, *places, front.size, depth, str(seconds)
         done = run(*command, pass_fds=fds, timeout=seconds + TIMEOUT_SECONDS)
     return float(done.stdout)

@@ -1,5 +1,5 @@
 /*
- * Usage: vhost_reads MEMORY_FD KICK_FD CALL_FD DESCRIPTORS AVAILABLE USED BUFFERS DISK_BYTES DEPTH SECONDS
+ * Usage: vhost_driver MEMORY_FD KICK_FD CALL_FD DESCRIPTORS AVAILABLE USED BUFFERS DISK_BYTES DEPTH SECONDS
  *
  * The quick half of tests/system/support/vhost_client.py, which sets up an unused ring of 128 with the event index and
  * hands it over. Keeps DEPTH random 4 KiB reads outstanding and prints how many end in a second. Like a guest's driver,
