@@ -332,7 +332,8 @@ int acceptor_open(struct acceptor *acceptor, struct loop *loop, int listening_fd
 /* It is safe on an acceptor that was never opened, or that failed to open. */
 void acceptor_close(struct acceptor *acceptor);
 
-enum { PASSING_MAX_FDS = 8 };
+/* The most descriptors in a struct passed_fds, and the kernel's limit for one packet. */
+enum { PASSING_MAX_FDS = 8, PASSING_PACKET_FDS = 253 };
 
 /* Descriptors that have arrived over a Unix socket. */
 struct passed_fds {
@@ -350,8 +351,78 @@ ssize_t passing_send(int socket_fd, const void *bytes, size_t length, int flags,
 /* Receives bytes, and adds any descriptors to `fds`, which starts zeroed. It returns as passing_send does. */
 ssize_t passing_receive(int socket_fd, void *bytes, size_t length, int flags, struct passed_fds *fds);
 
+/* Receives a packet for its descriptors alone, without waiting. Returns how many it put in `fds`. */
+unsigned passing_receive_many(int socket_fd, int *fds, unsigned room);
+
 /* Hands that descriptor over to the caller. Returns -1 if there is none. */
 int passing_take(struct passed_fds *fds, unsigned index);
 
 /* Closes the descriptors that nobody took, and zeroes the structure. */
 void passing_close(struct passed_fds *fds);
+
+/* ---- Memory that is shared with forked processes, and that a hand-over can carry ---- */
+
+/* Returns zeroed memory, or NULL with errno set. */
+void *shared_memory_create(size_t bytes);
+
+/* Maps the memory behind a descriptor of shared_memory_fd, which it takes. Returns NULL unless the size is the same. */
+void *shared_memory_map(int fd, size_t bytes);
+
+int shared_memory_fd(const void *memory);
+
+/* Frees this process's mapping. NULL is allowed. */
+void shared_memory_free(void *memory);
+
+/* ---- Hand-overs ---- */
+
+/*
+ * A hand-over carries named values and copies of descriptors to another process, which may run another version of Weir.
+ * docs/internals/live-changes.md has the rules for changing what it carries.
+ *
+ * One function serves both sides. While a hand-over is being written, each call below copies its variable in. While one
+ * is being read, the same call fills the variable in, or leaves it alone if the writer did not know that key. The first
+ * error sticks, later calls do nothing, and handover_send or handover_finish reports it.
+ */
+struct handover;
+
+/* Begins to write one. Returns NULL when out of memory. */
+struct handover *handover_create(void);
+
+/* Returns a socket in which a copy of all that was written lies waiting, or a negative errno. */
+int handover_send(const struct handover *handover, struct failure *failure);
+
+/* Begins to read the hand-over that lies in such a socket, which it closes. After a failure, *result is NULL. */
+int handover_receive(int socket_fd, struct handover **result, struct failure *failure);
+
+/* Ends the reading. It fails if a value that is not zero was left unread, since something would then be lost. */
+int handover_finish(const struct handover *handover, struct failure *failure);
+
+/* Closes the descriptors that arrived and were not read. NULL is allowed. */
+void handover_free(struct handover *handover);
+
+bool handover_is_reading(const struct handover *handover);
+bool handover_has_failed(const struct handover *handover);
+void handover_fail(struct handover *handover, const char *cause);
+
+/* Whether this descriptor has been written to it. */
+bool handover_has_fd(const struct handover *handover, int fd);
+
+/* The keys between these two calls lie in a group of that name. Groups nest. */
+__attribute__((format(printf, 2, 3))) void handover_enter(struct handover *handover, const char *format, ...);
+void handover_leave(struct handover *handover);
+
+/* A plain value, which holds no pointer and no descriptor. Both sides must agree on its size. */
+void handover_bytes(struct handover *handover, const char *key, void *value, size_t bytes);
+#define HANDOVER_VALUE(handover, key, variable) handover_bytes(handover, key, (void *)&(variable), sizeof(variable))
+
+/* A string, or NULL. The reader gets one to free. */
+void handover_text(struct handover *handover, const char *key, char **text);
+
+/* A descriptor, or -1. The reader gets its own copy, under another number. */
+void handover_fd(struct handover *handover, const char *key, int *fd);
+
+/* Takes the writer's result of shared_memory_create, and returns each side's. NULL means that the hand-over failed. */
+void *handover_shared(struct handover *handover, const char *key, void *memory, size_t bytes);
+
+/* For the structure that the next calls describe: returns the writer's own, or zeroed memory for the reader to free. */
+void *handover_object(struct handover *handover, void *object, size_t bytes);

@@ -1,10 +1,12 @@
 base_needs = [threads, dependency('mount')]
 base_library = static_library('base',
   files(
+    'handover.c',
     'log.c',
     'loop.c',
     'machine.c',
     'progress.c',
+    'shared_memory.c',
     'socket.c',
     'text.c',
     'units.c',

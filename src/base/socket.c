@@ -57,16 +57,17 @@ void acceptor_close(struct acceptor *acceptor)
 
 union ancillary {
     struct cmsghdr header;
-    char room[CMSG_SPACE(PASSING_MAX_FDS * sizeof(int))];
+    char room[CMSG_SPACE(PASSING_PACKET_FDS * sizeof(int))];
 };
 
 ssize_t passing_send(int socket_fd, const void *bytes, size_t length, int flags, const int *fds, unsigned fd_count)
 {
     struct iovec segment = {(void *)bytes, length};
     struct msghdr message = {.msg_iov = &segment, .msg_iovlen = 1};
-    union ancillary ancillary = {.room = {0}};
+    union ancillary ancillary;
     if (fd_count > 0) {
         size_t fd_bytes = fd_count * sizeof *fds;
+        memset(&ancillary, 0, CMSG_SPACE(fd_bytes));
         ancillary.header =
             (struct cmsghdr){.cmsg_len = CMSG_LEN(fd_bytes), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
         memcpy(ancillary.room + CMSG_LEN(0), fds, fd_bytes);
@@ -106,6 +107,20 @@ ssize_t passing_receive(int socket_fd, void *bytes, size_t length, int flags, st
         if (part->cmsg_level == SOL_SOCKET && part->cmsg_type == SCM_RIGHTS)
             keep_descriptors(fds, part);
     return got;
+}
+
+unsigned passing_receive_many(int socket_fd, int *fds, unsigned room)
+{
+    ASSERT(room <= PASSING_PACKET_FDS);
+    union ancillary ancillary;
+    struct iovec segment = {&(char){0}, 1};
+    struct msghdr message = {
+        .msg_iov = &segment, .msg_iovlen = 1, .msg_control = &ancillary, .msg_controllen = CMSG_LEN(room * sizeof *fds)};
+    if (recvmsg(socket_fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) < 0 || !CMSG_FIRSTHDR(&message))
+        return 0;
+    size_t fd_bytes = ancillary.header.cmsg_len - CMSG_LEN(0);
+    memcpy(fds, ancillary.room + CMSG_LEN(0), fd_bytes);
+    return (unsigned)(fd_bytes / sizeof *fds);
 }
 
 int passing_take(struct passed_fds *fds, unsigned index)

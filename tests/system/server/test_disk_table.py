@@ -38,7 +38,9 @@ def inventory(pid):
     process = Path(f"/proc/{pid}")
     try:
         found = [("descriptor", without_numbers(os.readlink(fd))) for fd in (process / "fd").iterdir()]
-        found += [("thread", without_numbers((task / "comm").read_text())) for task in (process / "task").iterdir()]
+        threads = [(task / "comm").read_text() for task in (process / "task").iterdir()]
+        # The kernel starts and ends io_uring's own threads as it sees fit.
+        found += [("thread", without_numbers(name)) for name in threads if not name.startswith("iou-")]
     except (FileNotFoundError, ProcessLookupError):  # one was closed meanwhile
         return inventory(pid)
     # Private mappings are left out, since malloc and the threads library keep freed memory for later use.

@@ -210,7 +210,7 @@ def test_progress_counts_zeroes(rig):
 def test_progress_on_the_servers_own_terminal(rig):
     image = rig.image("disk.img", 16 * MIB)
     with on_terminal("serve", image, "--store-timeout", "1h") as (process, read_until):
-        disk = connect(read_until(b"\n").decode().strip())
+        disk = connect(read_until(b".nbd\r\n").decode().split()[-1])
         worker = json.loads(weir("status", "weir0", "--format", "json").stdout)["worker_pid"]
         limit_file_size(worker, MIB)
         disk.pwrite(DATA, PLACE)
