@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 enum { HANDOVER_FORMAT = 1, KEY_BYTES = 128, MOST_ITEMS = 1 << 20, MOST_VALUE_BYTES = 1 << 20 };
