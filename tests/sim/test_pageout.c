@@ -25,11 +25,11 @@ static void heat(struct bed_disk *disk)
 
 static double hot_share_lost(struct bed_disk *disk)
 {
-    uint64_t before_bytes = testbed_stats(disk).hit_bytes;
+    uint64_t before_bytes = disk->stores[0].counts.read_bytes;
     /* Backwards, so that read-ahead hides no miss. */
     for (uint64_t end = HOT_BYTES; end; end -= PAGE)
         testbed_perform(disk, DISK_READ, end - PAGE, PAGE);
-    return 1 - (double)(testbed_stats(disk).hit_bytes - before_bytes) / HOT_BYTES;
+    return (double)(disk->stores[0].counts.read_bytes - before_bytes) / HOT_BYTES;
 }
 
 static void a_scan_leaves_the_working_set(void **state)

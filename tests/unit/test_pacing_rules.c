@@ -99,16 +99,13 @@ static void a_stream_keeps_its_window_among_random_reads(void **state)
 {
     (void)state;
     struct readahead readahead = {0};
-    assert_null(readahead_observe(&readahead, (struct span){0, 1}, 1 << 20));
-    uint32_t window = 0;
+    assert_null(readahead_observe(&readahead, (struct span){0, 1}, true));
     for (uint64_t page = 1; page < 10; page++) {
-        struct stream *stream = readahead_observe(&readahead, (struct span){page, page + 1}, 1 << 20);
+        struct stream *stream = readahead_observe(&readahead, (struct span){page, page + 1}, true);
         assert_non_null(stream);
-        assert_in_range(stream->window_pages, MIN(2 * window, 512), 512);
-        assert_int_equal(readahead_wanted(stream, 12).end, 12);
-        window = stream->window_pages;
+        assert_in_range(readahead_wanted(&readahead, stream, 1 << 20).end, 3 * (page + 1), 4 * (page + 1));
         for (uint64_t other = page * 100; other < page * 100 + 100; other++)
-            assert_null(readahead_observe(&readahead, (struct span){other * 1000, other * 1000 + 1}, 1 << 20));
+            assert_null(readahead_observe(&readahead, (struct span){other * 1000, other * 1000 + 1}, true));
     }
 }
 

@@ -472,6 +472,14 @@ static inline void cache_touch(struct cache *cache, uint32_t frame, uint64_t pag
 /* Counts a use of each frame that one word of a client's `struct reference_map` names. The word may hold anything. */
 void cache_touch_referenced(struct cache *cache, uint64_t word);
 
+/* How much a cached page has been used lately. */
+enum heat { HEAT_UNUSED, HEAT_USED, HEAT_REUSED, HEAT_BUSY, HEAT_LEVELS };
+
+enum heat cache_heat(const struct cache *cache, uint32_t frame);
+
+/* Treats a live frame as if it had proved that it is reused. */
+void cache_promote(struct cache *cache, uint32_t frame);
+
 /* Makes room for one more page, unless that would take a frame from the working set. Returns whether there is room. */
 bool cache_make_room_gently(struct cache *cache, uint64_t now_ns);
 

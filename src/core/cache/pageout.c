@@ -135,6 +135,12 @@ void pageout_redirtied(struct pageout *pageout, uint32_t frame)
         move(pageout, frame, QUEUE_INACTIVE);
 }
 
+void pageout_promote(struct pageout *pageout, uint32_t frame)
+{
+    if (pageout->uses[frame].queue == QUEUE_INACTIVE && pageout->policy != PAGEOUT_LRU)
+        move(pageout, frame, QUEUE_ACTIVE);
+}
+
 void pageout_renew(struct pageout *pageout, uint32_t frame)
 {
     move(pageout, frame, QUEUE_INACTIVE);

@@ -58,6 +58,9 @@ void pageout_cleaned(struct pageout *pageout, uint32_t frame);
 /* See cache_redirtied. */
 void pageout_redirtied(struct pageout *pageout, uint32_t frame);
 
+/* See cache_promote. */
+void pageout_promote(struct pageout *pageout, uint32_t frame);
+
 /* For true LRU: the frame has been used, and goes to the back of the queue. */
 void pageout_renew(struct pageout *pageout, uint32_t frame);
 

@@ -67,6 +67,7 @@ struct disk_config {
     bool wired;            /* allocate and lock the whole arena now */
     struct disk_policy policy;
     enum pageout_policy pageout;
+    bool never_reads_ahead; /* a baseline, which only the simulator chooses */
 
     struct store *stores[LAYOUT_MAX_MEMBERS]; /* they stay the caller's; with none it is a memory disk */
     unsigned store_count;
@@ -137,6 +138,9 @@ enum {
     DISK_NO_HOLE = 2, /* zero: the store stays allocated */
     DISK_BULK = 4,    /* read, write: the disk thread does most of it, to keep the caller's thread free */
     DISK_FAST = 8, /* zero: fail with -EOPNOTSUPP, and change nothing, if the stores might take as long as to write */
+    /* prefetch: yield to clients at the stores, and evict nothing; it fails with -ENOBUFS when memory is full */
+    DISK_BACKGROUND = 16,
+    DISK_HOT = 32, /* prefetch: the pages are known to be reused, so they join the working set */
 };
 
 /*
@@ -204,6 +208,18 @@ size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_p
  * together instead of one after another. It takes no lock.
  */
 void disk_expect_reads(struct disk *disk, const uint64_t *offsets, size_t count);
+
+/* Neighbouring pages that are cached, and equally hot. */
+struct cached_run {
+    struct span pages;
+    enum heat heat;
+};
+
+/*
+ * Describes the cached pages from `*page` on, in order, in at most `room` runs, and returns how many it wrote. It holds
+ * the lock only briefly, so it may write none. It moves `*page` on, to the disk's end or beyond once all are described.
+ */
+size_t disk_list_cached(struct disk *disk, uint64_t *page, struct cached_run *runs, size_t room);
 
 /* Releases every frame, and sets both counts to 0. */
 void disk_unpin(struct disk *disk, struct disk_pins *pins);

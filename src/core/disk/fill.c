@@ -11,7 +11,7 @@
 
 #define BUFFER_BYTES ((size_t)FILL_PAGES * FRAME_BYTES)
 
-/* Read-ahead leaves this many slots to reads that somebody waits for. */
+/* Other fills leave this many slots to reads that a client waits for. */
 enum { DEMAND_SLOTS = FILL_SLOTS / 4 };
 
 int fills_open(struct fills *fills)
@@ -102,11 +102,12 @@ static void finish(struct queued_io *queued_io, uint64_t now_ns)
     int error = queued_io->io.error;
     disk->fills.frames -= (uint32_t)(fill->pages.end - fill->pages.start);
     record->reads++;
+    read_pacer_completed(&record->pacer, &fill->read, !error, queued_io->sent_ns, now_ns);
     note_result(disk, fill, error, now_ns);
     if (error) {
         record->errors++;
         retry_waiters(disk, fill, now_ns);
-        if (fill->purpose == FILL_FOR_WRITEBACK)
+        if (fill->read.purpose == FILL_FOR_WRITEBACK)
             writeback_read_failed(disk->writeback, fill->member, error, now_ns);
     } else {
         record->bytes += queued_io->io.length;
@@ -128,7 +129,7 @@ static struct fill *begin(struct disk *disk, uint64_t page, enum fill_purpose pu
         .disk = disk,
         .buffer.iov_base = disk->fills.buffers + slot * BUFFER_BYTES,
         .pages = {page, page},
-        .purpose = purpose,
+        .read.purpose = purpose,
     };
     TAILQ_INIT(&fill->waiters);
     return fill;
@@ -151,7 +152,9 @@ static void send(struct disk *disk, struct fill *fill, uint64_t now_ns)
     };
     disk->fills.busy |= UINT64_C(1) << (mark_of(fill) - 1);
     disk->fills.frames += (uint32_t)pages;
-    if (fill->purpose != FILL_FOR_WRITEBACK)
+    fill->read.bytes = fill->buffer.iov_len;
+    read_pacer_sent(&disk->fills.members[place.member].pacer, &fill->read, now_ns);
+    if (fill->read.purpose != FILL_FOR_WRITEBACK)
         writeback_saw_read(disk->writeback, place.member, now_ns);
     store_queue_send(&disk->store_queue, &fill->queued_io, disk->config.stores[place.member], now_ns);
     disk->wants_poll = true;
@@ -169,15 +172,22 @@ static int free_slots(const struct disk *disk)
     return FILL_SLOTS - __builtin_popcountll(disk->fills.busy);
 }
 
+/* How many more pages the disk can cache without evicting any. */
+static uint32_t spare_frames(const struct disk *disk)
+{
+    return disk->available_frames - MIN(disk->available_frames, cache_used_frames(disk->cache));
+}
+
 /*
  * How many pages one more fill may have. Invariant 7: fills never hold so many frames that nothing else can have one.
  */
 static uint64_t room_pages(const struct disk *disk, enum fill_purpose purpose)
 {
-    uint32_t most_frames = MAX(1, disk->available_frames / (purpose == FILL_AHEAD ? 8 : 4));
-    if (free_slots(disk) <= (purpose == FILL_AHEAD ? DEMAND_SLOTS : 0) || disk->fills.frames >= most_frames)
+    uint32_t most_frames = MAX(1, disk->available_frames / (purpose == FILL_DEMAND ? 4 : 8));
+    if (free_slots(disk) <= (purpose == FILL_DEMAND ? 0 : DEMAND_SLOTS) || disk->fills.frames >= most_frames)
         return 0;
-    return MIN(FILL_PAGES, most_frames - disk->fills.frames);
+    uint32_t pages = MIN(FILL_PAGES, most_frames - disk->fills.frames);
+    return purpose == FILL_BACKGROUND ? MIN(pages, spare_frames(disk)) : pages;
 }
 
 /* Starts one fill at a page that needs it. Returns the page after its last, or the same page if there is no room. */
@@ -186,10 +196,12 @@ static uint64_t fill_run(struct disk *disk, struct span pages, enum fill_purpose
     struct cache *cache = disk->cache;
     struct place place = layout_locate(&disk->layout, pages.start * FRAME_BYTES);
     uint64_t run_pages = divide_up(MIN(place.run_bytes, disk->config.stores[place.member]->max_io_bytes), FRAME_BYTES);
-    uint64_t most_pages = room_pages(disk, purpose);
+    uint64_t most_pages = MIN(MIN(pages.end - pages.start, run_pages), room_pages(disk, purpose));
+    const struct read_pacer *pacer = &disk->fills.members[place.member].pacer;
+    most_pages = read_pacer_admit_bytes(pacer, purpose, most_pages * FRAME_BYTES, now_ns) / FRAME_BYTES;
     if (!most_pages)
         return pages.start;
-    pages.end = MIN(pages.end, pages.start + MIN(most_pages, run_pages));
+    pages.end = pages.start + most_pages;
 
     struct fill *fill = begin(disk, pages.start, purpose);
     for (uint64_t page = pages.start; page < pages.end; fill->pages.end = ++page) {
@@ -202,7 +214,7 @@ static uint64_t fill_run(struct disk *disk, struct span pages, enum fill_purpose
     }
     if (fill->pages.end == pages.start)
         return pages.start;
-    if (purpose == FILL_AHEAD)
+    if (purpose == FILL_AHEAD || purpose == FILL_FAR_AHEAD)
         cache_set_ahead_mark(cache, cache_find(cache, pages.start), (uint8_t)(fill->pages.end - pages.start));
     send(disk, fill, now_ns);
     return fill->pages.end;
@@ -221,17 +233,39 @@ uint64_t fill_pages(struct disk *disk, struct span pages, enum fill_purpose purp
     return pages.start;
 }
 
+/* Parks the request on the fill that is under way for the page. Returns false if there is none. */
+static bool join_fill(struct disk *disk, struct disk_request *request, uint64_t page)
+{
+    uint32_t frame = cache_find(disk->cache, page);
+    uint8_t mark = frame == NO_FRAME ? 0 : cache_fill_mark(disk->cache, frame);
+    if (mark)
+        TAILQ_INSERT_TAIL(&disk->fills.slots[mark - 1].waiters, request, progress.link);
+    return mark;
+}
+
 enum step fill_await(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t now_ns)
 {
     /* A newcomer does not take the slot or the frame that others are waiting for. */
     if (TAILQ_EMPTY(&disk->waiting[WAIT_FILLER]))
         fill_pages(disk, (struct span){page, page + 1}, FILL_DEMAND, now_ns);
-    uint32_t frame = cache_find(disk->cache, page);
-    uint8_t mark = frame == NO_FRAME ? 0 : cache_fill_mark(disk->cache, frame);
-    if (!mark)
-        return request_park(disk, request, WAIT_FILLER);
-    TAILQ_INSERT_TAIL(&disk->fills.slots[mark - 1].waiters, request, progress.link);
-    return STEP_PARKED;
+    return join_fill(disk, request, page) ? STEP_PARKED : request_park(disk, request, WAIT_FILLER);
+}
+
+enum step fill_await_in_background(struct disk *disk, struct disk_request *request, struct span pages, uint64_t now_ns)
+{
+    if (TAILQ_EMPTY(&disk->waiting[WAIT_FILLER]))
+        fill_pages(disk, pages, FILL_BACKGROUND, now_ns);
+    if (join_fill(disk, request, pages.start))
+        return STEP_PARKED;
+    /* The request tries again when a fill ends. With none under way, it can only have lacked a frame. */
+    return spare_frames(disk) && disk->fills.busy ? request_park(disk, request, WAIT_LULL)
+                                                  : request_fail(request, -ENOBUFS);
+}
+
+void fill_saw_lone_miss(struct disk *disk, uint64_t page, uint64_t now_ns)
+{
+    unsigned member = layout_locate(&disk->layout, page * FRAME_BYTES).member;
+    read_pacer_saw_lone_miss(&disk->fills.members[member].pacer, now_ns);
 }
 
 void fill_for_writeback(struct disk *disk, uint32_t frame, uint64_t now_ns)
@@ -258,6 +292,7 @@ uint64_t fills_watch(struct disk *disk, uint64_t now_ns)
             fills->members[fill->member].failing_since_ns = fill->queued_io.waiting_since_ns;
             request_end_all(disk, &fill->waiters, -ETIMEDOUT);
             request_end_all(disk, &disk->waiting[WAIT_FILLER], -ETIMEDOUT);
+            request_end_all(disk, &disk->waiting[WAIT_LULL], -ETIMEDOUT);
             writeback_read_timed_out(disk->writeback, fill->member);
         }
         next_ns = MIN(next_ns, MAX(look_ns, fills->next_timeout_ns));

@@ -127,7 +127,8 @@ static uint64_t run_round(struct disk *disk, uint64_t now_ns)
     store_queue_finish_completed(&disk->store_queue, now_ns);
     uint64_t memory_ns = manage_memory(disk, now_ns);
     /* Reads go first. Requests that have waited for a frame go before those that have not yet asked for one. */
-    static const enum wait order[] = {WAIT_FILLER, WAIT_RETRY, WAIT_QUERY, WAIT_ROOM, WAIT_RECORD, WAIT_TURN};
+    static const enum wait order[] = {WAIT_FILLER, WAIT_RETRY, WAIT_QUERY, WAIT_ROOM,
+                                      WAIT_RECORD, WAIT_TURN,  WAIT_LULL};
     for (size_t at = 0; at < COUNT_OF(order); at++)
         resume_all(disk, order[at], now_ns);
     if (!disk->holds_writes)

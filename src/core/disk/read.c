@@ -1,67 +1,14 @@
 /* Reading: by copying without the lock or with it, by pinning frames, and through a mapped arena; and reading ahead. */
 #include "core/disk/state.h"
 
-/* A miss starts fills for the rest of its request, but no further than this. */
-enum { DEMAND_PAGES = 512 };
-
-/*
- * Read-ahead is told only of reads that miss, or that reach a marked page (the first of each batch that was read
- * ahead), so a hit costs it nothing. A read that carries on from an earlier one makes a stream, whose window doubles
- * with each further read. A read that follows nothing is only remembered.
- */
-
 enum {
-    FIRST_WINDOW_PAGES = 16,
-    /* Enough for a gigabyte a second at two milliseconds. More would delay other reads, and waste more at the end. */
-    MAX_WINDOW_PAGES = 512,
-    /* All windows together are at most this fraction of the memory, so that they fit in the inactive queue. */
-    MEMORY_DIVISOR = 16,
-    /* A stream counts as running if it was heard of within this many reads. */
-    RUNNING_EVENTS = 4 * READAHEAD_STREAMS,
-    /* A stream keeps its entry through this many random reads. */
-    STREAM_LIFE_EVENTS = 1024,
+    /* A miss starts fills for the rest of its request, but no further than this. */
+    DEMAND_PAGES = 512,
+    /* This much of a stream's window does not yield to other readers, so that the stream is never starved. */
+    NEAR_AHEAD_PAGES = FILL_PAGES,
+    /* disk_list_cached lets go of the lock after looking up this many pages. */
+    LIST_LOOKUPS = 4096,
 };
-
-/* The entry with the lowest value is the one that a new stream takes. */
-static uint64_t worth_keeping(const struct stream *stream)
-{
-    return stream->heard_at + (stream->window_pages ? STREAM_LIFE_EVENTS : 0);
-}
-
-static uint32_t largest_window_pages(const struct readahead *readahead, uint32_t memory_frames)
-{
-    uint32_t running = 0;
-    for (const struct stream *stream = readahead->streams; stream < readahead->streams + READAHEAD_STREAMS; stream++)
-        running += stream->window_pages && stream->heard_at + RUNNING_EVENTS > readahead->events;
-    return MIN(MAX_WINDOW_PAGES, memory_frames / MEMORY_DIVISOR / MAX(2, running));
-}
-
-struct stream *readahead_observe(struct readahead *readahead, struct span pages, uint32_t memory_frames)
-{
-    struct stream *spare = readahead->streams;
-    readahead->events++;
-    for (struct stream *stream = readahead->streams; stream < readahead->streams + READAHEAD_STREAMS; stream++) {
-        if (stream->heard_at && pages.start >= stream->last.start && pages.start <= stream->ahead_end) {
-            stream->heard_at = readahead->events;
-            if (pages.end <= stream->last.end)
-                return NULL;
-            uint64_t wanted = MAX(FIRST_WINDOW_PAGES, 2 * MAX(stream->window_pages, pages.end - pages.start));
-            stream->window_pages = (uint32_t)MIN(wanted, largest_window_pages(readahead, memory_frames));
-            stream->last = pages;
-            stream->ahead_end = MAX(stream->ahead_end, pages.end);
-            return stream;
-        }
-        if (worth_keeping(stream) < worth_keeping(spare))
-            spare = stream;
-    }
-    *spare = (struct stream){.last = pages, .ahead_end = pages.end, .heard_at = readahead->events};
-    return NULL;
-}
-
-struct span readahead_wanted(const struct stream *stream, uint64_t disk_pages)
-{
-    return (struct span){stream->ahead_end, MIN(stream->last.end + stream->window_pages, disk_pages)};
-}
 
 /* ---- Reading by copying ---- */
 
@@ -107,29 +54,41 @@ static const char *find_bytes(const struct disk *disk, struct fragment fragment,
 }
 
 /* Tells read-ahead, once for each request, that it has missed or has reached a marked page. */
-static void read_ahead(struct disk *disk, struct disk_request *request, uint64_t now_ns)
+static void read_ahead(struct disk *disk, struct disk_request *request, bool is_absent, uint64_t now_ns)
 {
-    if (request->op != DISK_READ || request->progress.advised)
+    if (request->op != DISK_READ || request->progress.advised || disk->config.never_reads_ahead)
         return;
     request->progress.advised = true;
-    struct stream *stream = readahead_observe(&disk->readahead, request_pages(request), disk->available_frames);
-    if (!stream)
+    struct stream *stream = readahead_observe(&disk->readahead, request_pages(request), is_absent);
+    if (!stream) {
+        if (is_absent)
+            fill_saw_lone_miss(disk, request_fragment(request).page, now_ns);
         return;
-    struct span wanted = readahead_wanted(stream, divide_up(cache_disk_bytes(disk->cache), FRAME_BYTES));
-    if (wanted.start < wanted.end)
-        stream->ahead_end = fill_pages(disk, wanted, FILL_AHEAD, now_ns);
+    }
+    struct span wanted = readahead_wanted(&disk->readahead, stream, disk->available_frames);
+    wanted.end = MIN(wanted.end, divide_up(cache_disk_bytes(disk->cache), FRAME_BYTES));
+    struct span near = wanted;
+    if (readahead_has_rivals(&disk->readahead, stream))
+        near.end = MIN(near.end, round_up(stream->last.end + NEAR_AHEAD_PAGES, FILL_PAGES));
+    wanted.start = fill_pages(disk, near, FILL_AHEAD, now_ns);
+    stream->ahead_end = fill_pages(disk, wanted, FILL_FAR_AHEAD, now_ns);
 }
 
 static enum step miss(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t end_page,
                       uint64_t now_ns)
 {
     request->progress.missed = true;
+    /* What the request has had from RAM is set against read-ahead now, before its misses use that up. */
+    hits_settle(&disk->hits, now_ns);
     /* After a failure the request asks for this page alone, in case a neighbour is the one that cannot be read. */
-    if (request->progress.failing_since_ns)
-        return fill_await(disk, request, page, now_ns);
-    if (TAILQ_EMPTY(&disk->waiting[WAIT_FILLER])) {
-        fill_pages(disk, (struct span){page, MIN(end_page, page + DEMAND_PAGES)}, FILL_DEMAND, now_ns);
-        read_ahead(disk, request, now_ns);
+    bool is_retry = request->progress.failing_since_ns;
+    struct span pages = {page, is_retry ? page + 1 : MIN(end_page, page + DEMAND_PAGES)};
+    if (request->op == DISK_PREFETCH && request->flags & DISK_BACKGROUND)
+        return fill_await_in_background(disk, request, pages, now_ns);
+    if (!is_retry && TAILQ_EMPTY(&disk->waiting[WAIT_FILLER])) {
+        bool is_absent = cache_find(disk->cache, page) == NO_FRAME;
+        fill_pages(disk, pages, FILL_DEMAND, now_ns);
+        read_ahead(disk, request, is_absent, now_ns);
     }
     return fill_await(disk, request, page, now_ns);
 }
@@ -143,9 +102,8 @@ static void deliver(struct disk *disk, struct disk_request *request, const char 
     if (frame != NO_FRAME)
         cache_touch(cache, frame, fragment.page);
     if (frame != NO_FRAME && cache_tag(cache, frame).flags & TAG_AHEAD) {
-
         hits_reach_read_ahead(&disk->hits, (uint64_t)cache_take_ahead_mark(cache, frame) * FRAME_BYTES, now_ns);
-        read_ahead(disk, request, now_ns);
+        read_ahead(disk, request, false, now_ns);
     }
     if (request->progress.missed)
         hits_add_miss(&disk->hits, fragment.length, now_ns);
@@ -175,6 +133,8 @@ enum step read_step(struct disk *disk, struct disk_request *request, uint64_t no
         progress->failing_since_ns = 0;
         if (request->op == DISK_READ)
             deliver(disk, request, bytes, frame, now_ns);
+        else if (request->flags & DISK_HOT && frame != NO_FRAME)
+            cache_promote(cache, frame);
         progress->done_bytes += fragment.length;
     }
     return STEP_ENDED;
@@ -183,6 +143,27 @@ enum step read_step(struct disk *disk, struct disk_request *request, uint64_t no
 void disk_expect_reads(struct disk *disk, const uint64_t *offsets, size_t count)
 {
     cache_expect_reads(disk->cache, offsets, count);
+}
+
+size_t disk_list_cached(struct disk *disk, uint64_t *page, struct cached_run *runs, size_t room)
+{
+    struct cache *cache = disk->cache;
+    struct span rest = {*page, divide_up(cache_disk_bytes(cache), FRAME_BYTES)};
+    size_t count = 0;
+    disk_lock(disk);
+    rest.end = cache_bound_search(cache, rest, LIST_LOOKUPS);
+    for (; (rest.start = cache_next_page(cache, rest)) < rest.end; rest.start++) {
+        enum heat heat = cache_heat(cache, cache_find(cache, rest.start));
+        if (count && runs[count - 1].pages.end == rest.start && runs[count - 1].heat == heat)
+            runs[count - 1].pages.end++;
+        else if (count < room)
+            runs[count++] = (struct cached_run){{rest.start, rest.start + 1}, heat};
+        else
+            break;
+    }
+    disk_unlock(disk);
+    *page = rest.start;
+    return count;
 }
 
 /* ---- Reading by pinning ---- */

@@ -6,6 +6,7 @@
  *   submit.c                     running a request, a slice at a time
  *   read.c, write.c, extents.c   one slice of each kind of request
  *   fill.c                       reading from the stores
+ *   readahead.c, read_pacer.c    what to read before it is asked for, and how much of that at a time
  *   request.c, meters.c          the lock, parking and ending; latencies and hits
  *   writers.c                    copying a write's bytes without the lock
  *
@@ -15,6 +16,8 @@
 
 #include "core/disk/disk.h"
 #include "core/disk/meters.h"
+#include "core/disk/read_pacer.h"
+#include "core/disk/readahead.h"
 #include "core/disk/writers.h"
 #include "core/writeback/writeback.h"
 
@@ -27,7 +30,6 @@ enum {
     SLICE_LOOKUPS = 32768,
     FILL_SLOTS = 64,
     FILL_PAGES = 32, /* the most in one fill; with the slots, this makes the buffers 8 MiB at most */
-    READAHEAD_STREAMS = 32,
     EXTENT_QUERIES = 4,
 };
 
@@ -40,6 +42,7 @@ enum wait {
     WAIT_RECORD,   /* write-back to admit another range record */
     WAIT_THROTTLE, /* write-back to admit more dirty memory; first come, first served */
     WAIT_FILLER,   /* a free slot for a fill, and a frame for it */
+    WAIT_LULL,     /* the same for DISK_BACKGROUND, and a store that has time to spare */
     WAIT_RETRY,    /* the end of the pause after a failed read */
     WAIT_QUERY,    /* a free extent query */
     WAIT_RELEASE,  /* the end of disk_hold_writes */
@@ -55,8 +58,6 @@ enum step {
     STEP_AGAIN,  /* there is more to do */
 };
 
-enum fill_purpose { FILL_DEMAND, FILL_AHEAD, FILL_FOR_WRITEBACK };
-
 /* One read from a store. */
 struct fill {
     struct queued_io queued_io;
@@ -64,7 +65,7 @@ struct fill {
     struct iovec buffer;
     struct span pages;
     unsigned member;
-    enum fill_purpose purpose;
+    struct paced_read read;
     struct request_queue waiters;
 };
 
@@ -73,6 +74,7 @@ struct read_record {
     uint64_t reads, bytes, errors;
     int error; /* of the latest read */
     uint64_t failing_since_ns, failed_ns;
+    struct read_pacer pacer;
 };
 
 struct fills {
@@ -82,19 +84,6 @@ struct fills {
     uint64_t next_timeout_ns; /* overdue fills fail their waiters no sooner than this */
     struct fill slots[FILL_SLOTS];
     struct read_record members[LAYOUT_MAX_MEMBERS];
-};
-
-/* A sequence of reads, each of which carries on from the one before. */
-struct stream {
-    struct span last;      /* the pages of its latest read */
-    uint64_t ahead_end;    /* the page up to which it has been read ahead */
-    uint64_t heard_at;     /* the count of events at its latest read; 0 for a free entry */
-    uint32_t window_pages; /* how far to read ahead; 0 until a second read has carried on from the first */
-};
-
-struct readahead {
-    struct stream streams[READAHEAD_STREAMS];
-    uint64_t events; /* the reads that it has been told of */
 };
 
 /* Asks the stores about one stretch of a DISK_EXTENTS request. */
@@ -242,11 +231,17 @@ void request_scatter(struct disk_request *request, const void *from, uint32_t le
 int fills_open(struct fills *fills);
 void fills_close(struct fills *fills);
 
-/* Starts fills for the pages that need one, as far as slots and frames allow. Returns the page that it reached. */
+/* Starts fills for the pages that need one, as far as there is room. Returns the page that it reached. */
 uint64_t fill_pages(struct disk *disk, struct span pages, enum fill_purpose purpose, uint64_t now_ns);
 
 /* Parks the request until the page, which needs a fill, has had one. */
 enum step fill_await(struct disk *disk, struct disk_request *request, uint64_t page, uint64_t now_ns);
+
+/* The same for a background request, which also starts fills for the rest of `pages`. It fails if memory is full. */
+enum step fill_await_in_background(struct disk *disk, struct disk_request *request, struct span pages, uint64_t now_ns);
+
+/* Says that a read which belongs to no stream has missed this page, so that read-ahead yields at the page's store. */
+void fill_saw_lone_miss(struct disk *disk, uint64_t page, uint64_t now_ns);
 
 /* Starts a fill for a dirty frame, if it has none and a slot is free. */
 void fill_for_writeback(struct disk *disk, uint32_t frame, uint64_t now_ns);
@@ -270,12 +265,6 @@ bool write_claim_overwrites(struct disk *disk, struct disk_request *request, str
 
 /* Reads as far as it can without the lock. */
 void read_unlocked(struct disk *disk, struct disk_request *request);
-
-/* Tells read-ahead of a read. Returns the stream that the read carries on, or NULL. */
-struct stream *readahead_observe(struct readahead *readahead, struct span pages, uint32_t memory_frames);
-
-/* The pages that the stream should read next. The caller sets ahead_end to how far it got. */
-struct span readahead_wanted(const struct stream *stream, uint64_t disk_pages);
 
 /* Whether a zero or a trim may add a range record now. */
 bool zero_may_go_on(const struct disk *disk, const struct disk_request *request, uint64_t now_ns);
