@@ -206,11 +206,20 @@ or a block device, and is only read unless you give *--write*.
 *--pageout* _POLICY_
 	Which pages to give up: *s3-fifo* (default), *one-pass* or *second-lap*.
 
+*--read-cache* _STORE_
+	Keep what is read on this fast store too, such as a partition of an SSD. It
+	is used whole. It is warm after a clean stop, and its failure loses nothing.
+
+*--read-cache-size* _SIZE_
+	Create the read cache as a file of this size, from 4M to 8T, if it is
+	missing.
+
 *--stripe* _SIZE_
 	The interleave of several stores. Default: that of their labels, or 64K.
 
 *--force*
-	Let a new stripe erase members that are not blank.
+	Let a new stripe, or a first use of an SSD, erase stores that are not
+	blank.
 
 *--max-rate* _SIZE_
 	Cap background writing, per second and per store.

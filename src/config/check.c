@@ -90,17 +90,41 @@ static int check_apart(const struct disk_settings *disk, const struct disk_setti
     return 0;
 }
 
+static bool has_member(const struct disk_settings *disk, const char *store)
+{
+    bool is_member = false;
+    for (unsigned i = 0; i < disk->store_count; i++)
+        is_member |= is_same_store(store, disk->stores[i]);
+    return is_member;
+}
+
 static int check_journal(const struct settings *settings, const struct disk_settings *disk, struct failure *failure)
 {
     for (const struct disk_settings *other = settings->disks; other < settings->disks + settings->disk_count; other++) {
         bool is_taken = other != disk && other->journal && is_same_store(disk->journal, other->journal);
-        for (unsigned i = 0; i < other->store_count; i++)
-            is_taken |= is_same_store(disk->journal, other->stores[i]);
-        if (is_taken)
+        if (is_taken || has_member(other, disk->journal))
             return fail(failure, EINVAL,
                         "--journal: %s is already a store or a journal; give the journal one of its own",
                         disk->journal);
     }
+    return 0;
+}
+
+static int check_read_cache(const struct settings *settings, const struct disk_settings *disk, struct failure *failure)
+{
+    if (!disk->read_cache && disk->read_cache_bytes)
+        return fail(failure, EINVAL, "--read-cache-size needs --read-cache; name the file to create");
+    if (!disk->read_cache)
+        return 0;
+    if (disk->store_count == 0)
+        return fail(failure, EINVAL, "--read-cache needs a store to cache; name one, or use --spill for a memory disk");
+    for (const struct disk_settings *other = settings->disks; other < settings->disks + settings->disk_count; other++)
+        if (has_member(other, disk->read_cache) ||
+            (other->journal && is_same_store(disk->read_cache, other->journal)) ||
+            (other != disk && other->read_cache && is_same_store(disk->read_cache, other->read_cache)))
+            return fail(failure, EINVAL,
+                        "--read-cache: %s already has another use; give the cache a file or a partition of its own",
+                        disk->read_cache);
     return 0;
 }
 
@@ -114,6 +138,8 @@ static int check_disk_among_others(const struct settings *settings, unsigned ind
         error = check_memory_options(disk, failure);
     if (!error && disk->journal)
         error = check_journal(settings, disk, failure);
+    if (!error)
+        error = check_read_cache(settings, disk, failure);
     for (unsigned i = 0; i < index && !error; i++)
         error = check_apart(disk, &settings->disks[i], failure);
     return error ? config_blame_disk(settings, disk, error, failure) : 0;

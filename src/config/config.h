@@ -51,6 +51,8 @@ struct disk_settings {
     bool overlay;    /* the store is only read, and changes are held as a memory disk's are */
     bool overcommit; /* a block device may be larger than what the disk can hold */
     char *spill_path;
+    char *read_cache;
+    uint64_t read_cache_bytes; /* of a file to create; 0: whatever the store has */
     char *vhost_user_path;
     bool preload;
     uint64_t max_rate; /* bytes a second; 0 is no cap */
@@ -62,8 +64,9 @@ struct disk_settings {
     bool is_mounted;  /* `weir mount` will mount it */
     bool is_erased;   /* and --mkfs --force will replace what it holds */
 
-    /* settings_plan_memory sets this. */
+    /* settings_plan_memory sets these. */
     struct memory_share share;
+    uint64_t read_cache_memory_bytes;
 };
 
 /* A plain memory disk has nowhere to write: it evicts nothing, parks nothing, and when full can only refuse a write. */

@@ -6,9 +6,11 @@
  */
 #include "config/private.h"
 
+#include "store/read_cache/read_cache.h"
 #include "store/stack/stack.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -52,6 +54,40 @@ static uint64_t store_bytes(const char *text)
     return STORE_BYTES + (source_is_rbd(text) ? RBD_STORE_BYTES : NBD_STORE_BYTES);
 }
 
+/* Returns 0 for a store that cannot be reached. Whoever claims it later says why. */
+static uint64_t measure_store(const char *text)
+{
+    if (!source_is_path(text)) {
+        struct source source;
+        struct failure ignored;
+        if (source_claim(&source, &(struct source_options){.text = text, .read_only = true}, &ignored) < 0)
+            return 0;
+        uint64_t size_bytes = source.size_bytes;
+        source_release(&source, false);
+        return size_bytes;
+    }
+    struct stat status;
+    if (stat(text, &status) < 0 || !(S_ISREG(status.st_mode) || S_ISBLK(status.st_mode)))
+        return 0;
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return 0;
+    off_t end = lseek(fd, 0, SEEK_END);
+    close(fd);
+    return (uint64_t)MAX(end, 0);
+}
+
+/* A read cache's index grows with its store. One that is too large is refused later, and with a better reason. */
+static void plan_read_caches(struct settings *settings)
+{
+    for (struct disk_settings *disk = settings->disks; disk < settings->disks + settings->disk_count; disk++) {
+        if (!disk->read_cache || disk->read_cache_memory_bytes)
+            continue;
+        uint64_t size_bytes = disk->read_cache_bytes ? disk->read_cache_bytes : measure_store(disk->read_cache);
+        disk->read_cache_memory_bytes = read_cache_memory_bytes(size_bytes <= READ_CACHE_MOST_BYTES ? size_bytes : 0);
+    }
+}
+
 static uint64_t disk_bytes(const struct disk_settings *disk)
 {
     if (settings_is_plain(disk))
@@ -59,6 +95,8 @@ static uint64_t disk_bytes(const struct disk_settings *disk)
     uint64_t bytes = DISK_BYTES + FILL_BYTES + (disk->spill_path ? STORE_BYTES : 0);
     for (unsigned i = 0; i < disk->store_count; i++)
         bytes += store_bytes(disk->stores[i]);
+    if (disk->read_cache)
+        bytes += store_bytes(disk->read_cache) + disk->read_cache_memory_bytes;
     if (disk->overlay)
         bytes += OVERLAY_BYTES;
     if (disk->durability == DURABILITY_DEFERRED)
@@ -341,6 +379,7 @@ static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
 
 int settings_plan_memory(struct settings *settings, const char *shared_folder, struct failure *failure)
 {
+    plan_read_caches(settings);
     struct kind plain = survey(settings, true), caches = survey(settings, false);
     uint64_t plain_bytes = plain.least_bytes + plain.weight;
     struct demand demand = {.settings = settings, .plain_bytes = plain_bytes, .has_caches = caches.count > 0};

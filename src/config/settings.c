@@ -2,6 +2,7 @@
 #include "config/private.h"
 
 #include "store/label/label.h"
+#include "store/read_cache/read_cache.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -107,6 +108,12 @@ static int parse_memory(void *field, const char *text, struct failure *failure)
     uint64_t *bytes = field;
     int error = units_parse_share(text, memory_limit_find().bytes, bytes, failure);
     return error ? error : check_size(text, *bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES, failure);
+}
+
+static int parse_read_cache_size(void *field, const char *text, struct failure *failure)
+{
+    int error = units_parse_size(text, field, failure);
+    return error ? error : check_size(text, *(uint64_t *)field, READ_CACHE_LEAST_BYTES, READ_CACHE_MOST_BYTES, failure);
 }
 
 static int parse_rate(void *field, const char *text, struct failure *failure)
@@ -236,8 +243,10 @@ const struct setting settings_table[] = {
     {"overcommit", NULL, OF_DISK(overcommit), parse_switch, "allow a device or mount that can run out of RAM"},
     {"preload", NULL, OF_DISK(preload), parse_switch, "read the store in at start, as far as it fits"},
     {"pageout", "POLICY", OF_DISK(pageout), parse_pageout, "s3-fifo (default), one-pass or second-lap"},
+    {"read-cache", "STORE", OF_DISK(read_cache), parse_any_path, "keep what is read on this fast store too"},
+    {"read-cache-size", "SIZE", OF_DISK(read_cache_bytes), parse_read_cache_size, "create the read cache as a file"},
     {"stripe", "SIZE", OF_DISK(stripe_bytes), parse_stripe, "the interleave of several stores (their own, or 64K)"},
-    {"force", NULL, OF_DISK(force), parse_switch, "let a new stripe erase what its members hold"},
+    {"force", NULL, OF_DISK(force), parse_switch, "erase what a new stripe or an SSD holds"},
     {"discard", NULL, OF_DISK(discard), parse_switch, "let trims make holes in a preallocated image"},
     {"max-rate", "SIZE", OF_DISK(max_rate), parse_rate, "cap background writing, a second, for each store"},
     {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), through or deferred"},
@@ -315,6 +324,7 @@ void settings_free(struct settings *settings)
         free(settings->disks[i].name);
         free(settings->disks[i].journal);
         free(settings->disks[i].spill_path);
+        free(settings->disks[i].read_cache);
         free(settings->disks[i].vhost_user_path);
         for (unsigned store = 0; store < settings->disks[i].store_count; store++)
             free(settings->disks[i].stores[store]);

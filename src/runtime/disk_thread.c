@@ -41,7 +41,10 @@ struct disk_thread {
     uint64_t next_try_ns; /* when to try again to open and fence the stores */
     bool is_marked;       /* the stores are marked as needing the journal */
     bool is_retired;
+    bool has_ended_clean; /* the stores had all of the disk when it stopped serving */
     struct preload preload;
+
+    _Atomic uint64_t saving_until_ns; /* while it saves the read cache: when it will have taken its next step */
 
     /* These belong to the engine's owner. */
     pthread_t id;
@@ -148,10 +151,27 @@ static void poll_is_due(struct loop_timer *timer)
     poll_disk(&CONTAINER_OF(timer, struct disk_thread, poll_timer)->poll_task);
 }
 
+static bool is_clean(const struct disk_thread *thread)
+{
+    struct disk_stats stats;
+    disk_get_stats(thread->disk, &stats);
+    bool only_reads = settings_policy(thread->resources->settings).store_is_read_only;
+    return stack_is_ready(thread->stack) && (only_reads || (stats.dirty_bytes == 0 && stats.zeroing_bytes == 0));
+}
+
+static void save_read_cache(struct disk_thread *thread)
+{
+    struct failure failure;
+    if (read_caching_save(&thread->resources->read_caching, &thread->saving_until_ns, &failure) < 0 &&
+        thread->health_log)
+        log_warning(thread->name.text, "the read cache will start empty: %s", failure.text);
+}
+
 static void retire_disk(struct loop_task *task)
 {
     struct disk_thread *thread = CONTAINER_OF(task, struct disk_thread, retire_task);
     thread->is_retired = true;
+    thread->has_ended_clean = is_clean(thread);
     disk_retire(thread->disk);
     loop_stop(thread->loop);
 }
@@ -160,7 +180,7 @@ static int open_disk(struct disk_thread *thread, struct failure *failure)
 {
     const struct resources *resources = thread->resources;
     const struct disk_settings *settings = resources->settings;
-    int error = resources_open_stack(resources, thread->loop, &thread->stack, failure);
+    int error = resources_open_stack(resources, thread->loop, thread->health_log, &thread->stack, failure);
     if (error)
         return error;
     struct disk_config config = {
@@ -207,10 +227,14 @@ static void *run_disk_thread(void *argument)
         poll_disk(&thread->poll_task);
         sem_post(&thread->stores_tried);
         loop_run(thread->loop);
+        if (!thread->is_retired)
+            thread->has_ended_clean = is_clean(thread);
     }
     health_log_stop(thread->health_log);
     if (thread->stack)
         stack_close(thread->stack);
+    if (thread->has_ended_clean)
+        save_read_cache(thread);
     return NULL;
 }
 
@@ -280,6 +304,12 @@ void disk_thread_retire(struct disk_thread *thread)
     loop_post(thread->loop, &thread->retire_task);
 }
 
+static bool join_by(struct disk_thread *thread, struct timespec deadline)
+{
+    thread->is_running = pthread_timedjoin_np(thread->id, NULL, &deadline) != 0;
+    return !thread->is_running;
+}
+
 bool disk_thread_halt(struct disk_thread *thread, const struct timespec *deadline)
 {
     if (!thread->is_running)
@@ -287,13 +317,16 @@ bool disk_thread_halt(struct disk_thread *thread, const struct timespec *deadlin
     /* A retiring thread stops its own loop, after it has failed the requests that are parked. */
     if (!thread->is_retiring)
         loop_stop(thread->loop);
-    thread->is_running = pthread_timedjoin_np(thread->id, NULL, deadline) != 0;
-    return !thread->is_running;
+    bool has_ended = join_by(thread, *deadline);
+    /* A large read cache may take longer than that to save, so the wait goes on while it makes progress. */
+    while (!has_ended && clock_now_ns() < thread->saving_until_ns)
+        has_ended = join_by(thread, clock_join_deadline(SECOND_NS));
+    return has_ended;
 }
 
 bool disk_thread_has_ended(struct disk_thread *thread)
 {
-    return !thread->is_running || (thread->is_retiring && disk_thread_halt(thread, &(struct timespec){0}));
+    return !thread->is_running || (thread->is_retiring && join_by(thread, (struct timespec){0}));
 }
 
 void disk_thread_free(struct disk_thread *thread)

@@ -15,6 +15,7 @@
 struct topic {
     const char *name;          /* NULL while the entry is free */
     const struct store *store; /* NULL if the topic is not a store */
+    bool is_read_cache;
     int error, logged_error;
     int unlogged_failure; /* kept so that a failure is logged even if it has passed by then */
     struct log_limit limit;
@@ -26,7 +27,7 @@ struct health_log {
     pthread_mutex_t lock; /* for the rest */
     pthread_cond_t changed;
     bool is_stopping;
-    struct topic topics[LAYOUT_MAX_MEMBERS + 2]; /* the members, the journal, and marking the members */
+    struct topic topics[LAYOUT_MAX_MEMBERS + 4]; /* the members, marking them, the journal and the two tiers */
 };
 
 static int error_to_log(const struct topic *topic)
@@ -41,11 +42,16 @@ static uint64_t due_ns(const struct topic *topic)
     return log_limit_due_ns(&topic->limit);
 }
 
-static void write_line(const char *disk_name, const char *name, const struct store *store, int error)
+static void write_line(const char *disk_name, const struct topic *topic, int error)
 {
+    const char *name = topic->name;
+    const struct store *store = topic->store;
     struct store_trouble trouble = store ? lazy_store_trouble(store) : (struct store_trouble){0};
     if (!error)
         log_event(disk_name, "%s works again", name);
+    else if (topic->is_read_cache)
+        log_warning(disk_name, "the read cache %s is failing: %s; nothing is lost, and the disk does without it", name,
+                    store_error_text(error));
     else if (trouble.error)
         log_warning(disk_name, "%s; the disk keeps its data in memory and tries again", trouble.failure.text);
     else if (store && store_is_deleted(store))
@@ -68,7 +74,7 @@ static void log_topic(struct health_log *log, struct topic *topic, uint64_t now_
     log_limit_count(&topic->limit, now_ns);
     pthread_mutex_unlock(&log->lock);
     pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL);
-    write_line(log->disk_name, topic->name, topic->store, error);
+    write_line(log->disk_name, topic, error);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
     pthread_mutex_lock(&log->lock);
 }
@@ -115,28 +121,29 @@ int health_log_start(const char *disk_name, struct health_log **result)
     return -code;
 }
 
-/* Finds the topic of that name, or takes a free entry for it. Its name and store never change afterwards. */
-static struct topic *find_topic(struct health_log *log, const char *name, const struct store *store)
+/* Finds the topic of that name, or takes a free entry for it. What it is about never changes afterwards. */
+static struct topic *find_topic(struct health_log *log, struct topic wanted)
 {
     struct topic *topic = log->topics;
-    while (topic->name && strcmp(topic->name, name) != 0) {
+    while (topic->name && strcmp(topic->name, wanted.name) != 0) {
         topic++;
         ASSERT(topic < log->topics + COUNT_OF(log->topics));
     }
     if (!topic->name)
-        *topic = (struct topic){.name = name, .store = store};
+        *topic = wanted;
     return topic;
 }
 
-static void note(struct health_log *log, const char *name, const struct store *store, int error)
+static void note(struct health_log *log, struct topic wanted, int error)
 {
-    ASSERT(name || store);
+    ASSERT(wanted.name || wanted.store);
     if (!log)
         return;
     pthread_mutex_lock(&log->lock);
     /* Once the log has stopped, the stores may be closed, and the names of the topics freed. */
     if (!log->is_stopping) {
-        struct topic *topic = find_topic(log, store ? store->name : name, store);
+        wanted.name = wanted.store ? wanted.store->name : wanted.name;
+        struct topic *topic = find_topic(log, wanted);
         topic->error = error;
         if (error)
             topic->unlogged_failure = error;
@@ -147,12 +154,17 @@ static void note(struct health_log *log, const char *name, const struct store *s
 
 void health_log_note(struct health_log *log, const char *topic_name, int error)
 {
-    note(log, topic_name, NULL, error);
+    note(log, (struct topic){.name = topic_name}, error);
 }
 
 void health_log_note_store(struct health_log *log, const struct store *store, int error)
 {
-    note(log, NULL, store, error);
+    note(log, (struct topic){.store = store}, error);
+}
+
+void health_log_note_read_cache(struct health_log *log, const char *name, int error)
+{
+    note(log, (struct topic){.name = name, .is_read_cache = true}, error);
 }
 
 void health_log_stop(struct health_log *log)

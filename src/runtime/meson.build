@@ -8,9 +8,11 @@ runtime_library = static_library('runtime',
     'journal_mark.c',
     'journaling.c',
     'note.c',
+    'read_caching.c',
     'resources.c',
     'run_folder/listener.c',
     'run_folder/run_folder.c',
+    'store_stamp.c',
   ),
   c_args: strict_warnings, dependencies: runtime_needs)
 runtime = declare_dependency(link_with: runtime_library, dependencies: runtime_needs)

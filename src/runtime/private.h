@@ -1,6 +1,7 @@
 /* What the files of runtime/ need from each other. Each section uses only those before it. */
 #pragma once
 
+#include "runtime/read_caching.h"
 #include "runtime/runtime.h"
 
 #include <limits.h>
@@ -102,18 +103,19 @@ struct resources {
     unsigned source_count;
     uint64_t stripe_bytes; /* 0 with fewer than two stores */
     struct journaling journaling;
+    struct read_caching read_caching;
     struct stack_shapes *shapes; /* in memory that is shared with forked processes; the first worker fills it in */
     struct signature contents;
     uint32_t sector_bytes;
 };
 
-/* Opens the disk's stores and its journal on `loop`. For inherited resources the stack is lazy. */
-int resources_open_stack(const struct resources *resources, struct loop *loop, struct stack **stack,
-                         struct failure *failure);
+struct health_log;
+
+/* Opens the disk's stores and its journal on `loop`. For inherited resources the stack is lazy. The log may be NULL. */
+int resources_open_stack(const struct resources *resources, struct loop *loop, struct health_log *log,
+                         struct stack **stack, struct failure *failure);
 
 /* ---- health_log.c. Every call but the first accepts NULL, for a disk that logs nothing. ---- */
-
-struct health_log;
 
 /* The name must outlive the log. Returns 0 or a negative errno. */
 int health_log_start(const char *disk_name, struct health_log **result);
@@ -126,6 +128,9 @@ void health_log_note(struct health_log *log, const char *topic_name, int error);
 
 /* The same, with the store's name as the topic. The line then also says what the store knows of the cause. */
 void health_log_note_store(struct health_log *log, const struct store *store, int error);
+
+/* The same for a read cache, whose failure costs only time. */
+void health_log_note_read_cache(struct health_log *log, const char *name, int error);
 
 /* Ends the thread. Call it before the stores are closed. It is safe to call it twice. */
 void health_log_stop(struct health_log *log);

@@ -13,9 +13,6 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-/* The first reads of a store get at least this long, whatever --store-timeout says, as a drive may have to spin up. */
-#define LEAST_TIMEOUT_NS (10 * SECOND_NS)
-
 int runtime_finish_settings(struct settings *settings, struct failure *failure)
 {
     int error = settings_check(settings, failure);
@@ -67,7 +64,7 @@ static bool is_journal(const void *first_block)
 
 static uint64_t timeout_ns_of(const struct resources *resources)
 {
-    return MAX(resources->settings->store_timeout_ns, LEAST_TIMEOUT_NS);
+    return fast_store_timeout_ns(resources->settings);
 }
 
 static struct stripe_request stripe_request_of(struct resources *resources)
@@ -110,15 +107,23 @@ static struct stack_description describe_stack(const struct resources *resources
         .spill_path = resources->settings->spill_path,
         .spill_fd = resources->spill_fd,
         .journal = resources->journaling.is_held ? &resources->journaling.source : NULL,
+        .read_cache = resources->read_caching.has_index ? &resources->read_caching.description : NULL,
         .shapes = resources->shapes,
         .is_lazy = resources->is_inherited,
     };
 }
 
-int resources_open_stack(const struct resources *resources, struct loop *loop, struct stack **stack,
-                         struct failure *failure)
+static void note_read_cache(void *log, const char *name, int error)
 {
-    const struct stack_description description = describe_stack(resources);
+    health_log_note_read_cache(log, name, error);
+}
+
+int resources_open_stack(const struct resources *resources, struct loop *loop, struct health_log *log,
+                         struct stack **stack, struct failure *failure)
+{
+    struct stack_description description = describe_stack(resources);
+    description.read_cache_changed = note_read_cache;
+    description.context = log;
     return stack_open(&description, loop, stack, failure);
 }
 
@@ -128,7 +133,7 @@ int resources_open_stack(const struct resources *resources, struct loop *loop, s
 static int replay_on_loop(struct resources *resources, struct loop *loop, struct failure *failure)
 {
     struct stack *stack;
-    int error = resources_open_stack(resources, loop, &stack, failure);
+    int error = resources_open_stack(resources, loop, NULL, &stack, failure);
     if (error)
         return error;
     struct loop_waiter waiter = loop_waiter_of(loop);
@@ -306,6 +311,8 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
 
     struct layout layout = {.size_bytes = settings->size_bytes};
     int error = claim_stores(resources, failure);
+    if (!error)
+        error = read_caching_claim(&resources->read_caching, settings, resources->sources, failure);
     if (!error && settings->store_count > 0)
         error = assemble_stores(resources, &layout, failure);
     /*
@@ -316,6 +323,8 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
         error = recover(resources, MIN(budget_bytes, 4 * layout.size_bytes), failure);
     if (!error)
         error = find_contents_and_sector(resources, &layout, failure);
+    if (!error)
+        error = read_caching_load(&resources->read_caching, resources->journaling.report.replayed, failure);
     if (!error)
         error = create_memory(resources, layout.size_bytes, budget_bytes, failure);
     if (error || !settings->spill_path)
@@ -346,6 +355,7 @@ void resources_destroy(struct resources *resources, bool undo)
                        resources->arena_fd >= 0 && disk_arena_needs_journal(resources->arena_fd));
     if (undo && resources->stripe_bytes)
         undo_labels(resources);
+    read_caching_release(&resources->read_caching, undo);
     if (resources->spill_fd >= 0)
         close(resources->spill_fd);
     if (resources->arena_fd >= 0)
@@ -396,6 +406,11 @@ const struct source *resources_source(const struct resources *resources, unsigne
 const struct signature *resources_contents(const struct resources *resources)
 {
     return &resources->contents;
+}
+
+const char *resources_read_cache_warning(const struct resources *resources)
+{
+    return *resources->read_caching.warning.text ? resources->read_caching.warning.text : NULL;
 }
 
 struct recovery_report resources_recovery_report(const struct resources *resources)

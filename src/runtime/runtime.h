@@ -66,6 +66,9 @@ const struct signature *resources_contents(const struct resources *resources);
 /* What resources_create replayed from the journal. */
 struct recovery_report resources_recovery_report(const struct resources *resources);
 
+/* Why the read cache starts empty or is not used; or NULL. */
+const char *resources_read_cache_warning(const struct resources *resources);
+
 /* Returns true, and fills in the warning, if the disk has a spill file that is in RAM or may run out of space. */
 bool resources_spill_is_doubtful(const struct resources *resources, struct failure *warning);
 

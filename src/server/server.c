@@ -67,6 +67,9 @@ static void report_on_resources(const struct disk_table *table)
         struct failure warning;
         if (resources_spill_is_doubtful(disk_entry_resources(entry), &warning))
             log_warning(disk_entry_name(entry), "%s", warning.text);
+        const char *cache_warning = resources_read_cache_warning(disk_entry_resources(entry));
+        if (cache_warning)
+            log_warning(disk_entry_name(entry), "%s", cache_warning);
         struct recovery_report recovery = resources_recovery_report(disk_entry_resources(entry));
         if (recovery.replayed)
             log_warning(disk_entry_name(entry), "%s was not stopped cleanly; replayed %s from its journal",

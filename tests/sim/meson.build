@@ -27,6 +27,13 @@ foreach name : ['rules', 'corners', 'epochs', 'journal', 'recovery']
     suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
 endforeach
 
+read_cache_rig = declare_dependency(
+  link_with: static_library('read_cache_rig', 'read_cache_rig.c', dependencies: checked_core), dependencies: sim_stores)
+test('read cache', executable('test_read_cache', 'test_read_cache.c', dependencies: [cmocka, read_cache_rig]),
+  suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
+test('read cache seeds', executable('read_cache_seeds', 'read_cache_seeds.c', dependencies: read_cache_rig),
+  args: ['1', get_option('b_sanitize') == 'none' ? '1000' : '200'], suite: 'sim', timeout: 300)
+
 # The wrapper in testbed.c can put one window, shared by all stores, in the place of their own.
 testbed = declare_dependency(
   link_with: static_library('testbed', 'flood.c', 'load.c', 'testbed.c', 'timed_store.c', 'traces.c',

@@ -81,7 +81,7 @@ static bool settings_name_descriptor(const struct settings *settings, int fd)
     for (unsigned i = 0; i < settings->disk_count; i++) {
         const struct disk_settings *disk = &settings->disks[i];
         is_named |= names_descriptor(disk->journal, fd) || names_descriptor(disk->spill_path, fd) ||
-                    names_descriptor(disk->vhost_user_path, fd);
+                    names_descriptor(disk->vhost_user_path, fd) || names_descriptor(disk->read_cache, fd);
         for (unsigned store = 0; store < disk->store_count; store++)
             is_named |= names_descriptor(disk->stores[store], fd);
     }
@@ -197,6 +197,8 @@ bool daemon_has_remote_store(const struct settings *settings)
     for (unsigned i = 0; i < settings->disk_count; i++) {
         const struct disk_settings *disk = &settings->disks[i];
         if (disk->journal && !source_is_path(disk->journal))
+            return true;
+        if (disk->read_cache && !source_is_path(disk->read_cache))
             return true;
         for (unsigned store = 0; store < disk->store_count; store++)
             if (!source_is_path(disk->stores[store]))

@@ -85,6 +85,8 @@ static int require_mounts(struct scope_request *guard, const struct settings *se
         error = require_mount_for(guard, settings, disk->journal);
         if (!error)
             error = require_mount_for(guard, settings, disk->spill_path);
+        if (!error)
+            error = require_mount_for(guard, settings, disk->read_cache);
         for (unsigned store = 0; store < disk->store_count && !error; store++)
             error = require_mount_for(guard, settings, disk->stores[store]);
     }

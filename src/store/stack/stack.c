@@ -19,6 +19,7 @@ struct stack {
     unsigned member_count, column_count;
     atomic_bool is_ready;
     bool is_closed;
+    struct looped_read_cache read_cache;
     struct store *tops[LAYOUT_MAX_MEMBERS + 1];
     struct lazy_store *lazy[LAYOUT_MAX_MEMBERS + 1]; /* all NULL unless the stack is lazy */
 };
@@ -58,6 +59,20 @@ static int open_spill(const struct stack *stack, struct store **store, struct fa
     return file_open(&options, stack->description.spill_fd, stack->loop, store, failure);
 }
 
+/* Opens a member's source, under the read cache if there is one. */
+static int open_source(struct stack *stack, unsigned member, struct store **store, struct failure *failure)
+{
+    const struct stack_description *description = &stack->description;
+    const struct source *source = &description->sources[member];
+    int error = source_open(source, stack->loop, store, failure);
+    /* A member of a stripe ends where its label begins. */
+    if (!error && description->source_count > 1)
+        (*store)->size_bytes = label_offset(source->size_bytes);
+    if (!error && description->read_cache)
+        error = read_cache_cover(&stack->read_cache, description->read_cache, member, store, failure);
+    return error;
+}
+
 static void post_to_loop(void *loop, struct loop_task *task)
 {
     loop_post(loop, task);
@@ -68,7 +83,7 @@ static void cancel_on_loop(void *loop, struct loop_task *task)
     loop_cancel(loop, task);
 }
 
-static int open_overlay(const struct stack *stack, struct store **store, struct failure *failure)
+static int open_overlay(struct stack *stack, struct store **store, struct failure *failure)
 {
     const struct stack_description *description = &stack->description;
     struct overlay_config config = {
@@ -78,7 +93,7 @@ static int open_overlay(const struct stack *stack, struct store **store, struct 
         .cancel = cancel_on_loop,
         .context = stack->loop,
     };
-    int error = source_open(description->sources, stack->loop, &config.base, failure);
+    int error = open_source(stack, 0, &config.base, failure);
     if (error)
         return error;
     error = description->spill_path ? open_spill(stack, &config.spill, failure) : 0;
@@ -89,23 +104,18 @@ static int open_overlay(const struct stack *stack, struct store **store, struct 
     return overlay_open(&config, store, failure);
 }
 
-static int open_member_leaf(const struct stack *stack, unsigned member, struct store **store, struct failure *failure)
+static int open_member_leaf(struct stack *stack, unsigned member, struct store **store, struct failure *failure)
 {
     const struct stack_description *description = &stack->description;
     if (description->is_overlay)
         return open_overlay(stack, store, failure);
     if (description->spill_path)
         return open_spill(stack, store, failure);
-    const struct source *source = &description->sources[member];
-    int error = source_open(source, stack->loop, store, failure);
-    /* A member of a stripe ends where its label begins. */
-    if (!error && description->source_count > 1)
-        (*store)->size_bytes = label_offset(source->size_bytes);
-    return error;
+    return open_source(stack, member, store, failure);
 }
 
 /* Opens all of a column that lies below the lazy layer, from the bottom up. */
-static int open_column(const struct stack *stack, unsigned column, struct store **store, struct failure *failure)
+static int open_column(struct stack *stack, unsigned column, struct store **store, struct failure *failure)
 {
     if (column == stack->member_count)
         return source_open(stack->description.journal, stack->loop, store, failure);
@@ -153,6 +163,8 @@ int stack_open(const struct stack_description *description, struct loop *loop, s
         return fail_out_of_memory(failure);
     made->description = *description;
     made->loop = loop;
+    made->read_cache = (struct looped_read_cache){
+        .loop = loop, .health_changed = description->read_cache_changed, .context = description->context};
     made->member_count = description->spill_path ? 1 : description->source_count;
     made->column_count = made->member_count + (description->journal != NULL);
     int error = description->is_lazy && made->column_count > 0 ? open_lazily(made, failure) : open_now(made, failure);
@@ -232,6 +244,8 @@ void stack_close(struct stack *stack)
     stack->is_closed = true;
     for (unsigned column = 0; column < stack->column_count && stack->tops[column]; column++)
         store_close(stack->tops[column]);
+    if (stack->read_cache.cache)
+        read_cache_close(stack->read_cache.cache);
 }
 
 void stack_free(struct stack *stack)

@@ -8,8 +8,8 @@
  *     lazy            in a worker that took over from another; it stands in for all that is below it
  *     (copy aside)    for snapshots
  *     (write log)
- *     (read cache)
  *     overlay         with --overlay; the file of --spill is then beside what lies below
+ *     read cache      with --read-cache; one cache serves the layers of all the members
  *     the leaf        a file, a device, an NBD export or a Ceph image; or the file of --spill
  *
  * The layers in brackets do not exist yet. Their order matters. Old data must be copied aside before a write is logged,
@@ -29,6 +29,7 @@
 
 #include "base/base.h"
 #include "store/lazy/lazy.h"
+#include "store/read_cache/read_cache.h"
 #include "store/store.h"
 
 /* Whether a STORE, as the user writes it, names a file or a block device, and not a remote store. */
@@ -59,6 +60,10 @@ struct stack_description {
     int spill_fd;
     bool is_overlay; /* over the one source */
     int overlay_map_fd;
+    const struct read_cache_description *read_cache; /* NULL for none */
+    /* Optional. The read cache's SSD has begun to fail with this error, or (0) has recovered. */
+    void (*read_cache_changed)(void *context, const char *name, int error);
+    void *context;
     const struct source *journal; /* NULL for none */
     struct stack_shapes *shapes;  /* read if the stack is lazy; otherwise filled in, unless it is NULL */
     bool is_lazy;                 /* open nothing until stack_prepare */
