@@ -160,7 +160,8 @@ struct filesystem_disk {
     const char *description;          /* names the disk in a message */
     const struct signature *contents; /* what the disk held when the server started */
     bool in_memory, read_only;
-    bool is_new; /* it is a memory disk, or its files were just created */
+    bool is_new;           /* it is a memory disk, or its files were just created */
+    bool flushes_are_free; /* as in struct disk_policy */
 };
 
 /* Returns a constant string that equals the name, or NULL if Weir cannot make a file system of that type. */

@@ -234,6 +234,16 @@ static bool takes_discard(const char *type)
     return false;
 }
 
+/*
+ * Where a flush does nothing, ext4 is told to send none, which saves a round trip in each fsync. It still waits for
+ * each write before it sends one that depends on it. Setting a loop device to "write through" would suit any file
+ * system, but the device would keep that setting after a crash, and then drop the flushes of its next user.
+ */
+static const char *flush_option(const char *type, const struct filesystem_disk *disk)
+{
+    return disk->flushes_are_free && strcmp(type, "ext4") == 0 ? ",nobarrier" : "";
+}
+
 int filesystem_prepare(struct attachment *attachment, const struct device_settings *settings,
                        const struct filesystem_disk *disk, struct failure *failure)
 {
@@ -245,8 +255,8 @@ int filesystem_prepare(struct attachment *attachment, const struct device_settin
 
     /* The user's options come last, and so win. */
     (void)snprintf(attachment->filesystem, sizeof attachment->filesystem, "%s", type);
-    (void)snprintf(attachment->options, sizeof attachment->options, "%s%s%s%s%s", disk->read_only ? "ro" : "rw",
-                   !disk->read_only && takes_discard(type) ? ",discard" : "",
+    (void)snprintf(attachment->options, sizeof attachment->options, "%s%s%s%s%s%s", disk->read_only ? "ro" : "rw",
+                   !disk->read_only && takes_discard(type) ? ",discard" : "", flush_option(type, disk),
                    disk->in_memory ? find_recipe(type)->options_in_memory : "", settings->options[0] ? "," : "",
                    settings->options);
     return 0;

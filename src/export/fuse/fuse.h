@@ -59,7 +59,8 @@ struct fuse_server_config {
     struct disk *disk;
     struct loop *const *loops; /* not yet running */
     unsigned loop_count;
-    bool wired; /* take the memory for parked requests now */
+    bool wired;            /* take the memory for parked requests now */
+    bool flushes_are_free; /* as in struct disk_policy; the kernel then sends no flush to this or a later server */
 };
 
 /* Takes up where any earlier server of the channel left off. That one must be gone. */

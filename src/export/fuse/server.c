@@ -55,6 +55,7 @@ struct fuse_thread {
 struct fuse_server {
     const struct fuse_channel *channel;
     struct disk *disk;
+    bool flushes_are_free;
     struct staging staging;
     struct fuse_thread threads[FUSE_MAX_THREADS];
     unsigned thread_count;
@@ -209,12 +210,20 @@ static void serve_write(fuse_req_t req, fuse_ino_t inode, const char *data, size
     submit(req, &(struct disk_request){.op = DISK_WRITE, .offset = (uint64_t)offset, .length = length}, length);
 }
 
+/*
+ * The kernel takes ENOSYS for success, and sends no more flushes. A deferred disk must get its flushes although they
+ * end at once, since they say which writes must reach the store in order.
+ */
 static void serve_flush(fuse_req_t req, fuse_ino_t inode, int data_only, struct fuse_file_info *file)
 {
     (void)inode;
     (void)data_only;
     (void)file;
-    submit(req, &(struct disk_request){.op = DISK_FLUSH}, 0);
+    const struct fuse_thread *thread = fuse_req_userdata(req);
+    if (thread->server->flushes_are_free)
+        fuse_reply_err(req, ENOSYS);
+    else
+        submit(req, &(struct disk_request){.op = DISK_FLUSH}, 0);
 }
 
 /* A loop device punches a hole both to discard and to write zeroes, so a hole is never a mere hint. */
@@ -454,6 +463,7 @@ int fuse_server_create(const struct fuse_server_config *config, struct fuse_serv
         return fail_out_of_memory(failure);
     made->channel = config->channel;
     made->disk = config->disk;
+    made->flushes_are_free = config->flushes_are_free;
     int error = staging_init(&made->staging, STAGING_BYTES);
     if (!error && config->wired)
         staging_release(&made->staging, staging_claim(&made->staging, STAGING_BYTES));

@@ -129,19 +129,20 @@ int ublk_control_open_channel(const struct ublk_device *device)
     return fd < 0 ? -errno : fd;
 }
 
-int ublk_control_describe(const struct ublk_device *device, uint64_t size_bytes, uint32_t sector_bytes, bool read_only)
+int ublk_control_describe(const struct ublk_device *device, const struct ublk_description *disk)
 {
+    /* The kernel sends flushes only to a device that has a volatile cache. */
+    uint32_t cache_attributes = disk->needs_flushes ? UBLK_ATTR_VOLATILE_CACHE | UBLK_ATTR_FUA : 0;
     struct ublk_params params = {
         .len = sizeof params,
-        .types = UBLK_PARAM_TYPE_BASIC | (read_only ? 0U : UBLK_PARAM_TYPE_DISCARD),
-        /* Without a volatile cache, the kernel would send no flush. */
-        .basic = {.attrs = read_only ? UBLK_ATTR_READ_ONLY : UBLK_ATTR_VOLATILE_CACHE | UBLK_ATTR_FUA,
-                  .logical_bs_shift = (uint8_t)__builtin_ctz(sector_bytes),
+        .types = UBLK_PARAM_TYPE_BASIC | (disk->read_only ? 0U : UBLK_PARAM_TYPE_DISCARD),
+        .basic = {.attrs = disk->read_only ? UBLK_ATTR_READ_ONLY : cache_attributes,
+                  .logical_bs_shift = (uint8_t)__builtin_ctz(disk->sector_bytes),
                   .physical_bs_shift = PAGE_SHIFT,
                   .io_min_shift = PAGE_SHIFT,
                   .io_opt_shift = PAGE_SHIFT,
                   .max_sectors = UBLK_REQUEST_BYTES >> UBLK_SECTOR_SHIFT,
-                  .dev_sectors = round_down(size_bytes, sector_bytes) >> UBLK_SECTOR_SHIFT},
+                  .dev_sectors = round_down(disk->size_bytes, disk->sector_bytes) >> UBLK_SECTOR_SHIFT},
         .discard = {.discard_granularity = 1U << PAGE_SHIFT,
                     .max_discard_sectors = ZERO_SECTORS_MAX,
                     .max_write_zeroes_sectors = ZERO_SECTORS_MAX,

@@ -32,8 +32,14 @@ static inline void ublk_prepare(struct io_uring_sqe *entry, int fd, uint32_t com
 /* Opens the character device through which the queues are served. One process at a time can have it open. */
 int ublk_control_open_channel(const struct ublk_device *device);
 
+struct ublk_description {
+    uint64_t size_bytes;
+    uint32_t sector_bytes;
+    bool read_only, needs_flushes;
+};
+
 /* Tells the kernel the device's size and limits. */
-int ublk_control_describe(const struct ublk_device *device, uint64_t size_bytes, uint32_t sector_bytes, bool read_only);
+int ublk_control_describe(const struct ublk_device *device, const struct ublk_description *disk);
 
 /* Returns -EBUSY until the kernel has let go of the last server. */
 int ublk_control_begin_recovery(const struct ublk_device *device);

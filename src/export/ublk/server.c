@@ -331,8 +331,13 @@ static int begin(struct ublk_server *server)
         server->has_recovery = code == 0;
         return -code;
     }
-    int error = ublk_control_describe(&config->device, disk_size(config->disk), config->sector_bytes,
-                                      disk_is_read_only(config->disk));
+    const struct ublk_description description = {
+        .size_bytes = disk_size(config->disk),
+        .sector_bytes = config->sector_bytes,
+        .read_only = disk_is_read_only(config->disk),
+        .needs_flushes = !config->flushes_are_free,
+    };
+    int error = ublk_control_describe(&config->device, &description);
     return error ? error : start_queues(server);
 }
 

@@ -65,6 +65,7 @@ struct ublk_server_config {
     unsigned loop_count;
     uint32_t sector_bytes; /* the logical sector: a power of two from 512 to 4096 */
     bool wired;            /* take the buffers' memory now */
+    bool flushes_are_free; /* as in struct disk_policy; the kernel then sends no flush */
     bool successor;        /* take over from a server that died; otherwise ublk_control_start is still to come */
 
     /*

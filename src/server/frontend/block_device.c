@@ -187,6 +187,7 @@ static int mount_device(const struct disk_table *table, struct attachment *attac
         .in_memory = in_memory,
         .read_only = resources_settings(resources)->read_only,
         .is_new = is_new(resources),
+        .flushes_are_free = settings_policy(resources_settings(resources)).flushes_are_free,
     };
     int error = filesystem_prepare(attachment, settings, &disk, failure);
     if (error)

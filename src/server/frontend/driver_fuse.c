@@ -23,9 +23,14 @@ static int take_fuse(struct frontend *frontend, struct failure *failure)
 static int open_fuse(struct frontend *frontend, struct disk_thread *thread, struct failure *failure)
 {
     const struct disk_settings *disk = disk_thread_settings(thread);
-    const struct fuse_server_config config = {frontend->held, disk_thread_disk(thread), engine_loops(frontend->engine),
-                                              engine_loop_count(frontend->engine),
-                                              disk->wired && !settings_is_plain(disk)};
+    const struct fuse_server_config config = {
+        .channel = frontend->held,
+        .disk = disk_thread_disk(thread),
+        .loops = engine_loops(frontend->engine),
+        .loop_count = engine_loop_count(frontend->engine),
+        .wired = disk->wired && !settings_is_plain(disk),
+        .flushes_are_free = settings_policy(disk).flushes_are_free,
+    };
     struct fuse_server *server = NULL;
     int error = fuse_server_create(&config, &server, failure);
     frontend->serving = server;

@@ -69,6 +69,7 @@ static int open_ublk(struct frontend *frontend, struct disk_thread *thread, stru
         .loop_count = engine_loop_count(frontend->engine),
         .sector_bytes = resources_sector_bytes(disk_thread_resources(thread)),
         .wired = disk_thread_settings(thread)->wired,
+        .flushes_are_free = settings_policy(disk_thread_settings(thread)).flushes_are_free,
         .successor = frontend->is_successor,
         .broke = end_worker,
     };

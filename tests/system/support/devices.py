@@ -50,6 +50,20 @@ def loop_devices(name: str) -> list[str]:
     return found
 
 
+@dataclass(frozen=True)
+class Requests:
+    reads: int
+    writes: int
+    discards: int
+    flushes: int
+
+
+def device_requests(device: str) -> Requests:
+    """What the device has completed, by the kernel's account. An empty write that only flushes counts as both."""
+    fields = [int(field) for field in Path("/sys/block", Path(device).name, "stat").read_text().split()]
+    return Requests(reads=fields[0], writes=fields[4], discards=fields[11], flushes=fields[15])
+
+
 def mount_entry(directory: Path) -> Any:
     """The source, fstype and options of what is mounted there, or None."""
     found = run("findmnt", "--json", "--mountpoint", directory, status=None).stdout

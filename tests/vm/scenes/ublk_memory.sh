@@ -3,7 +3,7 @@
 device=$(weir attach --size 32M --name ram)
 test "$device $(key ram route)" = "/dev/ublkb0 ublk"
 block=/sys/block/ublkb0
-test "$(<$block/size) $(<$block/queue/write_cache) $(<$block/queue/fua)" = "65536 write back 1"
+test "$(<$block/size) $(<$block/queue/write_cache) $(<$block/queue/fua)" = "65536 write through 0"
 test -d $block/mq/1
 
 for cpu in 0 1; do

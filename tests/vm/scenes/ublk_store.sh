@@ -2,6 +2,8 @@
 # A cached file: a flush and FUA reach the store, and a read-only disk takes no write.
 truncate --size 16M store.img
 device=$(weir attach store.img --name cached --memory 32M --delay 1h --via ublk)
+queue=/sys/block/${device#/dev/}/queue
+test "$(<"$queue/write_cache") $(<"$queue/fua")" = "write back 1"
 dd if=../payload of="$device" bs=64K count=1 oflag=direct
 cmp -n 64K store.img /dev/zero
 sync "$device"
