@@ -239,6 +239,7 @@ const struct setting settings_table[] = {
     {"sector-size", "SIZE", OF_DISK(sector_bytes), parse_sector, "512 to 4K; default: the store's, if its data allows"},
     {"memory", "SIZE", OF_SERVER(memory_bytes), parse_memory, "the most data to hold in RAM, such as 2G or 25%"},
     {"wired", NULL, OF_DISK(wired), parse_switch, "allocate and lock the memory now"},
+    {"overlay", NULL, OF_DISK(overlay), parse_switch, "only read the store, and hold changes in memory"},
     {"spill", "DIR", OF_DISK(spill_path), parse_any_path, "let what is held outgrow --memory, into this folder"},
     {"overcommit", NULL, OF_DISK(overcommit), parse_switch, "allow a device or mount that can run out of RAM"},
     {"preload", NULL, OF_DISK(preload), parse_switch, "read the store in at start, as far as it fits"},
@@ -287,6 +288,7 @@ struct disk_policy settings_policy(const struct disk_settings *disk)
         .durability = disk->durability,
         .has_store = disk->store_count > 0,
         .spills = disk->spill_path != NULL,
+        .overlay = disk->overlay,
         .read_only = disk->read_only,
     });
 }

@@ -23,6 +23,7 @@ core_sources = files(
   'disk/read_pacer.c',
   'disk/readahead.c',
   'disk/request.c',
+  'disk/reset.c',
   'disk/submit.c',
   'disk/write.c',
   'disk/writers.c',

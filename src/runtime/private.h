@@ -96,9 +96,10 @@ uint64_t fast_store_timeout_ns(const struct disk_settings *settings);
 
 struct resources {
     const struct disk_settings *settings;
-    bool is_inherited; /* an earlier worker has served from them */
-    int arena_fd;      /* negative until there is an arena */
-    int spill_fd;      /* negative without --spill */
+    bool is_inherited;  /* an earlier worker has served from them */
+    int arena_fd;       /* negative until there is an arena */
+    int spill_fd;       /* negative without --spill */
+    int overlay_map_fd; /* negative without --overlay */
     struct source sources[LAYOUT_MAX_MEMBERS];
     unsigned source_count;
     uint64_t stripe_bytes; /* 0 with fewer than two stores */

@@ -1,6 +1,7 @@
 /* Takes all that a disk needs before it has a thread: its memory, its stores, its journal and its arena. */
 #include "runtime/private.h"
 
+#include "store/overlay/overlay.h"
 #include "store/stripe/stripe.h"
 
 #include <errno.h>
@@ -104,8 +105,11 @@ static struct stack_description describe_stack(const struct resources *resources
     return (struct stack_description){
         .sources = resources->sources,
         .source_count = resources->source_count,
-        .spill_path = resources->settings->spill_path,
+        /* A journal is examined before there is a spill file or an overlay, on the bare stores. */
+        .spill_path = resources->spill_fd >= 0 ? resources->settings->spill_path : NULL,
         .spill_fd = resources->spill_fd,
+        .is_overlay = resources->overlay_map_fd >= 0,
+        .overlay_map_fd = resources->overlay_map_fd,
         .journal = resources->journaling.is_held ? &resources->journaling.source : NULL,
         .read_cache = resources->read_caching.has_index ? &resources->read_caching.description : NULL,
         .shapes = resources->shapes,
@@ -244,18 +248,18 @@ static int create_unnamed(const char *folder)
 }
 
 /* Returns a descriptor or a negative errno. */
-static int create_spill_file(const struct disk_settings *settings, struct failure *failure)
+static int create_spill_file(const struct disk_settings *settings, uint64_t size_bytes, struct failure *failure)
 {
     int fd = create_unnamed(settings->spill_path);
     if (fd < 0)
         return fail(failure, EIO, "--spill: cannot make a file in %s: %s; name a directory that you may write to",
                     settings->spill_path, strerror(-fd));
-    if (ftruncate(fd, (off_t)settings->size_bytes) == 0)
+    if (ftruncate(fd, (off_t)size_bytes) == 0)
         return fd;
     int code = errno;
     close(fd);
     return fail(failure, EIO, "--spill: cannot make a file of %s in %s: %s; lower --size, or name another directory",
-                units_format_size(settings->size_bytes).text, settings->spill_path, strerror(code));
+                units_format_size(size_bytes).text, settings->spill_path, strerror(code));
 }
 
 bool resources_spill_is_doubtful(const struct resources *resources, struct failure *warning)
@@ -270,10 +274,11 @@ bool resources_spill_is_doubtful(const struct resources *resources, struct failu
                     settings->spill_path);
     /* A page that has been read back keeps its place in the file, so in the end the whole disk may be there. */
     uint64_t free_bytes = system.f_bavail * (uint64_t)system.f_frsize;
-    if (free_bytes < settings->size_bytes)
-        return fail(
-            warning, ENOSPC, "--spill: %s has only %s free for a disk of %s; writes will fail once that is used up",
-            settings->spill_path, units_format_size(free_bytes).text, units_format_size(settings->size_bytes).text);
+    uint64_t size_bytes = settings->overlay ? resources->sources[0].size_bytes : settings->size_bytes;
+    if (free_bytes < size_bytes)
+        return fail(warning, ENOSPC,
+                    "--spill: %s has only %s free for a disk of %s; writes will fail once that is used up",
+                    settings->spill_path, units_format_size(free_bytes).text, units_format_size(size_bytes).text);
     return false;
 }
 
@@ -301,13 +306,29 @@ static int create_memory(struct resources *resources, uint64_t size_bytes, uint6
     return 0;
 }
 
+/* The size of some stores is known only once they are claimed, so this is the first chance to compare it. */
+static int create_overlay(struct resources *resources, uint64_t size_bytes, uint64_t budget_bytes,
+                          struct failure *failure)
+{
+    const struct disk_settings *settings = resources->settings;
+    bool must_fit = settings->is_attached && !settings->read_only && !settings->overcommit;
+    if (must_fit && settings_holds_changes(settings) && disk_room_for_changes(size_bytes, budget_bytes) < size_bytes)
+        return fail(failure, EINVAL,
+                    "changes to all of the %s of %.500s would not fit in a budget of %s, and a file system loses data "
+                    "when its device runs out of room; add --spill DIR, raise --memory, or take the risk with "
+                    "--overcommit",
+                    units_format_size(size_bytes).text, settings->stores[0], units_format_size(budget_bytes).text);
+    resources->overlay_map_fd = overlay_create_map(size_bytes, failure);
+    return MIN(resources->overlay_map_fd, 0);
+}
+
 int resources_create(const struct disk_settings *settings, uint64_t budget_bytes, struct resources **result,
                      struct failure *failure)
 {
     struct resources *resources = *result = malloc(sizeof *resources);
     if (!resources)
         return fail_out_of_memory(failure);
-    *resources = (struct resources){.settings = settings, .arena_fd = -1, .spill_fd = -1};
+    *resources = (struct resources){.settings = settings, .arena_fd = -1, .spill_fd = -1, .overlay_map_fd = -1};
 
     struct layout layout = {.size_bytes = settings->size_bytes};
     int error = claim_stores(resources, failure);
@@ -327,9 +348,11 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
         error = read_caching_load(&resources->read_caching, resources->journaling.report.replayed, failure);
     if (!error)
         error = create_memory(resources, layout.size_bytes, budget_bytes, failure);
+    if (!error && settings->overlay)
+        error = create_overlay(resources, layout.size_bytes, budget_bytes, failure);
     if (error || !settings->spill_path)
         return error;
-    resources->spill_fd = create_spill_file(settings, failure);
+    resources->spill_fd = create_spill_file(settings, layout.size_bytes, failure);
     return MIN(resources->spill_fd, 0);
 }
 
@@ -358,6 +381,8 @@ void resources_destroy(struct resources *resources, bool undo)
     read_caching_release(&resources->read_caching, undo);
     if (resources->spill_fd >= 0)
         close(resources->spill_fd);
+    if (resources->overlay_map_fd >= 0)
+        close(resources->overlay_map_fd);
     if (resources->arena_fd >= 0)
         close(resources->arena_fd);
     if (resources->shapes)

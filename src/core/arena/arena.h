@@ -73,6 +73,7 @@ struct arena_header {
     uint64_t size_bytes;
     _Atomic uint64_t generation; /* odd during a rebuild */
     _Atomic uint64_t store_used; /* while 0, a page with no frame is zeroes */
+    _Atomic uint64_t resets;     /* see arena_resets */
 
     _Alignas(64) pthread_mutex_t lease; /* see lease_take */
     _Alignas(64) _Atomic uint32_t bucket_count;
@@ -134,6 +135,19 @@ void arena_punch(const struct arena *arena, const void *start, uint64_t bytes);
 static inline uint64_t arena_generation(const struct arena *arena)
 {
     return atomic_load_explicit(&arena->header->generation, memory_order_acquire);
+}
+
+/* It grows by one when an overlay's reset begins and again when that ends, so it is odd during one. */
+static inline uint64_t arena_resets(const struct arena *arena)
+{
+    return atomic_load_explicit(&arena->header->resets, memory_order_acquire);
+}
+
+/* Whether no reset has begun or ended since arena_resets gave `seen`. The fence keeps a copy before this look. */
+static inline bool arena_resets_are_still(const struct arena *arena, uint64_t seen)
+{
+    atomic_thread_fence(memory_order_acquire);
+    return arena_resets(arena) == seen;
 }
 
 /* ---- Frames and descriptors ---- */

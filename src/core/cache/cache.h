@@ -223,6 +223,20 @@ void cache_clear_committed_epoch(struct cache *cache);
 /* Sets what arena_needs_journal answers. */
 void cache_set_journal_needed(struct cache *cache, bool is_needed);
 
+/* ---- Resets of an overlay ---- */
+
+/* See arena_resets. It needs no lock. */
+static inline uint64_t cache_resets(const struct cache *cache)
+{
+    return arena_resets(cache_arena(cache));
+}
+
+/* Says that a reset begins, or ends. */
+static inline void cache_count_reset(struct cache *cache)
+{
+    arena_store(cache_arena(cache), &cache_arena(cache)->header->resets, cache_resets(cache) + 1);
+}
+
 /* ---- Range records: zeroes and trims that are not yet durable ---- */
 
 /* How many of the RANGE_SLOTS slots hold a record. */

@@ -8,7 +8,16 @@
 
 struct disk_policy disk_policy_for(struct disk_mode mode)
 {
-    ASSERT(!(mode.has_store && mode.spills));
+    ASSERT(mode.overlay ? mode.has_store : !(mode.has_store && mode.spills));
+    if (mode.overlay)
+        return (struct disk_policy){
+            .export_is_read_only = mode.read_only,
+            .store_is_read_only = true,
+            .is_overlay = true,
+            .holds_changes = !mode.spills,
+            .flushes_are_free = true,
+            .writes_lazily = true,
+        };
     bool is_deferred = mode.durability == DURABILITY_DEFERRED && mode.has_store && !mode.read_only;
     return (struct disk_policy){
         .export_is_read_only = mode.read_only,
@@ -20,6 +29,12 @@ struct disk_policy disk_policy_for(struct disk_mode mode)
         .orders_writes = is_deferred,
         .flush_does_not_wait = is_deferred,
     };
+}
+
+uint64_t disk_room_for_changes(uint64_t size_bytes, uint64_t memory_bytes)
+{
+    uint32_t memory_frames = (uint32_t)(MIN(memory_bytes, DISK_MAX_MEMORY_BYTES) / FRAME_BYTES);
+    return (uint64_t)writeback_holding_limit(size_bytes, memory_frames) * FRAME_BYTES;
 }
 
 static void wake(void *context)
@@ -79,7 +94,8 @@ static int open_stores(struct disk *disk, struct failure *failure)
         .delay_ns = disk->config.delay_ns,
         .store_timeout_ns = disk->config.store_timeout_ns,
         .max_rate = disk->config.max_rate,
-        .store_is_read_only = policy->store_is_read_only,
+        .store_is_read_only = policy->store_is_read_only && !policy->is_overlay,
+        .holds_changes = policy->holds_changes,
         .flushes_are_free = policy->flushes_are_free,
         .writes_lazily = policy->writes_lazily,
         .orders_writes = policy->orders_writes,
@@ -128,7 +144,7 @@ int disk_open(const struct disk_config *config, struct disk **result, struct fai
     ASSERT(config->store_count <= LAYOUT_MAX_MEMBERS);
     ASSERT(config->store_count || !(policy->orders_writes || policy->writes_lazily));
     /* There is nowhere else for changes to go. */
-    ASSERT(policy->export_is_read_only || !policy->store_is_read_only);
+    ASSERT(policy->export_is_read_only || !policy->store_is_read_only || policy->is_overlay);
     struct disk *disk = *result = aligned_alloc(_Alignof(struct disk), sizeof *disk);
     if (!disk)
         return fail_out_of_memory(failure);
@@ -260,6 +276,8 @@ static void add_writeback_stats(const struct disk *disk, struct disk_stats *stat
     stats->dirty_high_bytes = bytes_of(writeback.marks.high_frames);
     stats->dirty_throttle_bytes = bytes_of(writeback.marks.throttle_frames);
     stats->dirty_limit_bytes = bytes_of(writeback.marks.limit_frames);
+    if (disk->config.policy.is_overlay)
+        stats->own_bytes = bytes_of(writeback_dirty_frames(disk->writeback));
     /* Where nothing is ever to be durable, nothing is reported as waiting to be. */
     if (!disk->config.policy.flushes_are_free) {
         stats->dirty_bytes = bytes_of(writeback_dirty_frames(disk->writeback));

@@ -21,6 +21,8 @@ enum durability { DURABILITY_SAFE, DURABILITY_THROUGH, DURABILITY_DEFERRED };
 struct disk_policy {
     bool export_is_read_only; /* a client's write, zero or trim fails with -EROFS */
     bool store_is_read_only;  /* the stores are opened for reading, and are sent no change and no flush */
+    bool is_overlay;          /* the one store is read-only, but the disk is given an overlay on it, which is not */
+    bool holds_changes;       /* the overlay takes no writes, so written frames stay dirty for ever */
 
     bool store_starts_blank; /* the store holds only what this disk has written to it; the rest reads as zeroes */
     bool flushes_are_free;   /* nothing is promised to be durable, so even a sync ends at once */
@@ -35,12 +37,16 @@ struct disk_policy {
 struct disk_mode {
     enum durability durability;
     bool has_store; /* the disk is a cache in front of stores; a spill file does not count */
-    bool spills;    /* it is a memory disk with a spill file */
+    bool spills;    /* it is a memory disk or an overlay, with a spill file */
+    bool overlay;   /* its one store is only read */
     bool read_only;
 };
 
 /* The one place where settings become a policy. */
 struct disk_policy disk_policy_for(struct disk_mode mode);
+
+/* How many bytes of changes a disk with holds_changes can hold in that much memory. */
+uint64_t disk_room_for_changes(uint64_t size_bytes, uint64_t memory_bytes);
 
 /* What the disk needs from whoever runs it. Each is called from any thread, maybe under the disk's lock. */
 struct disk_host {
@@ -131,6 +137,7 @@ enum disk_op {
     DISK_SYNC,     /* all that was acknowledged before it is durable and drained (store.h), in any mode */
     DISK_PREFETCH, /* brings the range into the cache, as far as it fits */
     DISK_EXTENTS,  /* describes the range from its start: at least one byte, and no more than was asked */
+    DISK_RESET,    /* an overlay forgets every change, in one step; offset and length are ignored */
 };
 
 enum {
@@ -168,6 +175,7 @@ struct disk_request {
         uint64_t failing_since_ns, retry_ns; /* while the read that it needs keeps failing */
         uint64_t uncached_end;               /* extents: up to this offset, only the stores can answer */
         uint64_t zeroed_pages;
+        uint64_t resets; /* arena_resets when it began */
         uint32_t segment, extent_steps;
         bool missed;          /* it has waited for a store */
         bool advised;         /* read-ahead has been told of it */
@@ -248,6 +256,7 @@ struct disk_stats {
     uint64_t size_bytes, memory_bytes, resident_bytes;
     uint64_t available_bytes; /* what it could hold now, without taking from another disk */
     uint64_t dirty_bytes;     /* data that is not yet durable; 0 for a memory disk */
+    uint64_t own_bytes;       /* an overlay's changes that are in RAM alone */
     uint64_t zeroing_bytes;   /* zeroes and trims that are not yet durable */
     uint64_t zeroing_ns;      /* how long the stores should take for what they have yet to be given of those */
     uint64_t in_flight_bytes; /* writes */

@@ -69,6 +69,8 @@ static void deliver_timeout(struct disk *disk)
     request_end_all(disk, &disk->waiting[WAIT_DRAINED], timeout.error);
     request_end_all(disk, &disk->waiting[WAIT_THROTTLE], timeout.error);
     request_end_all(disk, &disk->waiting[WAIT_ROOM], timeout.error);
+    if (!timeout.is_only_full)
+        request_end_all(disk, &disk->waiting[WAIT_RESET], timeout.error);
     /* With no fill under way, these lack a frame and not a slot, and only write-back could free one. */
     if (!disk->fills.busy)
         request_end_all(disk, &disk->waiting[WAIT_FILLER], timeout.error);
@@ -131,13 +133,16 @@ static uint64_t run_round(struct disk *disk, uint64_t now_ns)
                                       WAIT_RECORD, WAIT_TURN,  WAIT_LULL};
     for (size_t at = 0; at < COUNT_OF(order); at++)
         resume_all(disk, order[at], now_ns);
+    if (!disk_is_resetting(disk))
+        resume_all(disk, WAIT_RESET, now_ns);
     if (!disk->holds_writes)
         resume_all(disk, WAIT_RELEASE, now_ns);
     resume_throttled(disk, now_ns);
     request_settle_tickets(disk, now_ns);
 
     uint64_t store_ns = disk_has_store(disk) ? run_stores(disk, now_ns) : NEVER_NS;
-    uint64_t resume_ns = next_resume_ns(disk, now_ns);
+    uint64_t reset_ns = reset_run(disk, now_ns);
+    uint64_t resume_ns = MIN(next_resume_ns(disk, now_ns), reset_ns);
     return MIN(MIN(memory_ns, disk->release_ns), MIN(store_ns, resume_ns));
 }
 

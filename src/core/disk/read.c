@@ -111,6 +111,21 @@ static void deliver(struct disk *disk, struct disk_request *request, const char 
         hits_add_from_ram(&disk->hits, fragment.length);
 }
 
+/* Gives a read its next fragment, whose page has no frame, if the store has it in RAM. It is then not cached again. */
+static bool deliver_by_peeking(struct disk *disk, struct disk_request *request)
+{
+    struct fragment fragment = request_fragment(request);
+    struct place place = layout_locate(&disk->layout, request_position(request));
+    char scattered[FRAME_BYTES];
+    void *to = request_bytes(request, fragment.length);
+    if (!store_peek(disk->config.stores[place.member], place.offset, fragment.length, to ? to : scattered))
+        return false;
+    if (!to)
+        request_scatter(request, scattered, fragment.length);
+    hits_add_from_ram(&disk->hits, fragment.length);
+    return true;
+}
+
 enum step read_step(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
     struct cache *cache = disk->cache;
@@ -128,10 +143,11 @@ enum step read_step(struct disk *disk, struct disk_request *request, uint64_t no
         struct fragment fragment = request_fragment(request);
         uint32_t frame = cache_find(cache, fragment.page);
         const char *bytes = find_bytes(disk, fragment, frame);
-        if (!bytes)
+        bool has_peeked = !bytes && frame == NO_FRAME && request->op == DISK_READ && deliver_by_peeking(disk, request);
+        if (!bytes && !has_peeked)
             return miss(disk, request, fragment.page, divide_up(request->offset + length, FRAME_BYTES), now_ns);
         progress->failing_since_ns = 0;
-        if (request->op == DISK_READ)
+        if (request->op == DISK_READ && !has_peeked)
             deliver(disk, request, bytes, frame, now_ns);
         else if (request->flags & DISK_HOT && frame != NO_FRAME)
             cache_promote(cache, frame);
@@ -187,7 +203,8 @@ size_t disk_pin(struct disk *disk, uint64_t offset, size_t length, struct disk_p
     if (sample.weight)
         disk_age_hits(disk, began_ns);
     disk_lock(disk);
-    while (done < length && !disk->is_retired && pins->segment_count < pins->room && pins->frame_count < pins->room) {
+    while (done < length && !disk->is_retired && !disk_is_resetting(disk) && pins->segment_count < pins->room &&
+           pins->frame_count < pins->room) {
         struct fragment fragment = fragment_at(offset + done, length - done);
         uint32_t frame = cache_find(cache, fragment.page);
         const char *bytes = find_bytes(disk, fragment, frame);

@@ -4,6 +4,7 @@
  *   disk.c                       opening, retiring and closing; statistics
  *   poll.c                       the disk thread's round
  *   submit.c                     running a request, a slice at a time
+ *   reset.c                      making an overlay forget its changes
  *   read.c, write.c, extents.c   one slice of each kind of request
  *   fill.c                       reading from the stores
  *   readahead.c, read_pacer.c    what to read before it is asked for, and how much of that at a time
@@ -46,6 +47,7 @@ enum wait {
     WAIT_RETRY,    /* the end of the pause after a failed read */
     WAIT_QUERY,    /* a free extent query */
     WAIT_RELEASE,  /* the end of disk_hold_writes */
+    WAIT_RESET,    /* the end of a reset */
     WAIT_DURABLE,  /* all before its ticket to be durable; in the order of tickets */
     WAIT_DRAINED,  /* a drain that was sent after its ticket; in the order of tickets */
     WAIT_KINDS,
@@ -98,6 +100,13 @@ struct extent_query {
     } answers[LAYOUT_MAX_MEMBERS]; /* each member's latest, for this request */
 };
 
+/* How far this worker has come with a reset. It is zeroed between resets. */
+struct reset {
+    uint64_t next_page; /* the frames before it have been dropped */
+    bool is_reverting;  /* `revert` is in flight */
+    struct queued_io revert;
+};
+
 struct disk {
     /* These never change once the disk is open, so they are read without the lock. */
     struct disk_config config;
@@ -128,11 +137,17 @@ struct disk {
     struct fills fills;
     struct readahead readahead;
     struct extent_query queries[EXTENT_QUERIES];
+    struct reset reset;
 };
 
 static inline bool disk_has_store(const struct disk *disk)
 {
     return disk->config.store_count;
+}
+
+static inline bool disk_is_resetting(const struct disk *disk)
+{
+    return cache_resets(disk->cache) & 1;
 }
 
 static inline uint64_t disk_now_ns(const struct disk *disk)
@@ -266,11 +281,22 @@ bool write_claim_overwrites(struct disk *disk, struct disk_request *request, str
 /* Reads as far as it can without the lock. */
 void read_unlocked(struct disk *disk, struct disk_request *request);
 
+/* Takes the page's live frame away. Returns the stamp that whatever replaces it must inherit, or NEVER_NS. */
+uint64_t discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns);
+
 /* Whether a zero or a trim may add a range record now. */
 bool zero_may_go_on(const struct disk *disk, const struct disk_request *request, uint64_t now_ns);
 
 /* Stops waiting for extent queries that a store has not answered in time. Returns when to look again. */
 uint64_t extents_watch(struct disk *disk, uint64_t now_ns);
+
+/* ---- reset.c ---- */
+
+/* The one slice of a DISK_RESET. No reset is under way. */
+enum step reset_step(struct disk *disk, struct disk_request *request);
+
+/* On the disk thread: goes on with a reset, if one is under way. Returns when to do more. */
+uint64_t reset_run(struct disk *disk, uint64_t now_ns);
 
 /* ---- submit.c ---- */
 

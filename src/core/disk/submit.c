@@ -104,10 +104,22 @@ void request_settle_tickets(struct disk *disk, uint64_t now_ns)
 
 /* ---- Slices ---- */
 
+/* A request that a reset has overtaken starts again, so that all of it comes after the reset. */
+static void start_again(const struct disk *disk, struct disk_request *request)
+{
+    request->progress =
+        (struct disk_progress){.began_ns = request->progress.began_ns, .resets = cache_resets(disk->cache)};
+    request->extent_count = 0;
+}
+
 static enum step run_slice(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
     if (disk->is_retired)
         return request_fail(request, -ESHUTDOWN);
+    if (disk_is_resetting(disk))
+        return request_park(disk, request, WAIT_RESET);
+    if (request->op != DISK_RESET && request->progress.resets != cache_resets(disk->cache))
+        start_again(disk, request);
     if (changes_data(request) && disk->holds_writes)
         return request_park(disk, request, WAIT_RELEASE);
     enum step step = STEP_ENDED;
@@ -117,6 +129,8 @@ static enum step run_slice(struct disk *disk, struct disk_request *request, uint
         return read_step(disk, request, now_ns);
     case DISK_EXTENTS:
         return extents_step(disk, request, now_ns);
+    case DISK_RESET:
+        return reset_step(disk, request);
     case DISK_WRITE:
         step = write_step(disk, request, now_ns);
         break;
@@ -146,6 +160,8 @@ static int validate(const struct disk *disk, const struct disk_request *request)
         return -ESHUTDOWN;
     if (request->op == DISK_FLUSH || request->op == DISK_SYNC)
         return 0;
+    if (request->op == DISK_RESET)
+        return disk->config.policy.is_overlay ? 0 : -EOPNOTSUPP;
     if (changes_data(request) && disk->config.policy.export_is_read_only)
         return -EROFS;
     uint64_t size = cache_disk_bytes(disk->cache);
@@ -228,7 +244,7 @@ static bool run_until_parked(struct disk *disk, struct disk_request *request)
     bool is_bulk = request->flags & DISK_BULK;
     if (request->op == DISK_READ && !is_bulk && !cache_touch_needs_lock(disk->cache)) {
         read_unlocked(disk, request);
-        if (request_is_through(request))
+        if (request_is_through(request) && arena_resets_are_still(cache_arena(disk->cache), request->progress.resets))
             return true;
     }
     enum step step;
@@ -244,7 +260,7 @@ static bool run_until_parked(struct disk *disk, struct disk_request *request)
 
 bool disk_submit(struct disk *disk, struct disk_request *request)
 {
-    request->progress = (struct disk_progress){0};
+    request->progress = (struct disk_progress){.resets = cache_resets(disk->cache)};
     request->extent_count = 0;
     request->error = validate(disk, request);
     if (request->error)

@@ -60,8 +60,7 @@ static uint32_t copy_for_writer(struct disk *disk, uint32_t original, uint64_t n
     return copy;
 }
 
-/* Takes the page's live frame away. Returns the stamp that whatever replaces it must inherit, or NEVER_NS. */
-static uint64_t discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns)
+uint64_t discard_frame(struct disk *disk, uint32_t frame, uint64_t now_ns)
 {
     bool leaves_pipeline = disk_has_store(disk) && !cache_must_retain(disk->cache, frame);
     uint64_t inherited_ns = leaves_pipeline ? writeback_forget(disk->writeback, frame) : NEVER_NS;
@@ -117,6 +116,8 @@ static enum step write_fragment(struct disk *disk, struct disk_request *request,
     bool is_new = frame == NO_FRAME, retains = !is_new && cache_must_retain(cache, frame);
     bool zeroed = is_new && fragment.length != FRAME_BYTES && cache_absent_is_zero(cache, fragment.page);
     bool adds_dirty_frame = is_new || retains || !cache_stage(cache, frame);
+    if (disk->config.policy.holds_changes && adds_dirty_frame && writeback_is_at_limit(disk->writeback))
+        return request_fail(request, -ENOSPC);
     if (disk_has_store(disk) && (adds_dirty_frame || is_late(disk, now_ns)) &&
         must_wait_to_dirty(disk, request, now_ns))
         return request_park(disk, request, WAIT_THROTTLE);
@@ -167,7 +168,7 @@ enum step write_step(struct disk *disk, struct disk_request *request, uint64_t n
 
 static bool takes_overwrites(const struct disk *disk)
 {
-    if (disk->is_retired || disk->holds_writes || cache_touch_needs_lock(disk->cache))
+    if (disk->is_retired || disk->holds_writes || disk_is_resetting(disk) || cache_touch_needs_lock(disk->cache))
         return false;
     if (disk->config.policy.orders_writes && is_late(disk, disk_now_ns(disk)))
         return false;
@@ -184,7 +185,7 @@ static bool may_overwrite(const struct disk *disk, struct fragment fragment, uin
 bool write_claim_overwrites(struct disk *disk, struct disk_request *request, struct claim *claim)
 {
     struct cache *cache = disk->cache;
-    if (!takes_overwrites(disk))
+    if (!takes_overwrites(disk) || request->progress.resets != cache_resets(cache))
         return false;
     for (int pages = 0; pages < CLAIM_PAGES && !request_is_through(request); pages++) {
         struct fragment fragment = request_fragment(request);

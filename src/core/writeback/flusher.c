@@ -209,6 +209,8 @@ static uint64_t urgent_through_ns(const struct pipeline *pipeline)
 static uint64_t due_through_ns(const struct pipeline *pipeline)
 {
     const struct writeback *writeback = pipeline->writeback;
+    if (writeback->config.holds_changes)
+        return 0;
     if (writeback->epochs)
         return urgent_through_ns(pipeline);
     return writeback->is_lowering ? NEVER_NS : MAX(urgent_through_ns(pipeline), writeback->aged_through_ns);

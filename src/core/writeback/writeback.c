@@ -146,6 +146,11 @@ static bool is_failing(const struct writeback *writeback)
            (epochs && (health_error(&epochs->journal.health) || health_error(&epochs->journal.witness_health)));
 }
 
+bool writeback_is_at_limit(const struct writeback *writeback)
+{
+    return writeback->dirty_frames >= writeback->marks.limit_frames;
+}
+
 bool writeback_has_room(const struct writeback *writeback)
 {
     return !writeback->epochs || !epochs_are_full(writeback->epochs);
@@ -154,13 +159,18 @@ bool writeback_has_room(const struct writeback *writeback)
 /* When the limits on dirty memory and on a deferred disk's backlog let a writer pass, whatever the throttle's delay. */
 static uint64_t within_limits_at_ns(const struct writeback *writeback, uint64_t now_ns)
 {
-    if (writeback->dirty_frames >= writeback->marks.limit_frames || !writeback_has_room(writeback))
+    /* Where frames are never cleaned, a writer at the limit is refused instead of kept waiting. */
+    if (writeback->config.holds_changes)
+        return 0;
+    if (writeback_is_at_limit(writeback) || !writeback_has_room(writeback))
         return NEVER_NS;
     return writeback->epochs ? epochs_admit_at_ns(writeback->epochs, now_ns) : 0;
 }
 
 static uint64_t throttled_until_ns(const struct writeback *writeback)
 {
+    if (writeback->config.holds_changes)
+        return 0;
     bool may_be_throttled = writeback->epochs || writeback->dirty_frames > writeback->marks.throttle_frames;
     return may_be_throttled ? writeback->writers_resume_ns : 0;
 }
@@ -185,7 +195,7 @@ bool writeback_is_late(const struct writeback *writeback, uint64_t now_ns)
 bool writeback_is_cleaning(const struct writeback *writeback)
 {
     const struct cache *cache = writeback->cache;
-    return !writeback_member_is_failing(writeback, 0) &&
+    return !writeback->config.holds_changes && !writeback_member_is_failing(writeback, 0) &&
            (cache_scan_was_cut_short(cache) || cache_next_laundry(cache) != NO_FRAME ||
             writeback->dirty_frames > writeback->pipelines[0].unsent.count);
 }
@@ -345,8 +355,21 @@ bool writeback_member_is_failing(const struct writeback *writeback, unsigned mem
     return health_error(&writeback->pipelines[member].health);
 }
 
+uint32_t writeback_holding_limit(uint64_t size_bytes, uint32_t memory_frames)
+{
+    /* Some memory stays clean, so that a read always finds a frame. That is needless if every page can have one. */
+    if (memory_frames >= divide_up(size_bytes, FRAME_BYTES))
+        return memory_frames;
+    return memory_frames - MIN(memory_frames, MAX(2, memory_frames / 32));
+}
+
 uint32_t writeback_set_memory(struct writeback *writeback, uint32_t memory_frames)
 {
+    if (writeback->config.holds_changes) {
+        uint32_t limit = writeback_holding_limit(cache_disk_bytes(writeback->cache), memory_frames);
+        writeback->marks = (struct dirty_marks){limit, limit, limit, limit, 1};
+        return limit;
+    }
     writeback->marks =
         throttle_marks(&writeback->marks, memory_frames, writeback->dirty_frames, writeback->config.writes_lazily);
     return writeback->marks.limit_frames;
@@ -383,7 +406,7 @@ uint64_t writeback_run(struct writeback *writeback, struct writeback_demand dema
     uint64_t next_ns = NEVER_NS;
     if (writeback->epochs)
         next_ns = epochs_run(writeback->epochs, demand.lacks_room, now_ns);
-    else if (cache_next_laundry(writeback->cache) != NO_FRAME)
+    else if (!writeback->config.holds_changes && cache_next_laundry(writeback->cache) != NO_FRAME)
         flusher_take_laundry(writeback);
 
     for (unsigned member = 0; member < writeback->pipeline_count; member++) {

@@ -25,7 +25,7 @@ struct writeback_config {
     uint64_t delay_ns, store_timeout_ns, max_rate;
 
     /* These are as in `struct disk_policy`. A disk that writes lazily has one store. */
-    bool store_is_read_only, flushes_are_free, writes_lazily, orders_writes;
+    bool store_is_read_only, flushes_are_free, writes_lazily, holds_changes, orders_writes;
     struct store *journal; /* with orders_writes */
     uint64_t run_id;       /* with orders_writes: random, and new for each worker */
 
@@ -48,6 +48,12 @@ void writeback_close(struct writeback *writeback);
 
 /* Sets the limits on dirty data for the memory that the disk may use now. Returns how many frames may be dirty. */
 uint32_t writeback_set_memory(struct writeback *writeback, uint32_t memory_frames);
+
+/* With holds_changes: how many frames may be dirty on a disk of this size, in this much memory. */
+uint32_t writeback_holding_limit(uint64_t size_bytes, uint32_t memory_frames);
+
+/* Whether as many frames are dirty as may be. With holds_changes, only a zero or a trim changes that. */
+bool writeback_is_at_limit(const struct writeback *writeback);
 
 /* False only while the open epoch is as large as the journal. No writer may pass that limit. */
 bool writeback_has_room(const struct writeback *writeback);

@@ -188,7 +188,8 @@ static uint64_t time_to_sync_ns(const struct disk_stats *stats)
 static json_t *describe_time_to_sync(const struct disk_thread *thread, const struct disk_stats *stats)
 {
     uint64_t sync_ns = time_to_sync_ns(stats);
-    if (disk_thread_settings(thread)->store_count == 0 || sync_ns == NEVER_NS || disk_thread_trouble(thread).error)
+    if (settings_policy(disk_thread_settings(thread)).flushes_are_free || sync_ns == NEVER_NS ||
+        disk_thread_trouble(thread).error)
         return json_null();
     return json_real(seconds(sync_ns));
 }
@@ -219,6 +220,19 @@ static void note_permanent_error(const struct store *store, struct disk_store_st
 {
     if (store_permanent_error(store))
         stats->error = store_permanent_error(store);
+}
+
+/* What an overlay lies over, and the changes that it holds in RAM and in its spill file. */
+static void describe_overlay(const struct disk_thread *thread, const struct disk_stats *stats, json_t *status)
+{
+    const struct disk_settings *settings = disk_thread_settings(thread);
+    json_t *base = json_null(), *own = json_null();
+    if (settings->overlay) {
+        base = json_text(disk_thread_store(thread, 0)->name);
+        own = json_integer((json_int_t)(stats->own_bytes + store_get_status(disk_thread_store(thread, 0)).own_bytes));
+    }
+    json_object_set_new(status, "derives_from", base);
+    json_object_set_new(status, "own_bytes", own);
 }
 
 json_t *status_describe(const struct served_disk *served)
@@ -252,7 +266,7 @@ json_t *status_describe(const struct served_disk *served)
         {"recent_miss_bytes", stats.recent_miss_bytes},
         {"written_bytes", stats.written_bytes},
     };
-    const char *durability = settings->store_count ? durability_name(settings->durability) : NULL;
+    const char *durability = settings_policy(settings).flushes_are_free ? NULL : durability_name(settings->durability);
     json_t *object =
         json_pack("{ss ss ss? sb sb so sf}", "name", disk_thread_name(thread), "state", state_name(served, &stats),
                   "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
@@ -263,7 +277,8 @@ json_t *status_describe(const struct served_disk *served)
     json_object_set_new(object, "journal",
                         stats.has_journal ? describe_store(stats.journal_store, &stats.journal) : json_null());
     json_object_set_new(object, "tiers", describe_tiers(thread));
-    json_object_set_new(object, "spills", json_boolean(settings->spill_path));
+    json_object_set_new(object, "spills", json_boolean(settings->spill_path && !settings->overlay));
+    describe_overlay(thread, &stats, object);
     json_object_set_new(object, "preload", describe_preload(thread));
     object = with_counts(object, counts, COUNT_OF(counts));
     frontends_describe(served->worker->frontends, disk_entry_id(served->entry), object);

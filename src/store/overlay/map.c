@@ -133,7 +133,7 @@ static void set_part_of_chunk(struct map *map, uint64_t first, uint64_t end, enu
     }
     for (uint64_t page = first; page < end; page++) {
         _Atomic uint8_t *byte = &map->tables[page / PAGES_PER_BYTE];
-        unsigned others = load(byte) & ~(STATE_MASK << shift_of(page));
+        unsigned others = load(byte) & ~((unsigned)STATE_MASK << shift_of(page));
         store(map, byte, (uint8_t)(others | state << shift_of(page)));
     }
 }
