@@ -203,6 +203,10 @@ or a block device, and is only read unless you give *--write*.
 *--preload*
 	Read the store in at start, as far as it fits.
 
+*--warm-start*
+	Remember which pages were cached, and read them in at the next start,
+	hottest first.
+
 *--pageout* _POLICY_
 	Which pages to give up: *s3-fifo* (default), *one-pass* or *second-lap*.
 

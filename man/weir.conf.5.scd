@@ -37,7 +37,8 @@ replaces the same key.
 
 One disk. NBD clients pick it by _NAME_.
 
-*store*, *size*, *sector-size*, *wired*, *spill*, *preload*, *pageout*,
+*store*, *size*, *sector-size*, *wired*, *spill*, *preload*, *warm-start*,
+*pageout*,
 *read-cache*, *read-cache-size*,
 *stripe*, *force*, *discard*, *max-rate*, *durability*, *journal*, *delay*,
 *store-timeout*, *read-only*, *vhost-user*, *overcommit*

@@ -62,6 +62,8 @@ static int check_memory_options(const struct disk_settings *disk, struct failure
                     "--spill is for a memory disk or an --overlay, and a cache already has its store; leave one out");
     if (disk->preload && disk->store_count == 0)
         return fail(failure, EINVAL, "--preload needs a store to read; name one");
+    if (disk->warm_start && disk->store_count == 0)
+        return fail(failure, EINVAL, "--warm-start needs a store to read, as a memory disk starts empty; name one");
     if (disk->pageout != PAGEOUT_S3_FIFO && settings_is_plain(disk))
         return fail(failure, EINVAL, "--pageout needs a store or --spill, as a memory disk evicts nothing; add one");
     if (disk->max_rate && settings_is_plain(disk))

@@ -54,7 +54,7 @@ struct disk_settings {
     char *read_cache;
     uint64_t read_cache_bytes; /* of a file to create; 0: whatever the store has */
     char *vhost_user_path;
-    bool preload;
+    bool preload, warm_start;
     uint64_t max_rate; /* bytes a second; 0 is no cap */
 
     unsigned config_line; /* the line of its heading in the INI file; 0 without --config */

@@ -243,6 +243,7 @@ const struct setting settings_table[] = {
     {"spill", "DIR", OF_DISK(spill_path), parse_any_path, "let what is held outgrow --memory, into this folder"},
     {"overcommit", NULL, OF_DISK(overcommit), parse_switch, "allow a device or mount that can run out of RAM"},
     {"preload", NULL, OF_DISK(preload), parse_switch, "read the store in at start, as far as it fits"},
+    {"warm-start", NULL, OF_DISK(warm_start), parse_switch, "read in at start what was cached the last time"},
     {"pageout", "POLICY", OF_DISK(pageout), parse_pageout, "s3-fifo (default), one-pass or second-lap"},
     {"read-cache", "STORE", OF_DISK(read_cache), parse_any_path, "keep what is read on this fast store too"},
     {"read-cache-size", "SIZE", OF_DISK(read_cache_bytes), parse_read_cache_size, "create the read cache as a file"},

@@ -5,6 +5,7 @@
  * A first worker opens the stores and then the disk, and fails if it cannot. A later worker has data to keep, and other
  * disks to serve. So it opens the disk on a lazy stack, serves what is in memory, and keeps trying to open the stores.
  */
+#include "runtime/loader.h"
 #include "runtime/private.h"
 
 #include <errno.h>
@@ -12,16 +13,6 @@
 #include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* How much --preload reads at a time. It keeps a store busy, and a client's read may have to wait behind this much. */
-#define PRELOAD_STEP_BYTES (2 * MIB)
-
-struct preload {
-    struct loop_task step;
-    struct disk_request request;
-    _Atomic uint64_t loaded_bytes, goal_bytes; /* any thread may read these three */
-    atomic_int error;
-};
 
 struct disk_thread {
     /* These do not change once disk_thread_start has returned. */
@@ -32,6 +23,7 @@ struct disk_thread {
     struct health_log *health_log; /* NULL if nothing is logged */
     struct stack *stack;
     struct disk *disk;
+    struct loader *loader; /* NULL without --warm-start and --preload */
     struct disk_host host;
     sem_t stores_tried; /* posted after the first try to open the stores */
 
@@ -42,7 +34,6 @@ struct disk_thread {
     bool is_marked;       /* the stores are marked as needing the journal */
     bool is_retired;
     bool has_ended_clean; /* the stores had all of the disk when it stopped serving */
-    struct preload preload;
 
     _Atomic uint64_t saving_until_ns; /* while it saves the read cache: when it will have taken its next step */
 
@@ -82,46 +73,6 @@ static int host_before_commit(struct disk_host *host)
     health_log_note(thread->health_log, "marking the stores as needing their journal", error);
     thread->is_marked = !error;
     return error ? -EIO : 0;
-}
-
-/* ---- --preload: reading the disk into its cache from the start, until memory is full ---- */
-
-static void preload_step_ended(struct disk_request *request)
-{
-    struct disk_thread *thread = CONTAINER_OF(request, struct disk_thread, preload.request);
-    if (request->error) {
-        thread->preload.error = request->error;
-        return;
-    }
-    thread->preload.loaded_bytes += request->length;
-    loop_post(thread->loop, &thread->preload.step);
-}
-
-static void preload_take_step(struct loop_task *task)
-{
-    struct disk_thread *thread = CONTAINER_OF(task, struct disk_thread, preload.step);
-    struct preload *preload = &thread->preload;
-    struct disk_stats stats;
-    disk_get_stats(thread->disk, &stats);
-    /* Preloading uses only free memory, since what clients have brought in is worth more than a guess. */
-    uint64_t free_bytes = stats.available_bytes - MIN(stats.available_bytes, stats.resident_bytes);
-    uint64_t offset = preload->loaded_bytes, wanted_bytes = preload->goal_bytes - offset;
-    uint64_t length = MIN(wanted_bytes, MIN(PRELOAD_STEP_BYTES, free_bytes));
-    if (length == 0) {
-        preload->goal_bytes = offset;
-        return;
-    }
-    preload->request =
-        (struct disk_request){.op = DISK_PREFETCH, .offset = offset, .length = length, .done = preload_step_ended};
-    if (disk_submit(thread->disk, &preload->request))
-        preload_step_ended(&preload->request);
-}
-
-static void preload_start(struct disk_thread *thread)
-{
-    thread->preload.step.run = preload_take_step;
-    thread->preload.goal_bytes = MIN(disk_size(thread->disk), thread->resources->settings->share.preload_bytes);
-    loop_post(thread->loop, &thread->preload.step);
 }
 
 /* ---- The thread ---- */
@@ -205,6 +156,13 @@ static int open_disk(struct disk_thread *thread, struct failure *failure)
     return disk_open(&config, &thread->disk, failure);
 }
 
+static int start_loader(struct disk_thread *thread, struct failure *failure)
+{
+    const char *name = thread->name.text;
+    int error = loader_start(thread->resources, thread->disk, thread->health_log ? name : NULL, &thread->loader);
+    return error ? fail(failure, -error, "cannot start a thread to load \"%s\": %s", name, strerror(-error)) : 0;
+}
+
 /* It lives on the stack of start_and_wait, so the thread must not touch it after posting `ended`. */
 struct opening {
     struct disk_thread *thread;
@@ -218,9 +176,10 @@ static void *run_disk_thread(void *argument)
     struct opening *opening = argument;
     struct disk_thread *thread = opening->thread;
     pthread_setname_np(pthread_self(), "weir-disk");
-    int error = opening->error = open_disk(thread, opening->failure);
-    if (!error && thread->resources->settings->preload)
-        preload_start(thread);
+    int error = open_disk(thread, opening->failure);
+    if (!error)
+        error = start_loader(thread, opening->failure);
+    opening->error = error;
     sem_post(&opening->ended);
 
     if (!error) {
@@ -230,6 +189,7 @@ static void *run_disk_thread(void *argument)
         if (!thread->is_retired)
             thread->has_ended_clean = is_clean(thread);
     }
+    loader_stop(thread->loader);
     health_log_stop(thread->health_log);
     if (thread->stack)
         stack_close(thread->stack);
@@ -334,6 +294,7 @@ void disk_thread_free(struct disk_thread *thread)
     ASSERT(!thread->is_running);
     if (thread->disk)
         disk_close(thread->disk);
+    loader_free(thread->loader);
     health_log_free(thread->health_log);
     stack_free(thread->stack);
     loop_destroy(thread->loop);
@@ -399,7 +360,7 @@ bool disk_thread_is_failing(const struct disk_thread *thread)
     return is_failing;
 }
 
-struct preload_progress disk_thread_preload(const struct disk_thread *thread)
+struct loader_status disk_thread_loading(const struct disk_thread *thread)
 {
-    return (struct preload_progress){thread->preload.loaded_bytes, thread->preload.goal_bytes, thread->preload.error};
+    return loader_get_status(thread->loader);
 }

@@ -97,7 +97,7 @@ static int sync_folder(struct journal_name note)
     return error;
 }
 
-int note_write(struct journal_name path, const char *text)
+void note_make_folder(struct journal_name path)
 {
     for (char *slash = path.text; (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
@@ -105,6 +105,11 @@ int note_write(struct journal_name path, const char *text)
         if (!mkdir(path.text, 0700) && strrchr(path.text, '/'))
             (void)sync_folder(path);
     }
+}
+
+int note_write(struct journal_name path, const char *text)
+{
+    note_make_folder(path);
     /* A new worker finds the note that the last one wrote. A commit may depend on it, so it is never made anew. */
     char noted[PATH_MAX] = "";
     bool is_noted = readlink(path.text, noted, sizeof noted - 1) > 0 && !strcmp(noted, text);

@@ -6,6 +6,9 @@
 /* Where the state folder keeps that kind of file for the store of this name. */
 struct journal_name note_path(const char *store_name, const char *kind);
 
+/* Makes the folders that lead to such a path. A failure shows when the file is made. */
+void note_make_folder(struct journal_name path);
+
 /* Returns 1 and the note if there is one, 0 if there surely is none, or a negative errno. It gives the path too. */
 int note_find(const struct source *store, const char *kind, struct journal_name *path, struct journal_name *note);
 

@@ -168,10 +168,21 @@ struct store_trouble disk_thread_trouble(const struct disk_thread *thread);
 /* Whether a store or the journal is failing now. */
 bool disk_thread_is_failing(const struct disk_thread *thread);
 
-/* How far --preload has come. It has ended once the two counts are equal, or there is an error. */
-struct preload_progress {
-    uint64_t loaded_bytes, goal_bytes;
+/* How far --preload or --warm-start has come. */
+struct load_progress {
+    bool is_loading;
+    uint64_t loaded_bytes, goal_bytes; /* once it has ended without an error, these are equal */
     int error;
 };
 
-struct preload_progress disk_thread_preload(const struct disk_thread *thread);
+struct loader_status {
+    struct load_progress preload, warm_start;
+
+    /* The rest is about the list of --warm-start. */
+    const char *list_path;
+    bool list_is_ignored; /* there was a list at the start, but it could not be used */
+    uint64_t saved_bytes; /* of the pages in the list that this worker last saved */
+    int save_error;       /* of the latest try */
+};
+
+struct loader_status disk_thread_loading(const struct disk_thread *thread);

@@ -5,3 +5,4 @@ foreach target, protocol : {'nbd': export_nbd, 'vhost_messages': export_vhost, '
 endforeach
 executable('label', 'label.c', dependencies: store, link_args: '-fsanitize=fuzzer', build_by_default: false)
 executable('journal', 'journal.c', dependencies: core, link_args: '-fsanitize=fuzzer', build_by_default: false)
+executable('warm_list', 'warm_list.c', dependencies: runtime, link_args: '-fsanitize=fuzzer', build_by_default: false)

@@ -60,6 +60,12 @@ static const struct metric tier_metrics[] = {
     {"tier_errors_total", "errors", "Operations that the fast store failed, and damaged blocks."},
 };
 
+static const struct metric warm_start_metrics[] = {
+    {"warm_start_loaded_bytes", "loaded_bytes", "Data that --warm-start has read in."},
+    {"warm_start_goal_bytes", "goal_bytes", "Data that --warm-start set out to read in."},
+    {"warm_start_saved_bytes", "saved_bytes", "Data that the list of --warm-start named when it was last saved."},
+};
+
 struct label {
     const char *name, *value;
 };
@@ -149,6 +155,15 @@ static void print_for_tiers(const struct metric *metric, const json_t *statuses)
     }
 }
 
+static void print_for_warm_start(const struct metric *metric, const json_t *statuses)
+{
+    size_t i;
+    const json_t *status;
+    print_metric_heading(metric);
+    json_array_foreach (statuses, i, status)
+        print_sample(metric->name, status, NULL, json_object_get(json_object_get(status, "warm_start"), metric->key));
+}
+
 static void print_latency(const json_t *status, const char *operation)
 {
     static const struct label quantiles[] = {
@@ -180,6 +195,8 @@ void prometheus_print(const json_t *statuses)
     }
     for (const struct metric *metric = tier_metrics; metric < tier_metrics + COUNT_OF(tier_metrics); metric++)
         print_for_tiers(metric, statuses);
+    for (size_t at = 0; at < COUNT_OF(warm_start_metrics); at++)
+        print_for_warm_start(&warm_start_metrics[at], statuses);
     print_heading("request_seconds", "summary", "How long requests take inside the disk.");
     json_array_foreach (statuses, i, status)
         for (size_t operation = 0; operation < COUNT_OF(report_operations); operation++)

@@ -97,6 +97,7 @@ static void add_disk(struct table *table, const json_t *status)
     add_fact(table, "stop", words_for_stop(status));
     add_fact(table, "memory", words_for_memory(status));
     add_fact(table, "  preload", words_for_preload(status));
+    add_fact(table, "  warm start", words_for_warm_start(status));
     table_row(table, "size");
     table_cell(table, "%s%s", report_size(status, "size_bytes").text,
                report_is(status, "read_only") ? ", read-only" : "");

@@ -28,6 +28,7 @@ struct words words_for_stop(const json_t *status);
 struct words words_for_age(const json_t *status);
 struct words words_for_hit_ratio(const json_t *status);
 struct words words_for_preload(const json_t *status);
+struct words words_for_warm_start(const json_t *status);
 struct words words_for_latency(const json_t *status, const char *operation);
 
 /* These take the part of a status that describes one store or a journal. */

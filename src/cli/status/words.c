@@ -93,13 +93,26 @@ struct words words_for_hit_ratio(const json_t *status)
     return words;
 }
 
-struct words words_for_preload(const json_t *status)
+static struct words words_for_load(const json_t *load)
 {
     struct words words = {""};
-    const json_t *preload = json_object_get(status, "preload");
-    if (json_is_object(preload))
-        add(&words, "%s: %s of %s", report_text(preload, "state"), report_size(preload, "loaded_bytes").text,
-            report_size(preload, "goal_bytes").text);
+    if (json_is_object(load))
+        add(&words, "%s: %s of %s", report_text(load, "state"), report_size(load, "loaded_bytes").text,
+            report_size(load, "goal_bytes").text);
+    return words;
+}
+
+struct words words_for_preload(const json_t *status)
+{
+    return words_for_load(json_object_get(status, "preload"));
+}
+
+struct words words_for_warm_start(const json_t *status)
+{
+    const json_t *warm_start = json_object_get(status, "warm_start");
+    struct words words = words_for_load(warm_start);
+    if (*report_text(warm_start, "save_error"))
+        add(&words, "; cannot save the list: %s", report_text(warm_start, "save_error"));
     return words;
 }
 

@@ -284,6 +284,7 @@ static int draw_facts(int row, const json_t *status)
     row = draw_fact(row, "stop", words_for_stop(status));
     row = draw_fact(row, "memory", words_for_memory(status));
     row = draw_fact(row, "preload", words_for_preload(status));
+    row = draw_fact(row, "warm start", words_for_warm_start(status));
     for (size_t i = 0; i < COUNT_OF(report_operations); i++) {
         struct words latency = words_for_latency(status, report_operations[i]);
         row = draw_fact(row, report_operations[i], *latency.text ? latency : (struct words){"-"});

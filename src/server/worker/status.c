@@ -136,14 +136,31 @@ static json_t *describe_tiers(const struct disk_thread *thread)
     return tiers;
 }
 
+static json_t *describe_load(struct load_progress load)
+{
+    const char *state = load.is_loading ? "loading" : "done";
+    return json_pack("{ss sI sI}", "state", load.error ? "failed" : state, "loaded_bytes",
+                     (json_int_t)load.loaded_bytes, "goal_bytes", (json_int_t)load.goal_bytes);
+}
+
 static json_t *describe_preload(const struct disk_thread *thread)
 {
-    if (!disk_thread_settings(thread)->preload)
+    return disk_thread_settings(thread)->preload ? describe_load(disk_thread_loading(thread).preload) : json_null();
+}
+
+static json_t *describe_warm_start(const struct disk_thread *thread)
+{
+    if (!disk_thread_settings(thread)->warm_start)
         return json_null();
-    struct preload_progress preload = disk_thread_preload(thread);
-    const char *state = preload.loaded_bytes < preload.goal_bytes ? "loading" : "done";
-    return json_pack("{ss sI sI}", "state", preload.error ? "failed" : state, "loaded_bytes",
-                     (json_int_t)preload.loaded_bytes, "goal_bytes", (json_int_t)preload.goal_bytes);
+    struct loader_status status = disk_thread_loading(thread);
+    json_t *object = describe_load(status.warm_start);
+    if (status.list_is_ignored)
+        json_object_set_new(object, "state", json_string("ignored"));
+    json_object_set_new(object, "list", json_text(status.list_path));
+    json_object_set_new(object, "saved_bytes", json_integer((json_int_t)status.saved_bytes));
+    json_object_set_new(object, "save_error",
+                        status.save_error ? json_text(strerror(-status.save_error)) : json_null());
+    return object;
 }
 
 static json_t *describe_latency(struct disk *disk, enum latency_kind kind)
@@ -280,6 +297,7 @@ json_t *status_describe(const struct served_disk *served)
     json_object_set_new(object, "spills", json_boolean(settings->spill_path && !settings->overlay));
     describe_overlay(thread, &stats, object);
     json_object_set_new(object, "preload", describe_preload(thread));
+    json_object_set_new(object, "warm_start", describe_warm_start(thread));
     object = with_counts(object, counts, COUNT_OF(counts));
     frontends_describe(served->worker->frontends, disk_entry_id(served->entry), object);
     describe_pending_stop(served->worker, object);
