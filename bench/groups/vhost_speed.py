@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.figures import Bench, Figure, Unavailable, at_least
 from harness import MIB, Rig, run, wait_until
-from vhost_client import numbered_pages, random_reads_per_second
+from vhost_client import Load, drive, numbered_pages
 
 DISK_BYTES = 512 * MIB
 TMPFS = "/dev/shm"
@@ -42,6 +42,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
         raise Unavailable(f"qemu-storage-daemon does not start: {rig.processes[-1].log}")
 
     for depth, target in TARGETS.items():
-        aio = max(peers, key=lambda aio: random_reads_per_second(peers[aio], depth, seconds / 2))
-        ours, theirs = (partial(random_reads_per_second, path, depth, seconds) for path in (socket, peers[aio]))
+        load = Load("read", 4096, depth)
+        aio = max(peers, key=lambda aio: drive(peers[aio], load, seconds / 2))
+        ours, theirs = (partial(drive, path, load, seconds) for path in (socket, peers[aio]))
         yield bench.compare(f"4 KiB random reads, depth {depth} (peer: aio={aio})", ours, theirs, "requests/s", target)

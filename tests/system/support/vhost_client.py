@@ -88,6 +88,16 @@ class Request:
     status: int  # an address too
 
 
+@dataclass(frozen=True)
+class Load:
+    """What bench/vhost_driver.c is to do."""
+
+    work: str  # read, write or fill
+    request_bytes: int
+    depth: int
+    polls: bool = False
+
+
 class Queue:
     def __init__(self, front: "FrontEnd", index: int, size: int = RING_SIZE) -> None:
         self.front, self.memory, self.index, self.size = front, front.memory, index, size
@@ -261,6 +271,16 @@ class FrontEnd(contextlib.ExitStack):
         self._greet()
         self._start()
 
+    def drive(self, load: Load, seconds: float) -> float:
+        """Hands the first ring, which is unused, to bench/vhost_driver.c. Returns the requests a second."""
+        queue = self.queues[0]
+        fds = self.memory_fd, queue.kick, queue.call
+        places = queue.descriptors, queue.available, queue.used, self.allocate(4 * MIB, 4096)
+        device = self.size, int(bool(self.features & F_EVENT_IDX))
+        work = load.request_bytes, load.depth, int(load.polls), str(seconds), load.work
+        command = WEIR.parent / "bench/vhost_driver", *fds, *places, *device, *work
+        return float(run(*command, pass_fds=fds, timeout=seconds + TIMEOUT_SECONDS).stdout)
+
     def _greet(self) -> None:
         self.socket = self.enter_context(socket.socket(socket.AF_UNIX))
         self.socket.settimeout(TIMEOUT_SECONDS)
@@ -284,16 +304,11 @@ class FrontEnd(contextlib.ExitStack):
 
 
 def numbered_pages(size: int) -> Iterator[bytes]:
-    """The contents that `random_reads_per_second` expects of a disk."""
+    """The contents that `drive` expects of a disk."""
     return (offset.to_bytes(8, "little").ljust(4096, b"\xa5") for offset in range(0, size, 4096))
 
 
-def random_reads_per_second(path: Path, depth: int, seconds: float) -> float:
-    """Connects, and has bench/vhost_driver.c drive the ring."""
+def drive(path: Path, load: Load, seconds: float) -> float:
+    """Connects, and returns the requests a second."""
     with FrontEnd(path) as front:
-        queue = front.queues[0]
-        fds = front.memory_fd, queue.kick, queue.call
-        places = queue.descriptors, queue.available, queue.used, front.allocate(MIB, 4096)
-        command = WEIR.parent / "bench/vhost_driver", *fds, *places, front.size, depth, str(seconds)
-        done = run(*command, pass_fds=fds, timeout=seconds + TIMEOUT_SECONDS)
-    return float(done.stdout)
+        return front.drive(load, seconds)

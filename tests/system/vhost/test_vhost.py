@@ -416,7 +416,7 @@ def test_memory_that_shrinks_costs_only_the_connection(server, attach, vanishing
 @pytest.mark.parametrize("depth", [1, 32])
 def test_a_driver_that_relies_on_the_event_index_is_never_left_waiting(rig, path, depth):
     rig.serve(rig.image("disk.img", b"".join(vc.numbered_pages(4 * MIB))), "--memory", "3M", "--vhost-user", path)
-    assert vc.random_reads_per_second(path, depth, 0.3) > 0
+    assert vc.drive(path, vc.Load("read", 4096, depth), 0.3) > 0
 
 
 def test_a_guest_outlasts_a_stop_and_a_new_server(rig, path, attach):
