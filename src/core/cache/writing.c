@@ -3,7 +3,14 @@
 
 #include <string.h>
 
-enum { LINE_BYTES = 64, FETCH_AHEAD_BYTES = 4 * LINE_BYTES };
+enum {
+    LINE_BYTES = 64,
+    /* What a lookup fetches of the frame. More would only queue in front of the descriptor. */
+    FETCH_AHEAD_BYTES = 4 * LINE_BYTES,
+    COPY_AHEAD_BYTES = 12 * LINE_BYTES,
+    /* From here on memcpy is as quick as a copy that fetches ahead of itself. */
+    LONG_COPY_BYTES = 16384,
+};
 
 /* The first frame of a chain is nearly always the one, so its lines can be on their way while its descriptor is. */
 uint32_t cache_find_to_write(const struct cache *cache, uint64_t page, uint32_t within)
@@ -60,9 +67,25 @@ uint64_t cache_take_versions(struct cache *cache, uint32_t count)
     return arena_ticks(&cache->head.arena, count);
 }
 
+/* The frame is seldom in a processor cache. No line past the end is asked for, as another writer may be using it. */
+static void copy_lines(char *to, const char *from, size_t length)
+{
+    for (size_t at = 0; at < MIN(length, COPY_AHEAD_BYTES); at += LINE_BYTES)
+        __builtin_prefetch(to + at, 1);
+    for (size_t at = 0; at < length; at += LINE_BYTES) {
+        if (at + COPY_AHEAD_BYTES < length)
+            __builtin_prefetch(to + at + COPY_AHEAD_BYTES, 1);
+        memcpy(to + at, from + at, LINE_BYTES);
+    }
+}
+
 void cache_copy_run(struct cache *cache, struct cache_run run)
 {
-    memcpy(cache->head.arena.frames + run.at, run.bytes, run.length);
+    char *to = cache->head.arena.frames + run.at;
+    if (run.length < LONG_COPY_BYTES && run.length % LINE_BYTES == 0)
+        copy_lines(to, run.bytes, run.length);
+    else
+        memcpy(to, run.bytes, run.length);
 }
 
 void cache_commit_run(struct cache *cache, struct cache_run run, uint64_t version)
