@@ -297,6 +297,9 @@ void loop_cancel(struct loop *loop, struct loop_task *task);
  */
 void loop_expect_event(struct loop *loop);
 
+/* Whether any task waits to be run. A task that spins asks this, so as to hold no other up. */
+bool loop_has_tasks(struct loop *loop);
+
 /* Runs until loop_stop, and may be run again afterwards. */
 void loop_run(struct loop *loop);
 void loop_stop(struct loop *loop);

@@ -231,6 +231,11 @@ static bool has_work(struct loop *loop)
     return atomic_load(&loop->tasks) || atomic_load(&loop->stopping);
 }
 
+bool loop_has_tasks(struct loop *loop)
+{
+    return loop->running || has_work(loop);
+}
+
 void loop_expect_event(struct loop *loop)
 {
     loop->expecting = true;

@@ -12,6 +12,9 @@
 enum {
     BATCH_REQUESTS = 8, /* answered together; few enough that the guest refills the ring while the next are served */
     TURN_BATCHES = 16,  /* then the loop's other work has its turn */
+    LOOKS_PER_CLOCK = 16,
+    /* A spin in vain may have kept the guest from this very CPU, so this many pauses then go without one. */
+    SKIPPED_SPINS = 16,
 };
 
 /*
@@ -19,6 +22,10 @@ enum {
  * but waste more each time a guest pauses.
  */
 #define POLL_NS (50 * MICROSECOND_NS)
+/* For the start of that time the ring is watched with no system call, each of which would delay an answer. */
+#define SPIN_NS (10 * MICROSECOND_NS)
+/* A turn that has lasted this long does not spin again, so that the loop's descriptors are not kept waiting. */
+#define TURN_SPIN_NS (40 * MICROSECOND_NS)
 #define LOOK_INTERVAL_NS MILLISECOND_NS
 
 struct vhost_slot {
@@ -135,6 +142,7 @@ static struct vhost_slot *decode(struct vhost_queue *queue, uint16_t head)
     struct vhost_slot *slot = &queue->slots[head];
     slot->for_disk = vhost_block_decode(&queue->shared->block, &chain, &slot->request);
     slot->request.disk.done = request_ended;
+    slot->request.disk.guesses = queue->guesses;
     slot->queue = queue;
     slot->busy = true;
     queue->busy_count++;
@@ -246,17 +254,55 @@ static void await_work(struct vhost_queue *queue)
         loop_set_timer(queue->loop, &queue->look, now_ns + LOOK_INTERVAL_NS);
 }
 
+/* Tells the processor that this is a spin, so that it favours the core's other thread. */
+static void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Watches the empty ring while the loop has nothing else to do. Returns whether a request came. */
+static bool spin(struct vhost_queue *queue, uint64_t turn_began_ns)
+{
+    /* The ring has to have been busy just now, and is not asking for kicks. */
+    if (queue->idle_since_ns || !queue->polling_pays || queue->broken || is_cut_off(queue))
+        return false;
+    if (queue->spins_to_skip) {
+        queue->spins_to_skip--;
+        return false;
+    }
+    uint64_t began_ns = clock_now_ns();
+    if (began_ns - turn_began_ns > TURN_SPIN_NS)
+        return false;
+    do {
+        for (int looks = 0; looks < LOOKS_PER_CLOCK; looks++) {
+            if (vhost_ring_waiting(&queue->ring))
+                return true;
+            relax();
+        }
+        if (loop_has_tasks(queue->loop))
+            return false;
+    } while (clock_now_ns() - began_ns < SPIN_NS);
+    queue->spins_to_skip = SKIPPED_SPINS;
+    queue->idle_since_ns = began_ns;
+    return false;
+}
+
 static void serve(struct vhost_queue *queue)
 {
+    uint64_t began_ns = clock_now_ns();
     if (answer_ended(queue))
         queue->idle_since_ns = 0;
     if (queue->idle_since_ns && vhost_ring_waiting(&queue->ring)) {
-        queue->polling_pays = clock_now_ns() - queue->idle_since_ns < POLL_NS;
+        queue->polling_pays = began_ns - queue->idle_since_ns < POLL_NS;
         queue->idle_since_ns = 0;
         vhost_ring_decline_kicks(&queue->ring);
     }
     int batches = 0;
-    while (batches < TURN_BATCHES && serve_batch(queue))
+    while (batches < TURN_BATCHES && (serve_batch(queue) || (spin(queue, began_ns) && serve_batch(queue))))
         batches++;
     if (batches == TURN_BATCHES)
         loop_post(queue->loop, &queue->turn);
@@ -334,7 +380,9 @@ int vhost_queue_start(struct vhost_queue *queue, int kick_fd)
     queue->kick.fd = kick_fd;
     if (!queue->slots)
         queue->slots = calloc(queue->ring.size, sizeof *queue->slots);
-    return queue->slots ? 0 : -ENOMEM;
+    if (!queue->guesses)
+        queue->guesses = calloc(1, sizeof *queue->guesses);
+    return queue->slots && queue->guesses ? 0 : -ENOMEM;
 }
 
 void vhost_queue_stop(struct vhost_queue *queue)
@@ -347,6 +395,8 @@ void vhost_queue_stop(struct vhost_queue *queue)
             vhost_block_release(&queue->slots[head].request);
     free(queue->slots);
     queue->slots = NULL;
+    free(queue->guesses);
+    queue->guesses = NULL;
     queue->recovered = queue->broken = false;
 }
 

@@ -43,6 +43,7 @@ struct vhost_queue {
 
     /* From vhost_queue_start to vhost_queue_stop. */
     struct vhost_slot *slots; /* one for each head */
+    struct reader_guesses *guesses;
     bool recovered, broken;
     uint64_t next_order;
     unsigned busy_count;
@@ -51,6 +52,7 @@ struct vhost_queue {
     struct loop_task turn;
     struct loop_timer look;
     bool watching, polling_pays;
+    unsigned spins_to_skip;
     uint64_t idle_since_ns; /* 0 while there is work */
 };
 
