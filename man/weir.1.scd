@@ -127,6 +127,12 @@ It also clears up after a server that was killed.
 Puts a new worker process under a live disk. Nothing is lost. Mounts carry on,
 and NBD clients must reconnect.
 
+## weir reset NAME|DIR|DEVICE
+
+Drops every change of an overlay or a clone. A mount is unmounted and mounted
+again. A mount or device that is in use is refused, and so is a disk with a
+virtual machine on its vhost-user socket. NBD clients stay connected.
+
 ## weir recover STORE... [options]
 
 Replays the journal of a deferred disk, and leaves a plain raw image. After a
@@ -189,8 +195,13 @@ or a block device, and is only read unless you give *--write*.
 	Allocate and lock the memory now. Otherwise it is taken on use, and the
 	kernel may swap it.
 
+*--overlay*
+	Only read the store, which others may then share. Changes are held as a
+	memory disk's data is, and end when the disk stops.
+
 *--spill* _DIR_
-	Let a memory disk outgrow *--memory*, into an unnamed file in _DIR_.
+	Let a memory disk or an overlay outgrow *--memory*, into an unnamed file in
+	_DIR_.
 
 *--overcommit*
 	Allow a device or mount that can run out of RAM. Writes then fail, and its

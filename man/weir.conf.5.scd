@@ -41,7 +41,7 @@ One disk. NBD clients pick it by _NAME_.
 *pageout*,
 *read-cache*, *read-cache-size*,
 *stripe*, *force*, *discard*, *max-rate*, *durability*, *journal*, *delay*,
-*store-timeout*, *read-only*, *vhost-user*, *overcommit*
+*store-timeout*, *read-only*, *vhost-user*, *overlay*, *overcommit*
 
 # EXAMPLE
 

@@ -118,6 +118,9 @@ void tuning_apply(const char *device, const struct tuning_limits *limits);
  */
 void partitions_add_missing(const char *device);
 
+/* Replaces the device's partitions with those of the table that it holds now. Nobody has it open. */
+void partitions_read_again(const char *device);
+
 /*
  * For a block driver that would otherwise remove a device that is in use. Returns a descriptor that keeps others from
  * mounting the device. Fails with -EBUSY if the device or a partition is mounted or claimed anywhere, or is open in a
@@ -127,6 +130,9 @@ int users_claim_device(const char *device, struct failure *failure);
 
 /* Writes the dirty pages of the device, its partitions and the devices stacked on them to the disk, with no flush. */
 void page_cache_write_out(const char *device, struct failure *loss);
+
+/* Writes out the open device's dirty pages, and then drops all its pages, so that the next read reaches the disk. */
+void page_cache_drop(int device_fd);
 
 /* Loop devices. One is known to be an attachment's own because the name of the file beneath it contains the tag. */
 
@@ -159,7 +165,7 @@ int loopdev_detach(const struct attachment *attachment, bool force, struct failu
 struct filesystem_disk {
     const char *description;          /* names the disk in a message */
     const struct signature *contents; /* what the disk held when the server started */
-    bool in_memory, read_only;
+    bool in_memory, read_only, is_overlay;
     bool is_new;           /* it is a memory disk, or its files were just created */
     bool flushes_are_free; /* as in struct disk_policy */
 };

@@ -18,6 +18,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -214,6 +215,16 @@ static void add_partition(const char *device, blkid_probe probe, blkid_partition
                  strerror(errno));
 }
 
+void partitions_read_again(const char *device)
+{
+    int fd = open(device, O_RDONLY | O_CLOEXEC);
+    if (fd >= 0) {
+        (void)ioctl(fd, BLKRRPART);
+        close(fd);
+    }
+    partitions_add_missing(device);
+}
+
 void partitions_add_missing(const char *device)
 {
     unsigned device_count = 0;
@@ -258,6 +269,11 @@ void page_cache_write_out(const char *device, struct failure *loss)
 {
     if (stacked_devices_walk(device, write_device, loss) < 0)
         sync();
+}
+
+void page_cache_drop(int device_fd)
+{
+    (void)ioctl(device_fd, BLKFLSBUF, 0);
 }
 
 void page_cache_forget_errors(int device_fd)

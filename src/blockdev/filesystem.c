@@ -244,6 +244,17 @@ static const char *flush_option(const char *type, const struct filesystem_disk *
     return disk->flushes_are_free && strcmp(type, "ext4") == 0 ? ",nobarrier" : "";
 }
 
+/*
+ * XFS refuses to mount a copy beside its original, as both have the same UUID. ext4 would zero its unused inode tables
+ * in the background, which on an overlay is work for nothing.
+ */
+static const char *options_for_overlay(const char *type)
+{
+    if (strcmp(type, "xfs") == 0)
+        return ",nouuid";
+    return strcmp(type, "ext4") == 0 ? ",noinit_itable" : "";
+}
+
 int filesystem_prepare(struct attachment *attachment, const struct device_settings *settings,
                        const struct filesystem_disk *disk, struct failure *failure)
 {
@@ -255,9 +266,10 @@ int filesystem_prepare(struct attachment *attachment, const struct device_settin
 
     /* The user's options come last, and so win. */
     (void)snprintf(attachment->filesystem, sizeof attachment->filesystem, "%s", type);
-    (void)snprintf(attachment->options, sizeof attachment->options, "%s%s%s%s%s%s", disk->read_only ? "ro" : "rw",
+    (void)snprintf(attachment->options, sizeof attachment->options, "%s%s%s%s%s%s%s", disk->read_only ? "ro" : "rw",
                    !disk->read_only && takes_discard(type) ? ",discard" : "", flush_option(type, disk),
-                   disk->in_memory ? find_recipe(type)->options_in_memory : "", settings->options[0] ? "," : "",
+                   disk->in_memory ? find_recipe(type)->options_in_memory : "",
+                   disk->is_overlay ? options_for_overlay(type) : "", settings->options[0] ? "," : "",
                    settings->options);
     return 0;
 }

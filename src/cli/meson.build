@@ -14,6 +14,7 @@ cli_sources = files(
   'commands/control.c',
   'commands/mount_helper.c',
   'commands/mount_options.c',
+  'commands/reset.c',
   'commands/start.c',
   'main.c',
   'status/prometheus.c',

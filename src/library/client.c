@@ -105,9 +105,8 @@ static size_t read_cached(struct client *client, struct thread_slot *slot, char 
     return done;
 }
 
-static int read_client(struct weir_disk *handle, void *buffer, size_t length, uint64_t offset)
+static int read_once(struct client *client, void *buffer, size_t length, uint64_t offset)
 {
-    struct client *client = client_of(handle);
     struct thread_slot *slot = thread_slots_find(&client->slots);
     for (size_t done = 0; done < length;) {
         if (client->mapping != WEIR_MAP_NONE)
@@ -123,6 +122,19 @@ static int read_client(struct weir_disk *handle, void *buffer, size_t length, ui
     }
     thread_slot_pass(slot, offset + length);
     return 0;
+}
+
+/* A read that an overlay's reset overlaps is made again, so that it never mixes what was before with what is after. */
+static int read_client(struct weir_disk *handle, void *buffer, size_t length, uint64_t offset)
+{
+    struct client *client = client_of(handle);
+    bool is_mapped = client->mapping != WEIR_MAP_NONE;
+    for (;;) {
+        uint64_t resets = is_mapped ? arena_resets(&client->arena) : 0;
+        int error = read_once(client, buffer, length, offset);
+        if (error || !is_mapped || arena_resets_are_still(&client->arena, resets))
+            return error;
+    }
 }
 
 static int change_client(struct weir_disk *handle, struct direct_request request, const void *bytes)

@@ -101,6 +101,11 @@ static void add_disk(struct table *table, const json_t *status)
     table_row(table, "size");
     table_cell(table, "%s%s", report_size(status, "size_bytes").text,
                report_is(status, "read_only") ? ", read-only" : "");
+    if (*report_text(status, "derives_from")) {
+        table_row(table, "derives from");
+        table_cell(table, "%s, and holds %s alone", report_text(status, "derives_from"),
+                   report_size(status, "own_bytes").text);
+    }
     if (report_is_durable(status)) {
         table_row(table, "durability");
         table_cell(table, "%s", report_text(status, "durability"));

@@ -267,6 +267,8 @@ static const char *command_to_repeat(struct descriptor_label label)
 {
     if (label.purpose == CONTROL_AWAITING_SYNC)
         return "sync";
+    if (label.purpose == CONTROL_AWAITING_RESET)
+        return "reset";
     return label.purpose == CONTROL_AWAITING_STOP ? "stop" : "status";
 }
 

@@ -65,7 +65,7 @@ json_t *json_text(const char *bytes);
 
 /* ---- Replying later ---- */
 
-enum control_wait { CONTROL_AWAITING_SYNC, CONTROL_AWAITING_STOP, CONTROL_AWAITING_RESTART };
+enum control_wait { CONTROL_AWAITING_SYNC, CONTROL_AWAITING_STOP, CONTROL_AWAITING_RESTART, CONTROL_AWAITING_RESET };
 
 /* Lets the client wait for its reply. Returns false, having refused it, if too many already wait. */
 bool control_park(struct control_client *client, enum control_wait wait);

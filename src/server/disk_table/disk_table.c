@@ -244,7 +244,8 @@ void disk_entry_log_start(const struct disk_entry *entry, const char *cause)
                   units_format_size(settings->size_bytes).text, units_format_size(settings->share.most_bytes).text);
     else
         log_event(name, "started %s: %s%s, %s, with %s of memory", cause, settings->stores[0],
-                  settings->store_count > 1 ? " and the rest of its stripe" : "", durability_name(settings->durability),
+                  settings->store_count > 1 ? " and the rest of its stripe" : "",
+                  settings->overlay ? "under an overlay" : durability_name(settings->durability),
                   units_format_size(settings->share.most_bytes).text);
 }
 

@@ -186,6 +186,7 @@ static int mount_device(const struct disk_table *table, struct attachment *attac
         .contents = resources_contents(resources),
         .in_memory = in_memory,
         .read_only = resources_settings(resources)->read_only,
+        .is_overlay = resources_settings(resources)->overlay,
         .is_new = is_new(resources),
         .flushes_are_free = settings_policy(resources_settings(resources)).flushes_are_free,
     };

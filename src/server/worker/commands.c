@@ -14,7 +14,7 @@ static void handle_status(struct served_disk *served, struct control_client *cli
     control_reply(client, status_describe(served));
 }
 
-/* A client's `sync`. It is freed when the client stops waiting, which a reply also causes. */
+/* A client's `sync` or `reset`. It is freed when the client stops waiting, which a reply also causes. */
 struct client_sync {
     struct sync_waiter waiter;
     const struct served_disk *served;
@@ -41,19 +41,89 @@ static void sync_done(struct sync_waiter *waiter, int error)
     control_refuse(sync->client, failure.text);
 }
 
-static void handle_sync(struct served_disk *served, struct control_client *client, json_t *request)
+/* The client has been parked. */
+static void await_syncer(struct served_disk *served, struct control_client *client, struct syncer *syncer,
+                         void (*done)(struct sync_waiter *waiter, int error))
 {
-    (void)request;
-    if (!control_park(client, CONTROL_AWAITING_SYNC))
-        return;
     struct client_sync *sync = malloc(sizeof *sync);
     if (!sync) {
         control_refuse(client, "the server is out of memory; try again");
         return;
     }
     *sync = (struct client_sync){.served = served, .client = client};
-    syncer_wait(&served->syncer, &sync->waiter, sync_done);
+    syncer_wait(syncer, &sync->waiter, done);
     control_on_wait_end(client, free_client_sync, sync);
+}
+
+static void handle_sync(struct served_disk *served, struct control_client *client, json_t *request)
+{
+    (void)request;
+    if (control_park(client, CONTROL_AWAITING_SYNC))
+        await_syncer(served, client, &served->syncer, sync_done);
+}
+
+static bool has_guest(const struct served_disk *served)
+{
+    json_t *status = json_object();
+    frontends_describe(served->worker->frontends, disk_entry_id(served->entry), status);
+    bool is_connected = json_is_true(json_object_get(json_object_get(status, "vhost_user"), "connected"));
+    json_decref(status);
+    return is_connected;
+}
+
+/* Why the disk cannot be reset now, or NULL if it can. Whoever asks for a reset has dealt with any block device. */
+static const char *find_obstacle_to_reset(const struct served_disk *served)
+{
+    if (!disk_thread_settings(served->thread)->overlay)
+        return "it is neither an overlay nor a clone, so it has no earlier state to go back to";
+    if (has_guest(served))
+        return "a virtual machine is connected, and would go on with what it has cached; shut that down first";
+    if (served->worker->state != WORKER_SERVING || served->is_draining)
+        return "it is stopping";
+    return NULL;
+}
+
+/* Returns whether it has refused. */
+static bool refuse_reset(const struct served_disk *served, struct control_client *client)
+{
+    const char *obstacle = find_obstacle_to_reset(served);
+    if (!obstacle)
+        return false;
+    struct failure failure;
+    fail(&failure, EBUSY, "cannot reset \"%s\": %s", disk_entry_name(served->entry), obstacle);
+    control_refuse(client, failure.text);
+    return true;
+}
+
+static void handle_check_reset(struct served_disk *served, struct control_client *client, json_t *request)
+{
+    (void)request;
+    if (!refuse_reset(served, client))
+        control_reply(client, json_object());
+}
+
+static void reset_done(struct sync_waiter *waiter, int error)
+{
+    const struct client_sync *sync = CONTAINER_OF(waiter, struct client_sync, waiter);
+    const char *name = disk_entry_name(sync->served->entry);
+    if (!error) {
+        log_event(name, "reset on command");
+        control_reply(sync->client, json_object());
+        return;
+    }
+    struct store_trouble trouble = disk_thread_trouble(sync->served->thread);
+    struct failure failure;
+    fail(&failure, -error,
+         "the reset of \"%s\" has begun, but cannot end until its store or spill file answers: %.700s", name,
+         trouble.error ? trouble.failure.text : store_error_text(error));
+    control_refuse(sync->client, failure.text);
+}
+
+static void handle_reset(struct served_disk *served, struct control_client *client, json_t *request)
+{
+    (void)request;
+    if (!refuse_reset(served, client) && control_park(client, CONTROL_AWAITING_RESET))
+        await_syncer(served, client, &served->resetter, reset_done);
 }
 
 /*
@@ -112,8 +182,8 @@ void commands_handle(void *context, struct control_client *client, json_t *reque
     static const struct {
         const char *name;
         void (*handle)(struct served_disk *served, struct control_client *client, json_t *request);
-    } commands[] = {
-        {"status", handle_status}, {"sync", handle_sync}, {"stop", handle_stop}, {"restart", handle_restart}};
+    } commands[] = {{"status", handle_status},           {"sync", handle_sync}, {"reset", handle_reset},
+                    {"check-reset", handle_check_reset}, {"stop", handle_stop}, {"restart", handle_restart}};
 
     struct served_disk *served = context;
     if (served->is_removed) {

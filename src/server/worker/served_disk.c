@@ -47,7 +47,8 @@ int served_disk_add(struct worker *worker, struct disk_entry *entry, struct fail
         free(served);
         return error;
     }
-    syncer_init(&served->syncer, worker->loop, served->thread);
+    syncer_init(&served->syncer, worker->loop, served->thread, DISK_SYNC);
+    syncer_init(&served->resetter, worker->loop, served->thread, DISK_RESET);
     TAILQ_INSERT_TAIL(&worker->disks, served, link);
     error = open_control(served, failure);
     return error ? error : frontends_add_disk(worker->frontends, entry, served->thread, failure);
@@ -59,6 +60,7 @@ void served_disk_close(struct served_disk *served)
     control_close(served->control);
     loop_set_timer(worker->loop, &served->closing_timer, NEVER_NS);
     syncer_close(&served->syncer);
+    syncer_close(&served->resetter);
     frontends_close_disk(worker->frontends, disk_entry_id(served->entry));
     engine_close_disk(worker->engine, served->thread);
     TAILQ_REMOVE(&worker->disks, served, link);
@@ -102,7 +104,7 @@ static void check_closing(struct loop_timer *timer)
     struct worker *worker = served->worker;
     bool has_ended = disk_thread_has_ended(served->thread);
     if (has_ended && frontends_disk_is_idle(worker->frontends, disk_entry_id(served->entry)) &&
-        syncer_is_idle(&served->syncer))
+        syncer_is_idle(&served->syncer) && syncer_is_idle(&served->resetter))
         finish_removal(served);
     else if (has_ended || clock_now_ns() < served->closing_deadline_ns)
         loop_set_timer(worker->loop, timer, clock_now_ns() + CLOSING_PERIOD_NS);

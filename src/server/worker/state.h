@@ -15,7 +15,7 @@ struct served_disk {
     struct disk_entry *entry;
     struct disk_thread *thread;
     struct control *control; /* NULL once it is closed */
-    struct syncer syncer;
+    struct syncer syncer, resetter;
     TAILQ_ENTRY(served_disk) link;
 
     struct sync_waiter stop_sync;  /* the last sync of a stop, of this disk alone or of the server */

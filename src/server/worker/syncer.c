@@ -36,7 +36,7 @@ static void begin_if_wanted(struct syncer *syncer)
         return;
     cover_all(syncer);
     syncer->is_busy = true;
-    syncer->request = (struct disk_request){.op = DISK_SYNC, .done = request_done};
+    syncer->request = (struct disk_request){.op = syncer->op, .done = request_done};
     if (disk_submit(disk_thread_disk(syncer->thread), &syncer->request))
         request_done(&syncer->request);
 }
@@ -74,10 +74,13 @@ static void check_trouble(struct loop_timer *timer)
     }
 }
 
-void syncer_init(struct syncer *syncer, struct loop *loop, const struct disk_thread *thread)
+void syncer_init(struct syncer *syncer, struct loop *loop, const struct disk_thread *thread, enum disk_op op)
 {
-    *syncer = (struct syncer){
-        .loop = loop, .thread = thread, .request_ended.run = answer_waiters, .trouble_timer.expired = check_trouble};
+    *syncer = (struct syncer){.loop = loop,
+                              .thread = thread,
+                              .op = op,
+                              .request_ended.run = answer_waiters,
+                              .trouble_timer.expired = check_trouble};
 }
 
 void syncer_wait(struct syncer *syncer, struct sync_waiter *waiter, void (*done)(struct sync_waiter *, int error))

@@ -1,6 +1,6 @@
 /*
  * Waits for a disk to be durable, on one loop's thread. All waiters share one request to the disk at a time, so a
- * waiter that gives up leaves nothing parked on a dead store.
+ * waiter that gives up leaves nothing parked on a dead store. A second syncer waits for resets in the same way.
  */
 #pragma once
 
@@ -18,6 +18,7 @@ struct sync_waiter {
 struct syncer {
     struct loop *loop;
     const struct disk_thread *thread;
+    enum disk_op op; /* DISK_SYNC or DISK_RESET */
 
     struct disk_request request;
     struct loop_task request_ended;
@@ -29,7 +30,7 @@ struct syncer {
     bool is_watching; /* that timer is set */
 };
 
-void syncer_init(struct syncer *syncer, struct loop *loop, const struct disk_thread *thread);
+void syncer_init(struct syncer *syncer, struct loop *loop, const struct disk_thread *thread, enum disk_op op);
 
 /* `done` is called once, never from within this call, unless the wait is cancelled first. It may free the waiter. */
 void syncer_wait(struct syncer *syncer, struct sync_waiter *waiter, void (*done)(struct sync_waiter *, int error));
