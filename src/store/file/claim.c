@@ -350,7 +350,7 @@ static int claim_file(struct source *source, struct failure *failure)
     struct file_memo *memo = mmap(NULL, sizeof *memo, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (memo == MAP_FAILED)
         return fail_out_of_memory(failure);
-    memo->server_id = (uint32_t)getpid();
+    memo->reader_id = (uint64_t)arc4random() << 24 | arc4random_uniform(1U << 24);
     source->state = memo;
     int error = examine(source, memo);
     if (error)

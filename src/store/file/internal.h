@@ -10,7 +10,7 @@
 /* What is remembered about a claimed file, in memory that the processes which open it in turn all share. */
 struct file_memo {
     /* Set when the store is claimed. */
-    uint32_t server_id;   /* no other server has it */
+    uint64_t reader_id;   /* random, so that no other claim has it, in this process or in another container */
     uint64_t size_bytes;  /* the store keeps this size even if the file grows; 0 takes the file's length */
     bool needs_name;      /* flushes fail once the file has been deleted */
     bool keeps_allocated; /* the file was preallocated, and gets no holes */
@@ -34,7 +34,8 @@ struct file_target {
     int cached_fd;
     uint64_t size_bytes;
     uint64_t direct_bytes; /* O_DIRECT serves this much from the start, and the page cache the rest */
-    uint32_t block_bytes, page_bytes, server_id;
+    uint32_t block_bytes, page_bytes;
+    uint64_t reader_id;
     bool read_only, device, direct;
     bool may_block;       /* the file system cannot start I/O without waiting, as FUSE and NFS cannot */
     bool offloads_zeroes; /* a device that zeroes without being sent the data */

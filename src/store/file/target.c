@@ -220,7 +220,7 @@ int file_target_open(struct file_target *target, const struct file_options *opti
         .cached_fd = -1,
         .block_bytes = MIN_BLOCK_BYTES,
         .page_bytes = (uint32_t)sysconf(_SC_PAGESIZE),
-        .server_id = options->memo ? options->memo->server_id : (uint32_t)getpid(),
+        .reader_id = options->memo ? options->memo->reader_id : (uint64_t)getpid(),
         .read_only = options->read_only,
     };
     int error = open_and_examine(target, options, claim_fd);
@@ -254,10 +254,10 @@ int file_target_permanent_error(const struct file_target *target)
  * thread has left the kernel.
  */
 
-/* Read-only servers share a file, so each has a byte of its own to lock, far from those that QEMU uses. */
+/* Read-only disks share a file, so each has a byte of its own to lock, far from those that QEMU uses. */
 static int fence_reads(const struct file_target *target)
 {
-    struct flock mine = {.l_type = F_RDLCK, .l_start = (off_t)(GIB + target->server_id), .l_len = 1};
+    struct flock mine = {.l_type = F_RDLCK, .l_start = (off_t)(GIB + target->reader_id), .l_len = 1};
     struct flock earlier = mine;
     earlier.l_type = F_WRLCK;
     if (fcntl(target->fd, F_OFD_SETLK, &mine) < 0 || fcntl(target->fd, F_OFD_GETLK, &earlier) < 0)
