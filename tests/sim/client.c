@@ -212,7 +212,8 @@ static void done(struct disk_request *request)
 static void scatter(struct client_request *client, const uint8_t *bytes)
 {
     struct world *world = client->host->world;
-    unsigned count = random_chance(world, 60) ? 1 : random_between(world, 2, MAX_SEGMENTS);
+    unsigned count =
+        client->order.is_one_segment || random_chance(world, 60) ? 1 : random_between(world, 2, MAX_SEGMENTS);
     uint64_t left = client->order.length;
     for (unsigned i = 0; i < count; i++) {
         uint64_t length = i + 1 == count ? left : random_scale(world, left + 1) - 1;

@@ -13,6 +13,7 @@ struct order {
     unsigned flags;
     uint64_t offset, length; /* packed: only a zero, a trim or extents may reach into another island */
     enum filling fill;       /* write */
+    bool is_one_segment;     /* read, write: otherwise it may have several */
     int *outcome;            /* optional */
     uint8_t *copy;           /* optional: receives what was read */
     struct event *then;      /* optional: is run from inside `done`, if the request parks */

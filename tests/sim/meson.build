@@ -22,7 +22,7 @@ test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '250' 
 test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1500' : '300'],
   suite: 'sim', timeout: 300)
 
-foreach name : ['rules', 'corners', 'epochs', 'journal', 'recovery']
+foreach name : ['rules', 'corners', 'epochs', 'journal', 'recovery', 'writers']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, sim]),
     suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
 endforeach

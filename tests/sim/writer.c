@@ -45,6 +45,7 @@ bool writer_submit(struct writer *writer, struct host *host, struct disk_request
         return false;
     writer->host = host;
     writer->request = request;
+    request->progress.resets = cache_resets(disk_cache(host->disk));
     writer->next_step.run = take_step;
     writer->slot = (unsigned)random_below(host->world, CORES);
     TAILQ_INSERT_TAIL(&host->writers, writer, link);

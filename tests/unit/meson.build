@@ -11,7 +11,7 @@ faulty_calls = declare_dependency(link_args: '-Wl,--wrap=fdatasync,--wrap=preadv
 unit_tests = {
   'loop': base,
   'cold_copy': checked_core,
-  'disk_threads': [checked_core, declare_dependency(link_args: '-Wl,--wrap=memcpy')],
+  'disk_threads': [checked_core, declare_dependency(link_args: '-Wl,--wrap=memcpy,--wrap=cache_copy_run')],
   'engine': [runtime, scratch],
   'file': subjects,
   'file_claim': store_rig,

@@ -3,6 +3,7 @@
  *
  * Each page has one writer, which numbers its changes. A page's bytes follow from its own number and that generation,
  * so a reader can tell whether they are whole, and whether they were the page's contents at any time during the read.
+ * In the last cases, all writers overwrite the same few pages instead.
  */
 #include "base/base.h"
 #include "core/cache/cache.h"
@@ -29,6 +30,8 @@ enum {
     WRITERS = 2,
     READERS = 3,
     CHANGES_PER_WRITER = 2000,
+    RIVALS = 4,
+    WRITES_PER_RIVAL = 2000,
     SEED = 20481,
 };
 
@@ -89,14 +92,27 @@ void *halting_memcpy(void *to, const void *from, size_t length) __asm__("__wrap_
 /* The linker sends every memcpy here. Left to chance, a thread would hardly ever be overtaken inside a page. */
 void *halting_memcpy(void *to, const void *from, size_t length)
 {
-    if (length != PAGE_BYTES)
+    if (length < PAGE_BYTES)
         return real_memcpy(to, from, length);
     static _Thread_local unsigned seed = SEED;
-    size_t half = length / 2;
+    size_t half = PAGE_BYTES / 2;
     real_memcpy(to, from, half);
     pause_sometimes(&seed);
-    real_memcpy((char *)to + half, (const char *)from + half, half);
+    real_memcpy((char *)to + half, (const char *)from + half, length - half);
     return to;
+}
+
+void real_copy_run(struct cache *cache, struct cache_run run) __asm__("__real_cache_copy_run");
+void halting_copy_run(struct cache *cache, struct cache_run run) __asm__("__wrap_cache_copy_run");
+
+/* The same for a writer's copy outside the lock. */
+void halting_copy_run(struct cache *cache, struct cache_run run)
+{
+    static _Thread_local unsigned seed = SEED;
+    uint32_t half = MIN(run.length, PAGE_BYTES) / 2;
+    real_copy_run(cache, (struct cache_run){run.at, run.bytes, half});
+    pause_sometimes(&seed);
+    real_copy_run(cache, (struct cache_run){run.at + half, run.bytes + half, run.length - half});
 }
 
 /* cmocka's assertions work only on the main thread. */
@@ -385,6 +401,74 @@ static void spilling_disk_is_never_torn_or_stale(void **state)
          DISK_BYTES / 8);
 }
 
+/* ---- Rivals: writers that overwrite the same pages, mostly with no lock, and read them back ---- */
+
+static void *run_rival(void *argument)
+{
+    struct client *client = argument;
+    for (uint64_t count = 0; count < WRITES_PER_RIVAL; count++) {
+        unsigned first = pick(&client->seed, HOT_PAGES - RUN_PAGES + 1);
+        for (unsigned at = 0; at < RUN_PAGES; at++)
+            describe(&client->pages[at], first + at, 1 + count * RIVALS + client->number);
+        request(client, DISK_WRITE, first, RUN_PAGES);
+        if (!pick(&client->seed, 8))
+            read_run(client, pick(&client->seed, HOT_PAGES / RUN_PAGES), !pick(&client->seed, 4));
+        if (!pick(&client->seed, 256))
+            request(client, DISK_FLUSH, 0, 0);
+    }
+    return NULL;
+}
+
+static void race_rivals(struct disk_config config)
+{
+    struct rig *rig = open_rig(config, DISK_BYTES);
+    struct client clients[RIVALS];
+    /* No order is known among the writes to a page, so any of them will do, as long as it is whole. */
+    for (unsigned page = 0; page < HOT_PAGES; page++)
+        atomic_store(&rig->histories[page].begun, UINT64_MAX);
+    for (unsigned number = 0; number < RIVALS; number++) {
+        struct client *client = &clients[number];
+        *client = (struct client){.rig = rig, .number = number, .seed = SEED + number};
+        sem_init(&client->ended, 0, 0);
+        assert_int_equal(pthread_create(&client->thread, NULL, run_rival, client), 0);
+    }
+    for (unsigned number = 0; number < RIVALS; number++)
+        pthread_join(clients[number].thread, NULL);
+    request(clients, DISK_SYNC, 0, 0);
+    loop_stop(rig->loop);
+    pthread_join(rig->disk_thread, NULL);
+
+    for (unsigned run = 0; run < HOT_PAGES / RUN_PAGES; run++) {
+        read_run(clients, run, false);
+        if (config.store_count && !config.policy.flushes_are_free)
+            assert_memory_equal(clients->pages, &rig->stored[(size_t)run * RUN_PAGES], sizeof clients->pages);
+    }
+    struct disk_stats stats;
+    disk_get_stats(rig->disk, &stats);
+    assert_int_equal(stats.written_bytes, (uint64_t)RIVALS * WRITES_PER_RIVAL * RUN_PAGES * PAGE_BYTES);
+    assert_null(disk_check(rig->disk));
+    assert_int_equal(atomic_load(&rig->faults), 0);
+    close_rig(rig);
+}
+
+static void rivals_never_tear_a_memory_disks_page(void **state)
+{
+    (void)state;
+    race_rivals((struct disk_config){0});
+}
+
+static void rivals_leave_the_store_with_what_the_cache_holds(void **state)
+{
+    (void)state;
+    race_rivals((struct disk_config){.store_count = 1});
+}
+
+static void rivals_never_tear_a_spilling_disks_page(void **state)
+{
+    (void)state;
+    race_rivals((struct disk_config){.store_count = 1, .policy = disk_policy_for((struct disk_mode){.spills = true})});
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -392,6 +476,9 @@ int main(void)
         cmocka_unit_test(smallest_cache_is_never_torn_or_stale),
         cmocka_unit_test(cache_that_reads_ahead_is_never_torn_or_stale),
         cmocka_unit_test(spilling_disk_is_never_torn_or_stale),
+        cmocka_unit_test(rivals_never_tear_a_memory_disks_page),
+        cmocka_unit_test(rivals_leave_the_store_with_what_the_cache_holds),
+        cmocka_unit_test(rivals_never_tear_a_spilling_disks_page),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

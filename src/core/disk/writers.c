@@ -1,9 +1,6 @@
 /* The slots of writers that copy without the disk's lock, and the steps of a claim. writers.h has the rules. */
 #include "core/disk/writers.h"
 
-/* A slot takes this many versions at a time. Each claim uses one. */
-enum { STOCK_VERSIONS = 65536 };
-
 void writers_init(struct writers *writers, struct cache *cache, struct disk_host *host)
 {
     *writers = (struct writers){.cache = cache, .host = host};
@@ -66,8 +63,8 @@ void writers_assign(struct writers *writers, struct claim *claim, unsigned prefe
     struct writer_slot *slot = claim->slot = take_slot(writers, preferred_slot);
     writers->in_use |= bit_of(writers, slot);
     if (slot->next_version == slot->end_version) {
-        slot->next_version = cache_take_versions(writers->cache, STOCK_VERSIONS);
-        slot->end_version = slot->next_version + (uint64_t)STOCK_VERSIONS * VERSION_STEP;
+        slot->next_version = cache_take_versions(writers->cache, WRITER_STOCK_VERSIONS);
+        slot->end_version = slot->next_version + (uint64_t)WRITER_STOCK_VERSIONS * VERSION_STEP;
     }
 }
 

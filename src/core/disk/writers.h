@@ -21,6 +21,7 @@
 enum {
     WRITER_SLOTS = 64, /* a bit for each fills one word */
     CLAIM_PAGES = 64,
+    WRITER_STOCK_VERSIONS = 16384, /* a slot takes this many at a time, and each slice of a write uses one */
 };
 
 /* Each has a processor cache line, and as a rule one core uses it. The lock guards the rest. */
