@@ -10,16 +10,26 @@ from harness import MIB, Rig, Server, WeirServer
 
 MODEL_BYTES_PER_SECOND = 100e6
 MODEL_LATENCY_SECONDS = 0.002
+SSD_BYTES_PER_SECOND = 1e9
+SSD_LATENCY_SECONDS = 0.0001
 MEMORY_BYTES = 32 * MIB
 
 
-def model(rig: Rig, size_bytes: int, share: float = 1) -> Server:
-    """A disk with that share of the model's bandwidth. Its image is in RAM, so no real disk's speed shows."""
+def _image_in_ram(rig: Rig, size_bytes: int) -> Path:
+    """An image on which no real disk's speed shows."""
     image = os.memfd_create("model")
     rig.callback(os.close, image)
     os.ftruncate(image, size_bytes)
-    path = Path(f"/proc/{os.getpid()}/fd/{image}")
-    return rig.model_disk(path, share * MODEL_BYTES_PER_SECOND, MODEL_LATENCY_SECONDS)
+    return Path(f"/proc/{os.getpid()}/fd/{image}")
+
+
+def model(rig: Rig, size_bytes: int, share: float = 1) -> Server:
+    """A disk with that share of the model's bandwidth."""
+    return rig.model_disk(_image_in_ram(rig, size_bytes), share * MODEL_BYTES_PER_SECOND, MODEL_LATENCY_SECONDS)
+
+
+def model_ssd(rig: Rig, size_bytes: int) -> Server:
+    return rig.model_disk(_image_in_ram(rig, size_bytes), SSD_BYTES_PER_SECOND, SSD_LATENCY_SECONDS)
 
 
 def weir_cache(rig: Rig, store: Server) -> WeirServer:

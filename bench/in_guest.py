@@ -38,14 +38,14 @@ done
 class BenchGuest:
     """A guest that runs one command at a time. Each socket of `disks` is a device in it: /dev/vda, /dev/vdb and so on.
 
-    Its /mnt is a tmpfs, and its other folders are those that tests/vm/guest.py describes.
+    Its /mnt is a tmpfs, and its other folders are those that tests/vm/guest.py describes. `options` go to QEMU.
     """
 
-    def __init__(self, rig: Rig, disks: Sequence[Path] = ()) -> None:
+    def __init__(self, rig: Rig, disks: Sequence[Path] = (), options: Sequence[str] = ()) -> None:
         if platform.machine() != "x86_64" or not shutil.which("qemu-system-x86_64"):
             raise Unavailable("needs an x86-64 host with qemu-system-x86_64")
         fetch_kernel()
-        self._guest = Guest(rig, _RUN_SCRIPTS, disks)
+        self._guest = Guest(rig, _RUN_SCRIPTS, disks, options=options)
         self._numbers = itertools.count()
 
     @property

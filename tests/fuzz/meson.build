@@ -6,3 +6,4 @@ endforeach
 executable('label', 'label.c', dependencies: store, link_args: '-fsanitize=fuzzer', build_by_default: false)
 executable('journal', 'journal.c', dependencies: core, link_args: '-fsanitize=fuzzer', build_by_default: false)
 executable('warm_list', 'warm_list.c', dependencies: runtime, link_args: '-fsanitize=fuzzer', build_by_default: false)
+executable('read_cache', 'read_cache.c', dependencies: store, link_args: '-fsanitize=fuzzer', build_by_default: false)

@@ -37,6 +37,8 @@ static const struct subject_kind kinds[] = {
     {"lazy_file", "file", .is_lazy = true},
     {"lazy_nbd", "nbd", .leaf = LEAF_NBD, .is_lazy = true, .server_caches = true},
     {"lazy_rbd", "rbd", .leaf = LEAF_RBD, .is_lazy = true},
+    {"read_cache_file", "read_cache/file", .is_lazy = true, .has_read_cache = true},
+    {"read_cache_rbd", "read_cache/rbd", .leaf = LEAF_RBD, .has_read_cache = true},
     {"model", "model", .leaf = LEAF_MODEL},
     {"faults", "faults/model", .leaf = LEAF_MODEL, .fault_layers = 1},
     {"log", "faults/model", .leaf = LEAF_MODEL, .fault_layers = 1, .log_bytes = 256 * KIB},
@@ -70,6 +72,9 @@ struct subject_parts {
     struct model_store model;
     struct fault_layer layers[2];
     struct lazy_store *lazy;
+
+    struct source ssd;
+    struct read_cache_description read_cache;
 };
 
 /* ---- Files and devices ---- */
@@ -226,6 +231,19 @@ static void expect_no_trouble(void *context, const struct store *store, int erro
     assert_int_equal(error, 0);
 }
 
+static const struct read_cache_description *make_read_cache(struct subject_parts *parts)
+{
+    scratch_resize("ssd", READ_CACHE_LEAST_BYTES);
+    assert_int_equal(source_claim(&parts->ssd, &(struct source_options){.text = "ssd"}, &(struct failure){""}), 0);
+    parts->read_cache = (struct read_cache_description){
+        .index_fd = read_cache_create_index(READ_CACHE_LEAST_BYTES, READ_CACHE_SEGMENT_PAGES, 1),
+        .name = "ssd",
+        .ssd = &parts->ssd,
+        .timeout_ns = SECOND_NS,
+    };
+    return &parts->read_cache;
+}
+
 static void open_stack(struct subject *subject, const char *path)
 {
     struct subject_parts *parts = subject->parts;
@@ -242,6 +260,8 @@ static void open_stack(struct subject *subject, const char *path)
     assert_string_equal(failure.text, "");
 
     struct stack_description description = {.sources = &parts->source, .source_count = 1, .shapes = &parts->shapes};
+    if (subject->kind->has_read_cache)
+        description.read_cache = make_read_cache(parts);
     assert_int_equal(stack_open(&description, subject->rig.loop, &parts->stack, &failure), 0);
     if (subject->kind->is_lazy) {
         stack_close(parts->stack);
@@ -377,6 +397,9 @@ void subject_close(struct subject *subject)
         stop_client(parts);
     else
         source_release(&parts->source, false);
+    if (subject->kind->has_read_cache)
+        close(parts->read_cache.index_fd);
+    source_release(&parts->ssd, false);
     kill_server(parts);
     rig_close(&subject->rig);
     if (subject->kind->sector_bytes)

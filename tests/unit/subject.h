@@ -11,7 +11,8 @@ struct subject_kind {
     const char *name;
     const char *stack; /* the kinds that its status shows, from the top: "faults/model" */
     enum leaf leaf;
-    bool is_lazy; /* it has a lazy layer on top */
+    bool is_lazy;        /* it has a lazy layer on top */
+    bool has_read_cache; /* on a file; only for a leaf that is opened in a stack */
 
     /* LEAF_FILE */
     const char *method; /* where the machine allows it */

@@ -236,7 +236,7 @@ static void fails_the_flush_after_a_reconnection(void **state)
 {
     struct subject subject;
     subject_open(&subject, *state, SUBJECT_BYTES, false);
-    write_page(&subject, 0, 1);
+    write_page(&subject, 1, 1);
     assert_int_equal(flush(&subject, false), 0);
     write_page(&subject, 100, 2);
     subject_go_away(&subject);

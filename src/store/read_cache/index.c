@@ -129,13 +129,10 @@ static void review_segment(struct index *index, const struct segment *segment)
     *was_spare = is_spare;
 }
 
-static void link_slot(struct index *index, uint32_t slot)
+static void link_slot(struct index *index, uint32_t slot, uint32_t *bucket)
 {
-    uint32_t *bucket = bucket_of(index, index->slots[slot].key);
     index->slots[slot].next = *bucket;
     *bucket = slot + 1;
-    index_segment_of(index, slot)->live_count++;
-    index->header->live_count++;
 }
 
 static void empty_slot(struct index *index, uint32_t slot)
@@ -153,6 +150,26 @@ static void empty_slot(struct index *index, uint32_t slot)
 static uint32_t first_slot_of(const struct index *index, uint32_t segment)
 {
     return segment * index->geometry.segment_pages;
+}
+
+/* Links all the slots that have a key. Their buckets are fetched together, or a large index would take minutes. */
+static void link_segment(struct index *index, uint32_t number)
+{
+    struct segment *segment = &index->segments[number];
+    uint32_t first = first_slot_of(index, number), *buckets[READ_CACHE_SEGMENT_PAGES] = {0};
+    segment->live_count = 0;
+    for (uint32_t place = 0; place < index->geometry.segment_pages; place++) {
+        if (index->slots[first + place].key) {
+            buckets[place] = bucket_of(index, index->slots[first + place].key);
+            __builtin_prefetch(buckets[place], 1);
+            segment->live_count++;
+        }
+    }
+    for (uint32_t place = 0; place < index->geometry.segment_pages; place++)
+        if (buckets[place])
+            link_slot(index, first + place, buckets[place]);
+    index->header->live_count += segment->live_count;
+    review_segment(index, segment);
 }
 
 static void empty_segment(struct index *index, uint32_t segment)
@@ -174,16 +191,11 @@ static void rebuild(struct index *index)
     header->live_count = header->spare_count = header->filling = 0;
     for (uint32_t number = 0; number < header->touched_count; number++) {
         struct segment *segment = &index->segments[number];
-        segment->live_count = 0;
-        for (uint32_t slot = first_slot_of(index, number); slot < first_slot_of(index, number + 1); slot++) {
-            if (segment->buffer)
-                index->slots[slot].key = 0;
-            if (index->slots[slot].key)
-                link_slot(index, slot);
-        }
+        if (segment->buffer)
+            memset(&index->slots[first_slot_of(index, number)], 0, index->geometry.segment_pages * sizeof(struct slot));
         atomic_signal_fence(memory_order_seq_cst); /* the keys go before the reason to drop them does */
         segment->buffer = 0;
-        review_segment(index, segment);
+        link_segment(index, number);
     }
     set_changing(index, false);
 }
@@ -372,7 +384,9 @@ void index_commit(struct index *index, uint64_t key)
     uint32_t checksum = checksum_of(key, index_segment_of(index, slot)->generation, place_in_buffer(index, slot));
     set_changing(index, true);
     index->slots[slot] = (struct slot){.key = key, .checksum = checksum};
-    link_slot(index, slot);
+    link_slot(index, slot, bucket_of(index, key));
+    index_segment_of(index, slot)->live_count++;
+    header->live_count++;
     header->next_position++;
     if (++buffer->page_count == index->geometry.segment_pages) {
         buffer->state = BUFFER_FULL;
@@ -406,6 +420,13 @@ void index_drop(struct index *index, uint32_t slot)
     set_changing(index, false);
 }
 
+/* A saved index is not searched for repeated keys, so a drop goes on until it finds no more. */
+void index_drop_key(struct index *index, uint64_t key)
+{
+    for (uint32_t slot; (slot = index_find(index, key)) != NO_SLOT;)
+        index_drop(index, slot);
+}
+
 void index_drop_range(struct index *index, uint64_t start, uint64_t end)
 {
     uint32_t touched_slots = first_slot_of(index, index->header->touched_count);
@@ -415,11 +436,9 @@ void index_drop_range(struct index *index, uint64_t start, uint64_t end)
             if (index->slots[slot].key >= start && index->slots[slot].key < end)
                 empty_slot(index, slot);
     } else {
-        for (uint64_t key = start; key < end; key++) {
-            uint32_t slot = index_find(index, key);
-            if (slot != NO_SLOT)
+        for (uint64_t key = start; key < end; key++)
+            for (uint32_t slot; (slot = index_find(index, key)) != NO_SLOT;)
                 empty_slot(index, slot);
-        }
     }
     set_changing(index, false);
 }
@@ -441,17 +460,24 @@ void index_drop_unconfirmed(struct index *index, unsigned member)
     set_changing(index, false);
 }
 
-void index_restore(struct index *index, uint32_t segment, struct segment saved, const struct slot *slots)
+/* ---- Restoring ---- */
+
+void index_restore(struct index *index, struct segment saved, const struct slot *slots)
 {
-    ASSERT(segment == index->header->touched_count);
-    index->header->touched_count++;
+    struct index_header *header = index->header;
+    uint32_t segment = header->touched_count++;
+    ASSERT(segment < index->geometry.segment_count);
     index->segments[segment] = (struct segment){.generation = saved.generation, .hits = saved.hits};
-    for (uint32_t place = 0; place < index->geometry.segment_pages; place++) {
-        if (!slots[place].key || index_find(index, slots[place].key) != NO_SLOT)
-            continue;
-        index->slots[first_slot_of(index, segment) + place] = slots[place];
-        link_slot(index, first_slot_of(index, segment) + place);
+    memcpy(&index->slots[first_slot_of(index, segment)], slots, index->geometry.segment_pages * sizeof *slots);
+    header->next_position = MAX(header->next_position, saved.generation + index->geometry.segment_pages);
+}
+
+void index_end_restoring(struct index *index, bool keeps)
+{
+    if (!keeps) {
+        memset(index->slots, 0, first_slot_of(index, index->header->touched_count) * sizeof *index->slots);
+        index->header->touched_count = 0;
     }
-    review_segment(index, &index->segments[segment]);
-    index->header->next_position = MAX(index->header->next_position, saved.generation + index->geometry.segment_pages);
+    for (uint32_t segment = 0; segment < index->header->touched_count; segment++)
+        link_segment(index, segment);
 }

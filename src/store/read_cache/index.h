@@ -149,10 +149,17 @@ void index_release_buffer(struct index *index, unsigned buffer, bool is_written)
 /* Drops one page, and leaves a ghost so that it is admitted again. */
 void index_drop(struct index *index, uint32_t slot);
 
+/* Drops a page if it is cached, as index_drop does. */
+void index_drop_key(struct index *index, uint64_t key);
+
 /* Drops the keys from `start` up to `end`. */
 void index_drop_range(struct index *index, uint64_t start, uint64_t end);
 
 void index_drop_unconfirmed(struct index *index, unsigned member);
 
-/* Puts a saved segment back into an index that has not been opened. Keys of 0 and repeated keys are left out. */
-void index_restore(struct index *index, uint32_t segment, struct segment saved, const struct slot *slots);
+/*
+ * Puts the next saved segment back into a new index. Its slots can then be verified, but not found until
+ * index_end_restoring keeps all the segments, or none.
+ */
+void index_restore(struct index *index, struct segment saved, const struct slot *slots);
+void index_end_restoring(struct index *index, bool keeps);

@@ -212,11 +212,8 @@ static void drop_pages(struct layer *layer, const struct store_io *io)
         index_drop_range(index, keys.start, keys.end);
         return;
     }
-    for (uint64_t key = keys.start; key < keys.end; key++) {
-        uint32_t slot = index_find(index, key);
-        if (slot != NO_SLOT)
-            index_drop(index, slot);
-    }
+    for (uint64_t key = keys.start; key < keys.end; key++)
+        index_drop_key(index, key);
 }
 
 static void submit_change(struct passage *passage)

@@ -47,7 +47,7 @@ struct written_chunk {
 struct job {
     struct index index;
     struct read_cache_stores *stores;
-    void *buffer; /* of BUFFER_BYTES */
+    void *buffer; /* for a head or a chunk */
 };
 
 /* ---- Where things are ---- */
@@ -109,12 +109,16 @@ int read_cache_create_index(uint64_t ssd_bytes, uint32_t segment_pages, uint64_t
 
 static int begin_job(struct job *job, int index_fd, struct read_cache_stores *stores)
 {
-    ASSERT(stores->head_bytes > 0 && stores->head_bytes <= BUFFER_BYTES);
-    *job = (struct job){.stores = stores, .buffer = aligned_alloc(CACHE_PAGE_BYTES, BUFFER_BYTES)};
-    int error = job->buffer ? index_map(&job->index, index_fd) : -ENOMEM;
+    ASSERT(stores->head_bytes > 0 && stores->head_bytes % CACHE_PAGE_BYTES == 0);
+    job->stores = stores;
+    int error = index_map(&job->index, index_fd);
     if (error)
-        free(job->buffer);
-    return error;
+        return error;
+    job->buffer = aligned_alloc(CACHE_PAGE_BYTES, MAX(stores->head_bytes, index_segment_bytes(&job->index)));
+    if (job->buffer)
+        return 0;
+    index_unmap(&job->index);
+    return -ENOMEM;
 }
 
 static void end_job(struct job *job)
@@ -266,7 +270,7 @@ static bool is_in_stores(const struct read_cache_stores *stores, uint64_t key)
 }
 
 /* A record that is NULL stands for an empty segment. */
-static void restore_segment(struct job *job, uint32_t number, const struct written_segment *record)
+static void restore_segment(struct job *job, const struct written_segment *record)
 {
     struct segment segment = {0};
     struct slot slots[READ_CACHE_SEGMENT_PAGES] = {0};
@@ -278,7 +282,7 @@ static void restore_segment(struct job *job, uint32_t number, const struct writt
                 slots[place] = (struct slot){.key = le64toh(slot.key), .checksum = le32toh(slot.checksum)};
         }
     }
-    index_restore(&job->index, number, segment, slots);
+    index_restore(&job->index, segment, slots);
 }
 
 static int read_chunks(struct job *job, const struct written_header *header)
@@ -292,7 +296,8 @@ static int read_chunks(struct job *job, const struct written_header *header)
             return error;
         bool is_whole = chunk->checksum == chunk_checksum(chunk, place, le64toh(header->save_id));
         for (uint32_t i = 0; i < place.record_count; i++)
-            restore_segment(job, first++, is_whole ? record_in(job, i) : NULL);
+            restore_segment(job, is_whole ? record_in(job, i) : NULL);
+        first += place.record_count;
     }
     return 0;
 }
@@ -374,8 +379,7 @@ int read_cache_load(int index_fd, struct read_cache_stores *stores, uint64_t sta
         return error;
     int finding = load(&job, stamp);
     error = finding < 0 ? finding : write_header(&job, (struct written_header){0}); /* rule 6 */
-    if (error || finding != READ_CACHE_WARM)
-        index_drop_range(&job.index, key_of(0, 0), key_of(LAYOUT_MAX_MEMBERS, 0));
+    index_end_restoring(&job.index, !error && finding == READ_CACHE_WARM);
     end_job(&job);
     return error ? error : finding;
 }
