@@ -40,6 +40,9 @@ enum {
     STORE_MAX_BELOW = 4, /* the stores directly below one layer */
 };
 
+/* The max_io_bytes of a leaf that has no limit of its own. At 100 requests a second, this carries over 400 MB/s. */
+#define STORE_USUAL_MAX_IO_BYTES (4 * MIB)
+
 /* Errors that have a meaning of their own here. store_error_text has their words. */
 enum {
     STORE_LOCK_LOST = -ENOLCK,

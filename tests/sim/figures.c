@@ -35,6 +35,18 @@ static void print_stores(uint64_t seed)
     }
 }
 
+static void print_volumes(uint64_t seed)
+{
+    const uint64_t limits[] = {100, 250, 500, 1000, 3000, 16000};
+    puts("requests_per_second\tshare\twrite_bytes\tshare_with_reads\tidle_read_ms\tbusy_read_ms");
+    for (const uint64_t *limit = limits; limit < limits + COUNT_OF(limits); limit++) {
+        struct flood_result result = flood_measure(METERED_VOLUME(*limit), seed);
+        printf("%" PRIu64 "\t%.3f\t%" PRIu64 "\t%.3f\t%.2f\t%.2f\n", *limit, result.share, result.write_bytes,
+               result.share_with_reads, (double)result.idle_read_ns / MILLISECOND_NS,
+               (double)result.busy_read_ns / MILLISECOND_NS);
+    }
+}
+
 static void print_isolation(uint64_t seed)
 {
     puts("window\tshare");
@@ -47,13 +59,13 @@ int main(int count, char **words)
     static const struct {
         const char *name;
         void (*print)(uint64_t seed);
-    } tables[] = {{"pageout", print_pageout}, {"devices", print_stores}, {"isolation", print_isolation}};
+    } tables[] = {{"pageout", print_pageout}, {"devices", print_stores}, {"volumes", print_volumes}, {"isolation", print_isolation}};
     for (size_t at = 0; count == 3 && at < COUNT_OF(tables); at++) {
         if (!strcmp(words[1], tables[at].name)) {
             tables[at].print(strtoull(words[2], NULL, 10));
             return 0;
         }
     }
-    fputs("usage: figures pageout|devices|isolation SEED\n", stderr);
+    fputs("usage: figures pageout|devices|volumes|isolation SEED\n", stderr);
     return 2;
 }

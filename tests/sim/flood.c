@@ -21,6 +21,7 @@ struct flood_result flood_measure(struct store_timing model, uint64_t seed)
     load_start(&writer);
     testbed_run_for(bed, phase_ns / 2);
     result.share = flood_share_over(disk, phase_ns);
+    result.write_bytes = disk->stores[0].counts.written_bytes / disk->stores[0].counts.writes;
     result.window_bytes = testbed_stats(disk).stores[0].window_bytes;
     result.longest_write_ns = load_wait_ns(&writer, 1);
 

@@ -6,6 +6,7 @@
 struct flood_result {
     double share, share_with_reads; /* of the model's bandwidth */
     uint64_t window_bytes, longest_write_ns;
+    uint64_t write_bytes;                /* the mean length of the store's writes, without reads */
     uint64_t idle_read_ns, busy_read_ns; /* 99th percentiles */
 };
 

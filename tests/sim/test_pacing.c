@@ -81,7 +81,8 @@ static void shuffled_pages_merge_in_offset_order_across_stripe_pieces(void **sta
         for (unsigned member = 0; member < members; member++) {
             struct store_counts counts = disk->stores[member].counts;
             assert_int_equal(counts.written_bytes, PAGES * PAGE / members);
-            assert_in_range(counts.written_bytes / counts.writes, 64 * KIB, MIB);
+            /* The first two writes are probes, and the third ends where a long one would have. */
+            assert_in_range(counts.written_bytes / (counts.writes - 2), 64 * KIB, MIB);
             assert_int_equal(counts.backward_writes, 0);
         }
         testbed_destroy(disk->bed);

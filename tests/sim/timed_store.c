@@ -40,6 +40,23 @@ static void count(struct timed_store *timed, const struct store_io *io)
     timed->writing_bytes += io->length;
 }
 
+/* How long a read or a write holds the store, at the cost of any burst credit. */
+static uint64_t occupy(struct timed_store *timed, const struct store_io *io)
+{
+    const struct store_timing *model = &timed->model;
+    bool has_credit = timed->credit_spent_ns < model->burst_ns;
+    uint64_t bytes_per_second =
+        has_credit && model->burst_bytes_per_second ? model->burst_bytes_per_second : model->bytes_per_second;
+    uint64_t requests_per_second =
+        has_credit && model->burst_requests_per_second ? model->burst_requests_per_second : model->requests_per_second;
+    uint64_t busy_ns = io->length * SECOND_NS / bytes_per_second;
+    if (requests_per_second)
+        busy_ns = MAX(busy_ns, SECOND_NS / requests_per_second);
+    busy_ns += model->command_ns + (io->offset == timed->head ? 0 : model->seek_ns);
+    timed->credit_spent_ns += busy_ns;
+    return busy_ns;
+}
+
 static void submit(struct store *store, struct store_io *io)
 {
     struct timed_store *timed = CONTAINER_OF(store, struct timed_store, store);
@@ -47,8 +64,7 @@ static void submit(struct store *store, struct store_io *io)
     uint64_t transferred_ns = timed->world->now_ns;
     if (io->op == STORE_READ || io->op == STORE_WRITE) {
         count(timed, io);
-        transferred_ns = MAX(transferred_ns, timed->busy_until_ns) + io->length * SECOND_NS / model->bytes_per_second +
-                         model->command_ns + (io->offset == timed->head ? 0 : model->seek_ns);
+        transferred_ns = MAX(transferred_ns, timed->busy_until_ns) + occupy(timed, io);
         timed->busy_until_ns = transferred_ns;
         timed->head = io->offset + io->length;
     }
@@ -76,7 +92,7 @@ void timed_store_init(struct timed_store *timed, struct world *world, struct sto
 {
     static const struct store_ops ops = {.submit = submit, .close = abandon};
     *timed = (struct timed_store){
-        .store = {&ops, model.name, "simulated", size_bytes, .block_bytes = 512, .max_io_bytes = 32 * MIB,
+        .store = {&ops, model.name, "simulated", size_bytes, .block_bytes = 512, .max_io_bytes = STORE_USUAL_MAX_IO_BYTES,
                   .zeroes_cheaply = !model.zero_bytes_per_second && !model.refuses_zeroes},
         .world = world,
         .model = model,

@@ -14,6 +14,10 @@ struct store_timing {
     unsigned starved_flush_period; /* one flush in this many waits until no write is in flight, as behind an elevator */
     uint64_t zero_bytes_per_second; /* of zeroes and trims; 0 makes holes, in no time */
     bool refuses_zeroes;            /* so they must be written as data */
+    uint64_t requests_per_second;   /* a transfer holds the store for at least one such turn, however short it is */
+
+    /* Until it has been busy for burst_ns, the store has these limits instead, where they are not 0. */
+    uint64_t burst_ns, burst_bytes_per_second, burst_requests_per_second;
 };
 
 #define USB_STICK ((struct store_timing){"USB stick", 10000000, 500 * MICROSECOND_NS, .command_ns = 300000})
@@ -26,6 +30,8 @@ struct store_timing {
 #define CLOUD_VOLUME \
     ((struct store_timing){"volume of 500 requests a second", 200000000, MILLISECOND_NS, .command_ns = 2000000})
 #define NVME_DISK ((struct store_timing){"NVMe", 2000000000, 80 * MICROSECOND_NS, .command_ns = 1000})
+#define METERED_VOLUME(requests) \
+    ((struct store_timing){"metered volume", 200000000, MILLISECOND_NS, .requests_per_second = (requests)})
 
 struct store_counts {
     uint64_t reads, read_bytes, writes, written_bytes, flushes, drains, extent_queries;
@@ -40,6 +46,7 @@ struct timed_store {
     bool is_full;               /* writes fail, and zeroes that keep their space; the caller may set it at any time */
     int drain_error;            /* what each drain gets; the caller may set it at any time, and store.needs_drain too */
     uint64_t writing_bytes;
+    uint64_t credit_spent_ns; /* of the model's burst_ns; the caller may clear it, as a long rest would */
     uint64_t busy_until_ns, head, write_end;
     struct timed_operation {
         struct event event;

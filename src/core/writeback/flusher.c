@@ -9,6 +9,9 @@
 /* A sweep follows a run of neighbours this far beyond its own pages. Seeks then take under a tenth of the time. */
 enum { MAX_RUN_PAGES = 4096 };
 
+/* Long writes end at a multiple of this, so that a stream does not split a store's own larger blocks. */
+enum { ALIGNMENT_PAGES = 16 };
+
 /* The most zeroes and trims that one store is sent at once. */
 enum { MAX_FRAGMENTS_IN_FLIGHT = 8 };
 
@@ -60,7 +63,7 @@ static void add_frame(struct transfer *transfer, uint32_t frame, struct span par
     pipeline->writing_frames++;
     /* Invariant 4: the pin keeps the frame from changing until the write has ended. */
     cache_begin_io(cache, frame);
-    transfer->frames[transfer->frame_count++] = frame;
+    transfer->frame_count++;
     transfer->oldest_ns = MIN(transfer->oldest_ns, cache_stamp_ns(cache, frame));
 
     struct store_io *io = &transfer->queued_io.io;
@@ -68,10 +71,13 @@ static void add_frame(struct transfer *transfer, uint32_t frame, struct span par
     uint64_t member_bytes = pipeline->writeback->config.layout->member_bytes[pipeline->member];
     size_t length = MIN(part.end - part.start, member_bytes - io->offset - io->length);
     struct iovec *last = io->segment_count ? &transfer->segments[io->segment_count - 1] : NULL;
-    if (last && (char *)last->iov_base + last->iov_len == bytes)
+    if (last && (char *)last->iov_base + last->iov_len == bytes) {
         last->iov_len += length;
-    else
+    } else {
+        transfer->segment_frames[io->segment_count].first = frame;
         transfer->segments[io->segment_count++] = (struct iovec){bytes, length};
+    }
+    transfer->segment_frames[io->segment_count - 1].end = frame + 1;
     io->length += length;
 }
 
@@ -79,7 +85,7 @@ static void add_frame(struct transfer *transfer, uint32_t frame, struct span par
 static bool send_cluster(struct pipeline *pipeline, uint64_t member_page, uint64_t write_bytes, uint64_t now_ns)
 {
     const struct writeback_config *config = &pipeline->writeback->config;
-    uint64_t most_pages = MIN(write_bytes / FRAME_BYTES, STORE_MAX_SEGMENTS);
+    uint64_t most_pages = write_bytes / FRAME_BYTES;
     uint32_t frame;
     struct span part = sendable_part(pipeline, member_page, &frame);
     if (!part.end) {
@@ -98,12 +104,16 @@ static bool send_cluster(struct pipeline *pipeline, uint64_t member_page, uint64
         part = earlier_part;
     }
 
+    if (most_pages % ALIGNMENT_PAGES == 0)
+        most_pages -= member_page % ALIGNMENT_PAGES;
+
     struct transfer *transfer = pipeline_begin_transfer(pipeline);
     transfer->queued_io.io.op = STORE_WRITE;
     transfer->queued_io.io.offset = member_page * FRAME_BYTES + part.start;
     for (;;) {
         add_frame(transfer, frame, part);
-        if (transfer->frame_count == most_pages || part.end != FRAME_BYTES)
+        if (transfer->frame_count == most_pages || transfer->queued_io.io.segment_count == STORE_MAX_SEGMENTS ||
+            part.end != FRAME_BYTES)
             break;
         part = sendable_part(pipeline, ++member_page, &frame);
         if (!part.end || part.start)
@@ -361,12 +371,13 @@ static uint64_t send_due(struct pipeline *pipeline, uint64_t only_ranges_through
         uint64_t write_bytes = pacer_admit_bytes(&pipeline->pacer, now_ns);
         if (pipeline->busy_transfers == UINT64_MAX)
             pacer_saw_backlog(&pipeline->pacer);
-        if (!write_bytes || pipeline->busy_transfers == UINT64_MAX)
+        if (!write_bytes)
+            return pacer_admits_at_ns(&pipeline->pacer, now_ns);
+        if (pipeline->busy_transfers == UINT64_MAX)
             break;
         if (capped)
             write_bytes = clamp(writeback->config.max_rate / (SECOND_NS / RATE_GRAIN_NS), FRAME_BYTES, write_bytes);
-        write_bytes = MIN(write_bytes, pipeline->store->max_io_bytes) >> pipeline->narrowing;
-        write_bytes = MAX(round_down(write_bytes, FRAME_BYTES), FRAME_BYTES);
+        write_bytes = MAX(round_down(write_bytes >> pipeline->narrowing, FRAME_BYTES), FRAME_BYTES);
 
         uint64_t before_bytes = pacer_in_flight_bytes(&pipeline->pacer);
         bool was_sent = only_ranges_through_ns
@@ -404,8 +415,17 @@ static bool make_room(struct pipeline *pipeline, uint64_t *next_ns, uint64_t now
     return is_pausing || has_range_under_way(pipeline, through_ns);
 }
 
+/* The frames of a write stay dirty until all of it has ended, so in a small cache long writes would hold writers up. */
+static uint64_t longest_write_bytes(const struct pipeline *pipeline)
+{
+    const struct writeback *writeback = pipeline->writeback;
+    uint64_t dirty_limit_bytes = (uint64_t)writeback->marks.limit_frames * FRAME_BYTES / writeback->pipeline_count;
+    return MIN(MAX(round_down(dirty_limit_bytes / 8, MIB), MIB), pipeline->store->max_io_bytes);
+}
+
 uint64_t flusher_run(struct pipeline *pipeline, uint64_t now_ns)
 {
+    pacer_limit_writes(&pipeline->pacer, longest_write_bytes(pipeline));
     uint64_t next_ns;
     if (make_room(pipeline, &next_ns, now_ns))
         return next_ns;

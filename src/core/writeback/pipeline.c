@@ -7,7 +7,7 @@
 #define FLUSH_WITHIN_NS SECOND_NS
 
 /* Halving the longest write this often leaves a single page. */
-enum { MAX_NARROWING = 8 };
+enum { MAX_NARROWING = 10 };
 
 void pipeline_init(struct pipeline *pipeline, struct writeback *writeback, struct store *store, unsigned member)
 {
@@ -214,28 +214,32 @@ static void note_written(struct pipeline *pipeline, uint64_t stamp_ns, uint64_t 
     pipeline->written_oldest_ns = MIN(pipeline->written_oldest_ns, stamp_ns);
 }
 
-static void finish_frames(struct pipeline *pipeline, const struct transfer *transfer, uint64_t now_ns)
+static void finish_frame(struct pipeline *pipeline, const struct transfer *transfer, uint32_t frame)
 {
     struct cache *cache = pipeline->writeback->cache;
-    for (uint32_t at = 0; at < transfer->frame_count; at++) {
-        uint32_t frame = transfer->frames[at];
-        /* Invariant 4: the frame was pinned for the whole write. */
-        ASSERT_SLOW(cache_is_pinned(cache, frame));
-        /* A frame that was superseded meanwhile has left the pipeline. */
-        if (cache_stage(cache, frame) == STAGE_WRITING) {
-            pipeline->writing_frames--;
-            if (transfer->queued_io.io.error) {
-                cache_set_stage(cache, frame, STAGE_SUSPECT);
-                frame_list_insert(&pipeline->suspect, frame, NO_FRAME);
-            } else if (transfer->doomed) {
-                redo_frame(pipeline, frame, transfer->oldest_ns);
-            } else {
-                cache_set_stage(cache, frame, STAGE_WRITTEN);
-                frame_list_insert(&pipeline->written, frame, NO_FRAME);
-            }
+    /* Invariant 4: the frame was pinned for the whole write. */
+    ASSERT_SLOW(cache_is_pinned(cache, frame));
+    /* A frame that was superseded meanwhile has left the pipeline. */
+    if (cache_stage(cache, frame) == STAGE_WRITING) {
+        pipeline->writing_frames--;
+        if (transfer->queued_io.io.error) {
+            cache_set_stage(cache, frame, STAGE_SUSPECT);
+            frame_list_insert(&pipeline->suspect, frame, NO_FRAME);
+        } else if (transfer->doomed) {
+            redo_frame(pipeline, frame, transfer->oldest_ns);
+        } else {
+            cache_set_stage(cache, frame, STAGE_WRITTEN);
+            frame_list_insert(&pipeline->written, frame, NO_FRAME);
         }
-        cache_end_io(cache, frame);
     }
+    cache_end_io(cache, frame);
+}
+
+static void finish_frames(struct pipeline *pipeline, const struct transfer *transfer, uint64_t now_ns)
+{
+    for (int at = 0; at < transfer->queued_io.io.segment_count; at++)
+        for (uint32_t frame = transfer->segment_frames[at].first; frame < transfer->segment_frames[at].end; frame++)
+            finish_frame(pipeline, transfer, frame);
     if (transfer->doomed)
         pipeline->writeback->barrier_ns = writeback_stamp(pipeline->writeback, now_ns);
     else
@@ -315,8 +319,12 @@ void pipeline_send(struct transfer *transfer, uint64_t now_ns)
     /* Invariant 4: no two overlapping changes are in flight. */
     ASSERT_SLOW(!overlaps_a_transfer(pipeline, bytes_of(io)));
     pipeline->busy_transfers |= UINT64_C(1) << (transfer - pipeline->transfers);
-    if (io->op == STORE_WRITE)
+    if (io->op == STORE_WRITE) {
         pacer_sent(&pipeline->pacer, paced_bytes(transfer), now_ns);
+        if (io->offset != pipeline->last_write_end)
+            pacer_saw_seek(&pipeline->pacer);
+        pipeline->last_write_end = io->offset + io->length;
+    }
     store_queue_send(pipeline->writeback->config.store_queue, &transfer->queued_io, pipeline->store, now_ns);
 }
 

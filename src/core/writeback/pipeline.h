@@ -20,7 +20,6 @@ enum {
     PIPELINE_TRANSFERS = 64,
     /* The oldest frames are sorted this many at a time: more saves seeks, fewer keeps closer to the order of age. */
     SWEEP_PAGES = 2048,
-
 };
 
 /* A write of neighbouring frames, or a fragment of a range record. */
@@ -31,8 +30,10 @@ struct transfer {
     bool doomed;        /* the store failed while this was in flight, so its success proves nothing */
     uint32_t range;     /* the record's slot, or NO_RANGE for frames */
     uint32_t frame_count;
-    uint32_t frames[STORE_MAX_SEGMENTS];
     struct iovec segments[STORE_MAX_SEGMENTS];
+    struct {
+        uint32_t first, end;
+    } segment_frames[STORE_MAX_SEGMENTS]; /* the frames that each segment lies in */
 };
 
 /* One pipeline's part of a range record. It is UNSENT until every fragment has completed. */
@@ -65,6 +66,7 @@ struct pipeline {
     uint64_t drain_sent_ns, drained_ns; /* stamps: of the latest drain that was sent, and the latest that succeeded */
 
     struct pacer pacer;
+    uint64_t last_write_end;   /* a write that starts anywhere else is a seek */
     bool range_goes_first;     /* frames and range records take turns */
     bool refuses[RANGE_KINDS]; /* the store has answered -EOPNOTSUPP to this kind of record */
     struct zeroing_meter zeroing_meters[RANGE_KINDS];

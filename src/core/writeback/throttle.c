@@ -21,15 +21,6 @@ struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t mem
     };
 }
 
-uint64_t throttle_curve_ns(uint64_t level, uint64_t throttle, uint64_t limit, double cost_ns)
-{
-    if (level <= throttle)
-        return 0;
-    double above = (double)(level - throttle);
-    double below = (double)(limit - MIN(level, limit) + 1);
-    return (uint64_t)MIN(cost_ns * above / below, (double)THROTTLE_MAX_DELAY_NS);
-}
-
 uint64_t throttle_delay_ns(const struct dirty_marks *marks, uint32_t dirty_frames, uint64_t drain_bytes_per_second)
 {
     if (dirty_frames <= marks->throttle_frames)

@@ -3,9 +3,6 @@
 
 #include "core/writeback/writeback.h"
 
-/* The longest delay for one frame, in case the measured rate is far too low. The limit still holds writers back. */
-#define THROTTLE_MAX_DELAY_NS (50 * MILLISECOND_NS)
-
 /*
  * The marks for a disk that may use memory_frames. A limit that falls does so only as fast as the dirty data drains, so
  * that writers slow down and do not stop. A disk that writes lazily keeps nearly all of its memory dirty.
@@ -13,18 +10,5 @@
 struct dirty_marks throttle_marks(const struct dirty_marks *before, uint32_t memory_frames, uint32_t dirty_frames,
                                   bool writes_lazily);
 
-/*
- * How long dirtying one more frame holds up the next writer, whichever that is.
- *
- *   delay |              /
- *         |            _/
- *         |_________.-'
- *         +---------+-----+--> dirty frames
- *               throttle limit
- *
- * Half way between the marks the delay is the time that the stores take to write a frame, so writers settle there.
- */
+/* How long dirtying one more frame holds up the next writer, whichever that is: throttle_curve_ns between the marks. */
 uint64_t throttle_delay_ns(const struct dirty_marks *marks, uint32_t dirty_frames, uint64_t drain_bytes_per_second);
-
-/* The same curve for any `level` between `throttle` and `limit`, and for work that costs the stores cost_ns. */
-uint64_t throttle_curve_ns(uint64_t level, uint64_t throttle, uint64_t limit, double cost_ns);

@@ -155,7 +155,7 @@ static int start(struct file_store *file, struct loop *loop)
         .method = method_of(file),
         .size_bytes = file->target.size_bytes,
         .block_bytes = file->target.block_bytes,
-        .max_io_bytes = STORE_MAX_SEGMENTS * 4 * KIB,
+        .max_io_bytes = STORE_USUAL_MAX_IO_BYTES,
         .zeroes_cheaply = file->target.zeroes_cheaply,
     };
     return file_threads_create(&file->target, file->ring ? THREADS_BESIDE_RING : THREADS_ALONE, loop,

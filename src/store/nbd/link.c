@@ -58,7 +58,7 @@ static int learn_shape(struct nbd_link *link, const struct source_options *optio
     uint64_t payload_bytes = USUAL_PAYLOAD_BYTES;
     if (most > 0)
         payload_bytes = MIN(round_down((uint64_t)most, PAGE_BYTES), payload_bytes);
-    uint64_t max_io_bytes = MIN(payload_bytes, MIB);
+    uint64_t max_io_bytes = MIN(payload_bytes, STORE_USUAL_MAX_IO_BYTES);
     if (PAGE_BYTES % least != 0 || max_io_bytes == 0)
         return fail(failure, EMEDIUMTYPE,
                     "cannot open %s: it takes no requests of 4 KiB; change its server's block sizes", options->text);

@@ -1,6 +1,6 @@
 /*
- * Pacing is what any writer to a store needs: how much to send at once (the pacer), when to retry and when to give up
- * (health), and a queue that lets operations be chosen under a lock and submitted outside it.
+ * Pacing is what any writer to a store needs: what its writes cost and how much to send at once (the pacer), when to
+ * retry and when to give up (health), and a queue that lets operations be chosen under a lock and submitted outside it.
  *
  * Nothing here starts a thread, reads a clock or takes a lock. The owner passes the time, and makes one call at a time.
  * The owner embeds these structs, and leaves their fields to the functions unless a struct says otherwise.
@@ -10,7 +10,35 @@
 #include "store/store.h"
 
 /*
- * The pacer decides how many bytes may be in flight to one store.
+ * For how long a write keeps a busy store from other work. Latency, which overlaps between writes, is no part of it.
+ * Each term is 0 until it has been measured.
+ */
+struct store_cost {
+    double request_ns; /* for each request, however short */
+    double byte_ns;
+    double seek_ns; /* for each write that does not start where the one before it ended */
+};
+
+/* What a store did in some time, which counts only while writes were in flight. */
+struct work_sample {
+    uint64_t bytes, busy_ns;
+    uint32_t writes, seeks, reads;
+    bool was_full; /* a write had to wait, so the store had all the work that it may have */
+};
+
+/* What the pacer has learnt of its store's cost. cost.c explains how. */
+struct cost_model {
+    uint64_t bandwidth; /* in bytes a second, if requests and seeks were free */
+    double request_ns, seek_ns;
+    double reads_per_write;    /* lately; at most 1 */
+    double doubted_request_ns; /* what the last trial found, if the next has still to confirm it */
+    bool has_request_cost;
+    uint64_t next_trial_ns, rate_at_trial;
+    struct work_sample latest;
+};
+
+/*
+ * The pacer decides how long each write to one store may be, and how many bytes may be in flight.
  *
  *   throughput |      .-----------      latency |          /
  *              |    /                           |        /
@@ -21,13 +49,18 @@
  * Below the knee the store idles; above it writes only queue, in front of any read. So the window is a small multiple
  * of the measured product. While the window is the limit, the measured bandwidth grows with it, which finds the knee.
  *
+ * Writes are made just so long that the cost of a request is a small part of theirs, as a read may wait behind one.
+ *
  * The latency is measured by a *probe*: a small write that is in flight alone. A pacer starts zeroed.
  */
 struct pacer {
     uint64_t bytes_per_second, latency_ns; /* 0 until measured */
+    struct cost_model cost;
+    uint64_t longest_write_bytes; /* see pacer_limit_writes */
     uint64_t in_flight_bytes;
     uint32_t in_flight_writes;
-    uint64_t last_latency_ns, jitter_ns; /* jitter is the mean change in latency from one write to the next */
+    uint64_t last_latency_ns, last_write_bytes;
+    uint64_t jitter_ns; /* the mean change in latency from one write to the next */
     double slack;                        /* the share by which the window is widened, because latency varies */
 
     uint64_t latency_expires_ns, readers_until_ns;
@@ -37,11 +70,17 @@ struct pacer {
 
     uint64_t rate_allows_ns; /* under a cap on the rate, when the next write may go */
 
-    /* The bandwidth sample being taken. It counts only time with writes in flight. */
-    uint64_t sample_bytes, sample_busy_ns, busy_from_ns;
+    struct work_sample sample; /* the one being taken */
+    uint64_t busy_from_ns;
     uint32_t sample_unqueued_writes;
-    bool sample_was_full; /* a write had to wait, so the store had all the work that it may have */
+    uint32_t seeks_in_flight;
+
+    uint64_t trial_bytes, trial_expires_ns; /* while the sample is a trial, the length of its writes; otherwise 0 */
+    uint32_t writes_to_skip;  /* in flight since before a trial began or ended, so in no sample */
 };
+
+/* Lets writes be up to this long, if the store's cost calls for it. Without this call they are at most 1 MiB. */
+void pacer_limit_writes(struct pacer *pacer, uint64_t longest_bytes);
 
 /* The most bytes that may be in flight now. */
 uint64_t pacer_window_bytes(const struct pacer *pacer, uint64_t now_ns);
@@ -49,9 +88,15 @@ uint64_t pacer_window_bytes(const struct pacer *pacer, uint64_t now_ns);
 /* How large the next write may be, or 0 if it must wait. Ask only when there is one to send. */
 uint64_t pacer_admit_bytes(struct pacer *pacer, uint64_t now_ns);
 
+/* After a refusal: when to ask again even if no write has completed, or NEVER_NS. */
+uint64_t pacer_admits_at_ns(const struct pacer *pacer, uint64_t now_ns);
+
 /* Report each write twice, with the same length: when it is sent, and when it has completed. */
 void pacer_sent(struct pacer *pacer, uint64_t bytes, uint64_t now_ns);
 void pacer_completed(struct pacer *pacer, uint64_t bytes, bool succeeded, uint64_t sent_ns, uint64_t now_ns);
+
+/* Says that the write just sent does not start where the one before it ended. */
+void pacer_saw_seek(struct pacer *pacer);
 
 /* Counts a write against a cap of max_rate bytes a second, which moves pacer_rate_allows_ns on. */
 void pacer_charge(struct pacer *pacer, uint64_t bytes, uint64_t max_rate, uint64_t now_ns);
@@ -62,7 +107,12 @@ void pacer_saw_read(struct pacer *pacer, uint64_t now_ns);
 /* Says that a write has to wait for a limit of the owner's, such as its number of buffers, and not for the window. */
 void pacer_saw_backlog(struct pacer *pacer);
 
-/* These two are 0 until they have been measured. */
+struct store_cost pacer_cost(const struct pacer *pacer);
+
+/* How long the store should take for these bytes, if they lie in so many runs. It is 0 until that has been measured. */
+uint64_t pacer_forecast_ns(const struct pacer *pacer, uint64_t bytes, uint64_t runs, uint64_t now_ns);
+
+/* The rate that writes have lately reached, and the time of a lone one. Both are 0 until they have been measured. */
 static inline uint64_t pacer_bytes_per_second(const struct pacer *pacer)
 {
     return pacer->bytes_per_second;
@@ -87,6 +137,29 @@ static inline uint32_t pacer_in_flight_writes(const struct pacer *pacer)
 static inline uint64_t pacer_rate_allows_ns(const struct pacer *pacer)
 {
     return pacer->rate_allows_ns;
+}
+
+/* The longest delay for one piece of work, in case its cost is far too high. The limit still holds writers back. */
+#define THROTTLE_MAX_DELAY_NS (50 * MILLISECOND_NS)
+
+/*
+ * How long taking on work that costs a store cost_ns holds up the next writer, when `level` of it is already waiting.
+ *
+ *   delay |              /
+ *         |            _/
+ *         |_________.-'
+ *         +---------+-----+--> level
+ *               throttle limit
+ *
+ * Half way between the marks the delay is the work's cost, so writers settle there, at the store's speed.
+ */
+static inline uint64_t throttle_curve_ns(uint64_t level, uint64_t throttle, uint64_t limit, double cost_ns)
+{
+    if (level <= throttle)
+        return 0;
+    double above = (double)(level - throttle);
+    double below = (double)(limit - MIN(level, limit) + 1);
+    return (uint64_t)MIN(cost_ns * above / below, (double)THROTTLE_MAX_DELAY_NS);
 }
 
 /*
