@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define ARENA_MAGIC UINT64_C(0x4152415f52494557) /* "WEIR_ARA" */
@@ -60,7 +61,9 @@ static char *map_aligned(int fd, uint64_t bytes, int protection)
     if (room == MAP_FAILED)
         return NULL;
     uint64_t lead = round_up((uintptr_t)room, HUGE_PAGE_BYTES) - (uintptr_t)room;
-    if (mmap(room + lead, bytes, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    /* In a process that has called mlockall, a mapping that could be read at once would allocate the whole arena. */
+    if (mmap(room + lead, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED ||
+        munlock(room + lead, bytes) < 0 || mprotect(room + lead, bytes, protection) < 0) {
         munmap(room, bytes + HUGE_PAGE_BYTES);
         return NULL;
     }
@@ -142,20 +145,46 @@ bool arena_needs_journal(int fd)
     return pread(fd, &is_needed, sizeof is_needed, offsetof(struct arena_header, journal_is_needed)) < 0 || is_needed;
 }
 
+static int lock_anew(pthread_mutex_t *lease)
+{
+    pthread_mutexattr_t kind;
+    pthread_mutexattr_init(&kind);
+    pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
+    int code = pthread_mutex_init(lease, &kind);
+    pthread_mutexattr_destroy(&kind);
+    return code ? code : pthread_mutex_trylock(lease);
+}
+
+/* The mutex is taken over as if its owner had died. That puts it on this program's robust list, under the same id. */
+static int lock_again(pthread_mutex_t *lease)
+{
+    __atomic_fetch_or(&lease->__data.__lock, FUTEX_OWNER_DIED, __ATOMIC_RELAXED);
+    int code = pthread_mutex_trylock(lease);
+    return code == EOWNERDEAD ? pthread_mutex_consistent(lease) : code;
+}
+
 int lease_take(struct arena *header, int arena_fd, struct failure *failure)
 {
     int error = arena_map_header(header, arena_fd, true, failure);
     if (error)
         return error;
-    pthread_mutexattr_t kind;
-    pthread_mutexattr_init(&kind);
-    pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
-    int code = pthread_mutex_init(&header->header->lease, &kind);
-    pthread_mutexattr_destroy(&kind);
-    if (!code)
-        code = pthread_mutex_trylock(&header->header->lease);
+    pthread_mutex_t *lease = &header->header->lease;
+    int code = lease_holder(header) == (uint32_t)gettid() ? lock_again(lease) : lock_anew(lease);
     return code ? fail(failure, code, "cannot mark the disk's memory as in use: %s", strerror(code)) : 0;
+}
+
+/* At an exec the kernel marks every mutex on the thread's robust list, so the list is taken away from it first. */
+int lease_keep_over_exec(int program_fd, char *const *arguments)
+{
+    struct robust_list_head *list;
+    size_t list_bytes;
+    if (syscall(SYS_get_robust_list, 0, &list, &list_bytes) < 0 || syscall(SYS_set_robust_list, NULL, list_bytes) < 0)
+        return -errno;
+    fexecve(program_fd, arguments, environ);
+    int error = -errno;
+    syscall(SYS_set_robust_list, list, list_bytes);
+    return error;
 }
 
 void lease_release(struct arena *header)

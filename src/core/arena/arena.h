@@ -70,7 +70,7 @@ struct range_record {
 struct arena_header {
     uint64_t magic;
     uint32_t format, capacity_frames;
-    uint64_t size_bytes;
+    _Atomic uint64_t size_bytes; /* it may grow */
     _Atomic uint64_t generation; /* odd during a rebuild */
     _Atomic uint64_t store_used; /* while 0, a page with no frame is zeroes */
     _Atomic uint64_t resets;     /* see arena_resets */
@@ -99,7 +99,8 @@ struct arena {
     _Atomic uint32_t *buckets;
     struct descriptor *descriptors;
     char *frames;
-    uint64_t size_bytes, mapped_bytes;
+    _Atomic uint64_t size_bytes; /* as it was when this was mapped, or as the cache has grown it since */
+    uint64_t mapped_bytes;
     uint64_t buckets_at, descriptors_at, frames_at; /* offsets in the file */
     uint32_t capacity_frames, max_buckets;
     int fd;
@@ -361,11 +362,20 @@ static inline void references_set(struct reference_map *map, struct frame_run ru
  * go, or until the kernel marks it at the keeper's death, which it does before it releases any lock on a store.
  */
 
-/* The calling thread holds the lease, and `header` keeps the arena's header mapped, until lease_release. */
+/*
+ * The calling thread holds the lease, and `header` keeps the arena's header mapped, until lease_release. If the thread
+ * already had the lease before an exec, readers see no change.
+ */
 int lease_take(struct arena *header, int arena_fd, struct failure *failure);
 
 /* In a thread or process that does not hold the lease, this only unmaps `header`, which may be zeroed. */
 void lease_release(struct arena *header);
+
+/*
+ * Like fexecve, but the calling thread's leases stay in its name, for the new program to take again. Until it has, the
+ * kernel would not mark them at the thread's death. Returns a negative errno if the program cannot be run.
+ */
+int lease_keep_over_exec(int program_fd, char *const *arguments);
 
 /* The id of the thread that holds the lease, or 0. */
 static inline uint32_t lease_holder(const struct arena *arena)

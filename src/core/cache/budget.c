@@ -21,6 +21,18 @@ struct budget {
     LIST_HEAD(, account) accounts;
 };
 
+/* A disk that has no account yet, or no longer has one, is charged its floor. */
+static void divide(struct budget *budget, uint64_t bytes)
+{
+    budget->total_frames = divide_up(bytes, FRAME_BYTES);
+    budget->even_frames = (uint32_t)(budget->total_frames / MAX(budget->disk_count, 1));
+    budget->floor_frames = MIN(budget->even_frames, MAX(MIN_FLOOR_FRAMES, budget->even_frames / 8));
+    budget->free_frames = (int64_t)(budget->total_frames - (uint64_t)budget->floor_frames * budget->disk_count);
+    const struct account *account;
+    LIST_FOREACH (account, &budget->accounts, link)
+        budget->free_frames += (int64_t)budget->floor_frames - account->granted;
+}
+
 struct budget *budget_create(uint64_t bytes, unsigned disk_count)
 {
     ASSERT(disk_count);
@@ -28,12 +40,19 @@ struct budget *budget_create(uint64_t bytes, unsigned disk_count)
     if (!budget)
         return NULL;
     pthread_mutex_init(&budget->lock, NULL);
-    budget->total_frames = divide_up(bytes, FRAME_BYTES);
     budget->disk_count = disk_count;
-    budget->even_frames = (uint32_t)(budget->total_frames / disk_count);
-    budget->floor_frames = MIN(budget->even_frames, MAX(MIN_FLOOR_FRAMES, budget->even_frames / 8));
-    budget->free_frames = (int64_t)(budget->total_frames - (uint64_t)budget->floor_frames * disk_count);
+    divide(budget, bytes);
     return budget;
+}
+
+void budget_resize(struct budget *budget, uint64_t bytes)
+{
+    pthread_mutex_lock(&budget->lock);
+    divide(budget, bytes);
+    struct account *account;
+    LIST_FOREACH (account, &budget->accounts, link)
+        account->wake(account->context);
+    pthread_mutex_unlock(&budget->lock);
 }
 
 void budget_destroy(struct budget *budget)
@@ -93,6 +112,17 @@ void budget_join(struct budget *budget, struct account *account, uint32_t held_f
     pthread_mutex_unlock(&budget->lock);
 }
 
+void budget_set_most(struct account *account, uint32_t most_frames)
+{
+    struct budget *budget = account->budget;
+    if (!budget)
+        return;
+    pthread_mutex_lock(&budget->lock);
+    account->most_frames = most_frames;
+    grant(account, MAX(floor_of(account), account->granted));
+    pthread_mutex_unlock(&budget->lock);
+}
+
 void budget_leave(struct account *account)
 {
     struct budget *budget = account->budget;
@@ -140,15 +170,15 @@ bool budget_take(struct account *account, uint32_t frames, uint64_t now_ns)
 
 void budget_keep(struct account *account, uint32_t frames)
 {
-    frames = MAX(frames, floor_of(account));
     if (frames >= account->granted)
         return;
     struct budget *budget = account->budget;
     pthread_mutex_lock(&budget->lock);
-    grant(account, frames);
+    uint32_t before = account->granted;
+    grant(account, (uint32_t)clamp(floor_of(account), frames, before));
     struct account *other;
     LIST_FOREACH (other, &budget->accounts, link)
-        if (other != account && other->starved_until_ns)
+        if (other != account && other->starved_until_ns && account->granted < before)
             other->wake(other->context);
     pthread_mutex_unlock(&budget->lock);
 }
@@ -173,7 +203,7 @@ struct allowance budget_review(struct account *account, bool is_dirty, uint64_t 
             lacking += MIN(budget->even_frames, other->most_frames) - (int64_t)other->granted;
     }
     uint32_t excess = account->granted - MIN(account->granted, budget->even_frames);
-    uint32_t keep = account->granted - (uint32_t)MIN(excess, MAX(0, lacking));
+    uint32_t keep = MIN(account->granted - (uint32_t)MIN(excess, MAX(0, lacking)), account->most_frames);
     double share = (double)budget->total_frames * (double)account->drain_bytes_per_second / all_rates;
     struct allowance allowance = {
         .keep_frames = keep,

@@ -424,17 +424,58 @@ void cache_leave_budget(struct cache *cache)
     budget_leave(&cache->account);
 }
 
+uint32_t cache_ceiling_frames(const struct cache *cache)
+{
+    return cache->head.arena.capacity_frames - ARENA_RESERVE_FRAMES;
+}
+
+int cache_set_limit(struct cache *cache, uint32_t limit_frames, struct failure *failure)
+{
+    limit_frames = MIN(limit_frames, cache_ceiling_frames(cache));
+    if (cache->free_frames.wired_frames) {
+        int error = free_frames_wire(&cache->free_frames, limit_frames + ARENA_RESERVE_FRAMES, failure);
+        if (error)
+            return error;
+    }
+    budget_set_most(&cache->account, limit_frames);
+    return 0;
+}
+
+bool cache_add_wired(struct cache *cache)
+{
+    struct free_frames *frames = &cache->free_frames;
+    uint32_t backed = frames->used + frames->spare.count;
+    if (backed >= frames->wired_frames)
+        return false;
+    budget_take(&cache->account, frames->wired_frames - backed, 0);
+    uint32_t most = MIN(frames->wired_frames, cache->account.granted + ARENA_RESERVE_FRAMES);
+    if (backed < most)
+        free_frames_populate(frames, most - backed);
+    return backed < most;
+}
+
+int cache_grow(struct cache *cache, uint64_t size_bytes, struct failure *failure)
+{
+    struct arena *arena = &cache->head.arena;
+    ASSERT(size_bytes >= arena->size_bytes);
+    if (!occupancy_grow(&cache->occupancy, divide_up(size_bytes, FRAME_BYTES), arena->capacity_frames))
+        return fail_out_of_memory(failure);
+    arena_store(arena, &arena->header->size_bytes, size_bytes);
+    arena->size_bytes = size_bytes;
+    return 0;
+}
+
 bool cache_shrink(struct cache *cache, uint32_t keep_frames)
 {
-    if (cache->free_frames.wired)
-        return false;
+    if (cache_add_wired(cache))
+        return true;
     uint32_t evicted = 0;
     while (cache->index.entries > keep_frames && evicted < SHRINK_FRAMES && evict(cache, false))
         evicted++;
     bool more = free_frames_release(&cache->free_frames);
     uint32_t backed = cache->free_frames.used + cache->free_frames.spare.count;
     budget_keep(&cache->account, MAX(cache->index.entries, backed - MIN(backed, ARENA_RESERVE_FRAMES)));
-    if (!more)
+    if (!more && !cache->free_frames.wired_frames)
         index_release(&cache->index);
     return more || evicted == SHRINK_FRAMES;
 }

@@ -33,6 +33,9 @@ struct budget;
 struct budget *budget_create(uint64_t bytes, unsigned disk_count);
 void budget_destroy(struct budget *budget);
 
+/* Changes the total. Caches that then hold too much give some back. Call cache_set_limit for each of them next. */
+void budget_resize(struct budget *budget, uint64_t bytes);
+
 /* Says that a disk which is not using the budget never will again. Its floor is freed, and the even shares grow. */
 void budget_forget_disk(struct budget *budget);
 
@@ -59,7 +62,8 @@ struct cache_config {
     struct budget *budget;
     const struct layout *layout; /* NULL for a memory disk, whose frames are never dirty and never evicted */
     enum pageout_policy pageout;
-    bool wired;                          /* allocate and lock the whole arena now */
+    uint32_t limit_frames;               /* the most that it may hold; 0 for all that the arena has room for */
+    bool wired;                          /* allocate and lock that much now */
     bool store_is_blank;                 /* the store holds only what this arena has written to it */
     void (*wake)(void *context);         /* the budget wants memory back, or has some again; called from any thread */
     void (*before_store)(void *context); /* optional: see `struct arena` */
@@ -515,6 +519,15 @@ void cache_redirtied(struct cache *cache, uint32_t frame);
 /* The most frames that the disk may ever hold. */
 uint32_t cache_limit_frames(const struct cache *cache);
 
+/* The highest limit that the arena has room for. */
+uint32_t cache_ceiling_frames(const struct cache *cache);
+
+/* Changes the limit, which cache_shrink then moves towards. It fails only if wired memory cannot be locked. */
+int cache_set_limit(struct cache *cache, uint32_t limit_frames, struct failure *failure);
+
+/* Makes the disk larger, for this worker and those after it. It fails only for want of memory. */
+int cache_grow(struct cache *cache, uint64_t size_bytes, struct failure *failure);
+
 /* How many the budget lets it hold now. */
 uint32_t cache_granted_frames(const struct cache *cache);
 
@@ -539,7 +552,8 @@ struct allowance cache_review_budget(struct cache *cache, bool is_dirty, uint64_
 void cache_leave_budget(struct cache *cache);
 
 /*
- * Evicts towards keep_frames, and gives the memory of free frames back to the system and the budget. It does a
+ * Evicts towards keep_frames, and gives the memory of free frames back to the system and the budget. A wired cache
+ * keeps as much as its limit, and takes more if it has less. It does a
  * fraction of a millisecond's work, and returns whether more could be done at once.
  */
 bool cache_shrink(struct cache *cache, uint32_t keep_frames);

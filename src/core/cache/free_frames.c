@@ -104,45 +104,10 @@ static void make_huge(struct free_frames *frames, void *start)
         frames->huge_pages_to_skip = HUGE_PAGES_AFTER_REFUSAL;
 }
 
-static bool wire_frames(struct free_frames *frames)
-{
-    const struct arena *arena = frames->arena;
-    uint64_t bytes = (uint64_t)arena->capacity_frames * FRAME_BYTES;
-    /* Locking on fault runs into any limit on locked memory before memory is spent. */
-    if (mlock2(arena->frames, bytes, MLOCK_ONFAULT))
-        return false;
-    for (uint32_t first = 0; first + HUGE_FRAMES <= arena->capacity_frames; first += HUGE_FRAMES)
-        make_huge(frames, arena_frame(arena, first));
-    for (uint32_t first = 0; first + HUGE_DESCRIPTORS <= arena->capacity_frames; first += HUGE_DESCRIPTORS)
-        make_huge(frames, &arena->descriptors[first]);
-    return !mlock(arena->frames, bytes);
-}
-
-static int wire(struct free_frames *frames, struct failure *failure)
-{
-    const struct arena *arena = frames->arena;
-    uint64_t frames_bytes = (uint64_t)arena->capacity_frames * FRAME_BYTES;
-    const char *tables_end = (const char *)&arena->descriptors[arena->capacity_frames];
-    if (wire_frames(frames) && !mlock(arena->header, (size_t)(tables_end - (const char *)arena->header)) &&
-        !mlock(frames->uses, uses_bytes(frames)))
-        return 0;
-
-    int code = errno;
-    uint64_t needed = frames_bytes + (uint64_t)(tables_end - (const char *)arena->header) + uses_bytes(frames);
-    struct rlimit limit;
-    if (code != EAGAIN && !getrlimit(RLIMIT_MEMLOCK, &limit) && limit.rlim_cur != RLIM_INFINITY)
-        return fail(failure, code,
-                    "cannot lock %s for --wired: the limit on locked memory (RLIMIT_MEMLOCK) is %s; raise it with "
-                    "\"ulimit -l\" or LimitMEMLOCK=, or leave out --wired",
-                    units_format_size(needed).text, units_format_size(limit.rlim_cur).text);
-    return fail(failure, code, "cannot lock %s for --wired: %s; lower --memory, or leave out --wired",
-                units_format_size(needed).text, strerror(code));
-}
-
-int free_frames_open(struct free_frames *frames, const struct arena *arena, bool wired, struct failure *failure)
+int free_frames_open(struct free_frames *frames, const struct arena *arena, struct failure *failure)
 {
     uint32_t touched = (uint32_t)atomic_load(&arena->header->frames_touched);
-    *frames = (struct free_frames){.arena = arena, .touched = touched, .used = touched, .wired = wired};
+    *frames = (struct free_frames){.arena = arena, .touched = touched, .used = touched};
     void *uses =
         mmap(NULL, uses_bytes(frames), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (uses != MAP_FAILED) {
@@ -152,7 +117,7 @@ int free_frames_open(struct free_frames *frames, const struct arena *arena, bool
     if (!frames->uses || !bitset_init(&frames->spare, arena->capacity_frames) ||
         !bitset_init(&frames->holes, arena->capacity_frames))
         return fail(failure, ENOMEM, "cannot allocate the disk's tables: out of memory; lower --memory");
-    return wired ? wire(frames, failure) : 0;
+    return 0;
 }
 
 void free_frames_close(struct free_frames *frames)
@@ -172,8 +137,7 @@ static uint32_t count_holes(const struct free_frames *frames, uint32_t first, ui
     return most;
 }
 
-/* Puts memory behind the lowest run of holes, up to `most` frames, and makes them spare. */
-static void populate(struct free_frames *frames, uint32_t most)
+void free_frames_populate(struct free_frames *frames, uint32_t most)
 {
     uint32_t first = frames->holes.count ? bitset_lowest(&frames->holes) : frames->touched;
     most = MIN(MIN(most, frames->arena->capacity_frames - first), HUGE_FRAMES - first % HUGE_FRAMES);
@@ -187,8 +151,6 @@ static void populate(struct free_frames *frames, uint32_t most)
         arena_store(frames->arena, &frames->arena->header->frames_touched, first + count);
         frames->touched = first + count;
     }
-    if (frames->wired)
-        return;
     if (count == HUGE_FRAMES)
         make_huge(frames, arena_frame(frames->arena, first));
     /* A random read waits longer for its descriptor than for its bytes, unless both are in huge pages. */
@@ -210,7 +172,7 @@ uint32_t free_frames_take(struct free_frames *frames, uint32_t most_frames)
         most_frames = MIN(most_frames, frames->arena->capacity_frames);
         if (frames->used >= most_frames)
             return NO_FRAME;
-        populate(frames, MIN(free_frames_batch(frames), most_frames - frames->used));
+        free_frames_populate(frames, MIN(free_frames_batch(frames), most_frames - frames->used));
     }
     uint32_t frame;
     bitset_take_run(&frames->spare, 1, &frame);
@@ -227,6 +189,51 @@ void free_frames_put(struct free_frames *frames, uint32_t frame)
     atomic_store_explicit(&use->references, 0, memory_order_relaxed);
     bitset_add(&frames->spare, frame);
     frames->used--;
+}
+
+/* ---- Wired memory ---- */
+
+static int refuse_wiring(uint32_t count, struct failure *failure)
+{
+    int code = errno;
+    const size_t table_bytes = sizeof(struct descriptor) + sizeof(struct frame_use) + 2 * sizeof(uint32_t);
+    uint64_t needed = (uint64_t)count * (FRAME_BYTES + table_bytes);
+    struct rlimit limit;
+    if (code != EAGAIN && !getrlimit(RLIMIT_MEMLOCK, &limit) && limit.rlim_cur != RLIM_INFINITY)
+        return fail(failure, code,
+                    "cannot lock %s for --wired: the limit on locked memory (RLIMIT_MEMLOCK) is %s; raise it with "
+                    "\"ulimit -l\" or LimitMEMLOCK=, or leave out --wired",
+                    units_format_size(needed).text, units_format_size(limit.rlim_cur).text);
+    return fail(failure, code, "cannot lock %s for --wired: %s; lower --memory, or leave out --wired",
+                units_format_size(needed).text, strerror(code));
+}
+
+/* Frames are locked as they are faulted in. That runs into any limit on locked memory before memory is spent. */
+int free_frames_wire(struct free_frames *frames, uint32_t count, struct failure *failure)
+{
+    const struct arena *arena = frames->arena;
+    size_t end = MAX(count, frames->touched);
+    const char *buckets_end = (const char *)&arena->buckets[clamp(2 * end, INDEX_MIN_BUCKETS, arena->max_buckets)];
+    if (mlock2(arena->frames, end * FRAME_BYTES, MLOCK_ONFAULT) ||
+        mlock(arena->header, (size_t)(buckets_end - (const char *)arena->header)) ||
+        mlock(arena->descriptors, end * sizeof(struct descriptor)) ||
+        mlock(frames->uses, end * sizeof(struct frame_use)))
+        return refuse_wiring(count, failure);
+    frames->wired_frames = count;
+    return 0;
+}
+
+int free_frames_lock_backed(struct free_frames *frames, struct failure *failure)
+{
+    for (uint32_t first = 0, end = 0; first < frames->touched; first = ++end) {
+        while (end < frames->touched && !bitset_has(&frames->holes, end))
+            end++;
+        if (end > first &&
+            madvise(arena_frame(frames->arena, first), (size_t)(end - first) * FRAME_BYTES, MADV_POPULATE_WRITE) &&
+            mlock(arena_frame(frames->arena, first), (size_t)(end - first) * FRAME_BYTES))
+            return refuse_wiring(frames->wired_frames, failure);
+    }
+    return 0;
 }
 
 /* ---- Giving memory back ---- */
@@ -266,7 +273,7 @@ static int64_t measure_surplus_bytes(const struct free_frames *frames)
 
 bool free_frames_suspect_strays(struct free_frames *frames)
 {
-    if (frames->wired || frames->is_sweeping)
+    if (frames->wired_frames || frames->is_sweeping)
         return false;
     int64_t surplus_bytes = measure_surplus_bytes(frames);
     frames->surplus_bytes = MIN(frames->surplus_bytes, surplus_bytes);
@@ -296,13 +303,18 @@ static void sweep(struct free_frames *frames)
     frames->surplus_bytes = measure_surplus_bytes(frames);
 }
 
+static uint32_t count_releasable(const struct free_frames *frames)
+{
+    uint32_t backed = frames->used + frames->spare.count;
+    return MIN(frames->spare.count, backed - MIN(backed, frames->wired_frames));
+}
+
 bool free_frames_release(struct free_frames *frames)
 {
-    if (frames->wired)
-        return false;
-    for (uint32_t runs = 0, released = 0; frames->spare.count && runs < RELEASE_RUNS && released < RELEASE_FRAMES;
+    for (uint32_t runs = 0, released = 0; count_releasable(frames) && runs < RELEASE_RUNS && released < RELEASE_FRAMES;
          runs++) {
-        uint32_t first, count = bitset_take_run(&frames->spare, RELEASE_FRAMES - released, &first);
+        uint32_t most = MIN(RELEASE_FRAMES - released, count_releasable(frames));
+        uint32_t first, count = bitset_take_run(&frames->spare, most, &first);
         for (uint32_t frame = first; frame < first + count; frame++)
             bitset_add(&frames->holes, frame);
         punch(frames, first, count);
@@ -310,5 +322,5 @@ bool free_frames_release(struct free_frames *frames)
     }
     if (frames->is_sweeping)
         sweep(frames);
-    return frames->spare.count || frames->is_sweeping;
+    return count_releasable(frames) || frames->is_sweeping;
 }

@@ -28,7 +28,8 @@ bool occupancy_open(struct occupancy *occupancy, uint64_t disk_pages, uint32_t m
     *occupancy = (struct occupancy){0};
     while (chunks >> occupancy->region_bits >= MAX_REGIONS)
         occupancy->region_bits++;
-    occupancy->roots = calloc((chunks >> occupancy->region_bits) + 1, sizeof *occupancy->roots);
+    occupancy->region_count = (uint32_t)(chunks >> occupancy->region_bits) + 1;
+    occupancy->roots = calloc(occupancy->region_count, sizeof *occupancy->roots);
     occupancy->nodes = calloc(MIN(chunks, most_frames) + 1, sizeof *occupancy->nodes);
     return occupancy->roots && occupancy->nodes;
 }
@@ -54,15 +55,45 @@ static uint32_t *find_link(const struct occupancy *occupancy, uint64_t chunk)
     return link;
 }
 
-void occupancy_add(struct occupancy *occupancy, uint64_t page)
+static void add_frames(struct occupancy *occupancy, uint64_t chunk, uint32_t frames)
 {
-    uint32_t *link = find_link(occupancy, page / CHUNK_PAGES);
+    uint32_t *link = find_link(occupancy, chunk);
     if (!*link) {
         *link = occupancy->first_free ? occupancy->first_free : ++occupancy->used_nodes;
         occupancy->first_free = occupancy->nodes[*link].children[0];
-        occupancy->nodes[*link] = (struct chunk_node){.key = key_of(occupancy, page / CHUNK_PAGES)};
+        occupancy->nodes[*link] = (struct chunk_node){.key = key_of(occupancy, chunk)};
     }
-    occupancy->nodes[*link].frames++;
+    occupancy->nodes[*link].frames += frames;
+}
+
+void occupancy_add(struct occupancy *occupancy, uint64_t page)
+{
+    add_frames(occupancy, page / CHUNK_PAGES, 1);
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): a tree is no deeper than a key is long */
+static void copy_tree(struct occupancy *to, const struct occupancy *from, uint64_t region, uint32_t root)
+{
+    if (!root)
+        return;
+    const struct chunk_node *node = &from->nodes[root];
+    add_frames(to, (region << from->region_bits) + node->key, node->frames);
+    copy_tree(to, from, region, node->children[0]);
+    copy_tree(to, from, region, node->children[1]);
+}
+
+bool occupancy_grow(struct occupancy *occupancy, uint64_t disk_pages, uint32_t most_frames)
+{
+    struct occupancy larger;
+    if (!occupancy_open(&larger, disk_pages, most_frames)) {
+        occupancy_close(&larger);
+        return false;
+    }
+    for (uint32_t region = 0; region < occupancy->region_count; region++)
+        copy_tree(&larger, occupancy, region, occupancy->roots[region]);
+    occupancy_close(occupancy);
+    *occupancy = larger;
+    return true;
 }
 
 void occupancy_remove(struct occupancy *occupancy, uint64_t page)

@@ -128,7 +128,11 @@ int cache_open(struct cache *cache, const struct cache_config *config, struct fa
 
     if (!occupancy_open(&cache->occupancy, divide_up(arena->size_bytes, FRAME_BYTES), arena->capacity_frames))
         return fail_out_of_memory(failure);
-    int error = free_frames_open(&cache->free_frames, arena, config->wired, failure);
+    uint32_t most =
+        (uint32_t)MIN(config->limit_frames ? config->limit_frames : UINT32_MAX, cache_ceiling_frames(cache));
+    int error = free_frames_open(&cache->free_frames, arena, failure);
+    if (!error && config->wired)
+        error = free_frames_wire(&cache->free_frames, most + ARENA_RESERVE_FRAMES, failure);
     if (error)
         return error;
     cache->head.uses = cache->free_frames.uses;
@@ -141,12 +145,13 @@ int cache_open(struct cache *cache, const struct cache_config *config, struct fa
     ranges_open(cache);
     rebuild(cache);
 
-    uint32_t most = arena->capacity_frames - ARENA_RESERVE_FRAMES;
     uint32_t held =
         MAX(cache->index.entries, cache->free_frames.used - MIN(cache->free_frames.used, ARENA_RESERVE_FRAMES));
     cache->account = (struct account){.most_frames = most, .wake = config->wake, .context = config->context};
-    budget_join(config->budget, &cache->account, config->wired ? most : held);
-    return 0;
+    budget_join(config->budget, &cache->account, config->wired ? MAX(most, held) : held);
+    while (cache_add_wired(cache))
+        continue;
+    return config->wired ? free_frames_lock_backed(&cache->free_frames, failure) : 0;
 }
 
 void cache_release_inherited(struct cache *cache)

@@ -27,6 +27,9 @@ struct account {
 void budget_join(struct budget *budget, struct account *account, uint32_t held_frames);
 void budget_leave(struct account *account);
 
+/* Changes `most_frames`, and grants any more that the floor has come to. */
+void budget_set_most(struct account *account, uint32_t most_frames);
+
 /* Raises `granted` by up to `frames`, and says whether it rose at all. */
 bool budget_take(struct account *account, uint32_t frames, uint64_t now_ns);
 
@@ -63,13 +66,16 @@ enum { CHUNK_PAGES = 64 };
 struct occupancy {
     uint32_t *roots;          /* by region; a node's number, or 0 */
     struct chunk_node *nodes; /* from number 1; only those that were ever used take memory */
-    uint32_t used_nodes, first_free;
+    uint32_t region_count, used_nodes, first_free;
     unsigned region_bits; /* a region has 2 to this power of chunks */
 };
 
 /* Returns false when out of memory. Close it either way. */
 bool occupancy_open(struct occupancy *occupancy, uint64_t disk_pages, uint32_t most_frames);
 void occupancy_close(struct occupancy *occupancy);
+
+/* Files the chunks again for a larger disk. Returns false, and changes nothing, when out of memory. */
+bool occupancy_grow(struct occupancy *occupancy, uint64_t disk_pages, uint32_t most_frames);
 
 /* The page has gained, or lost, a live frame. */
 void occupancy_add(struct occupancy *occupancy, uint64_t page);
@@ -99,7 +105,7 @@ struct free_frames {
     uint32_t touched; /* frames from here on are holes too */
     uint32_t used;    /* the frames that are not free */
     uint32_t huge_pages_to_skip;
-    bool wired;
+    uint32_t wired_frames; /* how many are to have locked memory behind them, used or not; 0 unless wired */
 
     bool is_sweeping;
     uint32_t sweep_frame;  /* how far the sweep has come */
@@ -107,8 +113,17 @@ struct free_frames {
 };
 
 /* Every frame that the arena has ever touched starts out as used. */
-int free_frames_open(struct free_frames *frames, const struct arena *arena, bool wired, struct failure *failure);
+int free_frames_open(struct free_frames *frames, const struct arena *arena, struct failure *failure);
 void free_frames_close(struct free_frames *frames);
+
+/* Sets wired_frames, and makes sure that the process may lock so many. It allocates none of them. */
+int free_frames_wire(struct free_frames *frames, uint32_t count, struct failure *failure);
+
+/* Locks the memory of the frames that are not holes, such as those which an earlier worker left. */
+int free_frames_lock_backed(struct free_frames *frames, struct failure *failure);
+
+/* Puts memory behind the lowest run of holes, up to `most` frames and one huge page, and makes them spare. */
+void free_frames_populate(struct free_frames *frames, uint32_t most);
 
 /* How many frames at a time free_frames_take would like to put memory behind. */
 uint32_t free_frames_batch(const struct free_frames *frames);
@@ -146,6 +161,9 @@ struct cache {
 };
 
 _Static_assert(offsetof(struct cache, head) == 0, "cache_head casts a cache to its head");
+
+/* Puts memory behind some more frames of a wired cache. Returns false if it has all that it should, or can get. */
+bool cache_add_wired(struct cache *cache);
 
 /* Finds the range records that the arena holds. */
 void ranges_open(struct cache *cache);

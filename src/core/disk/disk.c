@@ -60,13 +60,17 @@ static void complete_frame(void *context, uint32_t frame, uint64_t now_ns)
     fill_for_writeback(context, frame, now_ns);
 }
 
+static uint32_t frames_for(uint64_t memory_bytes)
+{
+    return (uint32_t)divide_up(MIN(memory_bytes, DISK_MAX_MEMORY_BYTES), FRAME_BYTES);
+}
+
 int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_bytes, struct failure *failure)
 {
     if (!size_bytes || size_bytes > DISK_MAX_BYTES)
         return fail(failure, EINVAL, "the disk \"%s\" cannot be %s: a disk holds from 1 byte to %s", name,
                     units_format_size(size_bytes).text, units_format_size(DISK_MAX_BYTES).text);
-    memory_bytes = clamp(memory_bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES);
-    return arena_create(name, size_bytes, (uint32_t)divide_up(memory_bytes, FRAME_BYTES), failure);
+    return arena_create(name, size_bytes, frames_for(MAX(memory_bytes, DISK_MIN_MEMORY_BYTES)), failure);
 }
 
 bool disk_arena_needs_journal(int arena_fd)
@@ -77,6 +81,10 @@ bool disk_arena_needs_journal(int arena_fd)
 static int lay_out(struct disk *disk, struct failure *failure)
 {
     layout_of_stores(&disk->layout, disk->config.stores, disk->config.store_count, disk->config.stripe_bytes);
+    /* The store is the larger if a worker died half way through growing the disk. */
+    if (disk->config.store_count == 1 && disk->layout.size_bytes > disk_size(disk) &&
+        disk_size(disk) % FRAME_BYTES == 0)
+        layout_init(&disk->layout, &(uint64_t){disk_size(disk)}, 1, disk->config.stripe_bytes);
     if (disk->layout.size_bytes == disk_size(disk))
         return 0;
     return fail(failure, EINVAL, "cannot open %s: it holds %ju bytes, but the disk was started with %ju",
@@ -119,6 +127,7 @@ static int assemble(struct disk *disk, struct failure *failure)
         .budget = config->budget,
         .layout = disk_has_store(disk) ? &disk->layout : NULL,
         .pageout = config->pageout,
+        .limit_frames = frames_for(config->memory_bytes),
         .wired = config->wired,
         .store_is_blank = config->policy.store_starts_blank,
         .wake = wake,
@@ -219,6 +228,50 @@ void disk_hold_writes(struct disk *disk, bool hold)
     disk->holds_writes = hold;
     disk->wants_poll = true;
     disk_unlock(disk);
+}
+
+/* ---- Changing it while it serves ---- */
+
+void disk_retune(struct disk *disk, uint64_t delay_ns, uint64_t max_rate, uint64_t store_timeout_ns)
+{
+    disk_lock(disk);
+    disk->config.delay_ns = delay_ns;
+    disk->config.max_rate = max_rate;
+    disk->config.store_timeout_ns = store_timeout_ns;
+    disk->fills.next_timeout_ns = 0;
+    if (disk->writeback)
+        writeback_retune(disk->writeback, delay_ns, max_rate, store_timeout_ns);
+    disk->wants_poll = true;
+    disk_unlock(disk);
+}
+
+uint64_t disk_memory_ceiling(const struct disk *disk)
+{
+    return (uint64_t)cache_ceiling_frames(disk->cache) * FRAME_BYTES;
+}
+
+int disk_set_memory(struct disk *disk, uint64_t memory_bytes, struct failure *failure)
+{
+    disk_lock(disk);
+    int error = cache_set_limit(disk->cache, frames_for(MAX(memory_bytes, DISK_MIN_MEMORY_BYTES)), failure);
+    disk->release_ns = 0;
+    disk->wants_poll = true;
+    disk_unlock(disk);
+    return error;
+}
+
+int disk_grow(struct disk *disk, uint64_t size_bytes, struct failure *failure)
+{
+    if (size_bytes <= disk_size(disk))
+        return 0;
+    ASSERT(disk->config.store_count <= 1 && size_bytes <= DISK_MAX_BYTES);
+    ASSERT(!disk_has_store(disk) || (disk_size(disk) % FRAME_BYTES == 0 && size_bytes % FRAME_BYTES == 0));
+    disk_lock(disk);
+    int error = cache_grow(disk->cache, size_bytes, failure);
+    if (!error && disk_has_store(disk))
+        layout_init(&disk->layout, &size_bytes, 1, disk->config.stripe_bytes);
+    disk_unlock(disk);
+    return error;
 }
 
 /* ---- Statistics and checks ---- */

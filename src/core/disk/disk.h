@@ -70,7 +70,8 @@ struct disk_config {
     struct disk_host *host;
     struct budget *budget; /* it may be shared with other disks, and outlives the disk */
     int arena_fd;          /* from disk_create_arena; it stays the caller's */
-    bool wired;            /* allocate and lock the whole arena now */
+    uint64_t memory_bytes; /* the most data that it may hold; 0 for all that the arena has room for */
+    bool wired;            /* allocate and lock that much now */
     struct disk_policy policy;
     enum pageout_policy pageout;
     bool never_reads_ahead; /* a baseline, which only the simulator chooses */
@@ -127,6 +128,25 @@ uint64_t disk_poll(struct disk *disk);
 
 uint64_t disk_size(const struct disk *disk);
 bool disk_is_read_only(const struct disk *disk);
+
+/* Any thread may change a disk with these, while it serves. Only disk_grow's change outlasts disk_close. */
+
+void disk_retune(struct disk *disk, uint64_t delay_ns, uint64_t max_rate, uint64_t store_timeout_ns);
+
+/* The most that disk_set_memory can give the disk. */
+uint64_t disk_memory_ceiling(const struct disk *disk);
+
+/*
+ * A larger limit can be used at once. Under a smaller one the disk writes, evicts and frees memory until it fits, and
+ * keeps what has nowhere to go. It fails only if wired memory cannot be locked.
+ */
+int disk_set_memory(struct disk *disk, uint64_t memory_bytes, struct failure *failure);
+
+/*
+ * The disk has no store, or one that is already that large, and then both sizes are whole pages. It does nothing if the
+ * disk is large enough, and fails only for want of memory.
+ */
+int disk_grow(struct disk *disk, uint64_t size_bytes, struct failure *failure);
 
 enum disk_op {
     DISK_READ,

@@ -25,7 +25,7 @@ uint32_t disk_review_memory(struct disk *disk, uint64_t now_ns)
 static uint64_t manage_memory(struct disk *disk, uint64_t now_ns)
 {
     uint32_t keep_frames = disk_review_memory(disk, now_ns);
-    bool owes = disk_has_store(disk) && !disk->config.wired && keep_frames < cache_granted_frames(disk->cache);
+    bool owes = disk_has_store(disk) && keep_frames < cache_granted_frames(disk->cache);
     if (!owes && now_ns < disk->release_ns)
         return NEVER_NS;
     if (cache_shrink(disk->cache, keep_frames))

@@ -108,7 +108,7 @@ struct reset {
 };
 
 struct disk {
-    /* These never change once the disk is open, so they are read without the lock. */
+    /* These are read without the lock, apart from the layout and what disk_retune changes in `config`. */
     struct disk_config config;
     struct cache *cache;
     struct writeback *writeback; /* NULL for a memory disk */

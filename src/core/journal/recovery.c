@@ -16,7 +16,7 @@ struct recovery {
     struct journal_segment segment;
     struct journal_commit commit;
     struct layout layout;
-    uint64_t disk_bytes; /* when the epoch was committed; a single store may have grown since */
+    uint64_t disk_bytes; /* the most that the disk can have had when the epoch was committed */
 
     /* What the first pass over the segments has found. */
     struct journal_segment witnesses;
@@ -339,6 +339,9 @@ static int check_geometry(struct recovery *recovery, const struct journal_header
                     "cannot replay the journal %s: it belongs to another disk, of %ju bytes on %u store(s); give the "
                     "stores as they were",
                     config->journal->name, (uintmax_t)found->size_bytes, found->member_count);
+    /* A disk of whole pages may have grown while it ran, to more whole pages. The header is not written again then. */
+    if (is_single && found->size_bytes % FRAME_BYTES == 0)
+        recovery->disk_bytes = round_down(ours.size_bytes, FRAME_BYTES);
     return 0;
 }
 

@@ -17,17 +17,23 @@
 /* One quick epoch may be luck, so it lowers a cost by at most this factor. A slow one is believed at once. */
 enum { MAX_SPEED_UP = 4 };
 
+void lag_retune(struct lag *lag, uint64_t delay_ns, uint64_t max_rate, unsigned store_count)
+{
+    double capped_ns = max_rate ? (double)transfer_ns(FRAME_BYTES, max_rate) : 0;
+    lag->most_backlog_ns = MAX(delay_ns, LEAST_BACKLOG_NS);
+    lag->least_frame_ns[LAG_COMMIT] = capped_ns;
+    lag->least_frame_ns[LAG_APPLY] = capped_ns / store_count;
+}
+
 void lag_init(struct lag *lag, uint64_t delay_ns, uint64_t max_rate, unsigned store_count)
 {
     double frame_ns = (double)transfer_ns(FRAME_BYTES, GUESSED_BYTES_PER_SECOND);
-    double capped_ns = max_rate ? (double)transfer_ns(FRAME_BYTES, max_rate) : 0;
     *lag = (struct lag){
-        .most_backlog_ns = MAX(delay_ns, LEAST_BACKLOG_NS),
         /* The journal is written in one run, whatever the epoch holds. */
         .costs_ns = {[LAG_COMMIT] = {GUESSED_EPOCH_NS, 0, frame_ns},
                      [LAG_APPLY] = {GUESSED_EPOCH_NS, GUESSED_RUN_NS, frame_ns}},
-        .least_frame_ns = {[LAG_COMMIT] = capped_ns, [LAG_APPLY] = capped_ns / store_count},
     };
+    lag_retune(lag, delay_ns, max_rate, store_count);
 }
 
 static uint64_t step_work_ns(const struct lag *lag, enum lag_step step, struct epoch_work work)

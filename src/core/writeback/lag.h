@@ -44,6 +44,9 @@ struct lag {
 /* max_rate is 0 for no cap. */
 void lag_init(struct lag *lag, uint64_t delay_ns, uint64_t max_rate, unsigned store_count);
 
+/* Takes new settings, and keeps what it has learned of the costs. */
+void lag_retune(struct lag *lag, uint64_t delay_ns, uint64_t max_rate, unsigned store_count);
+
 /* The time that a step should take, and the part of that which is spent on the work and not on round trips. */
 uint64_t lag_step_ns(const struct lag *lag, enum lag_step step, struct epoch_work work);
 uint64_t lag_work_ns(const struct lag *lag, struct epoch_work work, bool is_journaled);

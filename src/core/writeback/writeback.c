@@ -124,6 +124,15 @@ int writeback_open(const struct writeback_config *config, struct writeback **res
     return 0;
 }
 
+void writeback_retune(struct writeback *writeback, uint64_t delay_ns, uint64_t max_rate, uint64_t store_timeout_ns)
+{
+    writeback->config.delay_ns = delay_ns;
+    writeback->config.max_rate = max_rate;
+    writeback->config.store_timeout_ns = writeback->health_config.timeout_ns = store_timeout_ns;
+    if (writeback->epochs)
+        lag_retune(&writeback->epochs->lag, delay_ns, max_rate, writeback->pipeline_count);
+}
+
 void writeback_close(struct writeback *writeback)
 {
     if (!writeback)

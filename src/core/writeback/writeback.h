@@ -44,6 +44,9 @@ int writeback_open(const struct writeback_config *config, struct writeback **res
 /* Writes nothing. `writeback` may be NULL. */
 void writeback_close(struct writeback *writeback);
 
+/* Replaces these three values of the configuration. */
+void writeback_retune(struct writeback *writeback, uint64_t delay_ns, uint64_t max_rate, uint64_t store_timeout_ns);
+
 /* ---- Admitting writers ---- */
 
 /* Sets the limits on dirty data for the memory that the disk may use now. Returns how many frames may be dirty. */
