@@ -127,6 +127,25 @@ It also clears up after a server that was killed.
 Puts a new worker process under a live disk. Nothing is lost. Mounts carry on,
 and NBD clients must reconnect.
 
+## weir snapshot NAME SNAPSHOT [options]
+
+Makes a read-only disk called _SNAPSHOT_, of the disk as it is now, and prints
+its NBD URI. The source keeps serving, and if it is mounted it is frozen for an
+instant. The snapshot holds what the source overwrites afterwards. One that runs
+out of room fails alone. It takes *--memory*, *--spill*, *--store-timeout*,
+*--socket*, *--listen*, *--vhost-user*, *--tls-certificates*, *--tls-psk* and
+*--insecure* from the *DISK OPTIONS*.
+
+## weir clone SOURCE [DIR] [options]
+
+Makes a writable copy of a running disk or a snapshot, which holds only what it
+and its source change afterwards. With _DIR_ it mounts the copy, and with
+*--via* alone it prints a block device. Otherwise it needs no root, and prints
+an NBD URI. Snapshots and clones end at *weir stop* or a reboot, and their
+source cannot be stopped before them without *--force*. It takes the options of
+*weir snapshot*, and *--name*, *--overcommit*, *--via*, *--owner*, *--mode* and
+*--options*.
+
 ## weir reset NAME|DIR|DEVICE
 
 Drops every change of an overlay or a clone. A mount is unmounted and mounted

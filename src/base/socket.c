@@ -2,6 +2,7 @@
 #include "base/base.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -114,8 +115,10 @@ unsigned passing_receive_many(int socket_fd, int *fds, unsigned room)
     ASSERT(room <= PASSING_PACKET_FDS);
     union ancillary ancillary;
     struct iovec segment = {&(char){0}, 1};
-    struct msghdr message = {
-        .msg_iov = &segment, .msg_iovlen = 1, .msg_control = &ancillary, .msg_controllen = CMSG_LEN(room * sizeof *fds)};
+    struct msghdr message = {.msg_iov = &segment,
+                             .msg_iovlen = 1,
+                             .msg_control = &ancillary,
+                             .msg_controllen = CMSG_LEN(room * sizeof *fds)};
     if (recvmsg(socket_fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) < 0 || !CMSG_FIRSTHDR(&message))
         return 0;
     size_t fd_bytes = ancillary.header.cmsg_len - CMSG_LEN(0);
@@ -138,6 +141,14 @@ void passing_close(struct passed_fds *fds)
         if (fds->all[i] >= 0)
             close(fds->all[i]);
     *fds = (struct passed_fds){0};
+}
+
+int descriptor_reopen(int fd, int flags)
+{
+    char path[32];
+    (void)snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    int reopened = open(path, flags | O_CLOEXEC);
+    return reopened < 0 ? -errno : reopened;
 }
 
 bool socket_address_is_local(const struct sockaddr *address)

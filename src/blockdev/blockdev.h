@@ -208,6 +208,23 @@ bool mounting_is_at(const struct attachment *attachment, const char *real_path);
 /* Writes out and flushes all that the kernel caches for the device, for those stacked on it, and for their mounts. */
 int mounting_sync(const char *device, struct failure *failure);
 
+enum { MOUNTING_MAX_OPEN = 32 };
+
+struct open_mounts {
+    unsigned count;
+    struct {
+        int fd; /* a folder of the file system */
+        dev_t device;
+    } all[MOUNTING_MAX_OPEN];
+};
+
+/*
+ * Opens each file system that mounting_sync would sync and that a path leads to, each before any that it rests on.
+ * `mounts` starts zeroed. Whatever it returns, end with mounting_close_all.
+ */
+int mounting_open_all(const char *device, struct open_mounts *mounts, struct failure *failure);
+void mounting_close_all(struct open_mounts *mounts);
+
 /*
  * For a shutdown, when the mounts that others made must go too. Unmounts the file systems of the device and of its
  * partitions, and all that is mounted inside them. Those that are busy stay.

@@ -298,6 +298,50 @@ int mounting_sync(const char *device, struct failure *failure)
     return walk.error;
 }
 
+struct open_walk {
+    struct libmnt_table *table;
+    struct open_mounts *mounts;
+    int error;
+};
+
+/* The latest mount of a file system may be covered, or be of a single file, while an earlier one can be opened. */
+static void open_mount(const struct stacked_device *stacked, void *context)
+{
+    struct open_walk *walk = context;
+    struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_FORWARD);
+    struct libmnt_fs *mount;
+    int fd = -1;
+    while (iterator && fd < 0 && mnt_table_next_fs(walk->table, iterator, &mount) == 0)
+        if (is_mount_of(mount, stacked) && !is_covered(mount))
+            fd = open(mnt_fs_get_target(mount), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    mnt_free_iter(iterator);
+    struct open_mounts *mounts = walk->mounts;
+    if (fd >= 0 && mounts->count == MOUNTING_MAX_OPEN) {
+        close(fd);
+        walk->error = -EMFILE;
+    } else if (fd >= 0) {
+        mounts->all[mounts->count].fd = fd;
+        mounts->all[mounts->count++].device = stacked->number;
+    }
+}
+
+int mounting_open_all(const char *device, struct open_mounts *mounts, struct failure *failure)
+{
+    struct open_walk walk = {.table = read_mounts(), .mounts = mounts};
+    if (!walk.table)
+        return fail(failure, EIO, "the table of mounts cannot be read: %s", strerror(errno));
+    int error = stacked_devices_walk(device, open_mount, &walk);
+    mnt_unref_table(walk.table);
+    error = error ? error : walk.error;
+    return error ? fail(failure, EIO, "cannot open the file systems on %s: %s", device, strerror(-error)) : 0;
+}
+
+void mounting_close_all(struct open_mounts *mounts)
+{
+    while (mounts->count > 0)
+        close(mounts->all[--mounts->count].fd);
+}
+
 /* The devices that Weir makes end in a digit, so a partition's name adds a "p" and its number. */
 static bool is_of_device(struct libmnt_fs *mount, const char *device)
 {

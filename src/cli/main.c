@@ -5,6 +5,7 @@
 #include "cli/commands/commands.h"
 #include "cli/status/status.h"
 #include "cli/top/top.h"
+#include "server/worker/worker.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,8 +19,9 @@
 enum { EXIT_USAGE = 2 };
 
 static const struct command *const commands[] = {
-    &command_serve, &command_attach, &command_mount,   &command_list,  &command_status,  &command_top,
-    &command_sync,  &command_stop,   &command_restart, &command_reset, &command_recover, &command_bench,
+    &command_serve, &command_attach, &command_mount,   &command_list,    &command_status,
+    &command_top,   &command_sync,   &command_stop,    &command_restart, &command_snapshot,
+    &command_clone, &command_reset,  &command_recover, &command_bench,
 };
 
 static void print_help(FILE *out)
@@ -105,6 +107,8 @@ static void fill_standard_descriptors(void)
 int main(int argc, char **argv)
 {
     fill_standard_descriptors();
+    if (argc == 2 && strcmp(argv[0], WORKER_FREEZER_NAME) == 0)
+        return worker_run_freezer(argv[1]);
     (void)setlocale(LC_CTYPE, "");
     struct failure failure;
     bool mounts = strcmp(program_invocation_short_name, "mount.weir") == 0;

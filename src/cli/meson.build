@@ -11,6 +11,8 @@ cli_sources = files(
   'client/client.c',
   'client/force.c',
   'client/report.c',
+  'client/snapshot.c',
+  'commands/clone.c',
   'commands/control.c',
   'commands/mount_helper.c',
   'commands/mount_options.c',

@@ -32,6 +32,8 @@ struct memory_share {
     uint64_t preload_bytes; /* the most that --preload reads in for this disk */
 };
 
+struct snapshot_link;
+
 struct disk_settings {
     char *name; /* NULL: the first that is free */
     char *stores[LAYOUT_MAX_MEMBERS];
@@ -56,6 +58,10 @@ struct disk_settings {
     char *vhost_user_path;
     bool preload, warm_start;
     uint64_t max_rate; /* bytes a second; 0 is no cap */
+
+    /* `weir snapshot` and `weir clone` set these. The one store is then only the name of the source. */
+    struct snapshot_link *base; /* settings_free closes it; NULL for any other disk */
+    bool is_snapshot;
 
     unsigned config_line; /* the line of its heading in the INI file; 0 without --config */
 
@@ -162,6 +168,12 @@ int settings_check(struct settings *settings, struct failure *failure);
  * Returns -EINVAL for wrong usage, or -ENOMEM for a budget that does not fit beside the promises to other servers.
  */
 int settings_plan_memory(struct settings *settings, const char *shared_folder, struct failure *failure);
+
+/*
+ * Chooses the quota for all the snapshots and clones that will descend from one disk, and promises it to them. The
+ * promise stands as long as any process has the descriptors. Returns 0 or a negative errno.
+ */
+int settings_promise_quota(const char *shared_folder, uint64_t *quota_bytes, struct passed_fds *promise_fds);
 
 /* Gives the promised memory back now, even if a forked process still has a copy of the settings. */
 void settings_withdraw_promise(const struct settings *settings);

@@ -27,13 +27,14 @@
  */
 #define BOOKKEEPING_PER_PAGE_BYTES 108
 
-#define PROCESS_BYTES (4 * MIB) /* the keeper and the worker, in the kernel too */
-#define CORE_BYTES (384 * KIB)  /* an I/O thread's stack and receive buffer */
-#define DISK_BYTES (512 * KIB)  /* reserve frames, the arena's header, tables and the disk thread */
-#define FILL_BYTES (8 * MIB)    /* buffers for reads from stores */
-#define STORE_BYTES (512 * KIB) /* write-back's tables, and a ring or threads */
-#define OVERLAY_BYTES (2 * MIB) /* its operations, and the map of a store of some gigabytes */
-#define JOURNAL_BYTES (2 * MIB) /* a deferred disk's buffers */
+#define PROCESS_BYTES (4 * MIB)     /* the keeper and the worker, in the kernel too */
+#define CORE_BYTES (384 * KIB)      /* an I/O thread's stack and receive buffer */
+#define DISK_BYTES (512 * KIB)      /* reserve frames, the arena's header, tables and the disk thread */
+#define FILL_BYTES (8 * MIB)        /* buffers for reads from stores */
+#define STORE_BYTES (512 * KIB)     /* write-back's tables, and a ring or threads */
+#define OVERLAY_BYTES (2 * MIB)     /* its operations, and the map of a store of some gigabytes */
+#define JOURNAL_BYTES (2 * MIB)     /* a deferred disk's buffers */
+#define CLONE_CACHE_BYTES (8 * MIB) /* what a clone caches beside its changes */
 #define NBD_STORE_BYTES (16 * MIB)
 #define RBD_STORE_BYTES (64 * MIB) /* half for its slots, and half as an estimate for librbd */
 
@@ -164,9 +165,11 @@ static uint64_t known_size(const struct disk_settings *disk)
     return MIN(bytes, DISK_MAX_MEMORY_BYTES);
 }
 
+/* The budget of a snapshot or a clone comes out of its source's quota, which has been promised already. */
 static uint64_t need_in_cgroup(const struct demand *demand, uint64_t budget)
 {
-    return footprint_bytes(demand->settings, budget) + demand->page_cache_bytes;
+    uint64_t own_bytes = demand->settings->disks[0].base ? MIN(budget, CLONE_CACHE_BYTES) : budget;
+    return footprint_bytes(demand->settings, own_bytes) + demand->page_cache_bytes;
 }
 
 /*
@@ -178,7 +181,7 @@ static uint64_t need_in_ram(const struct demand *demand, uint64_t budget)
     const struct settings *settings = demand->settings;
     uint64_t bytes = 0;
     for (const struct disk_settings *disk = settings->disks; disk < settings->disks + settings->disk_count; disk++) {
-        if (disk->store_count > 0)
+        if (disk->store_count > 0 && !disk->base)
             bytes += known_size(disk);
         else if (disk->wired)
             bytes += MIN(disk->size_bytes, DISK_MAX_MEMORY_BYTES);

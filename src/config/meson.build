@@ -1,4 +1,4 @@
-config_needs = [core, dependency('inih')]
+config_needs = [core, export_snapshot, dependency('inih')]
 config_library = static_library('config',
   files(
     'check.c',

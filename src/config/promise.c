@@ -96,6 +96,27 @@ int promise_make(struct promise *promise, uint64_t cgroup_bytes, uint64_t ram_by
     return 0;
 }
 
+/* As for memory disks, it is half of what there is, and it is promised under cgroups but may overcommit RAM. */
+int settings_promise_quota(const char *shared_folder, uint64_t *quota_bytes, struct passed_fds *promise_fds)
+{
+    struct promise *promise = promise_survey(shared_folder);
+    if (!promise)
+        return -ENOMEM;
+    *quota_bytes = UINT64_MAX;
+    for (unsigned i = 0; i < promise->level_count; i++)
+        *quota_bytes = MIN(*quota_bytes, promise_left_bytes(&promise->levels[i]) / 2);
+    int error = promise_make(promise, *quota_bytes, 0, &(struct failure){""});
+    *promise_fds = (struct passed_fds){0};
+    for (struct promise_level *level = promise->levels; level < promise->levels + promise->level_count; level++) {
+        if (!error && level->limit.from_cgroup && level->fd >= 0 && promise_fds->count < PASSING_MAX_FDS) {
+            promise_fds->all[promise_fds->count++] = level->fd;
+            level->fd = -1;
+        }
+    }
+    promise_close(promise);
+    return error;
+}
+
 void settings_withdraw_promise(const struct settings *settings)
 {
     const struct promise *promise = settings->promise;

@@ -1,6 +1,7 @@
 /* The table of options, and the parser of each kind of value. */
 #include "config/private.h"
 
+#include "export/snapshot/snapshot.h"
 #include "store/label/label.h"
 #include "store/read_cache/read_cache.h"
 
@@ -326,6 +327,7 @@ void settings_free(struct settings *settings)
     for (unsigned i = 0; i < settings->disk_count; i++) {
         free(settings->disks[i].name);
         free(settings->disks[i].journal);
+        snapshot_link_close(settings->disks[i].base);
         free(settings->disks[i].spill_path);
         free(settings->disks[i].read_cache);
         free(settings->disks[i].vhost_user_path);

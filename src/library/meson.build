@@ -19,8 +19,8 @@ libweir_shared = shared_library('weir',
 libweir = declare_dependency(link_with: libweir_shared, include_directories: public_include, dependencies: threads)
 
 custom_target('libweir.a',
-  input: [library_library, export_direct_library, runtime_library, config_library, core_library,
-    store_library, base_library],
+  input: [library_library, export_direct_library, runtime_library, config_library, export_snapshot_library,
+    core_library, store_library, base_library],
   output: 'libweir.a', command: [find_program('archive'), '@OUTPUT@', '@INPUT@', '--', cc.cmd_array()],
   install: true, install_dir: get_option('libdir'))
 

@@ -8,6 +8,8 @@
 #include "runtime/loader.h"
 #include "runtime/private.h"
 
+#include "export/snapshot/snapshot.h"
+
 #include <errno.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -141,6 +143,7 @@ static int open_disk(struct disk_thread *thread, struct failure *failure)
         .wired = settings->wired,
         .policy = settings_policy(settings),
         .pageout = settings->pageout,
+        .outer_limit = settings->base && settings_holds_changes(settings) ? snapshot_link_limit(settings->base) : NULL,
         .store_count = stack_member_count(thread->stack),
         .stripe_bytes = resources->stripe_bytes,
         .journal = stack_journal(thread->stack),

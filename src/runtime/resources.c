@@ -1,6 +1,7 @@
 /* Takes all that a disk needs before it has a thread: its memory, its stores, its journal and its arena. */
 #include "runtime/private.h"
 
+#include "export/snapshot/snapshot.h"
 #include "store/overlay/overlay.h"
 #include "store/stripe/stripe.h"
 
@@ -247,19 +248,18 @@ static int create_unnamed(const char *folder)
     return error ? error : fd;
 }
 
-/* Returns a descriptor or a negative errno. */
-static int create_spill_file(const struct disk_settings *settings, uint64_t size_bytes, struct failure *failure)
+int runtime_create_spill_file(const char *folder, uint64_t size_bytes, struct failure *failure)
 {
-    int fd = create_unnamed(settings->spill_path);
+    int fd = create_unnamed(folder);
     if (fd < 0)
         return fail(failure, EIO, "--spill: cannot make a file in %s: %s; name a directory that you may write to",
-                    settings->spill_path, strerror(-fd));
+                    folder, strerror(-fd));
     if (ftruncate(fd, (off_t)size_bytes) == 0)
         return fd;
     int code = errno;
     close(fd);
     return fail(failure, EIO, "--spill: cannot make a file of %s in %s: %s; lower --size, or name another directory",
-                units_format_size(size_bytes).text, settings->spill_path, strerror(code));
+                units_format_size(size_bytes).text, folder, strerror(code));
 }
 
 bool resources_spill_is_doubtful(const struct resources *resources, struct failure *warning)
@@ -322,6 +322,16 @@ static int create_overlay(struct resources *resources, uint64_t size_bytes, uint
     return MIN(resources->overlay_map_fd, 0);
 }
 
+/* A snapshot has no label, journal or mark to look at. */
+static int take_snapshot_as_store(struct resources *resources, struct layout *layout, struct failure *failure)
+{
+    const struct disk_settings *settings = resources->settings;
+    resources->source_count = 1;
+    int error = snapshot_link_source(settings->base, settings->stores[0], resources->sources, failure);
+    layout_init(layout, &resources->sources->size_bytes, 1, 0);
+    return error;
+}
+
 int resources_create(const struct disk_settings *settings, uint64_t budget_bytes, struct resources **result,
                      struct failure *failure)
 {
@@ -331,16 +341,17 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
     *resources = (struct resources){.settings = settings, .arena_fd = -1, .spill_fd = -1, .overlay_map_fd = -1};
 
     struct layout layout = {.size_bytes = settings->size_bytes};
-    int error = claim_stores(resources, failure);
+    bool has_own_stores = settings->store_count > 0 && !settings->base;
+    int error = settings->base ? take_snapshot_as_store(resources, &layout, failure) : claim_stores(resources, failure);
     if (!error)
         error = read_caching_claim(&resources->read_caching, settings, resources->sources, failure);
-    if (!error && settings->store_count > 0)
+    if (!error && has_own_stores)
         error = assemble_stores(resources, &layout, failure);
     /*
      * A new journal is sized for an epoch, which is at most a quarter of the memory. An epoch holds each page once, so
      * memory beyond four times the disk's size needs no more room.
      */
-    if (!error && settings->store_count > 0)
+    if (!error && has_own_stores)
         error = recover(resources, MIN(budget_bytes, 4 * layout.size_bytes), failure);
     if (!error)
         error = find_contents_and_sector(resources, &layout, failure);
@@ -352,7 +363,7 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
         error = create_overlay(resources, layout.size_bytes, budget_bytes, failure);
     if (error || !settings->spill_path)
         return error;
-    resources->spill_fd = create_spill_file(settings, layout.size_bytes, failure);
+    resources->spill_fd = runtime_create_spill_file(settings->spill_path, layout.size_bytes, failure);
     return MIN(resources->spill_fd, 0);
 }
 

@@ -29,6 +29,9 @@
  */
 int runtime_finish_settings(struct settings *settings, struct failure *failure);
 
+/* Makes a sparse file with no name in the folder of --spill. Returns its descriptor or a negative errno. */
+int runtime_create_spill_file(const char *folder, uint64_t size_bytes, struct failure *failure);
+
 /* ---- Resources ---- */
 
 struct resources;

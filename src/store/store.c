@@ -42,6 +42,17 @@ const char *store_error_text(int error)
     case STORE_UNFENCED:
         return "Writes of its last connection are unanswered and cannot be fenced, so restart its server if that is "
                "stalled";
+    case STORE_SNAPSHOT_FULL:
+        return "The snapshot ran out of room for what its source overwrote, so take another with more --memory or with "
+               "--spill";
+    case STORE_SNAPSHOT_STALLED:
+        return "The snapshot stopped writing to its spill file, and its source could not wait, so take another";
+    case STORE_SNAPSHOT_UNREAD:
+        return "The snapshot's source had to overwrite data that it could not read, so mend its store and take another";
+    case STORE_SOURCE_ENDED:
+        return "The snapshot's source has ended, so take another once it runs again";
+    case STORE_SOURCE_RESET:
+        return "The snapshot's source was being reset, so take another";
     default:
         return strerror(-error);
     }

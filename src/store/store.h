@@ -49,6 +49,13 @@ enum {
     STORE_DELETED = -EIDRM,        /* the file can still be read and written, but goes when it is closed */
     STORE_SHRUNK = -ERANGE,        /* the file or device is shorter than it was, until somebody mends that */
     STORE_UNFENCED = -EINPROGRESS, /* changes sent over an earlier connection may still land */
+
+    /* Why a snapshot can no longer be read. */
+    STORE_SNAPSHOT_FULL = -ETOOMANYREFS,
+    STORE_SNAPSHOT_STALLED = -ETIME,
+    STORE_SNAPSHOT_UNREAD = -ENOLINK,
+    STORE_SOURCE_ENDED = -EOWNERDEAD,
+    STORE_SOURCE_RESET = -ENOTRECOVERABLE,
 };
 
 enum store_op {

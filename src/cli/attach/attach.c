@@ -267,6 +267,13 @@ bool attach_request_has_option(const char *name, bool *has_value)
     return option || setting;
 }
 
+struct flag attach_request_flag(const char *name)
+{
+    const struct device_option *option = find_option(name);
+    const struct setting *setting = settings_find(name);
+    return option ? option->flag : (struct flag){setting->name, setting->value_name, setting->help};
+}
+
 void attach_request_note(struct attach_request *request, const char *name, const char *value)
 {
     char *list = request->device.disk_options;

@@ -23,6 +23,9 @@ int attach_request_init(struct attach_request *request, struct failure *failure)
 /* Whether `weir mount` has this long option, and if so whether it takes a value. */
 bool attach_request_has_option(const char *name, bool *has_value);
 
+/* Describes a long option that `weir mount` has, for another command to offer. */
+struct flag attach_request_flag(const char *name);
+
 /* Sets an option of the device or of the server. The name is a long option without its dashes. */
 int attach_request_set(struct attach_request *request, const char *name, const char *value, struct failure *failure);
 

@@ -13,12 +13,6 @@
 /* A live server answers in microseconds; this allows for one that is starting, or swapped out. */
 enum { ANSWER_TIMEOUT_MS = 10000 };
 
-/*
- * A request is sent again if the worker died before it replied, which is safe for every request. The bound is for a
- * request that kills every worker.
- */
-enum { MAX_ATTEMPTS = 10 };
-
 static int refuse_not_running(const struct run_folder *folder, const char *target, struct failure *failure)
 {
     json_t *status = down_find(folder, target);
@@ -75,8 +69,8 @@ bool client_find_device(const struct client *client, struct attached *found)
     return attached_find_device_of(&client->folder, client->name.text, found);
 }
 
-/* Returns the connection. */
-static int send_request(const struct client *client, const json_t *request, struct failure *failure)
+/* Returns the connection. A negative `passed_fd` is not sent. */
+static int send_request(const struct client *client, const json_t *request, int passed_fd, struct failure *failure)
 {
     char *line = json_dumps(request, JSON_COMPACT);
     if (!line)
@@ -86,10 +80,10 @@ static int send_request(const struct client *client, const json_t *request, stru
 
     int fd =
         listener_connect_unix(run_folder_path(&client->folder, client->name.text, CONTROL_SUFFIX).text, SOCK_NONBLOCK);
-    if (fd >= 0 && send(fd, line, length, MSG_NOSIGNAL) < 0) {
-        int error = -errno;
+    ssize_t sent = fd < 0 ? 0 : passing_send(fd, line, length, 0, &passed_fd, passed_fd >= 0);
+    if (sent < 0) {
         close(fd);
-        fd = error;
+        fd = (int)sent;
     }
     free(line);
     if (fd < 0)
@@ -147,7 +141,7 @@ typedef int exchange(const struct client *client, const json_t *request, json_t 
 
 static int ask_once(const struct client *client, const json_t *request, json_t **reply, struct failure *failure)
 {
-    int fd = send_request(client, request, failure);
+    int fd = send_request(client, request, -1, failure);
     return fd < 0 ? fd : receive_reply(client, fd, reply, failure);
 }
 
@@ -166,6 +160,16 @@ static int ask_with_retries(const struct client *client, exchange *once, json_t 
 int client_ask(const struct client *client, json_t *request, json_t **reply, struct failure *failure)
 {
     return ask_with_retries(client, ask_once, request, reply, failure);
+}
+
+int client_pass(const struct client *client, const char *command, int passed_fd, struct failure *failure)
+{
+    json_t *request = json_pack("{ss}", "command", command), *reply = NULL;
+    int fd = send_request(client, request, passed_fd, failure);
+    int error = fd < 0 ? fd : receive_reply(client, fd, &reply, failure);
+    json_decref(request);
+    json_decref(reply);
+    return error;
 }
 
 int client_status(const struct client *client, json_t **status, struct failure *failure)
@@ -220,7 +224,7 @@ void client_show_progress(const struct client *client, struct progress *progress
 
 static int await_once(const struct client *client, const json_t *request, json_t **reply, struct failure *failure)
 {
-    int fd = send_request(client, request, failure);
+    int fd = send_request(client, request, -1, failure);
     if (fd < 0)
         return fd;
     struct progress progress = {0};

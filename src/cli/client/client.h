@@ -9,6 +9,7 @@
 
 #include "base/base.h"
 #include "blockdev/blockdev.h"
+#include "export/snapshot/snapshot.h"
 #include "runtime/run_folder/run_folder.h"
 
 #include <jansson.h>
@@ -33,6 +34,13 @@ int client_status(const struct client *client, json_t **status, struct failure *
 /* Sends a command such as "sync", and waits for its reply however long that takes. It shows progress on a terminal. */
 int client_await(const struct client *client, const char *command, struct failure *failure);
 int client_await_reply(const struct client *client, const char *command, json_t **reply, struct failure *failure);
+
+/*
+ * Takes a snapshot of the disk, which lasts until every process has closed the link. A mounted disk is frozen for it.
+ * `spill_fd` is an empty file that stays the caller's, or is negative.
+ */
+int client_take_snapshot(const struct client *client, const struct snapshot_wish *wish, int spill_fd,
+                         struct snapshot_link **link, struct failure *failure);
 
 /* Draws once how much the disk has left to write, if progress is wanted. */
 void client_show_progress(const struct client *client, struct progress *progress);

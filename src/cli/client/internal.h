@@ -5,6 +5,12 @@
 
 /* client.c */
 
+/*
+ * A request is sent again if the worker died before it replied, which is safe for every request. The bound is for a
+ * request that kills every worker.
+ */
+enum { MAX_ATTEMPTS = 10 };
+
 struct client {
     struct run_folder folder;
     struct disk_name name;
@@ -14,6 +20,9 @@ struct client {
 
 /* For a request that is answered at once: it gives up after client->timeout_ms. It releases the request. */
 int client_ask(const struct client *client, json_t *request, json_t **reply, struct failure *failure);
+
+/* The same for a command that comes with a descriptor, which stays the caller's. It is sent only once. */
+int client_pass(const struct client *client, const char *command, int passed_fd, struct failure *failure);
 
 /* attached.c */
 

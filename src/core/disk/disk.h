@@ -66,6 +66,12 @@ struct disk_host {
     void (*before_writer_wait)(struct disk_host *host, unsigned slot);
 };
 
+/* Memory that a disk shares with other processes. Its owner embeds it. Both are called under the disk's lock. */
+struct outer_limit {
+    uint64_t (*room_frames)(struct outer_limit *limit);              /* how many more the disk may take */
+    void (*note_frames)(struct outer_limit *limit, uint32_t frames); /* how many it has now */
+};
+
 struct disk_config {
     struct disk_host *host;
     struct budget *budget; /* it may be shared with other disks, and outlives the disk */
@@ -74,7 +80,8 @@ struct disk_config {
     bool wired;            /* allocate and lock that much now */
     struct disk_policy policy;
     enum pageout_policy pageout;
-    bool never_reads_ahead; /* a baseline, which only the simulator chooses */
+    struct outer_limit *outer_limit; /* optional, with holds_changes: what the changes count against too */
+    bool never_reads_ahead;          /* a baseline, which only the simulator chooses */
 
     struct store *stores[LAYOUT_MAX_MEMBERS]; /* they stay the caller's; with none it is a memory disk */
     unsigned store_count;
@@ -195,7 +202,8 @@ struct disk_request {
         uint64_t failing_since_ns, retry_ns; /* while the read that it needs keeps failing */
         uint64_t uncached_end;               /* extents: up to this offset, only the stores can answer */
         uint64_t zeroed_pages;
-        uint64_t resets; /* arena_resets when it began */
+        uint64_t old_page_end; /* one more than the page whose old bytes it awaits for a snapshot; or 0 */
+        uint64_t resets;       /* arena_resets when it began */
         uint32_t segment, extent_steps;
         bool missed;          /* it has waited for a store */
         bool advised;         /* read-ahead has been told of it */
@@ -214,6 +222,17 @@ bool disk_submit(struct disk *disk, struct disk_request *request);
  * syncs; if the sync fails it lets them go, and clients have seen only a pause.
  */
 void disk_hold_writes(struct disk *disk, bool hold);
+
+struct snapshot;
+
+enum { DISK_MAX_SNAPSHOTS = 256 };
+
+/*
+ * From now on, the disk keeps each page for the snapshot before it changes that page. So this call is the moment of a
+ * new snapshot. A new worker adds those of the last before it takes any request. The snapshot stays the caller's.
+ */
+void disk_add_snapshot(struct disk *disk, struct snapshot *snapshot);
+void disk_remove_snapshot(struct disk *disk, const struct snapshot *snapshot);
 
 /*
  * Reading without a copy, for the length of one non-blocking system call. A pinned frame's bytes do not change.

@@ -128,6 +128,8 @@ static uint64_t run_round(struct disk *disk, uint64_t now_ns)
     store_queue_restart_clocks(&disk->store_queue, now_ns);
     store_queue_finish_completed(&disk->store_queue, now_ns);
     uint64_t memory_ns = manage_memory(disk, now_ns);
+    if (disk->config.outer_limit && outer_limit_give_back(disk))
+        memory_ns = now_ns;
     /* Reads go first. Requests that have waited for a frame go before those that have not yet asked for one. */
     static const enum wait order[] = {WAIT_FILLER, WAIT_RETRY, WAIT_QUERY, WAIT_ROOM,
                                       WAIT_RECORD, WAIT_TURN,  WAIT_LULL};

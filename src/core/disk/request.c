@@ -115,6 +115,8 @@ void request_scatter(struct disk_request *request, const void *from, uint32_t le
 
 void request_end(struct disk *disk, struct disk_request *request, int error)
 {
+    if (snapshots_give_way(disk, request, error))
+        return;
     if (request_latency_kind(request) != LATENCY_KINDS)
         latency_record_parked(&disk->latency, request_latency_kind(request), request->progress.began_ns,
                               disk_now_ns(disk));

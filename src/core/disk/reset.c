@@ -29,6 +29,8 @@ enum step reset_step(struct disk *disk, struct disk_request *request)
     /* No write is taken during a reset, so one that has ended since this request came is as good as its own. */
     if (request->progress.resets != cache_resets(disk->cache))
         return STEP_ENDED;
+    /* A reset keeps no pages. Whoever asks for one has made sure that nobody needs these snapshots. */
+    snapshots_fail_all(disk, STORE_SOURCE_RESET);
     cache_count_reset(disk->cache);
     return request_park(disk, request, WAIT_RESET);
 }

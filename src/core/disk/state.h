@@ -6,6 +6,7 @@
  *   submit.c                     running a request, a slice at a time
  *   reset.c                      making an overlay forget its changes
  *   read.c, write.c, extents.c   one slice of each kind of request
+ *   snapshots.c, outer_limit.c   keeping old pages for snapshots; the memory of a clone
  *   fill.c                       reading from the stores
  *   readahead.c, read_pacer.c    what to read before it is asked for, and how much of that at a time
  *   request.c, meters.c          the lock, parking and ending; latencies and hits
@@ -20,6 +21,7 @@
 #include "core/disk/read_pacer.h"
 #include "core/disk/readahead.h"
 #include "core/disk/writers.h"
+#include "core/snapshot/snapshot.h"
 #include "core/writeback/writeback.h"
 
 #include <pthread.h>
@@ -107,6 +109,12 @@ struct reset {
     struct queued_io revert;
 };
 
+/* In the order of their moments. */
+struct snapshots {
+    unsigned count;
+    struct snapshot *all[DISK_MAX_SNAPSHOTS];
+};
+
 struct disk {
     /* These are read without the lock, apart from the layout and what disk_retune changes in `config`. */
     struct disk_config config;
@@ -138,6 +146,8 @@ struct disk {
     struct readahead readahead;
     struct extent_query queries[EXTENT_QUERIES];
     struct reset reset;
+    uint32_t outer_frames; /* what it has told config.outer_limit that it has */
+    struct snapshots snapshots;
 };
 
 static inline bool disk_has_store(const struct disk *disk)
@@ -263,6 +273,37 @@ void fill_for_writeback(struct disk *disk, uint32_t frame, uint64_t now_ns);
 
 /* Fails the requests that wait on a store that has stopped answering. Returns when to look again. */
 uint64_t fills_watch(struct disk *disk, uint64_t now_ns);
+
+/* ---- snapshots.c ---- */
+
+/* Whether the page must be kept for a snapshot before it changes. It needs either the lock or an admitted slot. */
+bool snapshots_lack_page(const struct disk *disk, uint64_t page);
+
+/* Keeps the page of the request's next fragment, and returns STEP_AGAIN; or parks the request. */
+enum step snapshots_keep_for_write(struct disk *disk, struct disk_request *request, uint64_t now_ns);
+
+/*
+ * The same for the first of the pages, and as many more as it can: it cuts `pages` down to those. If the request
+ * `leaves_zeroes` for sure, a page that is zeroes already needs no keeping.
+ */
+enum step snapshots_keep_for_zero(struct disk *disk, struct disk_request *request, struct span *pages,
+                                  bool leaves_zeroes, uint64_t now_ns);
+
+/*
+ * For a parked request that is about to end with an error. If it was only waiting to read a page for snapshots, this
+ * fails those instead, lets the request go on, and returns true.
+ */
+bool snapshots_give_way(struct disk *disk, struct disk_request *request, int error);
+
+void snapshots_fail_all(struct disk *disk, int error);
+
+/* ---- outer_limit.c ---- */
+
+/* Whether a disk with holds_changes may have one more dirty frame. */
+bool outer_limit_admits_frame(struct disk *disk);
+
+/* On the disk thread of a disk that has such a limit. Returns whether it could do more at once. */
+bool outer_limit_give_back(struct disk *disk);
 
 /* ---- read.c, write.c and extents.c ---- */
 

@@ -147,6 +147,7 @@ static enum step run_slice(struct disk *disk, struct disk_request *request, uint
 
 void request_resume(struct disk *disk, struct disk_request *request, uint64_t now_ns)
 {
+    request->progress.old_page_end = 0;
     enum step step = run_slice(disk, request, now_ns);
     if (step == STEP_AGAIN)
         request_park(disk, request, WAIT_TURN);

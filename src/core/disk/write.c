@@ -108,6 +108,8 @@ static enum step write_fragment(struct disk *disk, struct disk_request *request,
     uint32_t frame = cache_find(cache, fragment.page);
     if (frame != NO_FRAME && cache_is_claimed(cache, frame))
         writers_await(&disk->writers);
+    if (disk->snapshots.count && snapshots_keep_for_write(disk, request, now_ns) == STEP_PARKED)
+        return STEP_PARKED;
     if (write_as_hole(disk, fragment, frame, bytes, now_ns)) {
         request->progress.done_bytes += fragment.length;
         return STEP_AGAIN;
@@ -116,7 +118,8 @@ static enum step write_fragment(struct disk *disk, struct disk_request *request,
     bool is_new = frame == NO_FRAME, retains = !is_new && cache_must_retain(cache, frame);
     bool zeroed = is_new && fragment.length != FRAME_BYTES && cache_absent_is_zero(cache, fragment.page);
     bool adds_dirty_frame = is_new || retains || !cache_stage(cache, frame);
-    if (disk->config.policy.holds_changes && adds_dirty_frame && writeback_is_at_limit(disk->writeback))
+    if (disk->config.policy.holds_changes && adds_dirty_frame &&
+        (writeback_is_at_limit(disk->writeback) || !outer_limit_admits_frame(disk)))
         return request_fail(request, -ENOSPC);
     if (disk_has_store(disk) && (adds_dirty_frame || is_late(disk, now_ns)) &&
         must_wait_to_dirty(disk, request, now_ns))
@@ -179,7 +182,8 @@ static bool takes_overwrites(const struct disk *disk)
 static bool may_overwrite(const struct disk *disk, struct fragment fragment, uint32_t frame, const void *bytes)
 {
     return (!disk_has_store(disk) || writeback_is_unsent(disk->writeback, frame)) &&
-           !can_be_hole(disk, fragment, frame, bytes);
+           !can_be_hole(disk, fragment, frame, bytes) &&
+           !(disk->snapshots.count && snapshots_lack_page(disk, fragment.page));
 }
 
 bool write_claim_overwrites(struct disk *disk, struct disk_request *request, struct claim *claim)
@@ -259,7 +263,8 @@ static enum step zero_pages(struct disk *disk, struct disk_request *request, str
     enum range_kind kind = kind_of(disk, request);
     if (needs_record) {
         uint64_t slice_end = pages.start + writeback_range_limit_pages(disk->writeback, kind);
-        bool may_be_slow = slice_end < pages.end && !(kind == RANGE_ZERO && zeroes_cheaply(disk));
+        bool may_be_slow =
+            disk->snapshots.count || (slice_end < pages.end && !(kind == RANGE_ZERO && zeroes_cheaply(disk)));
         if (request->flags & DISK_FAST && may_be_slow && !request->progress.zeroed_pages)
             return request_fail(request, -EOPNOTSUPP);
         if (!zero_may_go_on(disk, request, now_ns))
@@ -268,6 +273,9 @@ static enum step zero_pages(struct disk *disk, struct disk_request *request, str
     }
 
     pages.end = cache_bound_search(cache, pages, SLICE_LOOKUPS);
+    if (disk->snapshots.count &&
+        snapshots_keep_for_zero(disk, request, &pages, kind != RANGE_TRIM, now_ns) == STEP_PARKED)
+        return STEP_PARKED;
     request->progress.zeroed_pages += pages.end - pages.start;
     struct span recorded = pages;
     uint32_t neighbour = take_in_neighbour(disk, &recorded, kind);

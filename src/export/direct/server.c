@@ -23,7 +23,7 @@ typedef _Atomic(struct direct_connection *) direct_slot;
 struct direct_offer {
     struct disk *disk;
     struct direct_greeting greeting;
-    int arena_fd; /* read-only; -1 if there is none to give */
+    int arena_fd; /* read-only; negative if there is none to give */
 };
 
 /* ---- One connection ---- */
@@ -325,14 +325,6 @@ bool direct_server_is_idle(const struct direct_server *server)
     return server->dismissed_loop_count == server->loop_count && direct_server_connection_count(server) == 0;
 }
 
-/* Opens the arena again, so that clients can neither write it nor punch holes in it. Without /proc this fails. */
-static int reopen_read_only(int fd)
-{
-    char path[32];
-    (void)snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    return open(path, O_RDONLY | O_CLOEXEC);
-}
-
 int direct_server_create(const struct direct_server_config *config, struct direct_server **server,
                          struct failure *failure)
 {
@@ -342,7 +334,9 @@ int direct_server_create(const struct direct_server_config *config, struct direc
     struct direct_server *made = calloc(1, sizeof *made);
     if (!made)
         return fail_out_of_memory(failure);
-    made->offer = (struct direct_offer){.disk = config->disk, .arena_fd = reopen_read_only(config->arena_fd)};
+    /* Clients get the arena read-only, so that they can neither write it nor punch holes in it. */
+    made->offer =
+        (struct direct_offer){.disk = config->disk, .arena_fd = descriptor_reopen(config->arena_fd, O_RDONLY)};
     made->offer.greeting = (struct direct_greeting){
         .magic = DIRECT_MAGIC,
         .protocol = DIRECT_PROTOCOL,

@@ -22,6 +22,7 @@ struct control_client {
 
     char request[MAX_REQUEST_BYTES];
     size_t request_bytes;
+    struct passed_fds fds; /* that came with the request */
 
     enum control_wait wait;
     void (*wait_ended)(void *context);
@@ -63,6 +64,7 @@ static void hang_up(struct control_client *client)
     if (client->is_stored)
         drop_keepers_copy(client->control, client->label);
     close(client->watch.fd);
+    passing_close(&client->fds);
     free(client->reply);
     *client = (struct control_client){.state = CLIENT_FREE};
 }
@@ -181,6 +183,11 @@ void control_reply_to_all(struct control *control, enum control_wait wait, json_
 
 /* ---- Reading requests ---- */
 
+int control_take_descriptor(struct control_client *client)
+{
+    return passing_take(&client->fds, 0);
+}
+
 /* A client that has only shut down its sending side still waits for the reply, and does not show POLLHUP. */
 static void handle_unless_gone(struct control_client *client, json_t *request)
 {
@@ -194,10 +201,10 @@ static void handle_unless_gone(struct control_client *client, json_t *request)
 
 static void read_request(struct control_client *client)
 {
-    ssize_t got = recv(client->watch.fd, client->request + client->request_bytes,
-                       sizeof client->request - client->request_bytes, 0);
+    ssize_t got = passing_receive(client->watch.fd, client->request + client->request_bytes,
+                                  sizeof client->request - client->request_bytes, 0, &client->fds);
     if (got <= 0) {
-        if (got == 0 || errno != EAGAIN)
+        if (got != -EAGAIN)
             hang_up(client);
         return;
     }

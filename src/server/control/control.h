@@ -48,6 +48,9 @@ void control_close(struct control *control);
 /* Takes on the clients that were waiting for an earlier worker, as if each had asked again. */
 void control_inherit(struct control *control, struct descriptor_store *descriptors);
 
+/* While a request is being handled: hands over the descriptor that came with it, or returns -1. */
+int control_take_descriptor(struct control_client *client);
+
 /* ---- Replying ---- */
 
 /*

@@ -78,6 +78,8 @@ static int record_stores(const struct disk_table *table, const struct disk_entry
     for (unsigned i = 0; i < resources_source_count(entry->resources); i++) {
         struct stat store;
         int fd = resources_source(entry->resources, i)->fd;
+        if (fd < 0) /* a snapshot, which no other server could claim */
+            continue;
         int error = fstat(fd, &store) < 0 ? -errno : name_record_store(&entry->claim, &store);
         if (error)
             return fail(failure, -error, "cannot write to the run folder %s: %s", table->folder.path, strerror(-error));

@@ -70,13 +70,23 @@ void descriptor_store_drop_all(struct descriptor_store *store)
         close(take_out(store, store->count - 1));
 }
 
-int descriptor_store_claim(struct descriptor_store *store, disk_id disk, struct descriptor_label *label)
+static int claim(struct descriptor_store *store, disk_id disk, bool of_dependant, struct descriptor_label *label)
 {
     for (unsigned i = 0; i < store->count; i++) {
-        if (store->all[i].disk == disk) {
+        if (store->all[i].disk == disk && (store->all[i].label.purpose == DESCRIPTOR_OF_DEPENDANT) == of_dependant) {
             *label = store->all[i].label;
             return take_out(store, i);
         }
     }
     return -ENOENT;
+}
+
+int descriptor_store_claim(struct descriptor_store *store, disk_id disk, struct descriptor_label *label)
+{
+    return claim(store, disk, false, label);
+}
+
+int descriptor_store_claim_dependant(struct descriptor_store *store, disk_id disk, struct descriptor_label *label)
+{
+    return claim(store, disk, true, label);
 }

@@ -45,6 +45,9 @@ struct descriptor_label {
     uint64_t purpose; /* for whoever claims the descriptor; the store does not look at it */
 };
 
+/* The purpose of what a disk holds for a snapshot or a clone. Any other purpose is a waiting control client's. */
+#define DESCRIPTOR_OF_DEPENDANT UINT64_MAX
+
 struct message {
     enum message_type type;
     disk_id disk; /* 0 if the message concerns the whole server */
@@ -118,7 +121,8 @@ bool channel_worker_has_died(const struct channel *channel);
 
 /*
  * Descriptors that workers have left with the keeper, so that they outlast a worker: those of the control clients that
- * wait for a reply. A new worker inherits a copy of the store, and claims from that copy at its start.
+ * wait for a reply, and those of snapshots and clones. A new worker inherits a copy of the store, and claims from that
+ * copy at its start.
  *
  * The keeper's copy of a connection keeps it open, and in the worker's epoll set. So to end one, the worker removes it
  * from its loop, sends MESSAGE_DROP_DESCRIPTOR, and closes it.
@@ -139,7 +143,10 @@ void descriptor_store_drop_disk(struct descriptor_store *store, disk_id disk);
 void descriptor_store_drop_all(struct descriptor_store *store);
 
 /*
- * Takes any one descriptor of the disk out of this process's copy of the store, and returns it, or -ENOENT. If a worker
- * claims one, the keeper's copy stays until the worker asks for it to be dropped.
+ * Takes any one descriptor of the disk's control clients out of this process's copy of the store, and returns it, or
+ * -ENOENT. If a worker claims one, the keeper's copy stays until the worker asks for it to be dropped.
  */
 int descriptor_store_claim(struct descriptor_store *store, disk_id disk, struct descriptor_label *label);
+
+/* The same for those of its dependants. */
+int descriptor_store_claim_dependant(struct descriptor_store *store, disk_id disk, struct descriptor_label *label);

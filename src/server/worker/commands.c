@@ -87,10 +87,11 @@ static const char *find_obstacle_to_reset(const struct served_disk *served)
 static bool refuse_reset(const struct served_disk *served, struct control_client *client)
 {
     const char *obstacle = find_obstacle_to_reset(served);
-    if (!obstacle)
-        return false;
     struct failure failure;
-    fail(&failure, EBUSY, "cannot reset \"%s\": %s", disk_entry_name(served->entry), obstacle);
+    if (obstacle)
+        fail(&failure, EBUSY, "cannot reset \"%s\": %s", disk_entry_name(served->entry), obstacle);
+    else if (dependants_check_none(served->dependants, "reset", &failure) == 0)
+        return false;
     control_refuse(client, failure.text);
     return true;
 }
@@ -146,8 +147,12 @@ static void handle_forced_stop(struct served_disk *served, struct control_client
 
 static void handle_stop(struct served_disk *served, struct control_client *client, json_t *request)
 {
+    struct failure failure;
+    bool has_begun = served->worker->state != WORKER_SERVING || served->worker->shared->stop_is_pending;
     if (json_is_true(json_object_get(request, "force"))) {
         handle_forced_stop(served, client);
+    } else if (!has_begun && dependants_check_none(served->dependants, "stop", &failure) < 0) {
+        control_refuse(client, failure.text);
     } else if (control_park(client, CONTROL_AWAITING_STOP)) {
         if (served_disk_is_last(served) || served->worker->state != WORKER_SERVING)
             stop_when_durable(served->worker);
@@ -177,13 +182,25 @@ static void handle_restart(struct served_disk *served, struct control_client *cl
         exit_for_restart(worker);
 }
 
+/* The snapshot itself is granted over the link that comes with the request. */
+static void handle_link(struct served_disk *served, struct control_client *client, json_t *request)
+{
+    (void)request;
+    struct failure failure;
+    if (dependants_admit(served->dependants, control_take_descriptor(client), &failure) < 0)
+        control_refuse(client, failure.text);
+    else
+        control_reply(client, json_object());
+}
+
 void commands_handle(void *context, struct control_client *client, json_t *request)
 {
     static const struct {
         const char *name;
         void (*handle)(struct served_disk *served, struct control_client *client, json_t *request);
     } commands[] = {{"status", handle_status},           {"sync", handle_sync}, {"reset", handle_reset},
-                    {"check-reset", handle_check_reset}, {"stop", handle_stop}, {"restart", handle_restart}};
+                    {"check-reset", handle_check_reset}, {"link", handle_link}, {"stop", handle_stop},
+                    {"restart", handle_restart}};
 
     struct served_disk *served = context;
     if (served->is_removed) {

@@ -50,7 +50,9 @@ int served_disk_add(struct worker *worker, struct disk_entry *entry, struct fail
     syncer_init(&served->syncer, worker->loop, served->thread, DISK_SYNC);
     syncer_init(&served->resetter, worker->loop, served->thread, DISK_RESET);
     TAILQ_INSERT_TAIL(&worker->disks, served, link);
-    error = open_control(served, failure);
+    error = dependants_open(served, worker->descriptors, &served->dependants, failure);
+    if (!error)
+        error = open_control(served, failure);
     return error ? error : frontends_add_disk(worker->frontends, entry, served->thread, failure);
 }
 
@@ -59,6 +61,7 @@ void served_disk_close(struct served_disk *served)
     struct worker *worker = served->worker;
     control_close(served->control);
     loop_set_timer(worker->loop, &served->closing_timer, NEVER_NS);
+    dependants_close(served->dependants);
     syncer_close(&served->syncer);
     syncer_close(&served->resetter);
     frontends_close_disk(worker->frontends, disk_entry_id(served->entry));
@@ -80,8 +83,10 @@ static void finish_removal(struct served_disk *served)
     struct worker *worker = served->worker;
     struct disk_entry *entry = served->entry;
     disk_id id = disk_entry_id(entry);
+    /* The snapshots and clones of a disk that was stopped by force still read its frames. */
+    bool has_readers = dependants_check_none(served->dependants, "", &(struct failure){""}) < 0;
     served_disk_close(served);
-    disk_entry_set_state(entry, DISK_CLOSED);
+    disk_entry_set_state(entry, has_readers ? DISK_CLOSING : DISK_CLOSED);
     disk_table_forget(worker->table, entry);
     tell_keeper(worker, id);
 }

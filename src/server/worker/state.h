@@ -4,6 +4,7 @@
 #include "base/base.h"
 #include "runtime/runtime.h"
 #include "server/control/control.h"
+#include "server/worker/dependants.h"
 #include "server/worker/syncer.h"
 #include "server/worker/worker.h"
 
@@ -15,6 +16,7 @@ struct served_disk {
     struct disk_entry *entry;
     struct disk_thread *thread;
     struct control *control; /* NULL once it is closed */
+    struct dependants *dependants;
     struct syncer syncer, resetter;
     TAILQ_ENTRY(served_disk) link;
 
@@ -59,6 +61,7 @@ struct worker {
     struct disk_table *table;
     struct frontends *frontends;
     struct channel *channel;
+    struct descriptor_store *descriptors; /* what earlier workers left with the keeper */
     struct shared_state *shared;
     pid_t keeper_pid;
     unsigned restart_count;

@@ -120,6 +120,7 @@ bool worker_run(const struct worker_options *options)
         .table = options->table,
         .frontends = options->frontends,
         .channel = options->channel,
+        .descriptors = options->descriptors,
         .shared = channel_shared_state(options->channel),
         .keeper_pid = options->keeper_pid,
         .restart_count = options->restart_count,

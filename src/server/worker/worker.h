@@ -32,3 +32,9 @@ bool worker_run(const struct worker_options *options);
 
 /* The helper process's job at the start of a stop. The keeper runs it for the worker, unless the keeper has gone. */
 helper_job *worker_detach_job(const struct shared_state *shared);
+
+/* A worker runs the program under this name, to freeze the file systems on a device for a snapshot. */
+#define WORKER_FREEZER_NAME "weir-freeze"
+
+/* The whole of that helper process. Returns its exit status. */
+int worker_run_freezer(const char *device);

@@ -52,10 +52,14 @@ def test_the_manual_has_exactly_the_commands_and_their_options():
     headings = {heading.split()[1]: heading for heading in manual if heading.startswith("weir ")}
     assert set(headings) == set(commands())
     inherited = {"serve": ["DISK OPTIONS"], "attach": ["DISK OPTIONS"], "mount": ["DISK OPTIONS", headings["attach"]]}
+    inherited["clone"] = [headings["snapshot"]]
     for command, heading in headings.items():
         assert f"Usage: {heading.removesuffix(' [options]')}" in help_of(command)
         text = "".join(manual[name] for name in [heading, *inherited.get(command, [])])
-        assert set(re.findall(r"(?m)^\*--([\w-]+)\*.*\n\t", text)) == options_of(command), command
+        described = set(re.findall(r"(?m)^\*--([\w-]+)\*.*\n\t", text))
+        if command in ("snapshot", "clone"):  # they list some of the options that are described for other commands
+            described = set(re.findall(r"\*--([\w-]+)\*", "".join(re.findall(r"(?s)It takes.*?\n\n", text))))
+        assert described == options_of(command), command
 
 
 def test_the_config_page_has_each_key_in_its_section_and_a_working_example(rig):

@@ -1,0 +1,39 @@
+/* Keeping a clone's changes within a limit that it shares with other processes, and its cache small beside them. */
+#include "core/disk/state.h"
+
+enum {
+    /* How many frames are taken from the limit at a time. */
+    BATCH_FRAMES = 64,
+    /* The clone's source caches the same pages, so a clone keeps only enough for its reads to go ahead. */
+    MOST_CLEAN_FRAMES = 8 * MIB / FRAME_BYTES,
+    MEMORY_PER_CLEAN_FRAME = 8,
+};
+
+static void note_frames(struct disk *disk, uint32_t frames)
+{
+    disk->outer_frames = frames;
+    disk->config.outer_limit->note_frames(disk->config.outer_limit, frames);
+}
+
+bool outer_limit_admits_frame(struct disk *disk)
+{
+    struct outer_limit *limit = disk->config.outer_limit;
+    uint32_t dirty_frames = writeback_dirty_frames(disk->writeback);
+    if (!limit || dirty_frames < disk->outer_frames)
+        return true;
+    /* A new worker has yet to say what it holds. */
+    note_frames(disk, dirty_frames);
+    uint64_t room_frames = limit->room_frames(limit);
+    note_frames(disk, dirty_frames + (uint32_t)MIN(room_frames, BATCH_FRAMES));
+    return room_frames > 0;
+}
+
+bool outer_limit_give_back(struct disk *disk)
+{
+    uint32_t dirty_frames = writeback_dirty_frames(disk->writeback);
+    if (disk->outer_frames < dirty_frames || disk->outer_frames > dirty_frames + BATCH_FRAMES)
+        note_frames(disk, dirty_frames);
+    uint32_t clean_frames = MIN(MOST_CLEAN_FRAMES, cache_limit_frames(disk->cache) / MEMORY_PER_CLEAN_FRAME);
+    uint32_t keep_frames = dirty_frames + disk->fills.frames + clean_frames;
+    return cache_used_frames(disk->cache) > keep_frames && cache_shrink(disk->cache, keep_frames - clean_frames / 4);
+}

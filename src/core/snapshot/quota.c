@@ -1,0 +1,143 @@
+/* The quota's memfd, and its shares. A lock on byte N of the file holds share N. */
+#include "core/snapshot/snapshot.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+struct quota_file {
+    uint64_t limit_bytes;
+    _Atomic uint64_t pages[QUOTA_SHARES][QUOTA_USES];
+    struct quota_name names[QUOTA_SHARES];
+};
+
+struct quota {
+    struct quota_file *file;
+    int fd; /* it holds no share, so it can tell of every share whether it is held */
+};
+
+int quota_create(uint64_t limit_bytes)
+{
+    int fd = memfd_create("weir-quota", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd >= 0 && !ftruncate(fd, sizeof(struct quota_file)) &&
+        pwrite(fd, &limit_bytes, sizeof limit_bytes, 0) == sizeof limit_bytes &&
+        !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+        return fd;
+    int error = -errno;
+    if (fd >= 0)
+        close(fd);
+    return error;
+}
+
+int quota_open(int fd, struct quota **result)
+{
+    struct stat file;
+    if (fstat(fd, &file) < 0 || file.st_size != sizeof(struct quota_file))
+        return -EPROTO;
+    struct quota *quota = malloc(sizeof *quota);
+    if (!quota)
+        return -ENOMEM;
+    /* A mapping keeps its open file, and so that file's locks, for as long as it lasts. */
+    quota->fd = descriptor_reopen(fd, O_RDWR);
+    quota->file = mmap(NULL, sizeof *quota->file, PROT_READ | PROT_WRITE, MAP_SHARED, quota->fd, 0);
+    if (quota->file != MAP_FAILED) {
+        *result = quota;
+        return 0;
+    }
+    int error = quota->fd < 0 ? quota->fd : -errno;
+    if (quota->fd >= 0)
+        close(quota->fd);
+    free(quota);
+    return error;
+}
+
+void quota_close(struct quota *quota)
+{
+    if (!quota)
+        return;
+    munmap(quota->file, sizeof *quota->file);
+    close(quota->fd);
+    free(quota);
+}
+
+static bool set_lock(int fd, unsigned share, short type)
+{
+    return fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = type, .l_start = share, .l_len = 1}) == 0;
+}
+
+/* Takes the share, if nobody holds it, and empties it. */
+static bool take_share(struct quota *quota, int fd, unsigned share)
+{
+    if (!set_lock(fd, share, F_WRLCK))
+        return false;
+    for (int use = 0; use < QUOTA_USES; use++)
+        quota_note(quota, share, use, 0);
+    return true;
+}
+
+int quota_join(struct quota *quota, unsigned *share)
+{
+    int fd = descriptor_reopen(quota->fd, O_RDWR);
+    if (fd < 0)
+        return fd;
+    for (*share = 0; *share < QUOTA_SHARES; ++*share)
+        if (take_share(quota, fd, *share))
+            return fd;
+    close(fd);
+    return -EUSERS;
+}
+
+static uint64_t pages_of(const struct quota *quota, unsigned share)
+{
+    const _Atomic uint64_t *pages = quota->file->pages[share];
+    return atomic_load_explicit(&pages[QUOTA_FRAMES], memory_order_relaxed) +
+           atomic_load_explicit(&pages[QUOTA_KEPT], memory_order_relaxed);
+}
+
+/* The locks are taken through a file of their own, which closes even if the caller is killed. */
+void quota_sweep(struct quota *quota)
+{
+    int fd = descriptor_reopen(quota->fd, O_RDWR);
+    if (fd < 0)
+        return;
+    for (unsigned share = 0; share < QUOTA_SHARES; share++)
+        if (pages_of(quota, share))
+            take_share(quota, fd, share);
+    close(fd);
+}
+
+uint64_t quota_limit_bytes(const struct quota *quota)
+{
+    return quota->file->limit_bytes;
+}
+
+uint64_t quota_room_pages(const struct quota *quota)
+{
+    uint64_t room = quota_limit_bytes(quota) / FRAME_BYTES;
+    for (unsigned share = 0; share < QUOTA_SHARES; share++)
+        room -= MIN(room, pages_of(quota, share));
+    return room;
+}
+
+void quota_note(struct quota *quota, unsigned share, enum quota_use use, uint64_t pages)
+{
+    ASSERT(share < QUOTA_SHARES);
+    quota->file->pages[share][use] = pages;
+}
+
+void quota_set_name(struct quota *quota, unsigned share, const char *name)
+{
+    ASSERT(share < QUOTA_SHARES);
+    (void)snprintf(quota->file->names[share].text, QUOTA_NAME_BYTES, "%s", name);
+}
+
+struct quota_name quota_get_name(const struct quota *quota, unsigned share)
+{
+    ASSERT(share < QUOTA_SHARES);
+    struct quota_name name = quota->file->names[share];
+    name.text[QUOTA_NAME_BYTES - 1] = '\0';
+    return name;
+}
