@@ -209,6 +209,25 @@ static void overwrites_in_the_open_epoch_take_no_lock(void **state)
     expect_overwrites_unlocked(*state);
 }
 
+/* A page that is written again is moved to the back of the unsent list only once it is in the older half. */
+static void overwrites_of_a_spilling_disk_take_the_lock_for_old_pages(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.disks[0].spill = true;
+    start(rig);
+    struct disk *disk = rig->host->disk;
+    for (uint64_t page = 0; page < 8; page++) {
+        overwrite_unlocked(disk, page * PAGE);
+        machine_run_for(&rig->machine, MOMENT_NS);
+    }
+    assert_false(overwrite_unlocked(disk, 7 * PAGE));
+    assert_true(overwrite_unlocked(disk, 6 * PAGE));
+    assert_false(overwrite_unlocked(disk, 0));
+    struct cache *cache = disk_cache(disk);
+    assert_true(cache_stamp_ns(cache, cache_find(cache, 0)) > cache_stamp_ns(cache, cache_find(cache, 7)));
+    machine_destroy(&rig->machine);
+}
+
 /* A reader without the lock takes an equal version for unchanged bytes. This outlasts two of a slot's stocks. */
 static void no_version_comes_twice(void **state)
 {
@@ -229,12 +248,19 @@ static void no_version_comes_twice(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        CASE(writers_of_different_pages_copy_at_once),        CASE(writers_of_one_page_take_turns),
-        CASE(writers_beyond_the_slots_wait_for_one),          CASE(whoever_needs_the_bytes_waits_for_the_writer),
-        CASE(a_read_of_another_page_waits_for_no_writer),     CASE(a_fill_spares_the_sectors_of_an_unfinished_writer),
-        CASE(a_closed_epoch_waits_for_its_unfinished_writer), CASE(a_worker_may_die_with_unfinished_writers),
-        CASE(overwrites_of_a_memory_disk_take_no_lock),       CASE(overwrites_of_unsent_pages_take_no_lock),
-        CASE(overwrites_in_the_open_epoch_take_no_lock),      CASE(no_version_comes_twice),
+        CASE(writers_of_different_pages_copy_at_once),
+        CASE(writers_of_one_page_take_turns),
+        CASE(writers_beyond_the_slots_wait_for_one),
+        CASE(whoever_needs_the_bytes_waits_for_the_writer),
+        CASE(a_read_of_another_page_waits_for_no_writer),
+        CASE(a_fill_spares_the_sectors_of_an_unfinished_writer),
+        CASE(a_closed_epoch_waits_for_its_unfinished_writer),
+        CASE(a_worker_may_die_with_unfinished_writers),
+        CASE(overwrites_of_a_memory_disk_take_no_lock),
+        CASE(overwrites_of_unsent_pages_take_no_lock),
+        CASE(overwrites_in_the_open_epoch_take_no_lock),
+        CASE(overwrites_of_a_spilling_disk_take_the_lock_for_old_pages),
+        CASE(no_version_comes_twice),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

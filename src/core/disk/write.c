@@ -181,7 +181,7 @@ static bool takes_overwrites(const struct disk *disk)
 /* Whether write_fragment would do no more for this page's live frame than copy into it. */
 static bool may_overwrite(const struct disk *disk, struct fragment fragment, uint32_t frame, const void *bytes)
 {
-    return (!disk_has_store(disk) || writeback_is_unsent(disk->writeback, frame)) &&
+    return (!disk_has_store(disk) || writeback_may_overwrite(disk->writeback, frame)) &&
            !can_be_hole(disk, fragment, frame, bytes) &&
            !(disk->snapshots.count && snapshots_lack_page(disk, fragment.page));
 }

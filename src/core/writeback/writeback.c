@@ -242,14 +242,20 @@ bool writeback_takes_overwrites(const struct writeback *writeback)
 {
     /* The first write after a flush makes the open epoch span that flush. */
     const struct epochs *epochs = writeback->epochs;
-    if (epochs && epochs->follows_flush && !epochs->slots[cache_open_epoch(writeback->cache) % EPOCH_SLOTS].spans_flush)
-        return false;
-    return !restamps_unsent(writeback);
+    return !epochs || !epochs->follows_flush ||
+           epochs->slots[cache_open_epoch(writeback->cache) % EPOCH_SLOTS].spans_flush;
 }
 
-bool writeback_is_unsent(const struct writeback *writeback, uint32_t frame)
+bool writeback_may_overwrite(const struct writeback *writeback, uint32_t frame)
 {
-    return cache_stage(writeback->cache, frame) == STAGE_UNSENT;
+    const struct cache *cache = writeback->cache;
+    if (cache_stage(cache, frame) != STAGE_UNSENT)
+        return false;
+    if (!restamps_unsent(writeback) || writeback->config.holds_changes)
+        return true;
+    /* The frame is not about to be sent while it is in the younger half of the list, so its move can wait till then. */
+    uint64_t stamp_ns = cache_stamp_ns(cache, frame);
+    return writeback->last_stamp_ns - stamp_ns <= stamp_ns - pipeline_oldest_unsent_ns(&writeback->pipelines[0]);
 }
 
 void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns)

@@ -86,11 +86,11 @@ uint64_t writeback_range_limit_pages(const struct writeback *writeback, enum ran
 void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now_ns);
 
 /*
- * If both of these are true, writeback_dirtied would change nothing, and a write to the frame's dirty sectors need not
- * be reported. They only read, so they need no lock as long as nothing changes write-back meanwhile.
+ * If both of these are true, a write to the frame's dirty sectors need not be reported. They only read, so they need no
+ * lock as long as nothing changes write-back meanwhile.
  */
 bool writeback_takes_overwrites(const struct writeback *writeback);
-bool writeback_is_unsent(const struct writeback *writeback, uint32_t frame);
+bool writeback_may_overwrite(const struct writeback *writeback, uint32_t frame);
 
 /* Says that the copy takes over from the original, which is about to be dropped. Call writeback_dirtied on it next. */
 void writeback_replaced(struct writeback *writeback, uint32_t original, uint32_t copy);
