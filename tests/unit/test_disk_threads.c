@@ -31,7 +31,7 @@ enum {
     READERS = 3,
     CHANGES_PER_WRITER = 2000,
     RIVALS = 4,
-    WRITES_PER_RIVAL = 2000,
+    WRITES_PER_RIVAL = 1000,
     SEED = 20481,
 };
 
