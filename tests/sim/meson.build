@@ -34,6 +34,9 @@ test('read cache', executable('test_read_cache', 'test_read_cache.c', dependenci
 test('read cache seeds', executable('read_cache_seeds', 'read_cache_seeds.c', dependencies: read_cache_rig),
   args: ['1', get_option('b_sanitize') == 'none' ? '1000' : '200'], suite: 'sim', timeout: 300)
 
+test('overlay seeds', executable('overlay_seeds', 'overlay_seeds.c', dependencies: sim),
+  args: ['1', get_option('b_sanitize') == 'none' ? '300' : '80'], suite: 'sim', timeout: 300)
+
 # The wrapper in testbed.c can put one window, shared by all stores, in the place of their own.
 testbed = declare_dependency(
   link_with: static_library('testbed', 'flood.c', 'load.c', 'testbed.c', 'timed_store.c', 'traces.c',

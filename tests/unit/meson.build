@@ -23,6 +23,7 @@ unit_tests = {
   'nbd_tracker': store,
   'nbd_parking': export_nbd,
   'occupancy': checked_core,
+  'overlay_map': store,
   'pacing_rules': checked_core,
   'rbd_session': store_rig,
   'store_contract': subjects,

@@ -73,6 +73,8 @@ static int expect_done(const struct attach_request *request, const char *name, s
         return error;
     const struct disk_settings *wanted = &request->settings.disks[0];
     const char *store = report_text(json_array_get(json_object_get(status, "stores"), 0), "name");
+    if (wanted->overlay)
+        store = report_text(status, "derives_from");
     bool is_same = wanted->store_count > 0 ? is_same_store(wanted->stores[0], store) : !report_is_durable(status);
     json_decref(status);
     if (is_same)

@@ -9,6 +9,7 @@
 #include "cli/arguments/arguments.h"
 #include "cli/attach/attach.h"
 #include "cli/client/client.h"
+#include "server/frontend/frontend.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -79,7 +80,8 @@ static int reset_mounted(const struct client *client, const struct attachment *r
     if (unmounted < 0)
         return refuse(client, unmounted, &cause, failure);
     int error = reset_under_device(client, record->device, failure);
-    if (error && !unmounted)
+    /* If the disk has meanwhile been stopped, its device's number may already be another's. */
+    if (error && (!unmounted || !driver_device_exists(record)))
         return error;
     int mount_error = mounting_mount(record, &cause);
     if (!mount_error)

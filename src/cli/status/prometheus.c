@@ -15,6 +15,7 @@ static const struct metric disk_metrics[] = {
     {"size_bytes", "size_bytes", "The size of the disk."},
     {"memory_bytes", "memory_bytes", "The most data that the disk may hold in RAM."},
     {"resident_bytes", "resident_bytes", "Data in RAM."},
+    {"own_bytes", "own_bytes", "Data that the disk does not share with what it derives from."},
     {"dirty_bytes", "dirty_bytes", "Data that is not yet durable."},
     {"zeroing_bytes", "zeroing_bytes", "Zeroes and trims that are not yet durable."},
     {"in_flight_bytes", "in_flight_bytes", "Writes that are now at the stores."},

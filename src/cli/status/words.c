@@ -27,7 +27,8 @@ static bool is_failing(const json_t *status)
 struct words words_for_unwritten(const json_t *status)
 {
     if (!report_is_durable(status))
-        return (struct words){"all; it is a memory disk"};
+        return *report_text(status, "derives_from") ? (struct words){"all its changes; they end with it"}
+                                                    : (struct words){"all; it is a memory disk"};
     bool has_data = report_count(status, "dirty_bytes"), has_zeroes = report_count(status, "zeroing_bytes");
     if (!has_data && !has_zeroes)
         return (struct words){"nothing; all is safe"};

@@ -245,7 +245,7 @@ static void describe_overlay(const struct disk_thread *thread, const struct disk
     const struct disk_settings *settings = disk_thread_settings(thread);
     json_t *base = json_null(), *own = json_null();
     if (settings->overlay) {
-        base = json_text(disk_thread_store(thread, 0)->name);
+        base = json_text(settings->stores[0]);
         own = json_integer((json_int_t)(stats->own_bytes + store_get_status(disk_thread_store(thread, 0)).own_bytes));
     }
     json_object_set_new(status, "derives_from", base);

@@ -4,6 +4,7 @@
 #include "store/overlay/map.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <stdlib.h>
 
 /* One extent covers at most this many pages, so that finding it takes about a millisecond at worst. */
@@ -24,6 +25,8 @@ struct overlay {
     struct overlay_config config;
     struct map map;
     bool spill_has_changed; /* since the last flush was submitted */
+    _Atomic uint64_t base_reads, base_read_bytes;
+    char name[PATH_MAX];
 
     struct store_io_queue ended; /* their `done` is called from `completion`, and so never from inside `submit` */
     struct loop_task completion;
@@ -130,6 +133,14 @@ static void read_ended(struct store_io *below)
         read_changes(operation_of(below));
 }
 
+static void base_read_ended(struct store_io *below)
+{
+    struct overlay *overlay = operation_of(below)->overlay;
+    overlay->base_reads++;
+    overlay->base_read_bytes += below->error ? 0 : below->length;
+    read_ended(below);
+}
+
 /* Puts each run of changed pages over whatever the buffer holds there. */
 static void read_changes(struct operation *operation)
 {
@@ -168,7 +179,7 @@ static void start_read(struct operation *operation)
         return;
     }
     narrow(operation, first_page, end_page);
-    operation->below.done = read_ended;
+    operation->below.done = base_read_ended;
     store_submit(operation->overlay->config.base, &operation->below);
 }
 
@@ -327,6 +338,7 @@ static void overlay_describe(const struct store *store, struct store_status *sta
 {
     const struct overlay *overlay = overlay_of(store);
     status->own_bytes = overlay->map.written_pages * MAP_PAGE_BYTES;
+    status->passed_reads = (struct passed_reads){true, overlay->base_reads, overlay->base_read_bytes};
     status->below[status->below_count++] = overlay->config.base;
     if (overlay->config.spill)
         status->below[status->below_count++] = overlay->config.spill;
@@ -377,9 +389,12 @@ int overlay_open(const struct overlay_config *config, struct store **store, stru
     }
     overlay->completion.run = complete_ended;
     TAILQ_INIT(&overlay->ended);
+    /* A message about this store may be about either of the two below it. */
+    (void)snprintf(overlay->name, sizeof overlay->name, "%s%s%s", config->base->name,
+                   config->spill ? " with its spill file in " : "", config->spill ? config->spill->name : "");
     overlay->store = (struct store){
         .ops = &overlay_ops,
-        .name = config->base->name,
+        .name = overlay->name,
         .method = config->base->method,
         .size_bytes = config->size_bytes,
         /* The map has one state for each page, so the caller must complete a page before it writes any of it. */

@@ -96,6 +96,15 @@ def test_trimming_a_huge_overlay_takes_little_memory(rig):
     assert server.memfd_bytes() < MIB
 
 
+def test_overlays_share_an_export_and_count_only_its_reads(rig):
+    uri = rig.serve(rig.image("base.img", BASE), "--read-only").uri
+    one, two = (rig.serve(uri, "--overlay", "--memory", "256K", "--spill", rig.folder) for _ in range(2))
+    one.connect().pwrite(b"x" * MIB, 0)
+    assert one.connect().pread(MIB // 2, 0) == b"x" * (MIB // 2) and two.connect().pread(SIZE, 0) == BASE
+    store = one.status()["stores"][0]
+    assert store["read_bytes"] == 0 and store["name"] == f"{uri} with its spill file in {rig.folder}"
+
+
 def test_a_reset_gives_the_memory_back(rig):
     server = rig.serve(rig.image("base.img", 32 * MIB), "--overlay", "--memory", "32M")
     server.connect().pwrite(b"x" * 8 * MIB, 0)

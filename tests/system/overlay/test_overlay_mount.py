@@ -89,3 +89,4 @@ def test_an_fstab_line_makes_an_overlay(rig, base):
     run(*line)
     weir("reset", name)
     assert (rig.folder / name / "file").read_text() == "base"
+    assert "helper=weir" in run("findmnt", "--mtab", "-no", "OPTIONS", rig.folder / name).stdout
