@@ -112,3 +112,38 @@ uint64_t write_log_poll(struct write_log *log);
 
 /* Writes nothing. Close the members' stores first. NULL is allowed. */
 void write_log_close(struct write_log *log);
+
+/* ---- The layer on an event loop, as a stack has it ---- */
+
+/* All that this points to outlives the layer. */
+struct write_log_description {
+    const struct source *source;
+    int buffer_fd;
+    bool wired;
+    struct write_log_tuning tuning;
+
+    /* These are as in struct write_log_host. */
+    void (*health_changed)(void *observer, const struct store *member, int error);
+    void (*log_failed)(void *observer, const char *name, int error);
+    void *observer;
+    int (*clear_marks)(const void *marks);
+    const void *marks;
+};
+
+/* The caller sets the first two fields, and zeroes the rest. */
+struct looped_write_log {
+    const struct write_log_description *description;
+    struct loop *loop;
+
+    struct write_log *log; /* NULL until the first member is covered */
+    struct write_log_host host;
+    struct loop_task poll_task;
+    struct loop_timer poll_timer;
+};
+
+/* Puts the layer over a member's store, and opens the layer first if need be. A failure closes the store. */
+int looped_write_log_cover(struct looped_write_log *looped, unsigned member, struct store **store,
+                           struct failure *failure);
+
+/* Close the members' stores first. */
+void looped_write_log_close(struct looped_write_log *looped);
