@@ -163,6 +163,9 @@ static uint64_t send_transfer(struct member *member, uint64_t most_bytes, uint64
     transfer->member = member;
     member->transfers_busy++;
     pacer_sent(&member->pacer, io.length, now_ns);
+    if (io.offset != member->last_write_end)
+        pacer_saw_seek(&member->pacer);
+    member->last_write_end = io.offset + io.length;
     own_io_send(&transfer->own, member->below, io, now_ns);
     return io.length;
 }
@@ -185,7 +188,7 @@ static uint64_t send_transfers(struct member *member, uint64_t now_ns)
         if (member->transfers_busy == MEMBER_TRANSFERS)
             pacer_saw_backlog(&member->pacer);
         if (!most_bytes || member->transfers_busy == MEMBER_TRANSFERS)
-            break;
+            return pacer_admits_at_ns(&member->pacer, now_ns);
         uint64_t sent_bytes = send_transfer(member, most_bytes, now_ns);
         if (is_capped(log))
             pacer_charge(&member->pacer, sent_bytes, log->tuning.max_rate, now_ns);
@@ -339,6 +342,13 @@ double checkpoint_block_cost_ns(const struct write_log *log, uint64_t now_ns)
     if (!checkpoint->is_running)
         return checkpoint->block_cost_ns;
     return MAX(checkpoint->block_cost_ns, (double)(now_ns - checkpoint->began_ns) / (double)batch_blocks(log));
+}
+
+uint64_t checkpoint_forecast_ns(const struct write_log *log, uint64_t now_ns)
+{
+    uint64_t blocks = log->buffer.head - log->buffer.state->stored;
+    double cost_ns = checkpoint_block_cost_ns(log, now_ns);
+    return blocks && cost_ns == 0 ? NEVER_NS : (uint64_t)(cost_ns * (double)blocks);
 }
 
 static bool has_stalled(const struct member *member, uint64_t sent_ns, uint64_t now_ns)

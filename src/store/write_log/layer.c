@@ -50,6 +50,7 @@ static void member_describe(const struct store *store, struct store_status *stat
     const struct member *member = member_of(store);
     const struct write_log *log = member->log;
     status->undrained_bytes = log->buffer.held_pages[member->index] * LOG_BLOCK_BYTES;
+    status->undrained_ns = member->error ? NEVER_NS : log->drain_ns;
     status->undrained_error = member->error;
     status->passed_reads = (struct passed_reads){true, member->reads, member->read_bytes};
     status->tier = (struct tier_status){
@@ -106,6 +107,7 @@ uint64_t write_log_poll(struct write_log *log)
     uint64_t checkpoint_ns = checkpoint_run(log, &demand, now_ns);
     uint64_t writer_ns = writer_run(log, &demand, now_ns);
     log->pressure = demand.pressure;
+    log->drain_ns = checkpoint_forecast_ns(log, now_ns);
     log->used_bytes = buffer_used_blocks(&log->buffer) * LOG_BLOCK_BYTES;
 
     for (struct request *request; (request = TAILQ_FIRST(&ended));) {

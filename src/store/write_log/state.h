@@ -135,6 +135,7 @@ struct member {
     size_t next_change, end_change; /* its part of the checkpoint's changes */
     unsigned transfers_busy;
     bool refuses_zeroes;
+    uint64_t last_write_end;
     struct pacer pacer;
     struct health health;
 
@@ -164,7 +165,7 @@ struct write_log {
     uint64_t throttled_ns;   /* the end of the throttle's delays so far */
 
     _Atomic enum store_pressure pressure;
-    _Atomic uint64_t used_bytes, logged_bytes, skipped_bytes;
+    _Atomic uint64_t used_bytes, drain_ns, logged_bytes, skipped_bytes;
 
     unsigned member_count;
     struct member *members;
@@ -227,6 +228,9 @@ uint64_t checkpoint_run(struct write_log *log, const struct log_demand *demand, 
 
 /* How long the members take to free one block of the buffer. */
 double checkpoint_block_cost_ns(const struct write_log *log, uint64_t now_ns);
+
+/* How long the members should take for all that they lack, or NEVER_NS until a checkpoint has shown that. */
+uint64_t checkpoint_forecast_ns(const struct write_log *log, uint64_t now_ns);
 
 /* Whether a member fails or seems to hang, so that waiting for the tail is no longer a wait on purpose. */
 bool checkpoint_is_stuck(const struct write_log *log, uint64_t now_ns);

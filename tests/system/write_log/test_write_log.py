@@ -1,0 +1,153 @@
+"""--write-log on a running server: what a flush waits for, and what happens when a store or the worker fails."""
+
+import os
+import random
+import signal
+
+import pytest
+
+from harness import KIB, MIB, wait_until, weir
+
+DISK_BYTES = 8 * MIB
+
+
+def tier(server, name=None):
+    return next(tier for tier in server.status(name)["tiers"] if tier["role"] == "write_log")
+
+
+def commit(disk, model, count, seed=1):
+    """Writes of any alignment and zeroes of any length, each with a flush."""
+    chance = random.Random(seed)
+    for _ in range(count):
+        length = chance.choice([1, 512, 4096, 4096, 20 * KIB, 300 * KIB])
+        offset = chance.randrange(len(model) - length)
+        if chance.random() < 0.1:
+            disk.zero(length, offset)
+            model[offset : offset + length] = bytes(length)
+        else:
+            model[offset : offset + length] = data = chance.randbytes(length)
+            disk.pwrite(data, offset)
+        disk.flush()
+
+
+@pytest.fixture
+def image(rig):
+    return rig.image("disk.img", DISK_BYTES)
+
+
+def test_flushes_succeed_while_the_store_refuses_writes(rig, image):
+    store = rig.model_disk(image)
+    options = "--write-log", rig.image("log", 4 * MIB), "--memory", "8M", "--delay", "0", "--store-timeout", "200ms"
+    server = rig.serve(store.uri, *options)
+    store.set_fault("full")
+    disk = server.connect()
+    for page in range(20):
+        disk.pwrite(b"x" * 4096, page * 8192)
+        disk.flush()
+    wait_until(lambda: server.status()["stores"][0]["health"] == "failing", "the store's failure to show")
+    status = server.status()
+    assert (status["dirty_bytes"], status["undrained_bytes"], status["sync_seconds"]) == (0, 80 * KIB, None)
+    assert tier(server)["health"] == "ok" and tier(server)["hit_bytes"] == 80 * KIB
+    message = weir("stop", server.name, status=1).stderr
+    assert "80 KiB of data could not be written" in message and "No space left" in message
+
+    store.set_fault(None)
+    wait_until(lambda: weir("sync", server.name, status=None).returncode == 0, "a sync")
+    assert image.read_bytes()[: 20 * 8192] == (b"x" * 4096 + bytes(4096)) * 20
+    assert tier(server)["used_bytes"] == 0 and server.status()["stores"][0]["health"] == "ok"
+
+
+def test_the_log_is_a_part_of_the_budget(rig, image):
+    server = rig.serve(image, "--write-log", rig.folder / "log", "--write-log-size", "64M", "--memory", "4M")
+    assert (tier(server)["capacity_bytes"], server.status()["memory_bytes"]) == (MIB, 3 * MIB)
+    assert (rig.folder / "log").stat().st_mode & 0o777 == 0o600
+    model = bytearray(DISK_BYTES)
+    commit(server.connect(), model, 100)
+    assert server.memfd_bytes() < 4.5 * MIB
+    server.stop()
+    assert image.read_bytes() == model
+    rig.serve(image)
+
+
+def test_a_stream_leaves_the_log_alone(rig, image):
+    server = rig.serve(image, "--write-log", rig.image("log", 4 * MIB), "--memory", "1M")
+    disk = server.connect()
+    for offset in range(MIB, DISK_BYTES, 128 * KIB):
+        disk.pwrite(b"s" * 128 * KIB, offset)
+    assert tier(server)["written_bytes"] == 0 and tier(server)["miss_bytes"] > 5 * MIB
+
+
+@pytest.mark.parametrize("durability", ["safe", "through"])
+def test_a_stripe_with_both_tiers_outlives_its_workers_and_its_keeper(rig, durability):
+    members = [rig.image(name, DISK_BYTES // 2 + 4096) for name in "ab"]
+    options = "--write-log", rig.image("log", MIB), "--read-cache", rig.image("cache", 8 * MIB), "--memory", "1M"
+    server, model = rig.serve(*members, *options, "--durability", durability), bytearray(DISK_BYTES)
+    for seed in range(3):
+        commit(server.connect(), model, 30, seed)
+        os.kill(server.status()["worker_pid"], signal.SIGKILL)
+        assert server.connect().pread(DISK_BYTES, 0) == model
+    commit(server.connect(), model, 30)
+    assert tier(server)["health"] == "ok"
+    server.kill()
+    assert rig.serve(*members, *options).connect().pread(DISK_BYTES, 0) == model
+
+
+@pytest.mark.parametrize("fault", ["failing", "hung", "gone", "gone with the worker"])
+def test_an_ssd_that_fails_takes_nothing_with_it(rig, image, fault):
+    ssd, model = rig.model_disk(rig.image("log", 8 * MIB)), bytearray(DISK_BYTES)
+    server = rig.serve(image, "--write-log", ssd.uri, "--memory", "16M", "--delay", "1h", "--store-timeout", "3s")
+    commit(server.connect(), model, 5)
+    assert image.read_bytes() != model
+    if fault.startswith("gone"):
+        ssd.kill()
+    else:
+        ssd.set_fault(fault)
+    if fault.endswith("worker"):
+        os.kill(server.status()["worker_pid"], signal.SIGKILL)
+    commit(server.connect(), model, 5, seed=2)
+    assert image.read_bytes() == model
+    assert tier(server)["health"] == "failing"
+    wait_until(lambda: f"the write log {ssd.uri} has failed" in server.log, "a line in the log")
+    assert "weir_tier_up" in weir("status", server.name, "--format", "prometheus").stdout
+    server.kill()
+    assert rig.serve(image).connect().pread(DISK_BYTES, 0) == model
+
+
+def test_a_deleted_log_is_given_up(rig, image):
+    log, model = rig.image("log", 4 * MIB), bytearray(DISK_BYTES)
+    server = rig.serve(image, "--write-log", log, "--delay", "1h")
+    commit(server.connect(), model, 3)
+    log.unlink()
+    commit(server.connect(), model, 3, seed=2)
+    assert image.read_bytes() == model and tier(server)["health"] == "failing"
+
+
+def test_each_disk_of_a_config_file_has_its_own_log(rig, image):
+    config = rig.folder / "weir.conf"
+    one = f"[disk one]\nstore = {image}\nwrite-log = {rig.folder}/log\nwrite-log-size = 2M\n"
+    two = f"[disk two]\nstore = {rig.image('two.img', MIB)}\nwrite-log = {rig.folder}/log"
+    config.write_text(f"{one}{two}\n")
+    assert "already has another use" in weir("serve", "--config", config, status=2).stderr
+    config.write_text(f"{one}{two}2\nwrite-log-size = 1M\n")
+    server, model = rig.serve("--config", config), bytearray(DISK_BYTES)
+    commit(server.connect("one"), model, 5)
+    assert tier(server, "one")["hit_bytes"] > 0 == tier(server, "two")["hit_bytes"]
+    weir("stop", "one")
+    assert wait_until(lambda: weir("recover", image, status=None).returncode == 0, "the store to be free")
+    assert image.read_bytes() == model
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        (["--durability", "deferred"], "give the SSD to --journal"),
+        (["--overlay"], "cannot work with --overlay"),
+        (["--read-cache", "log"], "already has another use"),
+        (["--memory", "64K"], "leaves no room"),
+        (["--write-log-size", "2M"], "already has 1 MiB"),
+        (["--write-log", "disk.img"], "already has another use"),
+    ],
+)
+def test_what_cannot_work_is_refused(rig, image, options, words):
+    rig.image("log", MIB)
+    assert words in weir("serve", image, "--write-log", "log", *options, cwd=rig.folder, status=2).stderr
