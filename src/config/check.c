@@ -100,15 +100,26 @@ static bool has_member(const struct disk_settings *disk, const char *store)
     return is_member;
 }
 
+static bool is_named_by(const char *store, const char *option)
+{
+    return option && is_same_store(store, option);
+}
+
+/* How many times the server's disks name this store: as a member, a journal, a read cache or a write log. */
+static int count_uses(const struct settings *settings, const char *store)
+{
+    int count = 0;
+    for (const struct disk_settings *disk = settings->disks; disk < settings->disks + settings->disk_count; disk++)
+        count += has_member(disk, store) + is_named_by(store, disk->journal) + is_named_by(store, disk->read_cache) +
+                 is_named_by(store, disk->write_log);
+    return count;
+}
+
 static int check_journal(const struct settings *settings, const struct disk_settings *disk, struct failure *failure)
 {
-    for (const struct disk_settings *other = settings->disks; other < settings->disks + settings->disk_count; other++) {
-        bool is_taken = other != disk && other->journal && is_same_store(disk->journal, other->journal);
-        if (is_taken || has_member(other, disk->journal))
-            return fail(failure, EINVAL,
-                        "--journal: %s is already a store or a journal; give the journal one of its own",
-                        disk->journal);
-    }
+    if (count_uses(settings, disk->journal) > 1)
+        return fail(failure, EINVAL, "--journal: %s is already a store or a journal; give the journal one of its own",
+                    disk->journal);
     return 0;
 }
 
@@ -120,13 +131,32 @@ static int check_read_cache(const struct settings *settings, const struct disk_s
         return 0;
     if (disk->store_count == 0)
         return fail(failure, EINVAL, "--read-cache needs a store to cache; name one, or use --spill for a memory disk");
-    for (const struct disk_settings *other = settings->disks; other < settings->disks + settings->disk_count; other++)
-        if (has_member(other, disk->read_cache) ||
-            (other->journal && is_same_store(disk->read_cache, other->journal)) ||
-            (other != disk && other->read_cache && is_same_store(disk->read_cache, other->read_cache)))
-            return fail(failure, EINVAL,
-                        "--read-cache: %s already has another use; give the cache a file or a partition of its own",
-                        disk->read_cache);
+    if (count_uses(settings, disk->read_cache) > 1)
+        return fail(failure, EINVAL,
+                    "--read-cache: %s already has another use; give the cache a file or a partition of its own",
+                    disk->read_cache);
+    return 0;
+}
+
+static int check_write_log(const struct settings *settings, const struct disk_settings *disk, struct failure *failure)
+{
+    if (!disk->write_log && disk->write_log_bytes)
+        return fail(failure, EINVAL, "--write-log-size needs --write-log; name the file to create");
+    if (!disk->write_log)
+        return 0;
+    if (disk->store_count == 0)
+        return fail(failure, EINVAL, "--write-log needs a store, as nothing on a memory disk is durable; name one");
+    if (disk->overlay)
+        return fail(failure, EINVAL,
+                    "--write-log cannot work with --overlay, whose changes are never durable; leave one out");
+    if (disk->durability == DURABILITY_DEFERRED)
+        return fail(failure, EINVAL,
+                    "--write-log cannot speed up --durability deferred, whose flushes do not wait; leave that out, or "
+                    "give the SSD to --journal");
+    if (count_uses(settings, disk->write_log) > 1)
+        return fail(failure, EINVAL,
+                    "--write-log: %s already has another use; give the log a file or a partition of its own",
+                    disk->write_log);
     return 0;
 }
 
@@ -138,10 +168,12 @@ static int check_disk_among_others(const struct settings *settings, unsigned ind
         error = check_disk(disk, failure);
     if (!error)
         error = check_memory_options(disk, failure);
-    if (!error && disk->journal)
-        error = check_journal(settings, disk, failure);
     if (!error)
         error = check_read_cache(settings, disk, failure);
+    if (!error)
+        error = check_write_log(settings, disk, failure);
+    if (!error && disk->journal)
+        error = check_journal(settings, disk, failure);
     for (unsigned i = 0; i < index && !error; i++)
         error = check_apart(disk, &settings->disks[i], failure);
     return error ? config_blame_disk(settings, disk, error, failure) : 0;

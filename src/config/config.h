@@ -55,6 +55,8 @@ struct disk_settings {
     char *spill_path;
     char *read_cache;
     uint64_t read_cache_bytes; /* of a file to create; 0: whatever the store has */
+    char *write_log;
+    uint64_t write_log_bytes; /* likewise */
     char *vhost_user_path;
     bool preload, warm_start;
     uint64_t max_rate; /* bytes a second; 0 is no cap */
@@ -73,6 +75,7 @@ struct disk_settings {
     /* settings_plan_memory sets these. */
     struct memory_share share;
     uint64_t read_cache_memory_bytes;
+    uint64_t write_log_memory_bytes; /* a part of the budget, beside the share; it is fixed once it is set */
 };
 
 /* A plain memory disk has nowhere to write: it evicts nothing, parks nothing, and when full can only refuse a write. */

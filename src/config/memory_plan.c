@@ -8,6 +8,7 @@
 
 #include "store/read_cache/read_cache.h"
 #include "store/stack/stack.h"
+#include "store/write_log/write_log.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -89,6 +90,12 @@ static void plan_read_caches(struct settings *settings)
     }
 }
 
+/* A disk that is only read never opens its write log. */
+static bool logs_writes(const struct disk_settings *disk)
+{
+    return disk->write_log && !disk->read_only;
+}
+
 static uint64_t disk_bytes(const struct disk_settings *disk)
 {
     if (settings_is_plain(disk))
@@ -98,6 +105,8 @@ static uint64_t disk_bytes(const struct disk_settings *disk)
         bytes += store_bytes(disk->stores[i]);
     if (disk->read_cache)
         bytes += store_bytes(disk->read_cache) + disk->read_cache_memory_bytes;
+    if (logs_writes(disk))
+        bytes += store_bytes(disk->write_log) + disk->store_count * STORE_BYTES;
     if (disk->overlay)
         bytes += OVERLAY_BYTES;
     if (disk->durability == DURABILITY_DEFERRED)
@@ -182,7 +191,7 @@ static uint64_t need_in_ram(const struct demand *demand, uint64_t budget)
     uint64_t bytes = 0;
     for (const struct disk_settings *disk = settings->disks; disk < settings->disks + settings->disk_count; disk++) {
         if (disk->store_count > 0 && !disk->base)
-            bytes += known_size(disk);
+            bytes += known_size(disk) + (logs_writes(disk) ? WRITE_LOG_MOST_BUFFER_BYTES : 0);
         else if (disk->wired)
             bytes += MIN(disk->size_bytes, DISK_MAX_MEMORY_BYTES);
     }
@@ -380,6 +389,33 @@ static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
     }
 }
 
+/* A write log keeps what the stores lack in RAM, and gets this part of its disk's even share for that. */
+enum { SHARE_PER_WRITE_LOG = 4 };
+
+static uint64_t least_for_write_logs(const struct settings *settings)
+{
+    uint64_t bytes = 0;
+    for (const struct disk_settings *disk = settings->disks; disk < settings->disks + settings->disk_count; disk++)
+        if (logs_writes(disk))
+            bytes += MAX(disk->write_log_memory_bytes, WRITE_LOG_LEAST_BUFFER_BYTES);
+    return bytes;
+}
+
+/* Gives each write log its buffer, from the least that it needs and out of spare_bytes. Returns their sum. */
+static uint64_t plan_write_logs(struct settings *settings, uint64_t share_bytes, uint64_t spare_bytes)
+{
+    for (struct disk_settings *disk = settings->disks; disk < settings->disks + settings->disk_count; disk++) {
+        if (!logs_writes(disk) || disk->write_log_memory_bytes)
+            continue;
+        uint64_t size_bytes = disk->write_log_bytes ? disk->write_log_bytes : measure_store(disk->write_log);
+        uint64_t bytes = MIN(share_bytes / SHARE_PER_WRITE_LOG, size_bytes ? size_bytes : UINT64_MAX);
+        bytes = round_down(MIN(bytes, WRITE_LOG_LEAST_BUFFER_BYTES + spare_bytes), PAGE_BYTES);
+        disk->write_log_memory_bytes = clamp(bytes, WRITE_LOG_LEAST_BUFFER_BYTES, WRITE_LOG_MOST_BUFFER_BYTES);
+        spare_bytes -= disk->write_log_memory_bytes - WRITE_LOG_LEAST_BUFFER_BYTES;
+    }
+    return least_for_write_logs(settings);
+}
+
 int settings_plan_memory(struct settings *settings, const char *shared_folder, struct failure *failure)
 {
     plan_read_caches(settings);
@@ -394,11 +430,16 @@ int settings_plan_memory(struct settings *settings, const char *shared_folder, s
      * A memory disk that lacks room fails, while a cache only slows down. So memory disks come first,
      * and only an eighth of the budget is kept back for caches.
      */
-    uint64_t budget = settings->memory_bytes;
+    uint64_t budget = settings->memory_bytes, least_bytes = caches.least_bytes + least_for_write_logs(settings);
+    if (budget < plain.least_bytes + least_bytes)
+        return fail(failure, EINVAL, "--memory: %s leaves no room for a write log; give at least %s",
+                    units_format_size(budget).text, units_format_size(plain.least_bytes + least_bytes).text);
     uint64_t kept_bytes =
-        caches.count ? clamp(round_down(budget / 8, PAGE_BYTES), caches.least_bytes, budget - plain.least_bytes) : 0;
+        caches.count ? clamp(round_down(budget / 8, PAGE_BYTES), least_bytes, budget - plain.least_bytes) : 0;
     plain_bytes = MIN(plain_bytes, budget - kept_bytes);
     divide(settings, plain, plain_bytes);
-    divide(settings, caches, budget - plain_bytes);
+    uint64_t cache_bytes = budget - plain_bytes;
+    uint64_t log_bytes = plan_write_logs(settings, cache_bytes / MAX(caches.count, 1), cache_bytes - least_bytes);
+    divide(settings, caches, cache_bytes - log_bytes);
     return 0;
 }

@@ -4,6 +4,7 @@
 #include "export/snapshot/snapshot.h"
 #include "store/label/label.h"
 #include "store/read_cache/read_cache.h"
+#include "store/write_log/write_log.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -115,6 +116,12 @@ static int parse_read_cache_size(void *field, const char *text, struct failure *
 {
     int error = units_parse_size(text, field, failure);
     return error ? error : check_size(text, *(uint64_t *)field, READ_CACHE_LEAST_BYTES, READ_CACHE_MOST_BYTES, failure);
+}
+
+static int parse_write_log_size(void *field, const char *text, struct failure *failure)
+{
+    int error = units_parse_size(text, field, failure);
+    return error ? error : check_size(text, *(uint64_t *)field, WRITE_LOG_LEAST_BYTES, WRITE_LOG_MOST_FILE_BYTES, failure);
 }
 
 static int parse_rate(void *field, const char *text, struct failure *failure)
@@ -248,6 +255,8 @@ const struct setting settings_table[] = {
     {"pageout", "POLICY", OF_DISK(pageout), parse_pageout, "s3-fifo (default), one-pass or second-lap"},
     {"read-cache", "STORE", OF_DISK(read_cache), parse_any_path, "keep what is read on this fast store too"},
     {"read-cache-size", "SIZE", OF_DISK(read_cache_bytes), parse_read_cache_size, "create the read cache as a file"},
+    {"write-log", "STORE", OF_DISK(write_log), parse_any_path, "make flushes durable on this fast store"},
+    {"write-log-size", "SIZE", OF_DISK(write_log_bytes), parse_write_log_size, "create the write log as a file"},
     {"stripe", "SIZE", OF_DISK(stripe_bytes), parse_stripe, "the interleave of several stores (their own, or 64K)"},
     {"force", NULL, OF_DISK(force), parse_switch, "erase what a new stripe or an SSD holds"},
     {"discard", NULL, OF_DISK(discard), parse_switch, "let trims make holes in a preallocated image"},
@@ -330,6 +339,7 @@ void settings_free(struct settings *settings)
         snapshot_link_close(settings->disks[i].base);
         free(settings->disks[i].spill_path);
         free(settings->disks[i].read_cache);
+        free(settings->disks[i].write_log);
         free(settings->disks[i].vhost_user_path);
         for (unsigned store = 0; store < settings->disks[i].store_count; store++)
             free(settings->disks[i].stores[store]);

@@ -353,13 +353,49 @@ struct store_trouble disk_thread_trouble(const struct disk_thread *thread)
     return stack_trouble(thread->stack);
 }
 
+/* The disk sees only the top of a stack, where a write log acknowledges changes that the slow store has yet to get. */
+static void note_passed_writes(const struct passed_writes *passed, struct disk_store_stats *stats)
+{
+    if (!passed->are_counted)
+        return;
+    stats->writes = passed->count;
+    stats->written_bytes = passed->bytes;
+    stats->flushes = passed->flushes;
+    stats->errors += passed->retried_errors;
+    if (passed->bytes_per_second || !passed->bytes) {
+        stats->bytes_per_second = passed->bytes_per_second;
+        stats->latency_ns = passed->latency_ns;
+    }
+    if (passed->error) {
+        stats->error = passed->error;
+        stats->failing_ns = MAX(stats->failing_ns, clock_now_ns() - passed->failing_since_ns);
+    }
+}
+
+uint64_t disk_thread_get_stats(const struct disk_thread *thread, struct disk_stats *stats)
+{
+    disk_get_stats(thread->disk, stats);
+    uint64_t undrained_bytes = 0;
+    for (unsigned i = 0; i < disk_thread_store_count(thread); i++) {
+        struct store_status status = store_get_status(disk_thread_store(thread, i));
+        undrained_bytes += status.undrained_bytes;
+        note_passed_writes(&status.passed_writes, &stats->stores[i]);
+        /* The disk learns of a store's permanent error only when it next uses the store. */
+        if (status.permanent_error)
+            stats->stores[i].error = status.permanent_error;
+    }
+    if (stats->has_journal && store_permanent_error(stats->journal_store))
+        stats->journal.error = store_permanent_error(stats->journal_store);
+    return undrained_bytes;
+}
+
 bool disk_thread_is_failing(const struct disk_thread *thread)
 {
     struct disk_stats stats;
-    disk_get_stats(thread->disk, &stats);
+    disk_thread_get_stats(thread, &stats);
     bool is_failing = stats.journal.error || disk_thread_trouble(thread).error;
     for (unsigned i = 0; i < stats.store_count; i++)
-        is_failing |= stats.stores[i].error || store_permanent_error(disk_thread_store(thread, i));
+        is_failing |= stats.stores[i].error != 0;
     return is_failing;
 }
 

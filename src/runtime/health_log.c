@@ -15,7 +15,7 @@
 struct topic {
     const char *name;          /* NULL while the entry is free */
     const struct store *store; /* NULL if the topic is not a store */
-    bool is_read_cache;
+    bool is_read_cache, is_write_log;
     int error, logged_error;
     int unlogged_failure; /* kept so that a failure is logged even if it has passed by then */
     struct log_limit limit;
@@ -52,6 +52,11 @@ static void write_line(const char *disk_name, const struct topic *topic, int err
     else if (topic->is_read_cache)
         log_warning(disk_name, "the read cache %s is failing: %s; nothing is lost, and the disk does without it", name,
                     store_error_text(error));
+    else if (topic->is_write_log)
+        log_warning(disk_name,
+                    "the write log %s has failed: %s; nothing is lost, and the disk writes out from memory and goes on "
+                    "without it until its next start",
+                    name, store_error_text(error));
     else if (trouble.error)
         log_warning(disk_name, "%s; the disk keeps its data in memory and tries again", trouble.failure.text);
     else if (store && store_is_deleted(store))
@@ -165,6 +170,11 @@ void health_log_note_store(struct health_log *log, const struct store *store, in
 void health_log_note_read_cache(struct health_log *log, const char *name, int error)
 {
     note(log, (struct topic){.name = name, .is_read_cache = true}, error);
+}
+
+void health_log_note_write_log(struct health_log *log, const char *name, int error)
+{
+    note(log, (struct topic){.name = name, .is_write_log = true}, error);
 }
 
 void health_log_stop(struct health_log *log)

@@ -9,9 +9,26 @@
 #include <string.h>
 #include <sys/xattr.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #define ATTRIBUTE "user.weir.journal"
 #define NOTE_KIND "journal-mark"
+
+struct journal_name journal_identity_of_stores(const struct source *stores, unsigned count)
+{
+    struct journal_name name;
+    uint64_t hash = 0;
+    for (unsigned member = 1; member < count; member++) {
+        const char *other = journal_identity_of_source(&stores[member]);
+        hash = XXH3_64bits_withSeed(other, strlen(other), hash);
+    }
+    const char *first = journal_identity_of_source(stores);
+    if (count > 1)
+        (void)snprintf(name.text, sizeof name.text, "%s (stripe %016jx)", first, (uintmax_t)hash);
+    else
+        (void)snprintf(name.text, sizeof name.text, "%s", first);
+    return name;
+}
 
 /* Returns as note_find does. */
 static int read_attribute(const struct source *store, struct journal_name *journal)
@@ -56,14 +73,28 @@ int journal_mark_set(const struct source *store, const char *journal, struct fai
     struct journal_name path = note_path(journal_identity_of_source(store), NOTE_KIND);
     int error = note_write(path, journal);
     if (error)
-        return fail(failure, -error, "cannot note in %s that %s has a journal: %s; make that folder writable",
+        return fail(failure, -error, "cannot note in %s that %s has a journal or a write log: %s; make that folder writable",
                     path.text, store->options.text, strerror(-error));
     return 0;
 }
 
-void journal_mark_clear(const struct source *store)
+/* If the removal cannot be made durable, the attribute is put back, so that the next try does not take it for done. */
+static int clear_attribute(const struct source *store)
 {
-    if (!fremovexattr(store->fd, ATTRIBUTE))
-        (void)fsync(store->fd);
-    (void)note_clear(store, NOTE_KIND, &(struct journal_name){""});
+    struct journal_name mark;
+    int found = read_attribute(store, &mark);
+    if (found == 0)
+        return 0;
+    if (fremovexattr(store->fd, ATTRIBUTE))
+        return -errno;
+    int error = fsync(store->fd) ? -errno : 0;
+    if (error && found > 0)
+        (void)fsetxattr(store->fd, ATTRIBUTE, mark.text, strlen(mark.text), 0);
+    return error;
+}
+
+int journal_mark_clear(const struct source *store)
+{
+    int error = clear_attribute(store), note_error = note_clear(store, NOTE_KIND, &(struct journal_name){""});
+    return error ? error : note_error;
 }

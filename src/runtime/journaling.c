@@ -6,7 +6,6 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #define DEFAULT_SUFFIX ".weir-journal"
 
@@ -99,23 +98,6 @@ int journaling_claim(struct journaling *journaling, const struct disk_settings *
     return error;
 }
 
-/* One name for all the stores: the first one's, and a hash of the others'. */
-static struct journal_name identity_of(const struct journaling *journaling)
-{
-    struct journal_name name;
-    uint64_t hash = 0;
-    for (unsigned member = 1; member < journaling->settings->store_count; member++) {
-        const char *other = journal_identity_of_source(&journaling->stores[member]);
-        hash = XXH3_64bits_withSeed(other, strlen(other), hash);
-    }
-    const char *first = journal_identity_of_source(journaling->stores);
-    if (journaling->settings->store_count > 1)
-        (void)snprintf(name.text, sizeof name.text, "%s (stripe %016jx)", first, (uintmax_t)hash);
-    else
-        (void)snprintf(name.text, sizeof name.text, "%s", first);
-    return name;
-}
-
 /* Whether the stores last used this journal. Their marks tell; without marks, a default journal is taken as theirs. */
 static bool is_paired(const struct journaling *journaling)
 {
@@ -153,13 +135,13 @@ int journaling_mark_stores(const struct journaling *journaling, struct failure *
 static void clear_marks(const struct journaling *journaling)
 {
     for (unsigned member = 0; member < journaling->settings->store_count; member++)
-        journal_mark_clear(&journaling->stores[member]);
+        (void)journal_mark_clear(&journaling->stores[member]);
 }
 
 int journaling_recover(struct journaling *journaling, struct recovery_config *config, struct failure *failure)
 {
     const struct disk_settings *settings = journaling->settings;
-    struct journal_name identity = identity_of(journaling);
+    struct journal_name identity = journal_identity_of_stores(journaling->stores, settings->store_count);
     config->identity = identity.text;
     config->may_have_moved = is_paired(journaling);
     config->force = settings->forces_recovery;

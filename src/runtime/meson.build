@@ -15,6 +15,7 @@ runtime_library = static_library('runtime',
     'run_folder/run_folder.c',
     'warm_file.c',
     'warm_list.c',
+    'write_logging.c',
     'store_stamp.c',
   ),
   c_args: strict_warnings, dependencies: runtime_needs)

@@ -3,10 +3,11 @@
 
 #include "runtime/read_caching.h"
 #include "runtime/runtime.h"
+#include "runtime/write_logging.h"
 
 #include <limits.h>
 
-/* ---- journal_mark.c: marks that say "this store needs its journal" ---- */
+/* ---- journal_mark.c: marks that say "this store needs its journal, or its write log" ---- */
 
 struct journal_name {
     char text[PATH_MAX];
@@ -14,6 +15,9 @@ struct journal_name {
 
 /* The name by which journals and marks know a store. */
 const char *journal_identity_of_source(const struct source *source);
+
+/* One name for all of a disk's stores: the first one's, and a hash of the others'. */
+struct journal_name journal_identity_of_stores(const struct source *stores, unsigned count);
 
 /* Returns 1 and the journal's name if the store is marked, 0 if it surely is not, and -EIO if that cannot be told. */
 int journal_mark_read(const struct source *store, struct journal_name *journal, struct failure *failure);
@@ -24,9 +28,9 @@ int journal_mark_read(const struct source *store, struct journal_name *journal, 
  */
 const struct source *journal_mark_find(const struct source *stores, unsigned count, struct journal_name *journal);
 
-/* Both make their change durable before they return. */
+/* Both make their change durable before they return. A mark that cannot be cleared gives a negative errno. */
 int journal_mark_set(const struct source *store, const char *journal, struct failure *failure);
-void journal_mark_clear(const struct source *store);
+int journal_mark_clear(const struct source *store);
 
 /* ---- journaling.c: a disk's journal, from finding it to removing it ---- */
 
@@ -105,6 +109,7 @@ struct resources {
     uint64_t stripe_bytes; /* 0 with fewer than two stores */
     struct journaling journaling;
     struct read_caching read_caching;
+    struct write_logging write_logging;
     struct stack_shapes *shapes; /* in memory that is shared with forked processes; the first worker fills it in */
     struct signature contents;
     uint32_t sector_bytes;
@@ -132,6 +137,9 @@ void health_log_note_store(struct health_log *log, const struct store *store, in
 
 /* The same for a read cache, whose failure costs only time. */
 void health_log_note_read_cache(struct health_log *log, const char *name, int error);
+
+/* Notes that the write log has been given up. */
+void health_log_note_write_log(struct health_log *log, const char *name, int error);
 
 /* Ends the thread. Call it before the stores are closed. It is safe to call it twice. */
 void health_log_stop(struct health_log *log);

@@ -1,4 +1,4 @@
-/* Takes all that a disk needs before it has a thread: its memory, its stores, its journal and its arena. */
+/* Takes all that a disk needs before it has a thread: its memory, its stores, its journal or log, and its arena. */
 #include "runtime/private.h"
 
 #include "export/snapshot/snapshot.h"
@@ -129,18 +129,40 @@ int resources_open_stack(const struct resources *resources, struct loop *loop, s
     struct stack_description description = describe_stack(resources);
     description.read_cache_changed = note_read_cache;
     description.context = log;
+    description.write_log = write_logging_describe(&resources->write_logging, log);
     return stack_open(&description, loop, stack, failure);
 }
 
-/* ---- Replaying the journal ---- */
+/* ---- Replaying the journal and the write log ---- */
 
-/* This runs before any worker, so the stack is not lazy. It records no shapes, since they have no memory yet. */
-static int replay_on_loop(struct resources *resources, struct loop *loop, struct failure *failure)
+typedef int bare_stack_job(struct resources *resources, const struct stack *stack, struct loop *loop,
+                           struct failure *failure);
+
+/*
+ * Runs a job on the disk's stores, before any worker and before they have layers. It records no shapes, since those
+ * have no memory yet. It leaves no thread, so a fork may follow.
+ */
+static int run_on_bare_stack(struct resources *resources, bare_stack_job *job, struct failure *failure)
 {
-    struct stack *stack;
-    int error = resources_open_stack(resources, loop, NULL, &stack, failure);
+    struct loop *loop;
+    int error = loop_create(&loop);
     if (error)
-        return error;
+        return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));
+    struct stack *stack;
+    error = resources_open_stack(resources, loop, NULL, &stack, failure);
+    if (!error) {
+        error = job(resources, stack, loop, failure);
+        stack_close(stack);
+        stack_free(stack);
+    }
+    loop_destroy(loop);
+    /* To callers, -EINVAL means wrong usage. */
+    return error == -EINVAL ? -EIO : error;
+}
+
+static int replay_journal(struct resources *resources, const struct stack *stack, struct loop *loop,
+                          struct failure *failure)
+{
     struct loop_waiter waiter = loop_waiter_of(loop);
     struct recovery_config config = {
         .waiter = &waiter.waiter,
@@ -149,14 +171,10 @@ static int replay_on_loop(struct resources *resources, struct loop *loop, struct
         .store_count = stack_member_count(stack),
         .stripe_bytes = resources->stripe_bytes,
     };
-    error = journaling_recover(&resources->journaling, &config, failure);
-    stack_close(stack);
-    stack_free(stack);
-    return error;
+    return journaling_recover(&resources->journaling, &config, failure);
 }
 
-/* Finds the journal and replays it, before any worker opens the stores. It leaves no thread, so a fork may follow. */
-static int recover(struct resources *resources, uint64_t memory_bytes, struct failure *failure)
+static int recover_journal(struct resources *resources, uint64_t memory_bytes, struct failure *failure)
 {
     struct journaling *journaling = &resources->journaling;
     int error = journaling_claim(journaling, resources->settings, resources->sources, memory_bytes, failure);
@@ -173,17 +191,37 @@ static int recover(struct resources *resources, uint64_t memory_bytes, struct fa
     if (error)
         return error;
 
-    struct loop *loop;
-    error = loop_create(&loop);
-    if (error)
-        return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));
-    error = replay_on_loop(resources, loop, failure);
-    loop_destroy(loop);
-
+    error = run_on_bare_stack(resources, replay_journal, failure);
     if (!error && !settings_policy(resources->settings).orders_writes)
         journaling_release(journaling, false);
-    /* To callers, -EINVAL means wrong usage. */
-    return error == -EINVAL ? -EIO : error;
+    return error;
+}
+
+static int replay_write_log(struct resources *resources, const struct stack *stack, struct loop *loop,
+                            struct failure *failure)
+{
+    return write_logging_replay(&resources->write_logging, stack, loop, failure);
+}
+
+static int begin_write_log(struct resources *resources, const struct stack *stack, struct loop *loop,
+                           struct failure *failure)
+{
+    return write_logging_begin(&resources->write_logging, stack, loop, failure);
+}
+
+/* A store has one mark, for a journal or for a log. So the last run's mark is dealt with before the log sets its own. */
+static int recover(struct resources *resources, uint64_t memory_bytes, struct failure *failure)
+{
+    struct write_logging *logging = &resources->write_logging;
+    int error = write_logging_claim(logging, resources->settings, resources->sources, failure);
+    if (!error && logging->is_held)
+        error = run_on_bare_stack(resources, replay_write_log, failure);
+    if (!error)
+        error = recover_journal(resources, memory_bytes, failure);
+    /* `weir recover` plans no memory, and starts no run. */
+    if (!error && logging->is_held && resources->settings->write_log_memory_bytes)
+        error = run_on_bare_stack(resources, begin_write_log, failure);
+    return error;
 }
 
 /* ---- Choosing the sector ---- */
@@ -356,7 +394,7 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
     if (!error)
         error = find_contents_and_sector(resources, &layout, failure);
     if (!error)
-        error = read_caching_load(&resources->read_caching, resources->journaling.report.replayed, failure);
+        error = read_caching_load(&resources->read_caching, resources_recovery_report(resources).replayed, failure);
     if (!error)
         error = create_memory(resources, layout.size_bytes, budget_bytes, failure);
     if (!error && settings->overlay)
@@ -387,6 +425,7 @@ void resources_destroy(struct resources *resources, bool undo)
         return;
     journaling_release(&resources->journaling,
                        resources->arena_fd >= 0 && disk_arena_needs_journal(resources->arena_fd));
+    write_logging_release(&resources->write_logging, undo);
     if (undo && resources->stripe_bytes)
         undo_labels(resources);
     read_caching_release(&resources->read_caching, undo);
@@ -451,5 +490,12 @@ const char *resources_read_cache_warning(const struct resources *resources)
 
 struct recovery_report resources_recovery_report(const struct resources *resources)
 {
-    return resources->journaling.report;
+    const struct write_log_report *log = &resources->write_logging.report;
+    return log->replayed ? (struct recovery_report){true, log->data_bytes, log->zeroed_bytes}
+                         : resources->journaling.report;
+}
+
+bool resources_replayed_write_log(const struct resources *resources)
+{
+    return resources->write_logging.report.replayed;
 }

@@ -37,7 +37,7 @@ int runtime_create_spill_file(const char *folder, uint64_t size_bytes, struct fa
 struct resources;
 
 /*
- * Claims the stores, replays their journal if it holds a commit, and creates an arena for `budget_bytes` of data. It
+ * Claims the stores, replays their journal or their write log, and creates an arena for `budget_bytes` of data. It
  * leaves no thread running, so a fork may follow. The settings must outlive the resources.
  *
  * Returns -EBUSY if somebody else has a store, and -EINVAL if a store contradicts the settings. Whatever it returns,
@@ -66,8 +66,9 @@ const struct source *resources_source(const struct resources *resources, unsigne
 /* What the disk held at the start. It is examined only for a mount or to choose the sector, and is zeroed otherwise. */
 const struct signature *resources_contents(const struct resources *resources);
 
-/* What resources_create replayed from the journal. */
+/* What resources_create replayed, and whether that came from the write log and not from the journal. */
 struct recovery_report resources_recovery_report(const struct resources *resources);
+bool resources_replayed_write_log(const struct resources *resources);
 
 /* Why the read cache starts empty or is not used; or NULL. */
 const char *resources_read_cache_warning(const struct resources *resources);
@@ -167,6 +168,12 @@ bool disk_thread_is_fenced(const struct disk_thread *thread);
 
 /* Of the stores and the journal that cannot be opened or fenced, the trouble that has lasted longest. */
 struct store_trouble disk_thread_trouble(const struct disk_thread *thread);
+
+/*
+ * As disk_get_stats, but with what only the stores know: their permanent errors, and how each slow store is doing below
+ * a write log. Returns how much data is durable in that log alone.
+ */
+uint64_t disk_thread_get_stats(const struct disk_thread *thread, struct disk_stats *stats);
 
 /* Whether a store or the journal is failing now. */
 bool disk_thread_is_failing(const struct disk_thread *thread);

@@ -39,7 +39,7 @@ static int clear_marks(const void *context)
     const struct write_logging *logging = context;
     int error = 0;
     for (unsigned member = 0; member < logging->settings->store_count && !error; member++)
-        error = journal_mark_clear_surely(&logging->stores[member]);
+        error = journal_mark_clear(&logging->stores[member]);
     return error;
 }
 

@@ -134,6 +134,16 @@ struct passed_reads {
     uint64_t count, bytes;
 };
 
+/* How the store below a layer takes changes, if that layer acknowledges them first and writes them later. */
+struct passed_writes {
+    bool are_counted;
+    uint64_t count, bytes, flushes;
+    uint64_t retried_errors;               /* of the layer's own writes, which its caller may never see */
+    uint64_t bytes_per_second, latency_ns; /* 0 until measured */
+    int error;                             /* why those writes are failing, or 0 */
+    uint64_t failing_since_ns;
+};
+
 /* One store of a stack (rule 8). The pointers are good until the store is closed. */
 struct store_status {
     const char *kind, *name, *method;
@@ -146,6 +156,7 @@ struct store_status {
     uint64_t own_bytes;       /* the changes that an overlay has in its spill file */
     struct tier_status tier;
     struct passed_reads passed_reads;
+    struct passed_writes passed_writes;
     unsigned below_count;
     const struct store *below[STORE_MAX_BELOW];
 };

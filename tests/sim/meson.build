@@ -37,6 +37,13 @@ test('read cache seeds', executable('read_cache_seeds', 'read_cache_seeds.c', de
 test('overlay seeds', executable('overlay_seeds', 'overlay_seeds.c', dependencies: sim),
   args: ['1', get_option('b_sanitize') == 'none' ? '300' : '80'], suite: 'sim', timeout: 300)
 
+write_log_rig = declare_dependency(
+  link_with: static_library('write_log_rig', 'write_log_rig.c', dependencies: checked_core), dependencies: sim_stores)
+test('write log', executable('test_write_log', 'test_write_log.c', dependencies: [cmocka, write_log_rig]),
+  suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
+test('write log seeds', executable('write_log_seeds', 'write_log_seeds.c', dependencies: write_log_rig),
+  args: ['1', get_option('b_sanitize') == 'none' ? '1500' : '200'], suite: 'sim', timeout: 300)
+
 # The wrapper in testbed.c can put one window, shared by all stores, in the place of their own.
 testbed = declare_dependency(
   link_with: static_library('testbed', 'flood.c', 'load.c', 'testbed.c', 'timed_store.c', 'traces.c',

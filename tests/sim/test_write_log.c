@@ -163,7 +163,7 @@ static void the_tail_moves_only_after_the_members_flush(void **state)
     log_rig_run_for(rig, 3 * SECOND_NS);
     assert_true(write_log_is_needed(rig->buffer_fd));
     assert_int_equal(rig->member_error, -EIO);
-    assert_int_equal(store_get_status(rig->stores[0]).undrained_error, -EIO);
+    assert_int_equal(store_get_status(rig->stores[0]).passed_writes.error, -EIO);
     commit(rig, PLAIN_PAGE + 1);
     cut_and_start(rig);
 }

@@ -78,7 +78,7 @@ static int check_inodes(const struct device_settings *device, const struct disk_
 static int check_mounting(const struct device_settings *device, const struct disk_settings *disk,
                           struct failure *failure)
 {
-    if (device->force && !device->mkfs && !disk->read_cache)
+    if (device->force && !device->mkfs && !disk->read_cache && !disk->write_log)
         return fail(failure, EINVAL, "--force only lets --mkfs erase what is there; add --mkfs, or leave --force out");
     if (disk->read_only && (disk->store_count == 0 || device->mkfs))
         return fail(failure, EINVAL, "--read-only leaves no way to make a file system; name a store that has one");

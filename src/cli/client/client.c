@@ -212,7 +212,7 @@ void client_show_progress(const struct client *client, struct progress *progress
     if (progress_is_wanted() && client_status(client, &status, &ignored) == 0) {
         bool is_timed = json_is_number(json_object_get(status, "sync_seconds"));
         const struct progress_left left = {
-            .data_bytes = report_count(status, "dirty_bytes"),
+            .data_bytes = report_count(status, "dirty_bytes") + report_count(status, "undrained_bytes"),
             .zeroing_bytes = report_count(status, "zeroing_bytes"),
             .sync_ns = is_timed ? (uint64_t)(report_seconds(status, "sync_seconds") * (double)SECOND_NS) : NEVER_NS,
         };

@@ -92,7 +92,8 @@ const struct command command_mount = {
 
 static const struct flag recover_flags[] = {
     {"journal", "STORE", "default: STORE.weir-journal"},
-    {"force", NULL, "go on although the journal is lost, is named for another disk, or is older than the store"},
+    {"write-log", "STORE", "the write log that the disk last ran with"},
+    {"force", NULL, "go on although the journal or log is lost, is another disk's, or is older than the store"},
 };
 
 static int take_recover_flag(void *context, const char *name, const char *value, struct failure *failure)
@@ -151,11 +152,12 @@ static int run_recover(int argc, char **argv, struct failure *failure)
 const struct command command_recover = {
     .name = "recover",
     .synopsis = "STORE... [options]",
-    .summary = "replay a journal without serving",
+    .summary = "replay a journal or a write log without serving",
     .examples = "  weir recover disk.img                              from disk.img.weir-journal\n"
-                "  weir recover /dev/sdb --journal /var/sdb.journal\n",
-    .details = "After a crash under --durability deferred, makes the store a plain raw image\n"
-               "that other programs can use. Starting the disk does the same. It is safe to\n"
-               "interrupt and to repeat.\n",
+                "  weir recover /dev/sdb --journal /var/sdb.journal\n"
+                "  weir recover /dev/sdb --write-log /dev/nvme0n1p1\n",
+    .details = "After a crash under --durability deferred or --write-log, makes the store a\n"
+               "plain raw image that other programs can use. Starting the disk does the same.\n"
+               "It is safe to interrupt and to repeat.\n",
     .run = run_recover,
 };

@@ -17,6 +17,7 @@ static const struct metric disk_metrics[] = {
     {"resident_bytes", "resident_bytes", "Data in RAM."},
     {"own_bytes", "own_bytes", "Data that the disk does not share with what it derives from."},
     {"dirty_bytes", "dirty_bytes", "Data that is not yet durable."},
+    {"undrained_bytes", "undrained_bytes", "Data that the write log holds and the stores lack."},
     {"zeroing_bytes", "zeroing_bytes", "Zeroes and trims that are not yet durable."},
     {"in_flight_bytes", "in_flight_bytes", "Writes that are now at the stores."},
     {"oldest_dirty_seconds", "oldest_dirty_seconds", "The age of the oldest change that the stores lack."},

@@ -30,10 +30,14 @@ struct words words_for_unwritten(const json_t *status)
         return *report_text(status, "derives_from") ? (struct words){"all its changes; they end with it"}
                                                     : (struct words){"all; it is a memory disk"};
     bool has_data = report_count(status, "dirty_bytes"), has_zeroes = report_count(status, "zeroing_bytes");
-    if (!has_data && !has_zeroes)
-        return (struct words){"nothing; all is safe"};
-
     struct words words = {""};
+    if (!has_data && !has_zeroes) {
+        if (report_count(status, "undrained_bytes"))
+            add(&words, "%s, which is safe in the write log", report_size(status, "undrained_bytes").text);
+        else
+            add(&words, "nothing; all is safe");
+        return words;
+    }
     if (has_data)
         add(&words, "%s%s", report_size(status, "dirty_bytes").text, has_zeroes ? " and " : "");
     if (has_zeroes)

@@ -81,7 +81,7 @@ static bool settings_name_descriptor(const struct settings *settings, int fd)
     for (unsigned i = 0; i < settings->disk_count; i++) {
         const struct disk_settings *disk = &settings->disks[i];
         is_named |= names_descriptor(disk->journal, fd) || names_descriptor(disk->spill_path, fd) ||
-                    names_descriptor(disk->vhost_user_path, fd) || names_descriptor(disk->read_cache, fd);
+                    names_descriptor(disk->vhost_user_path, fd) || names_descriptor(disk->read_cache, fd) || names_descriptor(disk->write_log, fd);
         for (unsigned store = 0; store < disk->store_count; store++)
             is_named |= names_descriptor(disk->stores[store], fd);
     }
@@ -196,10 +196,10 @@ bool daemon_has_remote_store(const struct settings *settings)
 {
     for (unsigned i = 0; i < settings->disk_count; i++) {
         const struct disk_settings *disk = &settings->disks[i];
-        if (disk->journal && !source_is_path(disk->journal))
-            return true;
-        if (disk->read_cache && !source_is_path(disk->read_cache))
-            return true;
+        const char *const others[] = {disk->journal, disk->read_cache, disk->write_log};
+        for (size_t other = 0; other < COUNT_OF(others); other++)
+            if (others[other] && !source_is_path(others[other]))
+                return true;
         for (unsigned store = 0; store < disk->store_count; store++)
             if (!source_is_path(disk->stores[store]))
                 return true;

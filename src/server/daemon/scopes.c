@@ -87,6 +87,8 @@ static int require_mounts(struct scope_request *guard, const struct settings *se
             error = require_mount_for(guard, settings, disk->spill_path);
         if (!error)
             error = require_mount_for(guard, settings, disk->read_cache);
+        if (!error)
+            error = require_mount_for(guard, settings, disk->write_log);
         for (unsigned store = 0; store < disk->store_count && !error; store++)
             error = require_mount_for(guard, settings, disk->stores[store]);
     }

@@ -188,23 +188,23 @@ static bool is_failing(const struct disk_stats *stats)
 }
 
 /* NEVER_NS if it is not known. */
-static uint64_t time_to_sync_ns(const struct disk_stats *stats)
+static uint64_t time_to_sync_ns(const struct disk_stats *stats, uint64_t undrained_bytes)
 {
     uint64_t bytes_per_second = drain_bytes_per_second(stats), latency_ns = 0;
-    if (stats->dirty_bytes == 0 && stats->zeroing_bytes == 0)
+    uint64_t data_bytes = stats->dirty_bytes + undrained_bytes;
+    if (data_bytes == 0 && stats->zeroing_bytes == 0)
         return 0;
-    if (is_failing(stats) || (stats->dirty_bytes > 0 && bytes_per_second == 0))
+    if (is_failing(stats) || (data_bytes > 0 && bytes_per_second == 0))
         return NEVER_NS;
     for (unsigned i = 0; i < stats->store_count; i++)
         latency_ns = MAX(latency_ns, stats->stores[i].latency_ns);
     uint64_t journal_rate = stats->journal.bytes_per_second ? stats->journal.bytes_per_second : bytes_per_second;
-    return transfer_ns(stats->dirty_bytes, bytes_per_second) + transfer_ns(stats->unjournaled_bytes, journal_rate) +
+    return transfer_ns(data_bytes, bytes_per_second) + transfer_ns(stats->unjournaled_bytes, journal_rate) +
            stats->zeroing_ns + latency_ns;
 }
 
-static json_t *describe_time_to_sync(const struct disk_thread *thread, const struct disk_stats *stats)
+static json_t *describe_time_to_sync(const struct disk_thread *thread, uint64_t sync_ns)
 {
-    uint64_t sync_ns = time_to_sync_ns(stats);
     if (settings_policy(disk_thread_settings(thread)).flushes_are_free || sync_ns == NEVER_NS ||
         disk_thread_trouble(thread).error)
         return json_null();
@@ -232,13 +232,6 @@ static void describe_pending_stop(const struct worker *worker, json_t *status)
                         pending->is_postponed ? json_text(pending->obstacle.text) : json_null());
 }
 
-/* The disk learns of a store's permanent error only when it next uses the store, so its statistics may lack it. */
-static void note_permanent_error(const struct store *store, struct disk_store_stats *stats)
-{
-    if (store_permanent_error(store))
-        stats->error = store_permanent_error(store);
-}
-
 /* What an overlay lies over, and the changes that it holds in RAM and in its spill file. */
 static void describe_overlay(const struct disk_thread *thread, const struct disk_stats *stats, json_t *status)
 {
@@ -257,11 +250,7 @@ json_t *status_describe(const struct served_disk *served)
     const struct disk_thread *thread = served->thread;
     const struct disk_settings *settings = disk_thread_settings(thread);
     struct disk_stats stats;
-    disk_get_stats(disk_thread_disk(thread), &stats);
-    for (unsigned i = 0; i < disk_thread_store_count(thread); i++)
-        note_permanent_error(disk_thread_store(thread, i), &stats.stores[i]);
-    if (stats.has_journal)
-        note_permanent_error(stats.journal_store, &stats.journal);
+    uint64_t undrained_bytes = disk_thread_get_stats(thread, &stats);
     const struct count counts[] = {
         {"worker_pid", (uint64_t)getpid()},
         {"keeper_pid", (uint64_t)served->worker->keeper_pid},
@@ -270,6 +259,7 @@ json_t *status_describe(const struct served_disk *served)
         {"memory_bytes", stats.memory_bytes},
         {"resident_bytes", stats.resident_bytes},
         {"dirty_bytes", stats.dirty_bytes},
+        {"undrained_bytes", undrained_bytes},
         {"zeroing_bytes", stats.zeroing_bytes},
         {"in_flight_bytes", stats.in_flight_bytes},
         {"drain_bytes_per_second", drain_bytes_per_second(&stats)},
@@ -289,7 +279,7 @@ json_t *status_describe(const struct served_disk *served)
                   "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
                   describe_stores(thread, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
     json_object_set_new(object, "behind_seconds", json_real(seconds(stats.behind_ns)));
-    json_object_set_new(object, "sync_seconds", describe_time_to_sync(thread, &stats));
+    json_object_set_new(object, "sync_seconds", describe_time_to_sync(thread, time_to_sync_ns(&stats, undrained_bytes)));
     json_object_set_new(object, "latency", describe_latencies(disk_thread_disk(thread)));
     json_object_set_new(object, "journal",
                         stats.has_journal ? describe_store(stats.journal_store, &stats.journal) : json_null());
@@ -307,20 +297,21 @@ json_t *status_describe(const struct served_disk *served)
 struct progress_left status_backlog(const struct disk_thread *thread)
 {
     struct disk_stats stats;
-    disk_get_stats(disk_thread_disk(thread), &stats);
-    return (struct progress_left){
-        .data_bytes = stats.dirty_bytes, .zeroing_bytes = stats.zeroing_bytes, .sync_ns = time_to_sync_ns(&stats)};
+    uint64_t undrained_bytes = disk_thread_get_stats(thread, &stats);
+    return (struct progress_left){.data_bytes = stats.dirty_bytes + undrained_bytes,
+                                  .zeroing_bytes = stats.zeroing_bytes,
+                                  .sync_ns = time_to_sync_ns(&stats, undrained_bytes)};
 }
 
 /* A clause that says how much is unwritten, to which store, and why. */
 static struct failure explain_unwritten(const struct disk_thread *thread, int error)
 {
     struct disk_stats stats;
-    disk_get_stats(disk_thread_disk(thread), &stats);
+    uint64_t data_bytes = disk_thread_get_stats(thread, &stats);
+    data_bytes += stats.dirty_bytes;
     const char *store = "the store";
     for (unsigned i = 0; i < disk_thread_store_count(thread); i++)
-        if (stats.stores[i].error || store_permanent_error(disk_thread_store(thread, i)) ||
-            disk_thread_store_count(thread) == 1)
+        if (stats.stores[i].error || disk_thread_store_count(thread) == 1)
             store = disk_thread_store(thread, i)->name;
     if (stats.journal.error)
         store = stats.journal_store->name;
@@ -329,11 +320,11 @@ static struct failure explain_unwritten(const struct disk_thread *thread, int er
     if (stats.zeroing_bytes > 0)
         (void)snprintf(zeroes, sizeof zeroes, " and %s of zeroes", units_format_size(stats.zeroing_bytes).text);
     struct failure clause;
-    if (stats.dirty_bytes == 0 && stats.zeroing_bytes == 0)
+    if (data_bytes == 0 && stats.zeroing_bytes == 0)
         fail(&clause, -error, "%.512s cannot keep its data: %s", store, store_error_text(error));
     else
         fail(&clause, -error, "%s of data%s could not be written to %.512s: %s",
-             units_format_size(stats.dirty_bytes).text, zeroes, store, store_error_text(error));
+             units_format_size(data_bytes).text, zeroes, store, store_error_text(error));
     return clause;
 }
 

@@ -20,6 +20,7 @@ struct stack {
     atomic_bool is_ready;
     bool is_closed;
     struct looped_read_cache read_cache;
+    struct looped_write_log write_log;
     struct store *tops[LAYOUT_MAX_MEMBERS + 1];
     struct lazy_store *lazy[LAYOUT_MAX_MEMBERS + 1]; /* all NULL unless the stack is lazy */
 };
@@ -119,7 +120,10 @@ static int open_column(struct stack *stack, unsigned column, struct store **stor
 {
     if (column == stack->member_count)
         return source_open(stack->description.journal, stack->loop, store, failure);
-    return open_member_leaf(stack, column, store, failure);
+    int error = open_member_leaf(stack, column, store, failure);
+    if (!error && stack->description.write_log.source)
+        error = looped_write_log_cover(&stack->write_log, column, store, failure);
+    return error;
 }
 
 static int open_now(struct stack *stack, struct failure *failure)
@@ -165,6 +169,7 @@ int stack_open(const struct stack_description *description, struct loop *loop, s
     made->loop = loop;
     made->read_cache = (struct looped_read_cache){
         .loop = loop, .health_changed = description->read_cache_changed, .context = description->context};
+    made->write_log = (struct looped_write_log){.description = &made->description.write_log, .loop = loop};
     made->member_count = description->spill_path ? 1 : description->source_count;
     made->column_count = made->member_count + (description->journal != NULL);
     int error = description->is_lazy && made->column_count > 0 ? open_lazily(made, failure) : open_now(made, failure);
@@ -244,6 +249,7 @@ void stack_close(struct stack *stack)
     stack->is_closed = true;
     for (unsigned column = 0; column < stack->column_count && stack->tops[column]; column++)
         store_close(stack->tops[column]);
+    looped_write_log_close(&stack->write_log);
     if (stack->read_cache.cache)
         read_cache_close(stack->read_cache.cache);
 }

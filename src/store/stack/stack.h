@@ -7,7 +7,7 @@
  *
  *     lazy            in a worker that took over from another; it stands in for all that is below it
  *     (copy aside)    for snapshots
- *     (write log)
+ *     write log       with --write-log; one log serves the layers of all the members
  *     overlay         with --overlay; the file of --spill is then beside what lies below
  *     read cache      with --read-cache; one cache serves the layers of all the members
  *     the leaf        a file, a device, an NBD export or a Ceph image; or the file of --spill
@@ -31,6 +31,7 @@
 #include "store/lazy/lazy.h"
 #include "store/read_cache/read_cache.h"
 #include "store/store.h"
+#include "store/write_log/write_log.h"
 
 /* Whether a STORE, as the user writes it, names a file or a block device, and not a remote store. */
 bool source_is_path(const char *text);
@@ -64,6 +65,7 @@ struct stack_description {
     /* Optional. The read cache's SSD has begun to fail with this error, or (0) has recovered. */
     void (*read_cache_changed)(void *context, const char *name, int error);
     void *context;
+    struct write_log_description write_log; /* its source is NULL for none */
     const struct source *journal; /* NULL for none */
     struct stack_shapes *shapes;  /* read if the stack is lazy; otherwise filled in, unless it is NULL */
     bool is_lazy;                 /* open nothing until stack_prepare */

@@ -46,6 +46,7 @@ static void fail_checkpoint(struct member *member, int error)
     struct write_log *log = member->log;
     if (!log->checkpoint.is_running)
         return;
+    member->totals.errors++;
     health_fail(&member->health, member->below, error, log_now_ns(log));
     log->checkpoint.retry_ns = MAX(log->checkpoint.retry_ns, health_retry_ns(&member->health));
     log->checkpoint.error = log->wait_error = error;
@@ -68,6 +69,7 @@ static void member_flushed(struct store_io *io)
 {
     struct member *member = CONTAINER_OF(io, struct member, flush.io);
     member->flush.is_busy = false;
+    member_count_operation(member, io);
     if (io->error && member->flush_changes > member->settled_changes)
         report_lost_changes(member, io->error);
     if (io->error)
@@ -114,6 +116,9 @@ static void transfer_ended(struct store_io *io)
     member->transfers_ended++;
     pacer_completed(&member->pacer, io->length, io->op == STORE_WRITE && !io->error, transfer->own.sent_ns,
                     log_now_ns(member->log));
+    member_count_operation(member, io);
+    member->totals.bytes_per_second = member->pacer.bytes_per_second;
+    member->totals.latency_ns = member->pacer.latency_ns;
     /* A trim is only a hint, and if its failure lost anything else, the flush will say so. */
     if (io->error && io->op != STORE_TRIM)
         fail_checkpoint(member, io->error);
@@ -342,13 +347,6 @@ double checkpoint_block_cost_ns(const struct write_log *log, uint64_t now_ns)
     if (!checkpoint->is_running)
         return checkpoint->block_cost_ns;
     return MAX(checkpoint->block_cost_ns, (double)(now_ns - checkpoint->began_ns) / (double)batch_blocks(log));
-}
-
-uint64_t checkpoint_forecast_ns(const struct write_log *log, uint64_t now_ns)
-{
-    uint64_t blocks = log->buffer.head - log->buffer.state->stored;
-    double cost_ns = checkpoint_block_cost_ns(log, now_ns);
-    return blocks && cost_ns == 0 ? NEVER_NS : (uint64_t)(cost_ns * (double)blocks);
 }
 
 static bool has_stalled(const struct member *member, uint64_t sent_ns, uint64_t now_ns)

@@ -48,11 +48,21 @@ static enum store_pressure member_pressure(const struct store *store)
 static void member_describe(const struct store *store, struct store_status *status)
 {
     const struct member *member = member_of(store);
+    const struct member_totals *totals = &member->totals;
     const struct write_log *log = member->log;
     status->undrained_bytes = log->buffer.held_pages[member->index] * LOG_BLOCK_BYTES;
-    status->undrained_ns = member->error ? NEVER_NS : log->drain_ns;
-    status->undrained_error = member->error;
-    status->passed_reads = (struct passed_reads){true, member->reads, member->read_bytes};
+    status->passed_reads = (struct passed_reads){true, totals->reads, totals->read_bytes};
+    status->passed_writes = (struct passed_writes){
+        .are_counted = true,
+        .count = totals->writes,
+        .bytes = totals->written_bytes,
+        .flushes = totals->flushes,
+        .retried_errors = totals->errors,
+        .bytes_per_second = totals->bytes_per_second,
+        .latency_ns = totals->latency_ns,
+        .error = totals->error,
+        .failing_since_ns = totals->failing_since_ns,
+    };
     status->tier = (struct tier_status){
         .role = "write_log",
         .name = log->name,
@@ -107,7 +117,6 @@ uint64_t write_log_poll(struct write_log *log)
     uint64_t checkpoint_ns = checkpoint_run(log, &demand, now_ns);
     uint64_t writer_ns = writer_run(log, &demand, now_ns);
     log->pressure = demand.pressure;
-    log->drain_ns = checkpoint_forecast_ns(log, now_ns);
     log->used_bytes = buffer_used_blocks(&log->buffer) * LOG_BLOCK_BYTES;
 
     for (struct request *request; (request = TAILQ_FIRST(&ended));) {
@@ -120,9 +129,13 @@ uint64_t write_log_poll(struct write_log *log)
 static void report_health(void *context, const struct store *store, int error)
 {
     struct write_log *log = context;
-    for (struct member *member = log->members; member < log->members + log->member_count; member++)
-        if (member->below == store)
-            member->error = error;
+    for (struct member *member = log->members; member < log->members + log->member_count; member++) {
+        if (member->below != store)
+            continue;
+        if (!member->totals.error)
+            member->totals.failing_since_ns = log_now_ns(log);
+        member->totals.error = error;
+    }
     log->host->health_changed(log->host, store, error);
 }
 

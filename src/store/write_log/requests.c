@@ -97,11 +97,9 @@ static void pass_ended(struct store_io *io)
     request->io->extent = io->extent;
     if (!io->error && holds_tail)
         copy_held_pages(request);
-    if (!io->error && io->op == STORE_READ)
-        member->read_bytes += io->length;
     if (!io->error && io->op == STORE_WRITE)
         log->skipped_bytes += io->length;
-    member->reads += io->op == STORE_READ;
+    member_count_operation(member, io);
     member->changes += !io->error && store_op_changes(io->op);
     request_finish(request);
 }

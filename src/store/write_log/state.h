@@ -115,6 +115,14 @@ TAILQ_HEAD(request_list, request);
 
 /* ---- The whole ---- */
 
+/* What has gone to a member, and how it is doing. Any thread may read these. */
+struct member_totals {
+    _Atomic uint64_t reads, read_bytes, writes, written_bytes, flushes;
+    _Atomic uint64_t errors, bytes_per_second, latency_ns; /* of checkpoints */
+    _Atomic uint64_t failing_since_ns;
+    atomic_int error;
+};
+
 struct member {
     struct store store;
     struct store *below; /* NULL unless it is attached */
@@ -144,8 +152,7 @@ struct member {
 
     unsigned pass_count, requests_used;
     struct request_list spare;
-    _Atomic uint64_t reads, read_bytes;
-    atomic_int error; /* the health's, for other threads */
+    struct member_totals totals;
     struct request requests[STORE_MAX_IN_FLIGHT];
     struct transfer transfers[MEMBER_TRANSFERS];
 };
@@ -165,7 +172,7 @@ struct write_log {
     uint64_t throttled_ns;   /* the end of the throttle's delays so far */
 
     _Atomic enum store_pressure pressure;
-    _Atomic uint64_t used_bytes, drain_ns, logged_bytes, skipped_bytes;
+    _Atomic uint64_t used_bytes, logged_bytes, skipped_bytes;
 
     unsigned member_count;
     struct member *members;
@@ -192,6 +199,21 @@ static inline void own_io_send(struct own_io *own, struct store *store, struct s
 static inline uint64_t own_io_earlier_ns(const struct own_io *own, uint64_t time_ns)
 {
     return own->is_busy ? MIN(own->sent_ns, time_ns) : time_ns;
+}
+
+static inline void member_count_operation(struct member *member, const struct store_io *io)
+{
+    struct member_totals *totals = &member->totals;
+    uint64_t bytes = io->error ? 0 : io->length;
+    if (io->op == STORE_READ) {
+        totals->reads++;
+        totals->read_bytes += bytes;
+    } else if (io->op == STORE_WRITE) {
+        totals->writes++;
+        totals->written_bytes += bytes;
+    } else if (io->op == STORE_FLUSH) {
+        totals->flushes++;
+    }
 }
 
 /* What the waiting and passed requests need of the writer and of checkpoints. A position is UINT64_MAX for none. */
@@ -228,9 +250,6 @@ uint64_t checkpoint_run(struct write_log *log, const struct log_demand *demand, 
 
 /* How long the members take to free one block of the buffer. */
 double checkpoint_block_cost_ns(const struct write_log *log, uint64_t now_ns);
-
-/* How long the members should take for all that they lack, or NEVER_NS until a checkpoint has shown that. */
-uint64_t checkpoint_forecast_ns(const struct write_log *log, uint64_t now_ns);
 
 /* Whether a member fails or seems to hang, so that waiting for the tail is no longer a wait on purpose. */
 bool checkpoint_is_stuck(const struct write_log *log, uint64_t now_ns);

@@ -19,6 +19,7 @@
 
 #define WRITE_LOG_MAGIC "WEIRWLOG"
 #define WRITE_LOG_LEAST_BYTES MIB
+#define WRITE_LOG_MOST_FILE_BYTES (1024 * GIB) /* of a log that Weir creates */
 #define WRITE_LOG_LEAST_BUFFER_BYTES (64 * KIB)
 #define WRITE_LOG_MOST_BUFFER_BYTES (256 * MIB)
 
