@@ -154,16 +154,19 @@ virtual machine on its vhost-user socket. NBD clients stay connected.
 
 ## weir recover STORE... [options]
 
-Replays the journal of a deferred disk, and leaves a plain raw image. After a
-crash, run it before any other program opens the store. Starting the disk does
-the same.
+Replays the journal of a deferred disk, or a write log, and leaves a plain raw
+image. After a crash, run it before any other program opens the store. Starting
+the disk does the same.
 
 *--journal* _STORE_
 	The journal, if it is not _STORE_.weir-journal.
 
+*--write-log* _STORE_
+	The write log that the disk last ran with.
+
 *--force*
-	Go on although the journal is lost, names another disk, or is older than
-	the store.
+	Go on although the journal or the log is lost, names another disk, or is
+	older than the store.
 
 ## weir bench [TARGET] [options]
 
@@ -246,6 +249,15 @@ or a block device, and is only read unless you give *--write*.
 
 *--read-cache-size* _SIZE_
 	Create the read cache as a file of this size, from 4M to 8T, if it is
+	missing.
+
+*--write-log* _STORE_
+	Make flushes durable on this fast store, and write the slow one later. It is
+	used whole. After a crash the disk needs its log: start it with the same
+	option, or run *weir recover*.
+
+*--write-log-size* _SIZE_
+	Create the write log as a file of this size, from 1M to 1T, if it is
 	missing.
 
 *--stripe* _SIZE_

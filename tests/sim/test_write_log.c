@@ -142,14 +142,16 @@ static void the_flushes_of_all_members_share_one(void **state)
 static void the_member_is_written_later_and_merged(void **state)
 {
     struct log_rig *rig = start(state);
-    static const uint64_t pages[] = {23, 21, 22, 20, 22, 21};
+    static const uint64_t pages[] = {23, 27, 21, 25, 22, 20, 22, 26, 21, 24};
     for (size_t at = 0; at < COUNT_OF(pages); at++)
-        commit(rig, pages[at]);
+        assert_int_equal(perform(rig, WRITE, pages[at], 1), 0);
+    commit(rig, 28);
     log_rig_run_for(rig, 4 * SECOND_NS);
     assert_int_equal(sent(rig->faults, STORE_WRITE), 0);
     log_rig_run_for(rig, 2 * SECOND_NS);
-    assert_int_equal(sent(rig->faults, STORE_WRITE), 1);
-    assert_int_equal(rig->faults->traffic.written_bytes, 4 * LOG_PAGE_BYTES);
+    /* The pacer's first two writes are probes of one page. */
+    assert_in_range(sent(rig->faults, STORE_WRITE), 1, 3);
+    assert_int_equal(rig->faults->traffic.written_bytes, 9 * LOG_PAGE_BYTES);
     assert_false(write_log_is_needed(rig->buffer_fd));
 }
 

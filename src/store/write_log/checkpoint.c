@@ -120,7 +120,7 @@ static void transfer_ended(struct store_io *io)
     member->totals.bytes_per_second = member->pacer.bytes_per_second;
     member->totals.latency_ns = member->pacer.latency_ns;
     /* A trim is only a hint, and if its failure lost anything else, the flush will say so. */
-    if (io->error && io->op != STORE_TRIM)
+    if (io->op != STORE_TRIM && io->error)
         fail_checkpoint(member, io->error);
     log_wake(member->log);
 }

@@ -12,7 +12,7 @@ class LoggedCrash:
     """A file whose server was killed with flushed writes in its log alone."""
 
     def __init__(self, rig, name="disk"):
-        self.rig, self.image, self.log = rig, rig.image(f"{name}.img", BEFORE), rig.image(f"{name}.log", MIB)
+        self.rig, self.image, self.log = rig, rig.image(f"{name}.img", BEFORE), rig.image(f"{name}.log", 2 * MIB)
         self.after = self.crash()
         assert self.image.read_bytes() == BEFORE
 
@@ -122,7 +122,7 @@ def test_a_file_system_is_erased_only_by_force(rig):
 
 
 def test_a_forced_stop_keeps_what_was_flushed(rig):
-    image, log = rig.image("disk.img", BEFORE), rig.image("log", MIB)
+    image, log = rig.image("disk.img", BEFORE), rig.image("log", 2 * MIB)
     server = rig.serve(image, "--write-log", log, "--delay", "1h")
     disk = server.connect()
     after = commit_twice(disk)
