@@ -121,7 +121,8 @@ static int parse_read_cache_size(void *field, const char *text, struct failure *
 static int parse_write_log_size(void *field, const char *text, struct failure *failure)
 {
     int error = units_parse_size(text, field, failure);
-    return error ? error : check_size(text, *(uint64_t *)field, WRITE_LOG_LEAST_BYTES, WRITE_LOG_MOST_FILE_BYTES, failure);
+    return error ? error
+                 : check_size(text, *(uint64_t *)field, WRITE_LOG_LEAST_BYTES, WRITE_LOG_MOST_FILE_BYTES, failure);
 }
 
 static int parse_rate(void *field, const char *text, struct failure *failure)

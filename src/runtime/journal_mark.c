@@ -73,8 +73,9 @@ int journal_mark_set(const struct source *store, const char *journal, struct fai
     struct journal_name path = note_path(journal_identity_of_source(store), NOTE_KIND);
     int error = note_write(path, journal);
     if (error)
-        return fail(failure, -error, "cannot note in %s that %s has a journal or a write log: %s; make that folder writable",
-                    path.text, store->options.text, strerror(-error));
+        return fail(failure, -error,
+                    "cannot note in %s that %s has a journal or a write log: %s; make that folder writable", path.text,
+                    store->options.text, strerror(-error));
     return 0;
 }
 

@@ -74,7 +74,7 @@ static void report_on_resources(const struct disk_table *table)
         if (recovery.replayed)
             log_warning(disk_entry_name(entry), "%s was not stopped cleanly; replayed %s from its %s",
                         disk_entry_settings(entry)->stores[0], units_format_size(recovery.data_bytes).text,
- resources_replayed_write_log(disk_entry_resources(entry)) ? "write log" : "journal");
+                        resources_replayed_write_log(disk_entry_resources(entry)) ? "write log" : "journal");
     }
 }
 

@@ -115,7 +115,8 @@ static void check_answer(struct log_call *call, uint64_t page)
     const struct store_io *io = &call->io;
     struct log_rig *rig = call->rig;
     uint64_t at = page * LOG_PAGE_BYTES - io->offset;
-    bool is_called_zero = io->op == STORE_EXTENT && io->extent.flags & EXTENT_ZERO && at + LOG_PAGE_BYTES <= io->extent.length;
+    bool is_called_zero =
+        io->op == STORE_EXTENT && io->extent.flags & EXTENT_ZERO && at + LOG_PAGE_BYTES <= io->extent.length;
     if (io->op == STORE_READ || is_called_zero)
         REQUIRE(&rig->world,
                 holds_since(rig, call->member, page, is_called_zero ? zeroes : call->bytes + at,
@@ -448,7 +449,8 @@ static bool try_to_start(struct log_rig *rig)
     int error = log_rig_replay(rig, (struct write_log_permission){.needed_run = rig->marked_run});
     if (rig->was_cut)
         return false;
-    /* The user does as the refusal says: a log that was given up is wiped, and one that was being given up is forced. */
+    /* The user does as the refusal says: a log that was given up is wiped, and one that was being given up is forced.
+     */
     if (error == -ESTALE && rig->log_error) {
         rig->tally.stale_logs++;
         if (rig->was_given_up)

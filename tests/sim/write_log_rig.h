@@ -81,9 +81,9 @@ struct log_rig {
     bool is_flushing[LOG_RIG_MEMBERS];
 
     /* The caller may set these. */
-    int mark_error;           /* what clearing the marks answers */
-    bool is_ssd_gone;         /* a new worker cannot open it */
-    bool may_lose_unflushed;  /* a member has failed, so a read may miss what no flush has covered */
+    int mark_error;             /* what clearing the marks answers */
+    bool is_ssd_gone;           /* a new worker cannot open it */
+    bool may_lose_unflushed;    /* a member has failed, so a read may miss what no flush has covered */
     unsigned start_cut_percent; /* the chance that each replay or beginning is set to be interrupted */
     const char *identity;
 

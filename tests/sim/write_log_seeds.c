@@ -172,8 +172,8 @@ static void simulate(struct log_rig *rig)
 static bool report(const struct log_tally *tally, uint64_t seed_count)
 {
     static const char *const phases[LOG_PHASES] = {"serving", "giving up", "given up", "replay", "beginning"};
-    static const char *const steps[LOG_STEPS] = {"at rest",      "write record", "flush log",
-                                                 "write member", "flush member", "write header",
+    static const char *const steps[LOG_STEPS] = {"at rest",        "write record", "flush log",
+                                                 "write member",   "flush member", "write header",
                                                  "write its copy", "read member",  "read log"};
     const unsigned members = 1U << STEP_WRITE_MEMBER | 1U << STEP_FLUSH_MEMBER | 1U << STEP_READ_MEMBER;
     const unsigned header = 1U << STEP_WRITE_HEADER | 1U << STEP_WRITE_HEADER_COPY | 1U << STEP_FLUSH_LOG;

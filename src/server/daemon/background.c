@@ -81,7 +81,8 @@ static bool settings_name_descriptor(const struct settings *settings, int fd)
     for (unsigned i = 0; i < settings->disk_count; i++) {
         const struct disk_settings *disk = &settings->disks[i];
         is_named |= names_descriptor(disk->journal, fd) || names_descriptor(disk->spill_path, fd) ||
-                    names_descriptor(disk->vhost_user_path, fd) || names_descriptor(disk->read_cache, fd) || names_descriptor(disk->write_log, fd);
+                    names_descriptor(disk->vhost_user_path, fd) || names_descriptor(disk->read_cache, fd) ||
+                    names_descriptor(disk->write_log, fd);
         for (unsigned store = 0; store < disk->store_count; store++)
             is_named |= names_descriptor(disk->stores[store], fd);
     }

@@ -279,7 +279,8 @@ json_t *status_describe(const struct served_disk *served)
                   "durability", durability, "read_only", settings->read_only, "wired", settings->wired, "stores",
                   describe_stores(thread, &stats), "oldest_dirty_seconds", seconds(stats.oldest_dirty_ns));
     json_object_set_new(object, "behind_seconds", json_real(seconds(stats.behind_ns)));
-    json_object_set_new(object, "sync_seconds", describe_time_to_sync(thread, time_to_sync_ns(&stats, undrained_bytes)));
+    json_object_set_new(object, "sync_seconds",
+                        describe_time_to_sync(thread, time_to_sync_ns(&stats, undrained_bytes)));
     json_object_set_new(object, "latency", describe_latencies(disk_thread_disk(thread)));
     json_object_set_new(object, "journal",
                         stats.has_journal ? describe_store(stats.journal_store, &stats.journal) : json_null());
@@ -323,8 +324,8 @@ static struct failure explain_unwritten(const struct disk_thread *thread, int er
     if (data_bytes == 0 && stats.zeroing_bytes == 0)
         fail(&clause, -error, "%.512s cannot keep its data: %s", store, store_error_text(error));
     else
-        fail(&clause, -error, "%s of data%s could not be written to %.512s: %s",
-             units_format_size(data_bytes).text, zeroes, store, store_error_text(error));
+        fail(&clause, -error, "%s of data%s could not be written to %.512s: %s", units_format_size(data_bytes).text,
+             zeroes, store, store_error_text(error));
     return clause;
 }
 

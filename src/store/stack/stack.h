@@ -66,9 +66,9 @@ struct stack_description {
     void (*read_cache_changed)(void *context, const char *name, int error);
     void *context;
     struct write_log_description write_log; /* its source is NULL for none */
-    const struct source *journal; /* NULL for none */
-    struct stack_shapes *shapes;  /* read if the stack is lazy; otherwise filled in, unless it is NULL */
-    bool is_lazy;                 /* open nothing until stack_prepare */
+    const struct source *journal;           /* NULL for none */
+    struct stack_shapes *shapes;            /* read if the stack is lazy; otherwise filled in, unless it is NULL */
+    bool is_lazy;                           /* open nothing until stack_prepare */
 };
 
 struct stack;

@@ -189,15 +189,17 @@ static int read_header(struct recovery *recovery, bool *is_found)
         return error;
     enum log_header_status status = log_decode_header(recovery->window, header);
     bool has_copy = log_decode_header(recovery->window + LOG_BLOCK_BYTES, &copy) == LOG_HEADER_VALID;
-    if (has_copy && (status == LOG_HEADER_DAMAGED || (status == LOG_HEADER_ABSENT && copy.run == permission->needed_run))) {
+    if (has_copy &&
+        (status == LOG_HEADER_DAMAGED || (status == LOG_HEADER_ABSENT && copy.run == permission->needed_run))) {
         *header = copy;
         status = LOG_HEADER_VALID;
     }
     *is_found = status == LOG_HEADER_VALID;
     if (status == LOG_HEADER_NEWER)
-        return fail(recovery->failure, EPROTO,
-                    "cannot read the write log %s: it has format version %u, and this Weir knows only up to %d; upgrade",
-                    recovery->name, header->version, LOG_VERSION);
+        return fail(
+            recovery->failure, EPROTO,
+            "cannot read the write log %s: it has format version %u, and this Weir knows only up to %d; upgrade",
+            recovery->name, header->version, LOG_VERSION);
     if (*is_found || permission->force)
         return 0;
     if (permission->needed_run)
@@ -256,11 +258,12 @@ static int check_other_run(struct recovery *recovery)
                     "if it is lost, run \"weir recover --force\" without a log and check the file system",
                     name, store_name);
     if (has_records)
-        return fail(recovery->failure, ESTALE,
-                    "cannot use the write log %s: it is stale, as %s has gone on without it; to keep the disk as it is, "
-                    "remove the log, or zero its first 4 KiB and add --force; if only the store's mark was lost, replay "
-                    "the log with \"weir recover --force --write-log\"",
-                    name, store_name);
+        return fail(
+            recovery->failure, ESTALE,
+            "cannot use the write log %s: it is stale, as %s has gone on without it; to keep the disk as it is, "
+            "remove the log, or zero its first 4 KiB and add --force; if only the store's mark was lost, replay "
+            "the log with \"weir recover --force --write-log\"",
+            name, store_name);
     return 0;
 }
 
@@ -276,10 +279,11 @@ static int check_geometry(const struct recovery *recovery)
         const struct log_entry *entry = &recovery->changes[at].entry;
         const struct store *member = stores->members[entry->member];
         if (entry->page * LOG_BLOCK_BYTES + entry->length > member->size_bytes)
-            return fail(recovery->failure, EMEDIUMTYPE,
-                        "cannot replay the write log %s: it has writes beyond the %ju bytes of %s; give the store as it "
-                        "was",
-                        recovery->name, (uintmax_t)member->size_bytes, member->name);
+            return fail(
+                recovery->failure, EMEDIUMTYPE,
+                "cannot replay the write log %s: it has writes beyond the %ju bytes of %s; give the store as it "
+                "was",
+                recovery->name, (uintmax_t)member->size_bytes, member->name);
     }
     return 0;
 }

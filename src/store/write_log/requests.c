@@ -21,7 +21,7 @@ struct round {
     struct write_log *log;
     uint64_t now_ns;
     struct log_demand demand;
-    bool is_stuck;     /* as checkpoint_is_stuck says */
+    bool is_stuck; /* as checkpoint_is_stuck says */
 };
 
 static uint64_t first_page_of(const struct store_io *io)

@@ -47,7 +47,7 @@ struct writer {
 
     /* Blocks before `sent` have been submitted, and whole records before `written` have completed. */
     uint64_t sent, written;
-    uint64_t record_end; /* of the record that is being sent */
+    uint64_t record_end;                    /* of the record that is being sent */
     struct log_write writes[WRITER_WRITES]; /* a ring, in the order of their positions */
     unsigned first_write, write_count;
 
@@ -84,8 +84,9 @@ struct checkpoint {
     struct log_change *changes; /* those to write, sorted */
     size_t change_count;
 
-    uint64_t goal, awaited_goal; /* checkpoints follow each other until `stored` is here; a request waits for the second */
-    uint64_t aged_ns;            /* when the changes after the goal are due because of their age */
+    uint64_t goal,
+        awaited_goal; /* checkpoints follow each other until `stored` is here; a request waits for the second */
+    uint64_t aged_ns; /* when the changes after the goal are due because of their age */
     uint64_t retry_ns;
     double block_cost_ns; /* how long checkpoints have lately taken for each block */
 };
@@ -104,7 +105,7 @@ struct request {
      * that needs the buffer, where the tail must stay until it ends.
      */
     uint64_t position;
-    uint64_t changes;    /* for a flush, the member's count when it came */
+    uint64_t changes;     /* for a flush, the member's count when it came */
     bool has_asked_drain; /* of the member */
     uint64_t logged_bytes;
     int segment; /* where its data was last reached, and how many bytes come before that segment */
@@ -167,9 +168,9 @@ struct write_log {
     struct checkpoint checkpoint;
 
     struct request_list waiting, passed; /* each in the order of arrival */
-    int wait_error;          /* why the tail could not move just now; each request that waits for that gets it */
-    uint64_t quiet_ns;       /* from when changes that no flush waits for may skip the log */
-    uint64_t throttled_ns;   /* the end of the throttle's delays so far */
+    int wait_error;        /* why the tail could not move just now; each request that waits for that gets it */
+    uint64_t quiet_ns;     /* from when changes that no flush waits for may skip the log */
+    uint64_t throttled_ns; /* the end of the throttle's delays so far */
 
     _Atomic enum store_pressure pressure;
     _Atomic uint64_t used_bytes, logged_bytes, skipped_bytes;

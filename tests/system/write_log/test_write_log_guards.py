@@ -44,7 +44,9 @@ def crash(rig):
 
 def test_recover_replays_once_and_frees_the_store(rig, crash):
     assert f"without its write log, {crash.log}" in crash.refused()
-    assert "Replayed 212 KiB of data and 64 KiB of zeroes" in weir("recover", crash.image, "--write-log", crash.log).stdout
+    assert (
+        "Replayed 212 KiB of data and 64 KiB of zeroes" in weir("recover", crash.image, "--write-log", crash.log).stdout
+    )
     assert "nothing to replay" in weir("recover", crash.image, "--write-log", crash.log).stdout
     assert crash.image.read_bytes() == crash.after
     rig.serve(crash.image)
