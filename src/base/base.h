@@ -297,6 +297,14 @@ void loop_cancel(struct loop *loop, struct loop_task *task);
  */
 void loop_expect_event(struct loop *loop);
 
+enum loop_peer {
+    LOOP_PEER_CLIENT, /* a process, which an answer wakes directly */
+    LOOP_PEER_KERNEL, /* a loop device, whose answers and requests pass through the kernel's threads */
+};
+
+/* As loop_expect_event, which is for a client. The kind of peer sets how long the loop polls. */
+void loop_expect_peer(struct loop *loop, enum loop_peer peer);
+
 /* Whether any task waits to be run. A task that spins asks this, so as to hold no other up. */
 bool loop_has_tasks(struct loop *loop);
 

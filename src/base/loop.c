@@ -1,5 +1,6 @@
 /* The event loop: epoll for descriptors, a sorted list for timers, and a lock-free list for posted tasks. */
 #include "base/base.h"
+#include "base/polling.h"
 
 #include <errno.h>
 #include <sched.h>
@@ -11,9 +12,6 @@
 
 enum { EVENTS_PER_WAIT = 64 };
 
-/* A few times what a sleep and a wake-up cost. Longer suits slower peers, and wastes more each time one pauses. */
-#define POLL_NS (50 * MICROSECOND_NS)
-
 struct loop {
     int epoll_fd;
     struct loop_watch doorbell; /* an eventfd, rung only while the loop sleeps */
@@ -24,7 +22,8 @@ struct loop {
     struct epoll_event events[EVENTS_PER_WAIT];
     int event_count;
     bool expecting;
-    bool polling_pays; /* the last expected event came within POLL_NS */
+    enum loop_peer peer; /* the one that is expected */
+    struct polling polling;
 
     _Atomic(struct loop_task *) tasks; /* newest first */
     struct loop_task *running;         /* the rest of this turn's tasks, oldest first */
@@ -238,6 +237,12 @@ bool loop_has_tasks(struct loop *loop)
 
 void loop_expect_event(struct loop *loop)
 {
+    loop_expect_peer(loop, LOOP_PEER_CLIENT);
+}
+
+void loop_expect_peer(struct loop *loop, enum loop_peer peer)
+{
+    loop->peer = peer;
     loop->expecting = true;
 }
 
@@ -274,11 +279,12 @@ static void collect_events(struct loop *loop)
         return;
     }
     loop->expecting = false;
-    uint64_t until_ns = clock_now_ns() + POLL_NS;
-    if (loop->polling_pays && poll_for_events(loop, until_ns))
-        return;
-    sleep_for_events(loop);
-    loop->polling_pays = clock_now_ns() < until_ns;
+    uint64_t start_ns = clock_now_ns();
+    uint64_t window_ns = polling_window_ns(&loop->polling, loop->peer);
+    bool caught = window_ns > 0 && poll_for_events(loop, start_ns + window_ns);
+    if (!caught)
+        sleep_for_events(loop);
+    polling_note_event(&loop->polling, loop->peer, caught, start_ns, clock_now_ns());
 }
 
 static void run_watches(struct loop *loop)

@@ -25,6 +25,7 @@ unit_tests = {
   'occupancy': checked_core,
   'overlay_map': store,
   'pacing_rules': checked_core,
+  'polling': base,
   'rbd_session': store_rig,
   'store_contract': subjects,
   'units': [base, scratch],

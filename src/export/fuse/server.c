@@ -398,7 +398,7 @@ static void take_turn(struct loop_task *task)
         return;
     if (watch_queue(thread, result != CANNOT_SERVE) < 0)
         loop_post(thread->loop, &thread->turn);
-    loop_expect_event(thread->loop);
+    loop_expect_peer(thread->loop, LOOP_PEER_KERNEL);
 }
 
 static void queue_ready(struct loop_watch *watch, uint32_t events)
