@@ -36,8 +36,12 @@ static void send_next(struct event *event)
     uint64_t offset = load->done_bytes;
     if (load->random_bytes)
         offset = round_down(random_below(world_of(load), load->random_bytes), load->request_bytes);
-    load->request = (struct disk_request){load->op, .offset = load->start + offset, .length = load->request_bytes,
-                                          .segments = &load->disk->bed->buffer, .done = finish};
+    load->request = (struct disk_request){load->op,
+                                          load->flags,
+                                          .offset = load->start + offset,
+                                          .length = load->request_bytes,
+                                          .segments = &load->disk->bed->buffer,
+                                          .done = finish};
     load->sent_ns = world_of(load)->now_ns;
     if (disk_submit(load->disk->disk, &load->request))
         finish(&load->request);

@@ -13,6 +13,7 @@ struct load {
     uint64_t random_bytes; /* requests fall at random in this many bytes from `start`; 0 makes them sequential */
     uint64_t total_bytes;  /* 0 never ends */
     uint64_t pause_ns;     /* between requests, beyond the time that copying takes */
+    unsigned flags;        /* of each request */
     unsigned flush_period; /* a flush follows every so many requests, and must end at once; 0 is never */
 
     uint64_t done_bytes;

@@ -103,7 +103,7 @@ static void a_stream_keeps_its_window_among_random_reads(void **state)
     for (uint64_t page = 1; page < 10; page++) {
         struct stream *stream = readahead_observe(&readahead, (struct span){page, page + 1}, true);
         assert_non_null(stream);
-        assert_in_range(readahead_wanted(&readahead, stream, 1 << 20).end, 3 * (page + 1), 4 * (page + 1));
+        assert_in_range(readahead_wanted(&readahead, stream, 1 << 20, 512).end, 3 * (page + 1), 4 * (page + 1));
         for (uint64_t other = page * 100; other < page * 100 + 100; other++)
             assert_null(readahead_observe(&readahead, (struct span){other * 1000, other * 1000 + 1}, true));
     }

@@ -117,17 +117,23 @@ static void finish(struct queued_io *queued_io, uint64_t now_ns)
             disk->resume(disk, request, now_ns);
     }
     unmark(fill);
+    disk->fills.taken_buffers &= ~fill->buffers;
     disk->fills.busy &= ~(UINT64_C(1) << (mark_of(fill) - 1));
 }
 
-static struct fill *begin(struct disk *disk, uint64_t page, enum fill_purpose purpose)
+/* The fill gets room for most_pages if so many buffers are free in a row, and otherwise one buffer. */
+static struct fill *begin(struct disk *disk, uint64_t page, uint64_t most_pages, enum fill_purpose purpose)
 {
-    ASSERT(disk->fills.busy != UINT64_MAX);
+    uint64_t buffers = slots_find(disk->fills.taken_buffers, divide_up(most_pages, FILL_PAGES));
+    if (!buffers)
+        buffers = slots_find(disk->fills.taken_buffers, 1);
+    ASSERT(buffers && disk->fills.busy != UINT64_MAX);
     size_t slot = (size_t)__builtin_ctzll(~disk->fills.busy);
     struct fill *fill = &disk->fills.slots[slot];
     *fill = (struct fill){
         .disk = disk,
-        .buffer.iov_base = disk->fills.buffers + slot * BUFFER_BYTES,
+        .buffers = buffers,
+        .buffer.iov_base = disk->fills.buffers + slots_first(buffers) * BUFFER_BYTES,
         .pages = {page, page},
         .read.purpose = purpose,
     };
@@ -135,11 +141,16 @@ static struct fill *begin(struct disk *disk, uint64_t page, enum fill_purpose pu
     return fill;
 }
 
+static uint64_t capacity_pages(const struct fill *fill)
+{
+    return (uint64_t)__builtin_popcountll(fill->buffers) * FILL_PAGES;
+}
+
 static void send(struct disk *disk, struct fill *fill, uint64_t now_ns)
 {
     struct place place = layout_locate(&disk->layout, fill->pages.start * FRAME_BYTES);
     uint64_t pages = fill->pages.end - fill->pages.start;
-    ASSERT(pages && pages <= FILL_PAGES);
+    ASSERT(pages && pages <= capacity_pages(fill));
     fill->member = place.member;
     fill->buffer.iov_len = MIN(pages * FRAME_BYTES, place.run_bytes);
     fill->queued_io = (struct queued_io){
@@ -151,7 +162,9 @@ static void send(struct disk *disk, struct fill *fill, uint64_t now_ns)
         .finish = finish,
     };
     disk->fills.busy |= UINT64_C(1) << (mark_of(fill) - 1);
+    disk->fills.taken_buffers |= fill->buffers;
     disk->fills.frames += (uint32_t)pages;
+    fill->read.offset = place.offset;
     fill->read.bytes = fill->buffer.iov_len;
     read_pacer_sent(&disk->fills.members[place.member].pacer, &fill->read, now_ns);
     if (fill->read.purpose != FILL_FOR_WRITEBACK)
@@ -167,9 +180,10 @@ static bool needs_fill(const struct cache *cache, uint64_t page, uint32_t frame)
     return cache_tag(cache, frame).valid != ALL_SECTORS && !cache_fill_mark(cache, frame);
 }
 
-static int free_slots(const struct disk *disk)
+/* Each busy slot has a buffer at least, so no fewer slots than this are free. */
+static int free_buffers(const struct disk *disk)
 {
-    return FILL_SLOTS - __builtin_popcountll(disk->fills.busy);
+    return FILL_SLOTS - __builtin_popcountll(disk->fills.taken_buffers);
 }
 
 /* How many more pages the disk can cache without evicting any. */
@@ -184,9 +198,10 @@ static uint32_t spare_frames(const struct disk *disk)
 static uint64_t room_pages(const struct disk *disk, enum fill_purpose purpose)
 {
     uint32_t most_frames = MAX(1, disk->available_frames / (purpose == FILL_DEMAND ? 4 : 8));
-    if (free_slots(disk) <= (purpose == FILL_DEMAND ? 0 : DEMAND_SLOTS) || disk->fills.frames >= most_frames)
+    if (free_buffers(disk) <= (purpose == FILL_DEMAND ? 0 : DEMAND_SLOTS) || disk->fills.frames >= most_frames)
         return 0;
-    uint32_t pages = MIN(FILL_PAGES, most_frames - disk->fills.frames);
+    uint32_t pages =
+        MIN(purpose == FILL_AHEAD ? READAHEAD_MOST_BATCH_PAGES : FILL_PAGES, most_frames - disk->fills.frames);
     return purpose == FILL_BACKGROUND ? MIN(pages, spare_frames(disk)) : pages;
 }
 
@@ -201,9 +216,9 @@ static uint64_t fill_run(struct disk *disk, struct span pages, enum fill_purpose
     most_pages = read_pacer_admit_bytes(pacer, purpose, most_pages * FRAME_BYTES, now_ns) / FRAME_BYTES;
     if (!most_pages)
         return pages.start;
-    pages.end = pages.start + most_pages;
 
-    struct fill *fill = begin(disk, pages.start, purpose);
+    struct fill *fill = begin(disk, pages.start, most_pages, purpose);
+    pages.end = pages.start + MIN(most_pages, capacity_pages(fill));
     for (uint64_t page = pages.start; page < pages.end; fill->pages.end = ++page) {
         uint32_t frame = cache_find(cache, page);
         if (!needs_fill(cache, page, frame))
@@ -270,9 +285,9 @@ void fill_saw_lone_miss(struct disk *disk, uint64_t page, uint64_t now_ns)
 
 void fill_for_writeback(struct disk *disk, uint32_t frame, uint64_t now_ns)
 {
-    if (cache_fill_mark(disk->cache, frame) || free_slots(disk) <= DEMAND_SLOTS)
+    if (cache_fill_mark(disk->cache, frame) || free_buffers(disk) <= DEMAND_SLOTS)
         return;
-    struct fill *fill = begin(disk, cache_tag(disk->cache, frame).page, FILL_FOR_WRITEBACK);
+    struct fill *fill = begin(disk, cache_tag(disk->cache, frame).page, 1, FILL_FOR_WRITEBACK);
     fill->pages.end++;
     cache_set_fill_mark(disk->cache, frame, mark_of(fill));
     send(disk, fill, now_ns);

@@ -53,6 +53,17 @@ static const char *find_bytes(const struct disk *disk, struct fragment fragment,
     return cache_bytes(disk->cache, frame) + fragment.within;
 }
 
+static uint64_t enough_ahead_pages(const struct disk *disk)
+{
+    uint64_t bytes = 0;
+    for (unsigned member = 0; member < disk->config.store_count; member++)
+        bytes += read_pacer_stream_bytes(&disk->fills.members[member].pacer);
+    /* A stream keeps all members of a stripe busy only if its window reaches a piece of each. */
+    if (disk->config.store_count > 1)
+        bytes += disk->config.store_count * disk->config.stripe_bytes;
+    return bytes / FRAME_BYTES;
+}
+
 /* Tells read-ahead, once for each request, that it has missed or has reached a marked page. */
 static void read_ahead(struct disk *disk, struct disk_request *request, bool is_absent, uint64_t now_ns)
 {
@@ -65,7 +76,7 @@ static void read_ahead(struct disk *disk, struct disk_request *request, bool is_
             fill_saw_lone_miss(disk, request_fragment(request).page, now_ns);
         return;
     }
-    struct span wanted = readahead_wanted(&disk->readahead, stream, disk->available_frames);
+    struct span wanted = readahead_wanted(&disk->readahead, stream, disk->available_frames, enough_ahead_pages(disk));
     wanted.end = MIN(wanted.end, divide_up(cache_disk_bytes(disk->cache), FRAME_BYTES));
     struct span near = wanted;
     if (readahead_has_rivals(&disk->readahead, stream))

@@ -6,6 +6,7 @@
  * Background reads beside clients get less than one latency. If the latency was overestimated, reads then take less
  * than the estimate, which corrects it.
  */
+#define GAIN_STREAM 3.0
 #define GAIN_AHEAD 1.5
 #define GAIN_BESIDE_CLIENTS 0.9
 #define GAIN_ALONE 4.0
@@ -49,9 +50,16 @@ uint64_t read_pacer_admit_bytes(const struct read_pacer *pacer, enum fill_purpos
                                                                                                            : 0;
 }
 
+uint64_t read_pacer_stream_bytes(const struct read_pacer *pacer)
+{
+    return window_bytes(pacer, GAIN_STREAM, 0);
+}
+
 void read_pacer_sent(struct read_pacer *pacer, struct paced_read *read, uint64_t now_ns)
 {
     read->is_alone = !pacer->in_flight_bytes;
+    read->follows_on = read->offset == pacer->end_offset;
+    pacer->end_offset = read->offset + read->bytes;
     pacer->in_flight_bytes += read->bytes;
     if (read->purpose == FILL_BACKGROUND)
         pacer->background_reads++;
@@ -64,7 +72,10 @@ static void measure_latency(struct read_pacer *pacer, const struct paced_read *r
     bool is_like_a_miss = read->purpose == FILL_DEMAND || read->bytes <= SMALL_READ_BYTES;
     if (!pacer->latency_ns)
         pacer->latency_ns = latency_ns;
-    else if (latency_ns < pacer->latency_ns)
+    /* A read that follows on from the last has no seek, so it says nothing about a miss. */
+    if (read->follows_on)
+        return;
+    if (latency_ns < pacer->latency_ns)
         pacer->latency_ns -= (pacer->latency_ns - latency_ns) / 4;
     else if (read->is_alone && is_like_a_miss)
         pacer->latency_ns += MIN(latency_ns - pacer->latency_ns, pacer->latency_ns) / 4;

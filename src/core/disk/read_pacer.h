@@ -22,8 +22,9 @@ enum fill_purpose {
 struct read_pacer {
     uint64_t in_flight_bytes;
     uint32_t background_reads;           /* in flight */
-    uint64_t latency_ns;                 /* of a read at the idle store; 0 until measured */
+    uint64_t latency_ns;                 /* of a miss at the idle store, seek included; 0 until measured */
     double sample_bytes, sample_busy_ns; /* fading sums over the reads that nobody waited for */
+    uint64_t end_offset;                 /* of the latest read that was sent */
     uint64_t completed_ns;               /* of the latest read */
     uint64_t clients_until_ns;           /* until then, background reads yield */
     uint64_t misses_until_ns;            /* and until then, read-ahead does */
@@ -32,13 +33,16 @@ struct read_pacer {
 /* What the pacer needs to know again when a read completes. */
 struct paced_read {
     enum fill_purpose purpose;
-    uint64_t bytes;
-    bool is_alone; /* read_pacer_sent sets it */
+    uint64_t offset, bytes;
+    bool is_alone, follows_on; /* read_pacer_sent sets these: the store was idle; the last read ended at `offset` */
 };
 
 /* How large a read for this purpose may be now: 0 if it must wait for another to complete, and at most most_bytes. */
 uint64_t read_pacer_admit_bytes(const struct read_pacer *pacer, enum fill_purpose purpose, uint64_t most_bytes,
                                 uint64_t now_ns);
+
+/* How far a stream must be read ahead to keep the store busy. More would only be wasted when the stream ends. */
+uint64_t read_pacer_stream_bytes(const struct read_pacer *pacer);
 
 void read_pacer_sent(struct read_pacer *pacer, struct paced_read *read, uint64_t now_ns);
 void read_pacer_completed(struct read_pacer *pacer, const struct paced_read *read, bool succeeded, uint64_t sent_ns,

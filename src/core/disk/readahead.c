@@ -6,6 +6,11 @@ enum {
     MAX_WINDOW_PAGES = 512,
     /* A window is topped up by this much at a time, or by its own size, so that the store gets no tiny requests. */
     BATCH_PAGES = 32,
+    /*
+     * A long stream's batches grow to this fraction of what it has read, for stores that charge by the request. So
+     * does its window, even beyond what seems useful, for stores that seek between streams or are unsteady.
+     */
+    LONG_DIVISOR = 32,
     /* All windows together are at most this fraction of the memory, so that they fit in the inactive queue. */
     MEMORY_DIVISOR = 16,
     /* A window is at most this many times what its stream has read. */
@@ -26,7 +31,7 @@ enum {
 };
 
 /* A page is read ahead if at least this share of comparable streams went on to use it. */
-#define LEAST_CHANCE_OF_USE 0.85
+#define LEAST_CHANCE_OF_USE 0.9
 
 /* ---- How far streams go ---- */
 
@@ -151,23 +156,41 @@ static uint32_t share_of_memory_pages(const struct readahead *readahead, uint32_
     return memory_frames / MEMORY_DIVISOR / MAX(2, running);
 }
 
-struct span readahead_wanted(const struct readahead *readahead, const struct stream *stream, uint32_t memory_frames)
+/* A power of two, unless it is the whole window. Two batches fit in a window, so that the store always has one. */
+static uint64_t batch_pages_for(uint64_t window_pages, uint64_t read_pages)
+{
+    uint64_t most_pages = MIN(MIN(window_pages / 2, read_pages / LONG_DIVISOR), READAHEAD_MOST_BATCH_PAGES);
+    uint64_t pages = BATCH_PAGES;
+    while (2 * pages <= most_pages)
+        pages *= 2;
+    return MIN(pages, window_pages);
+}
+
+struct span readahead_wanted(const struct readahead *readahead, const struct stream *stream, uint32_t memory_frames,
+                             uint64_t enough_pages)
 {
     uint64_t position = stream->last.end, read_pages = position - stream->first_page;
+    uint64_t request_pages = position - stream->last.start;
     uint64_t least_pages = read_pages / LEAST_GAIN_DIVISOR;
     /* To read a part of the next request ahead would not spare that request its wait. */
-    if (least_pages < MIN(position - stream->last.start, BATCH_PAGES))
+    if (least_pages < MIN(request_pages, BATCH_PAGES))
         least_pages = 0;
     uint64_t likely_pages = likely_end(readahead, stream) - position;
+    /* The window is topped up only once for each request or batch, so it needs that much to spare. */
+    uint64_t useful_pages = MAX(enough_pages, BATCH_PAGES) + MAX(request_pages, BATCH_PAGES);
+    useful_pages = MAX(useful_pages, read_pages / LONG_DIVISOR);
     uint64_t most_pages = MIN(stream->most_pages, share_of_memory_pages(readahead, memory_frames));
-    uint64_t window_pages = MIN(MAX(least_pages, MIN(likely_pages, MOST_GAIN * read_pages)), most_pages);
+    uint64_t window_pages = MAX(least_pages, MIN(likely_pages, MOST_GAIN * read_pages));
+    window_pages = MIN(window_pages, MIN(useful_pages, most_pages));
 
     struct span wanted = {stream->ahead_end, stream->ahead_end};
-    if (position + window_pages > wanted.start) {
-        uint64_t batch_pages = MIN(BATCH_PAGES, window_pages);
-        uint64_t end =
-            MIN(round_up(position + window_pages, batch_pages), position + MAX(likely_pages, 2 * least_pages));
-        wanted.end = MAX(wanted.start, MIN(end, round_down(position + MAX(most_pages, 2 * batch_pages), batch_pages)));
-    }
+    if (position + window_pages <= wanted.start)
+        return wanted;
+    /* End at a whole batch, unless that would outgrow the memory or go far beyond where the stream may end. */
+    uint64_t batch_pages = batch_pages_for(window_pages, read_pages);
+    uint64_t end = round_up(position + window_pages, batch_pages);
+    end = MIN(end, round_down(position + MAX(most_pages, 2 * batch_pages), batch_pages));
+    end = MIN(end, position + MAX(likely_pages, 2 * least_pages));
+    wanted.end = MAX(wanted.start, end);
     return wanted;
 }

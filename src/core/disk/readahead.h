@@ -12,6 +12,7 @@
 
 enum {
     READAHEAD_STREAMS = 32,
+    READAHEAD_MOST_BATCH_PAGES = 128,
     READAHEAD_LENGTHS = 28, /* two to each doubling: 2, 3, 4, 6, 8, 12 pages and so on */
 };
 
@@ -41,8 +42,12 @@ struct readahead {
  */
 struct stream *readahead_observe(struct readahead *readahead, struct span pages, bool is_absent);
 
-/* The pages that the stream should read next, which may be none. The caller sets ahead_end to how far it got. */
-struct span readahead_wanted(const struct readahead *readahead, const struct stream *stream, uint32_t memory_frames);
+/*
+ * The pages that the stream should read next, which may be none. The caller sets ahead_end to how far it got.
+ * `enough_pages` is the window that keeps the stores busy.
+ */
+struct span readahead_wanted(const struct readahead *readahead, const struct stream *stream, uint32_t memory_frames,
+                             uint64_t enough_pages);
 
 /* Whether other readers have missed since the stream began, so that it may have to yield to them. */
 static inline bool readahead_has_rivals(const struct readahead *readahead, const struct stream *stream)

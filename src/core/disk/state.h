@@ -32,7 +32,7 @@ enum {
     /* The same for index lookups, when a range is searched for frames. */
     SLICE_LOOKUPS = 32768,
     FILL_SLOTS = 64,
-    FILL_PAGES = 32, /* the most in one fill; with the slots, this makes the buffers 8 MiB at most */
+    FILL_PAGES = 32, /* of a buffer, of which there are as many as slots: 8 MiB; only read-ahead takes several */
     EXTENT_QUERIES = 4,
 };
 
@@ -66,6 +66,7 @@ enum step {
 struct fill {
     struct queued_io queued_io;
     struct disk *disk;
+    uint64_t buffers; /* its bits of taken_buffers */
     struct iovec buffer;
     struct span pages;
     unsigned member;
@@ -84,6 +85,7 @@ struct read_record {
 struct fills {
     char *buffers;
     uint64_t busy;            /* a bit for each slot */
+    uint64_t taken_buffers;   /* and for each buffer */
     uint32_t frames;          /* that the busy slots have marked */
     uint64_t next_timeout_ns; /* overdue fills fail their waiters no sooner than this */
     struct fill slots[FILL_SLOTS];
