@@ -34,6 +34,7 @@ core_sources = files(
   'snapshot/layer.c',
   'snapshot/quota.c',
   'snapshot/snapshot.c',
+  'writeback/backlog.c',
   'writeback/epochs.c',
   'writeback/flusher.c',
   'writeback/inspect.c',

@@ -38,12 +38,29 @@ static void print_stores(uint64_t seed)
 static void print_volumes(uint64_t seed)
 {
     const uint64_t limits[] = {100, 250, 500, 1000, 3000, 16000};
-    puts("requests_per_second\tshare\twrite_bytes\tshare_with_reads\tidle_read_ms\tbusy_read_ms");
-    for (const uint64_t *limit = limits; limit < limits + COUNT_OF(limits); limit++) {
-        struct flood_result result = flood_measure(METERED_VOLUME(*limit), seed);
-        printf("%" PRIu64 "\t%.3f\t%" PRIu64 "\t%.3f\t%.2f\t%.2f\n", *limit, result.share, result.write_bytes,
-               result.share_with_reads, (double)result.idle_read_ns / MILLISECOND_NS,
-               (double)result.busy_read_ns / MILLISECOND_NS);
+    puts("requests_per_second\tshare");
+    for (const uint64_t *limit = limits; limit < limits + COUNT_OF(limits); limit++)
+        printf("%" PRIu64 "\t%.3f\n", *limit, flood_volume_share(METERED_VOLUME(*limit), seed));
+}
+
+static void print_credit(uint64_t seed)
+{
+    const struct store_timing models[] = {REQUEST_CREDIT_VOLUME, BYTE_CREDIT_VOLUME};
+    puts("device\tshare_before\tshare_after\tlongest_write_ms\tforecast_over_sync");
+    for (const struct store_timing *model = models; model < models + COUNT_OF(models); model++) {
+        struct credit_result result = flood_past_credit(*model, seed);
+        printf("%s\t%.3f\t%.3f\t%.2f\t%.3f\n", model->name, result.share_before, result.share_after,
+               (double)result.longest_write_ns / MILLISECOND_NS, result.forecast_over_sync);
+    }
+}
+
+static void print_commits(uint64_t seed)
+{
+    const struct store_timing models[] = {USB_STICK, DISTANT_DISK, CLOUD_DISK, SEEKING_DISK, METERED_VOLUME(500)};
+    puts("device\tlongest_commit_ms\tshare");
+    for (const struct store_timing *model = models; model < models + COUNT_OF(models); model++) {
+        struct commit_result result = flood_beside_commits(*model, (struct disk_config){0}, 0, seed);
+        printf("%s\t%.1f\t%.3f\n", model->name, (double)result.longest_commit_ns / MILLISECOND_NS, result.share);
     }
 }
 
@@ -59,13 +76,14 @@ int main(int count, char **words)
     static const struct {
         const char *name;
         void (*print)(uint64_t seed);
-    } tables[] = {{"pageout", print_pageout}, {"devices", print_stores}, {"volumes", print_volumes}, {"isolation", print_isolation}};
+    } tables[] = {{"pageout", print_pageout}, {"devices", print_stores},  {"volumes", print_volumes},
+                  {"credit", print_credit},   {"commits", print_commits}, {"isolation", print_isolation}};
     for (size_t at = 0; count == 3 && at < COUNT_OF(tables); at++) {
         if (!strcmp(words[1], tables[at].name)) {
             tables[at].print(strtoull(words[2], NULL, 10));
             return 0;
         }
     }
-    fputs("usage: figures pageout|devices|volumes|isolation SEED\n", stderr);
+    fputs("usage: figures pageout|devices|volumes|credit|commits|isolation SEED\n", stderr);
     return 2;
 }

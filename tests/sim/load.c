@@ -16,6 +16,11 @@ static void finish(struct disk_request *request)
     struct load *load = CONTAINER_OF(request, struct load, request);
     struct world *world = world_of(load);
     REQUIRE(world, !request->error, "a request failed with %d", request->error);
+    if (load->commits && request->op != DISK_FLUSH) {
+        *request = (struct disk_request){.op = DISK_FLUSH, .done = finish};
+        if (!disk_submit(load->disk->disk, request))
+            return;
+    }
     if (load->wait_count < LOAD_MAX_WAITS)
         load->waits_us[load->wait_count++] = (uint32_t)((world->now_ns - load->sent_ns) / MICROSECOND_NS);
     load->done_bytes += load->request_bytes;

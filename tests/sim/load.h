@@ -14,6 +14,7 @@ struct load {
     uint64_t total_bytes;  /* 0 never ends */
     uint64_t pause_ns;     /* between requests, beyond the time that copying takes */
     unsigned flags;        /* of each request */
+    bool commits;          /* each request is followed by a flush, and its wait is that of both */
     unsigned flush_period; /* a flush follows every so many requests, and must end at once; 0 is never */
 
     uint64_t done_bytes;

@@ -32,6 +32,14 @@ struct store_timing {
 #define NVME_DISK ((struct store_timing){"NVMe", 2000000000, 80 * MICROSECOND_NS, .command_ns = 1000})
 #define METERED_VOLUME(requests) \
     ((struct store_timing){"metered volume", 200000000, MILLISECOND_NS, .requests_per_second = (requests)})
+/* Volumes whose burst credit runs out: one then allows fewer requests, and the other fewer bytes. */
+#define REQUEST_CREDIT_VOLUME                                                                                 \
+    ((struct store_timing){"volume that falls from 3000 to 250 requests a second", 200000000, MILLISECOND_NS, \
+                           .requests_per_second = 250, .burst_ns = 3 * SECOND_NS, .burst_requests_per_second = 3000})
+#define BYTE_CREDIT_VOLUME                                                                    \
+    ((struct store_timing){"volume that falls from 250 to 40 MB/s", 40000000, MILLISECOND_NS, \
+                           .requests_per_second = 500, .burst_ns = 3 * SECOND_NS,             \
+                           .burst_bytes_per_second = 250000000})
 
 struct store_counts {
     uint64_t reads, read_bytes, writes, written_bytes, flushes, drains, extent_queries;

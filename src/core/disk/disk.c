@@ -335,6 +335,7 @@ static void add_writeback_stats(const struct disk *disk, struct disk_stats *stat
     if (!disk->config.policy.flushes_are_free) {
         stats->dirty_bytes = bytes_of(writeback_dirty_frames(disk->writeback));
         stats->zeroing_bytes = zeroing_bytes(disk);
+        stats->writing_ns = writeback.writing_ns;
         stats->zeroing_ns = writeback.zeroing_ns;
         stats->oldest_dirty_ns = now_ns - MIN(now_ns, writeback.oldest_in_stores_ns);
         stats->behind_ns = now_ns - MIN(now_ns, writeback.oldest_unsafe_ns);

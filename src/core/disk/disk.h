@@ -296,6 +296,7 @@ struct disk_stats {
     uint64_t available_bytes; /* what it could hold now, without taking from another disk */
     uint64_t dirty_bytes;     /* data that is not yet durable; 0 for a memory disk */
     uint64_t own_bytes;       /* an overlay's changes that are in RAM alone */
+    uint64_t writing_ns;      /* how long the stores should take for dirty_bytes; NEVER_NS until that is measured */
     uint64_t zeroing_bytes;   /* zeroes and trims that are not yet durable */
     uint64_t zeroing_ns;      /* how long the stores should take for what they have yet to be given of those */
     uint64_t in_flight_bytes; /* writes */

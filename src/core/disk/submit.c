@@ -63,6 +63,8 @@ static enum step await_durability(struct disk *disk, struct disk_request *reques
         writeback_note_flush(disk->writeback, now_ns);
     if (!needs_durability(disk, request))
         return STEP_ENDED;
+    if (request->op != DISK_SYNC && !disk->config.policy.writes_through)
+        writeback_saw_client_flush(disk->writeback, now_ns);
     if (writeback_oldest_ns(disk->writeback) != NEVER_NS)
         return take_ticket(disk, request, WAIT_DURABLE, now_ns);
     request->error = check_for_deleted_store(disk);

@@ -227,6 +227,14 @@ uint64_t epochs_unjournaled_frames(const struct epochs *epochs)
     return frames;
 }
 
+uint64_t epochs_runs(const struct epochs *epochs)
+{
+    uint64_t runs = 0;
+    for (uint32_t number = epochs->oldest; number != open_number(epochs) + 1; number++)
+        runs += epochs->slots[number % EPOCH_SLOTS].work.runs;
+    return runs;
+}
+
 uint64_t epochs_oldest_unsafe_ns(const struct epochs *epochs)
 {
     uint32_t number = oldest_uncommitted(epochs);

@@ -83,6 +83,9 @@ uint64_t epochs_oldest_unsafe_ns(const struct epochs *epochs);
 /* At most how many frames have still to be committed to the journal before they go to their place. */
 uint64_t epochs_unjournaled_frames(const struct epochs *epochs);
 
+/* The runs in all epochs that are not yet retired, including those that have been written. */
+uint64_t epochs_runs(const struct epochs *epochs);
+
 /* How fast data drains when the stores take it at store_rate: more slowly, if it goes through the journal. */
 uint64_t epochs_drain_rate(const struct epochs *epochs, uint64_t store_rate);
 

@@ -17,19 +17,6 @@ enum { MAX_FRAGMENTS_IN_FLIGHT = 8 };
 
 /* ---- Clusters: frames that are neighbours on the member, even across the pieces of a stripe, go in one write ---- */
 
-/* The frame that is waiting to be written to this page of the member, or NO_FRAME. */
-static uint32_t unsent_frame(const struct pipeline *pipeline, uint64_t member_page)
-{
-    const struct writeback *writeback = pipeline->writeback;
-    const struct layout *layout = writeback->config.layout;
-    if (member_page * FRAME_BYTES >= layout->member_bytes[pipeline->member])
-        return NO_FRAME;
-    uint64_t page = layout_disk_offset(layout, pipeline->member, member_page * FRAME_BYTES) / FRAME_BYTES;
-    uint32_t epoch = writeback->epochs ? writeback->epochs->oldest : cache_open_epoch(writeback->cache);
-    uint32_t frame = cache_find_dirty(writeback->cache, page, epoch);
-    return frame != NO_FRAME && cache_stage(writeback->cache, frame) == STAGE_UNSENT ? frame : NO_FRAME;
-}
-
 /* The bytes of the frame to write, as one run of whole blocks of the store. It is empty if some must first be read. */
 static struct span writable_part(const struct pipeline *pipeline, uint32_t frame)
 {
@@ -46,7 +33,7 @@ static struct span writable_part(const struct pipeline *pipeline, uint32_t frame
 /* What can be sent now of the frame at this page; empty if nothing can. */
 static struct span sendable_part(const struct pipeline *pipeline, uint64_t member_page, uint32_t *frame)
 {
-    *frame = unsent_frame(pipeline, member_page);
+    *frame = pipeline_unsent_frame(pipeline, member_page);
     struct span bytes = {member_page * FRAME_BYTES, (member_page + 1) * FRAME_BYTES};
     if (*frame == NO_FRAME || pipeline_is_blocked(pipeline, bytes, cache_sequence(pipeline->writeback->cache, *frame)))
         return (struct span){0, 0};
@@ -58,7 +45,7 @@ static void add_frame(struct transfer *transfer, uint32_t frame, struct span par
     struct pipeline *pipeline = transfer->pipeline;
     struct cache *cache = pipeline->writeback->cache;
     ASSERT_SLOW(cache_stage(cache, frame) == STAGE_UNSENT);
-    frame_list_remove(&pipeline->unsent, frame);
+    backlog_remove(pipeline, frame);
     cache_set_stage(cache, frame, STAGE_WRITING);
     pipeline->writing_frames++;
     /* Invariant 4: the pin keeps the frame from changing until the write has ended. */
@@ -195,14 +182,15 @@ static int compare_pages(const void *one, const void *other)
     return (left > right) - (left < right);
 }
 
-void flusher_check_marks(struct writeback *writeback)
+void flusher_check_marks(struct writeback *writeback, uint64_t now_ns)
 {
     uint32_t unsent = 0;
     for (unsigned member = 0; member < writeback->pipeline_count; member++)
         unsent += writeback->pipelines[member].unsent.count;
-    if (unsent <= writeback->marks.low_frames)
+    enum backlog_level level = backlog_level(writeback, now_ns);
+    if (unsent <= writeback->marks.low_frames && level == BACKLOG_LOW)
         writeback->is_lowering = false;
-    else if (unsent >= writeback->marks.high_frames && !writeback->is_lowering)
+    else if ((unsent >= writeback->marks.high_frames || level == BACKLOG_HIGH) && !writeback->is_lowering)
         writeback->is_lowering = *writeback->config.wants_poll = true;
 }
 
@@ -321,7 +309,7 @@ static bool send_from_sweep(struct pipeline *pipeline, uint64_t write_bytes, boo
             continue;
         }
         uint64_t member_page = pipeline->sweep[pipeline->sweep_next];
-        uint32_t frame = unsent_frame(pipeline, member_page);
+        uint32_t frame = pipeline_unsent_frame(pipeline, member_page);
         if (frame != NO_FRAME && (pipeline->sweep_is_laundry ||
                                   cache_stamp_ns(pipeline->writeback->cache, frame) <= due_through_ns(pipeline))) {
             if (send_cluster(pipeline, member_page, write_bytes, now_ns)) {
@@ -388,7 +376,7 @@ static uint64_t send_due(struct pipeline *pipeline, uint64_t only_ranges_through
         if (capped)
             pacer_charge(&pipeline->pacer, pacer_in_flight_bytes(&pipeline->pacer) - before_bytes,
                          writeback->config.max_rate, now_ns);
-        flusher_check_marks(writeback);
+        flusher_check_marks(writeback, now_ns);
     }
     return NEVER_NS;
 }

@@ -41,10 +41,30 @@ struct writeback_store_stats writeback_member_stats(const struct writeback *writ
     return stats;
 }
 
+/* Frames that have been sent but are not yet durable may still be in the store's own cache, so their bytes count too.
+ */
+static uint64_t writing_ns(const struct writeback *writeback, uint64_t now_ns)
+{
+    uint64_t longest_ns = 0;
+    for (unsigned member = 0; member < writeback->pipeline_count; member++) {
+        const struct pipeline *pipeline = &writeback->pipelines[member];
+        const struct pacer *pacer = &pipeline->pacer;
+        uint64_t sent_frames =
+            pipeline->writing_frames + pipeline->written.count + pipeline->flushing.count + pipeline->suspect.count;
+        if ((sent_frames || pipeline->unsent.count) && !pacer_bytes_per_second(pacer))
+            return NEVER_NS;
+        uint64_t member_ns =
+            backlog_ns(pipeline, now_ns) + pacer_forecast_ns(pacer, sent_frames * FRAME_BYTES, 0, now_ns);
+        longest_ns = MAX(longest_ns, member_ns);
+    }
+    return longest_ns;
+}
+
 struct writeback_stats writeback_get_stats(const struct writeback *writeback, uint64_t now_ns)
 {
     struct writeback_stats stats = {
         .marks = writeback->marks,
+        .writing_ns = writing_ns(writeback, now_ns),
         .zeroing_ns = zeroing_backlog_ns(writeback),
         .oldest_in_stores_ns = pipelines_oldest_ns(writeback),
     };
@@ -77,6 +97,17 @@ static const char *check_list(const struct writeback *writeback, const struct fr
     return NULL;
 }
 
+static uint32_t count_unsent_runs(const struct pipeline *pipeline)
+{
+    uint32_t runs = 0;
+    const struct frame_list *unsent = &pipeline->unsent;
+    for (uint32_t frame = unsent->first; frame != NO_FRAME; frame = frame_list_next(unsent, frame)) {
+        uint64_t member_page = writeback_place_of(pipeline->writeback, frame).offset / FRAME_BYTES;
+        runs += pipeline_unsent_frame(pipeline, member_page + 1) == NO_FRAME;
+    }
+    return runs;
+}
+
 static const char *check_pipeline(const struct writeback *writeback, const struct pipeline *pipeline)
 {
     const char *broken = check_list(writeback, &pipeline->unsent, STAGE_UNSENT);
@@ -85,6 +116,8 @@ static const char *check_pipeline(const struct writeback *writeback, const struc
     broken = broken ? broken : check_list(writeback, &pipeline->suspect, STAGE_SUSPECT);
     if (broken)
         return broken;
+    if (!writeback->epochs && pipeline->unsent_runs != count_unsent_runs(pipeline))
+        return "the count of unsent runs is right";
     if ((pipeline->written.count && pipeline->written_oldest_ns == NEVER_NS) ||
         (pipeline->flushing.count && pipeline->flushing_oldest_ns == NEVER_NS))
         return "a stage that holds frames holds a stamp";

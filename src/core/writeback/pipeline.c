@@ -45,6 +45,8 @@ uint64_t writeback_forget(struct writeback *writeback, uint32_t frame)
     struct pipeline *pipeline = writeback_pipeline_of(writeback, frame);
     if (stage == STAGE_WRITING)
         pipeline->writing_frames--;
+    else if (stage == STAGE_UNSENT)
+        backlog_remove(pipeline, frame);
     else
         frame_list_remove(pipeline_list(pipeline, stage), frame);
     cache_set_stage(writeback->cache, frame, STAGE_NONE);
@@ -126,7 +128,7 @@ static void redo_frame(struct pipeline *pipeline, uint32_t frame, uint64_t stamp
     stamp_ns = MIN(stamp_ns, pipeline_oldest_unsent_ns(pipeline));
     cache_set_stamp_ns(cache, frame, stamp_ns);
     cache_set_stage(cache, frame, STAGE_UNSENT);
-    frame_list_insert(&pipeline->unsent, frame, pipeline->unsent.first);
+    backlog_add(pipeline, frame, pipeline->unsent.first);
     pipeline->redo_through_ns = MAX(pipeline->redo_through_ns, stamp_ns);
 }
 

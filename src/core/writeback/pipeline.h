@@ -58,6 +58,7 @@ struct pipeline {
     unsigned member;
 
     struct frame_list unsent, written, flushing, suspect; /* `unsent` is in the order of its stamps */
+    uint32_t unsent_runs; /* of unsent pages in a row; not counted with epochs, which count their own */
     uint32_t writing_frames, written_ranges;
     uint64_t written_oldest_ns, flushing_oldest_ns, suspect_oldest_ns; /* stamps, or NEVER_NS when the stage is empty */
     uint64_t flush_due_ns, usual_flush_ns;
@@ -150,7 +151,29 @@ uint64_t flusher_run(struct pipeline *pipeline, uint64_t now_ns);
 void flusher_take_laundry(struct writeback *writeback);
 
 /* Starts or stops lowering the amount of unsent data as that crosses a mark. */
-void flusher_check_marks(struct writeback *writeback);
+void flusher_check_marks(struct writeback *writeback, uint64_t now_ns);
+
+/* ---- backlog.c ---- */
+
+/* The frame that is waiting to be written to this page of the member, or NO_FRAME. */
+uint32_t pipeline_unsent_frame(const struct pipeline *pipeline, uint64_t member_page);
+
+/* Every change to the unsent list is one of these. `before` is as for frame_list_insert. */
+void backlog_add(struct pipeline *pipeline, uint32_t frame, uint32_t before);
+void backlog_remove(struct pipeline *pipeline, uint32_t frame);
+
+/* How long the store should need for the unsent frames. It is 0 until the store has been measured. */
+uint64_t backlog_ns(const struct pipeline *pipeline, uint64_t now_ns);
+
+/* Keeps a series of flushes from ending while one waits. Call it in each run, before the tickets are replaced. */
+void backlog_follow_flushes(struct writeback *writeback, uint64_t now_ns);
+
+/* Where the longest backlog stands between the flusher's marks on it. It is low unless the backlog is bounded. */
+enum backlog_level { BACKLOG_LOW, BACKLOG_BETWEEN, BACKLOG_HIGH };
+enum backlog_level backlog_level(const struct writeback *writeback, uint64_t now_ns);
+
+/* How long one more unsent frame in this pipeline holds up the next writer, for the sake of flushes. */
+uint64_t backlog_delay_ns(const struct pipeline *pipeline, uint64_t now_ns);
 
 /* ---- zeroing.c ---- */
 

@@ -6,6 +6,7 @@
  *   epochs.c               the order of writes under deferred durability
  *   journal_writer.c       committing one epoch to the journal
  *   pipeline.c             one store's way from unsent to durable
+ *   backlog.c              how long the unsent frames will take, and keeping that short for flushes
  *   zeroing.c, lag.c       forecasts of how long the stores will take
  *   throttle.c             the marks, and the curve that slows writers
  */
@@ -17,6 +18,12 @@
 
 /* Stands in for a store's rate until it has been measured. */
 #define WRITEBACK_GUESSED_RATE (100 * MIB)
+
+/* Clients' flushes that have followed each other closely. It is over at ends_ns, unless another comes first. */
+struct flush_series {
+    uint64_t began_ns, ends_ns;
+    bool is_frequent;
+};
 
 struct writeback {
     struct writeback_config config;
@@ -32,7 +39,8 @@ struct writeback {
     uint64_t first_ticket_ns, last_ticket_ns; /* of the flushes that wait, or 0 */
     uint64_t drain_ticket_ns;                 /* of the latest drain that waits, or 0 */
     uint64_t aged_through_ns;                 /* frames that are stamped up to here are due because of their age */
-    bool is_lowering; /* the unsent data has reached the high mark, and is not yet down to the low one */
+    bool is_lowering; /* the unsent data has reached a high mark, and is not yet down to the low ones */
+    struct flush_series flush_series;
 
     struct dirty_marks marks;
     uint64_t drain_bytes_per_second;
@@ -45,6 +53,12 @@ struct writeback {
 static inline uint64_t writeback_stamp(struct writeback *writeback, uint64_t now_ns)
 {
     return writeback->last_stamp_ns = MAX(now_ns, writeback->last_stamp_ns + 1);
+}
+
+/* Whether clients flush so often that the backlog is kept short. */
+static inline bool backlog_is_bounded(const struct writeback *writeback, uint64_t now_ns)
+{
+    return writeback->flush_series.is_frequent && now_ns < writeback->flush_series.ends_ns;
 }
 
 /* Where the frame's page lies in the stores. */

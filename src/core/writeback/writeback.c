@@ -7,11 +7,21 @@
 /* Writers may run this far ahead of the throttle's schedule, so that one timer serves many frames. */
 #define THROTTLE_SLACK_NS MILLISECOND_NS
 
-static void measure_drain_rate(struct writeback *writeback)
+/* The measured rate is that of past writes. What is still unsent may be more scattered, and so drain more slowly. */
+static uint64_t drain_rate_of(const struct pipeline *pipeline, uint64_t now_ns)
+{
+    const struct writeback *writeback = pipeline->writeback;
+    uint64_t rate = writeback_rate_of(writeback, &pipeline->pacer, WRITEBACK_GUESSED_RATE);
+    uint64_t unsent_ns = writeback->is_lowering && !writeback->epochs ? backlog_ns(pipeline, now_ns) : 0;
+    double unsent_bytes = (double)pipeline->unsent.count * FRAME_BYTES;
+    return unsent_ns ? (uint64_t)MIN((double)rate, unsent_bytes * SECOND_NS / (double)unsent_ns + 1) : rate;
+}
+
+static void measure_drain_rate(struct writeback *writeback, uint64_t now_ns)
 {
     uint64_t rate = 0;
     for (unsigned member = 0; member < writeback->pipeline_count; member++)
-        rate += writeback_rate_of(writeback, &writeback->pipelines[member].pacer, WRITEBACK_GUESSED_RATE);
+        rate += drain_rate_of(&writeback->pipelines[member], now_ns);
     writeback->drain_bytes_per_second = writeback->epochs ? epochs_drain_rate(writeback->epochs, rate) : rate;
 }
 
@@ -22,7 +32,7 @@ static void enqueue(struct writeback *writeback, uint32_t frame, uint64_t now_ns
     cache_set_stage(writeback->cache, frame, STAGE_UNSENT);
     cache_set_stamp_ns(writeback->cache, frame, writeback_stamp(writeback, now_ns));
     *writeback->config.wants_poll |= !pipeline->unsent.count;
-    frame_list_insert(&pipeline->unsent, frame, NO_FRAME);
+    backlog_add(pipeline, frame, NO_FRAME);
     writeback->dirty_frames++;
 }
 
@@ -120,7 +130,7 @@ int writeback_open(const struct writeback_config *config, struct writeback **res
     /* What an earlier worker left is of unknown age, so it is due. */
     if (!config->writes_lazily)
         writeback->aged_through_ns = writeback->last_stamp_ns;
-    measure_drain_rate(writeback);
+    measure_drain_rate(writeback, now_ns);
     return 0;
 }
 
@@ -176,23 +186,24 @@ static uint64_t within_limits_at_ns(const struct writeback *writeback, uint64_t 
     return writeback->epochs ? epochs_admit_at_ns(writeback->epochs, now_ns) : 0;
 }
 
-static uint64_t throttled_until_ns(const struct writeback *writeback)
+static uint64_t throttled_until_ns(const struct writeback *writeback, uint64_t now_ns)
 {
     if (writeback->config.holds_changes)
         return 0;
-    bool may_be_throttled = writeback->epochs || writeback->dirty_frames > writeback->marks.throttle_frames;
+    bool may_be_throttled = writeback->epochs || writeback->dirty_frames > writeback->marks.throttle_frames ||
+                            backlog_is_bounded(writeback, now_ns);
     return may_be_throttled ? writeback->writers_resume_ns : 0;
 }
 
 uint64_t writeback_admits_at_ns(const struct writeback *writeback, uint64_t now_ns)
 {
-    uint64_t limits_ns = within_limits_at_ns(writeback, now_ns), throttled_ns = throttled_until_ns(writeback);
+    uint64_t limits_ns = within_limits_at_ns(writeback, now_ns), throttled_ns = throttled_until_ns(writeback, now_ns);
     return MAX(limits_ns, throttled_ns - MIN(throttled_ns, THROTTLE_SLACK_NS));
 }
 
 uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback, uint64_t now_ns)
 {
-    uint64_t limits_ns = within_limits_at_ns(writeback, now_ns), throttled_ns = throttled_until_ns(writeback);
+    uint64_t limits_ns = within_limits_at_ns(writeback, now_ns), throttled_ns = throttled_until_ns(writeback, now_ns);
     return MAX(limits_ns, throttled_ns);
 }
 
@@ -270,7 +281,7 @@ void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now
         writeback_forget(writeback, frame);
         enqueue(writeback, frame, now_ns);
         cache_redirtied(cache, frame);
-        flusher_check_marks(writeback);
+        flusher_check_marks(writeback, now_ns);
     }
 
     if (writeback->epochs) {
@@ -279,6 +290,9 @@ void writeback_dirtied(struct writeback *writeback, uint32_t frame, uint64_t now
             gain = (struct epoch_gain){.frames = 1, .runs = count_new_runs(cache, cache_tag(cache, frame).page)};
         uint64_t lag_ns = epochs_join(writeback->epochs, gain, now_ns);
         delay_ns = MAX(delay_ns, lag_ns);
+    } else if (stage == STAGE_NONE && backlog_is_bounded(writeback, now_ns)) {
+        uint64_t flushes_ns = backlog_delay_ns(writeback_pipeline_of(writeback, frame), now_ns);
+        delay_ns = MAX(delay_ns, flushes_ns);
     }
     if (stage == STAGE_NONE)
         writeback->writers_resume_ns = MAX(writeback->writers_resume_ns, now_ns) + delay_ns;
@@ -289,7 +303,7 @@ void writeback_replaced(struct writeback *writeback, uint32_t original, uint32_t
     if (cache_stage(writeback->cache, original) == STAGE_UNSENT) {
         cache_set_stage(writeback->cache, copy, STAGE_UNSENT);
         cache_set_stamp_ns(writeback->cache, copy, cache_stamp_ns(writeback->cache, original));
-        frame_list_insert(&writeback_pipeline_of(writeback, original)->unsent, copy, original);
+        backlog_add(writeback_pipeline_of(writeback, original), copy, original);
         writeback->dirty_frames++;
     }
     writeback_forget(writeback, original);
@@ -412,12 +426,13 @@ static uint64_t check_ages(struct writeback *writeback, uint64_t now_ns)
 
 uint64_t writeback_run(struct writeback *writeback, struct writeback_demand demand, uint64_t now_ns)
 {
+    backlog_follow_flushes(writeback, now_ns);
     writeback->first_ticket_ns = demand.first_ticket_ns ? MAX(demand.first_ticket_ns, writeback->barrier_ns) : 0;
     writeback->last_ticket_ns = demand.last_ticket_ns ? MAX(demand.last_ticket_ns, writeback->barrier_ns) : 0;
     writeback->drain_ticket_ns = demand.drain_ticket_ns;
-    measure_drain_rate(writeback);
+    measure_drain_rate(writeback, now_ns);
     check_ages(writeback, now_ns);
-    flusher_check_marks(writeback);
+    flusher_check_marks(writeback, now_ns);
     uint64_t next_ns = NEVER_NS;
     if (writeback->epochs)
         next_ns = epochs_run(writeback->epochs, demand.lacks_room, now_ns);

@@ -111,6 +111,10 @@ void writeback_range_added(struct writeback *writeback, uint32_t slot, uint32_t 
  */
 void writeback_note_flush(struct writeback *writeback, uint64_t now_ns);
 
+/* Says that a client has sent a flush that waits for the stores. While such flushes are frequent, little stays dirty.
+ */
+void writeback_saw_client_flush(struct writeback *writeback, uint64_t now_ns);
+
 /* A ticket for a flush or a drain. It is later than every stamp so far. */
 uint64_t writeback_take_ticket(struct writeback *writeback, uint64_t now_ns);
 
@@ -190,7 +194,8 @@ struct writeback_store_stats {
 
 struct writeback_stats {
     struct dirty_marks marks;
-    uint64_t zeroing_ns;          /* how long the stores should take for the range records that they still lack */
+    uint64_t writing_ns; /* how long the stores should take for the dirty frames; NEVER_NS until it is measured */
+    uint64_t zeroing_ns; /* how long the stores should take for the range records that they still lack */
     uint64_t oldest_in_stores_ns; /* the oldest stamp that the stores do not hold durably, or NEVER_NS */
     uint64_t oldest_unsafe_ns;    /* when the first write that a power cut would lose was made, or NEVER_NS */
     uint64_t unjournaled_frames;  /* at most this many must go to the journal before they go to their place */
