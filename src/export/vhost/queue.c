@@ -254,16 +254,6 @@ static void await_work(struct vhost_queue *queue)
         loop_set_timer(queue->loop, &queue->look, now_ns + LOOK_INTERVAL_NS);
 }
 
-/* Tells the processor that this is a spin, so that it favours the core's other thread. */
-static void relax(void)
-{
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 /* Watches the empty ring while the loop has nothing else to do. Returns whether a request came. */
 static bool spin(struct vhost_queue *queue, uint64_t turn_began_ns)
 {
@@ -281,7 +271,7 @@ static bool spin(struct vhost_queue *queue, uint64_t turn_began_ns)
         for (int looks = 0; looks < LOOKS_PER_CLOCK; looks++) {
             if (vhost_ring_waiting(&queue->ring))
                 return true;
-            relax();
+            spin_pause();
         }
         if (loop_has_tasks(queue->loop))
             return false;
