@@ -57,6 +57,20 @@ static int perform(struct weir_disk *handle, struct direct_request request, cons
     return waiter.request.error;
 }
 
+/* An overwrite cannot wait or be cancelled, so it is spared what perform does about those. */
+static int change_embedded(struct weir_disk *handle, struct direct_request request, const void *bytes)
+{
+    if (request.op != DIRECT_WRITE || !request.length)
+        return perform(handle, request, bytes);
+    uint64_t done =
+        disk_overwrite(CONTAINER_OF(handle, struct embedded, handle)->disk, bytes, request.length, request.offset);
+    if (done == request.length)
+        return 0;
+    request.offset += done;
+    request.length -= done;
+    return perform(handle, request, (const char *)bytes + done);
+}
+
 static int read_embedded(struct weir_disk *handle, void *buffer, size_t length, uint64_t offset)
 {
     return perform(handle, (struct direct_request){DIRECT_READ, offset, length}, buffer);
@@ -87,7 +101,7 @@ static int close_embedded(struct weir_disk *handle)
     return sync_error ? sync_error : halt_error;
 }
 
-static const struct handle_ops embedded_ops = {read_embedded, perform, get_embedded_stats, close_embedded};
+static const struct handle_ops embedded_ops = {read_embedded, change_embedded, get_embedded_stats, close_embedded};
 
 static bool needs_server(const struct setting *setting)
 {

@@ -303,6 +303,12 @@ struct reader_guesses {
     _Atomic uint64_t stretches[512];
 };
 
+/* The frame that probably holds the page, or NO_FRAME. The caller checks it against the frame's descriptor. */
+uint32_t reader_guess(const struct arena *arena, struct reader_guesses *guesses, uint64_t page);
+
+/* Tells the guesses what a lookup in the index found, which may be NO_FRAME. */
+void reader_learn(struct reader_guesses *guesses, uint64_t page, uint32_t frame);
+
 /* As reader_copy, for a reader that does little else and whose data is mostly not in the processor's caches. */
 size_t reader_copy_guessing(const struct arena *arena, struct reader_guesses *guesses, uint64_t offset, size_t length,
                             void *buffer, struct frame_run *run);

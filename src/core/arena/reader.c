@@ -159,13 +159,20 @@ static uint64_t stretch_name(uint64_t page)
     return (page / STRETCH_PAGES + 1) << 33;
 }
 
+uint32_t reader_guess(const struct arena *arena, struct reader_guesses *guesses, uint64_t page)
+{
+    uint64_t guess = atomic_load_explicit(guess_for(guesses, page), memory_order_relaxed);
+    uint32_t frame = (uint32_t)(page + guess);
+    bool is_trusted = guess >> 32 == (stretch_name(page) | GUESS_IS_TRUSTED) >> 32;
+    return is_trusted && frame < arena->capacity_frames ? frame : NO_FRAME;
+}
+
 /* Returns NO_FRAME unless the guess was right. */
 FOR_EACH_MAPPING uint32_t guess_frame(struct source source, uint64_t offset, size_t length, struct sighting *seen)
 {
     uint64_t page = offset / FRAME_BYTES;
-    uint64_t guess = atomic_load_explicit(guess_for(source.guesses, page), memory_order_relaxed);
-    uint32_t frame = (uint32_t)(page + guess);
-    if (guess >> 32 != (stretch_name(page) | GUESS_IS_TRUSTED) >> 32 || frame >= source.arena->capacity_frames)
+    uint32_t frame = reader_guess(source.arena, source.guesses, page);
+    if (frame == NO_FRAME)
         return NO_FRAME;
     __builtin_prefetch(&source.arena->descriptors[frame]);
     cold_copy_expect(arena_frame(source.arena, frame) + offset % FRAME_BYTES, length);
@@ -173,7 +180,7 @@ FOR_EACH_MAPPING uint32_t guess_frame(struct source source, uint64_t offset, siz
     return holds(*seen, page) ? frame : NO_FRAME;
 }
 
-static void learn(struct reader_guesses *guesses, uint64_t page, uint32_t frame)
+void reader_learn(struct reader_guesses *guesses, uint64_t page, uint32_t frame)
 {
     _Atomic uint64_t *entry = guess_for(guesses, page);
     uint64_t guess = frame == NO_FRAME ? 0 : stretch_name(page) | (uint32_t)(frame - page);
@@ -188,7 +195,7 @@ FOR_EACH_MAPPING uint32_t locate(struct source source, uint64_t offset, size_t l
         return frame;
     frame = find_frame(source, offset, length, seen);
     if (source.guesses)
-        learn(source.guesses, offset / FRAME_BYTES, frame);
+        reader_learn(source.guesses, offset / FRAME_BYTES, frame);
     return frame;
 }
 

@@ -436,8 +436,11 @@ static inline bool cache_is_claimed(const struct cache *cache, uint32_t frame)
     return atomic_load_explicit(&cache_arena(cache)->descriptors[frame].version, memory_order_acquire) & 1;
 }
 
-/* As cache_find, but it also starts to fetch what an overwrite from `within` bytes into the page will need. */
-uint32_t cache_find_to_write(const struct cache *cache, uint64_t page, uint32_t within);
+/* Starts to fetch from memory what a write of this range will look at first. It needs no lock. */
+void cache_expect_write(const struct cache *cache, struct reader_guesses *guesses, uint64_t offset, uint64_t length);
+
+/* As cache_find, for an overwrite from `within` bytes into the page. It tries `guesses` first, unless that is NULL. */
+uint32_t cache_find_to_write(const struct cache *cache, struct reader_guesses *guesses, uint64_t page, uint32_t within);
 
 /* Claims these sectors of a frame that cache_write could change, and makes them dirty. */
 void cache_claim(struct cache *cache, uint32_t frame, uint8_t sectors);

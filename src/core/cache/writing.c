@@ -5,25 +5,53 @@
 
 enum {
     LINE_BYTES = 64,
-    /* What a lookup fetches of the frame. More would only queue in front of the descriptor. */
-    FETCH_AHEAD_BYTES = 4 * LINE_BYTES,
-    COPY_AHEAD_BYTES = 12 * LINE_BYTES,
-    /* From here on memcpy is as quick as a copy that fetches ahead of itself. */
-    LONG_COPY_BYTES = 16384,
+    DESCRIPTORS_PER_LINE = LINE_BYTES / sizeof(struct descriptor),
+    /* A longer write's other descriptors are found by the processor's own prefetcher. */
+    EXPECTED_FRAMES = 16,
 };
 
-/* The first frame of a chain is nearly always the one, so its lines can be on their way while its descriptor is. */
-uint32_t cache_find_to_write(const struct cache *cache, uint64_t page, uint32_t within)
+/* The first line of the bytes is enough to have their address translated. memcpy does not read the lines it replaces.
+ */
+static void expect_frames(const struct cache *cache, uint32_t first, uint32_t count, uint32_t within)
 {
     const struct arena *arena = &cache->head.arena;
-    uint32_t frame = index_first(arena, page);
-    if (frame == NO_FRAME)
-        return NO_FRAME;
-    __builtin_prefetch(&arena->descriptors[frame], 1);
-    __builtin_prefetch(cache_use(cache, frame));
-    for (uint32_t at = 0; at < FETCH_AHEAD_BYTES; at += LINE_BYTES)
-        __builtin_prefetch(arena_frame(arena, frame) + within + at, 1);
-    return cache_find(cache, page);
+    for (uint32_t frame = first; frame < first + count; frame += DESCRIPTORS_PER_LINE) {
+        __builtin_prefetch(&arena->descriptors[frame], 1);
+        if (cache->head.has_store)
+            __builtin_prefetch(cache_use(cache, frame));
+    }
+    __builtin_prefetch(arena_frame(arena, first) + within, 1);
+}
+
+void cache_expect_write(const struct cache *cache, struct reader_guesses *guesses, uint64_t offset, uint64_t length)
+{
+    const struct arena *arena = &cache->head.arena;
+    uint32_t frame = reader_guess(arena, guesses, offset / FRAME_BYTES);
+    if (frame == NO_FRAME) {
+        __builtin_prefetch((const void *)index_head(arena, offset / FRAME_BYTES));
+        return;
+    }
+    uint64_t count = MIN(MIN(divide_up(length, FRAME_BYTES), EXPECTED_FRAMES), arena->capacity_frames - frame);
+    expect_frames(cache, frame, (uint32_t)count, offset % FRAME_BYTES);
+}
+
+uint32_t cache_find_to_write(const struct cache *cache, struct reader_guesses *guesses, uint64_t page, uint32_t within)
+{
+    const struct arena *arena = &cache->head.arena;
+    uint32_t frame = guesses ? reader_guess(arena, guesses, page) : NO_FRAME;
+    if (frame != NO_FRAME) {
+        struct tag tag = cache_tag(cache, frame);
+        if (tag.page == page && tag.flags & TAG_LIVE)
+            return frame;
+    }
+    /* The first frame of a chain is nearly always the one, so its lines can be on their way while its descriptor is. */
+    frame = index_first(arena, page);
+    if (frame != NO_FRAME)
+        expect_frames(cache, frame, 1, within);
+    frame = cache_find(cache, page);
+    if (guesses)
+        reader_learn(guesses, page, frame);
+    return frame;
 }
 
 void cache_claim(struct cache *cache, uint32_t frame, uint8_t sectors)
@@ -67,25 +95,9 @@ uint64_t cache_take_versions(struct cache *cache, uint32_t count)
     return arena_ticks(&cache->head.arena, count);
 }
 
-/* The frame is seldom in a processor cache. No line past the end is asked for, as another writer may be using it. */
-static void copy_lines(char *to, const char *from, size_t length)
-{
-    for (size_t at = 0; at < MIN(length, COPY_AHEAD_BYTES); at += LINE_BYTES)
-        __builtin_prefetch(to + at, 1);
-    for (size_t at = 0; at < length; at += LINE_BYTES) {
-        if (at + COPY_AHEAD_BYTES < length)
-            __builtin_prefetch(to + at + COPY_AHEAD_BYTES, 1);
-        memcpy(to + at, from + at, LINE_BYTES);
-    }
-}
-
 void cache_copy_run(struct cache *cache, struct cache_run run)
 {
-    char *to = cache->head.arena.frames + run.at;
-    if (run.length < LONG_COPY_BYTES && run.length % LINE_BYTES == 0)
-        copy_lines(to, run.bytes, run.length);
-    else
-        memcpy(to, run.bytes, run.length);
+    memcpy(cache->head.arena.frames + run.at, run.bytes, run.length);
 }
 
 void cache_commit_run(struct cache *cache, struct cache_run run, uint64_t version)

@@ -178,6 +178,7 @@ int disk_open(const struct disk_config *config, struct disk **result, struct fai
 
 void disk_close(struct disk *disk)
 {
+    writers_close(&disk->writers);
     fills_close(&disk->fills);
     writeback_close(disk->writeback);
     cache_destroy(disk->cache);

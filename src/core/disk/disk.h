@@ -218,6 +218,12 @@ struct disk_request {
 bool disk_submit(struct disk *disk, struct disk_request *request);
 
 /*
+ * Writes as much of the start of the range as needs no lock, and returns how many bytes that was. The caller submits
+ * the rest as a write of its own. This never waits, is no cancellation point, and is left out of the disk's latencies.
+ */
+uint64_t disk_overwrite(struct disk *disk, const void *bytes, uint64_t length, uint64_t offset);
+
+/*
  * While writes are held, every write, zero and trim parks where it is, unacknowledged. A stop holds them and then
  * syncs; if the sync fails it lets them go, and clients have seen only a pause.
  */

@@ -193,17 +193,25 @@ static enum step step_after_overwrites(const struct disk_request *request)
     return request_is_through(request) ? STEP_ENDED : STEP_AGAIN;
 }
 
+/* Returns whether it claimed anything. If it did not, it holds no slot, and so may wait for the lock. */
+static bool claim_unlocked(struct disk *disk, struct disk_request *request, struct claim *claim, unsigned slot)
+{
+    uint64_t done_bytes = request->progress.done_bytes;
+    claim_init(claim);
+    if (writers_enter(&disk->writers, claim, slot, request) && write_claim_overwrites(disk, request, claim)) {
+        claim->slot->written_bytes += request->progress.done_bytes - done_bytes;
+        return true;
+    }
+    claim_finish(&disk->writers, claim);
+    return false;
+}
+
 enum step request_claim(struct disk *disk, struct disk_request *request, struct claim *claim, unsigned preferred_slot)
 {
     struct writers *writers = &disk->writers;
     uint64_t done_bytes = request->progress.done_bytes;
-    claim_init(claim);
-    if (writers_enter(writers, claim, preferred_slot) && write_claim_overwrites(disk, request, claim)) {
-        claim->slot->written_bytes += request->progress.done_bytes - done_bytes;
+    if (claim_unlocked(disk, request, claim, preferred_slot))
         return step_after_overwrites(request);
-    }
-    /* The claim is empty, so this only frees any slot, which must not be held while waiting for the lock. */
-    claim_finish(writers, claim);
 
     enum step step;
     disk_lock_as_writer(disk);
@@ -224,17 +232,35 @@ enum step request_claim(struct disk *disk, struct disk_request *request, struct 
     return step;
 }
 
+static unsigned slot_of_this_core(void)
+{
+    return (unsigned)sched_getcpu() % WRITER_SLOTS;
+}
+
 /* Returns whether the write has ended. */
 static bool write_until_parked(struct disk *disk, struct disk_request *request)
 {
     enum step step;
     do {
         struct claim claim;
-        step = request_claim(disk, request, &claim, (unsigned)sched_getcpu() % WRITER_SLOTS);
+        step = request_claim(disk, request, &claim, slot_of_this_core());
         /* If the write has parked, the disk thread cannot end it before this, because it needs disk_lock. */
         claim_finish(&disk->writers, &claim);
     } while (step == STEP_AGAIN);
     return step == STEP_ENDED;
+}
+
+uint64_t disk_overwrite(struct disk *disk, const void *bytes, uint64_t length, uint64_t offset)
+{
+    const struct iovec segment = {(void *)bytes, (size_t)length};
+    struct disk_request request = {DISK_WRITE, .offset = offset, .length = length, .segments = &segment,
+                                   .progress.resets = cache_resets(disk->cache)};
+    if (validate(disk, &request) || !request_may_claim(disk, &request))
+        return 0;
+    struct claim claim;
+    while (!request_is_through(&request) && claim_unlocked(disk, &request, &claim, slot_of_this_core()))
+        claim_finish(&disk->writers, &claim);
+    return request.progress.done_bytes;
 }
 
 /* ---- Submitting ---- */

@@ -191,10 +191,11 @@ bool write_claim_overwrites(struct disk *disk, struct disk_request *request, str
     struct cache *cache = disk->cache;
     if (!takes_overwrites(disk) || request->progress.resets != cache_resets(cache))
         return false;
+    struct reader_guesses *guesses = claim->slot ? claim->slot->guesses : NULL;
     for (int pages = 0; pages < CLAIM_PAGES && !request_is_through(request); pages++) {
         struct fragment fragment = request_fragment(request);
         const void *bytes = request_bytes(request, fragment.length);
-        uint32_t frame = cache_find_to_write(cache, fragment.page, fragment.within);
+        uint32_t frame = cache_find_to_write(cache, guesses, fragment.page, fragment.within);
         if (!bytes || frame == NO_FRAME || !may_overwrite(disk, fragment, frame, bytes) ||
             !cache_claim_to_overwrite(cache, frame, sectors_touched(fragment.within, fragment.length)))
             break;

@@ -16,19 +16,19 @@
 
 #include "core/disk/disk.h"
 
-#include <pthread.h>
-
 enum {
     WRITER_SLOTS = 64, /* a bit for each fills one word */
     CLAIM_PAGES = 64,
     WRITER_STOCK_VERSIONS = 16384, /* a slot takes this many at a time, and each slice of a write uses one */
 };
 
-/* Each has a processor cache line, and as a rule one core uses it. The lock guards the rest. */
+/* Each has a processor cache line, and as a rule one core uses it. Whoever holds it may use the plain fields. */
 struct writer_slot {
-    _Alignas(64) pthread_mutex_t lock;
+    _Alignas(64) _Atomic uint32_t is_held; /* a futex */
+    _Atomic uint32_t has_sleeper;
     uint64_t written_bytes;             /* by overwrites, since the slot was last waited for */
     uint64_t next_version, end_version; /* its stock, so that writers need not share a counter */
+    struct reader_guesses *guesses;     /* made when it is first admitted, and kept from then on */
 };
 
 struct writers {
@@ -51,6 +51,7 @@ struct claim {
 };
 
 void writers_init(struct writers *writers, struct cache *cache, struct disk_host *host);
+void writers_close(struct writers *writers);
 
 /* ---- With the disk's lock ---- */
 
@@ -74,8 +75,8 @@ static inline void claim_init(struct claim *claim)
     claim->run_count = claim->copied_runs = 0;
 }
 
-/* Gives the claim this slot, if it is free and admitted. Returns whether it was. */
-bool writers_enter(struct writers *writers, struct claim *claim, unsigned slot);
+/* Gives the claim this slot, for the rest of the request, if it is free and admitted. Returns whether it was. */
+bool writers_enter(struct writers *writers, struct claim *claim, unsigned slot, const struct disk_request *request);
 
 /* Adds the part of one frame that has just been claimed. Its bytes stay put until the commit. */
 void claim_add(struct claim *claim, struct cache_run part);
