@@ -146,6 +146,21 @@ source cannot be stopped before them without *--force*. It takes the options of
 *weir snapshot*, and *--name*, *--overcommit*, *--via*, *--owner*, *--mode* and
 *--options*.
 
+## weir save NAME FILE [options]
+
+Writes the disk, as it is now, to a sparse raw image. The disk keeps serving,
+and if it is mounted it is frozen for an instant. _FILE_ appears only when it is
+whole and durable.
+
+*--force*
+	Replace _FILE_, unless it is in use or has a journal to replay.
+
+*--memory* _SIZE_
+	The most RAM for what the disk overwrites before that is saved.
+
+*--spill* _DIR_
+	Let that outgrow *--memory*, into an unnamed file in _DIR_.
+
 ## weir reset NAME|DIR|DEVICE
 
 Drops every change of an overlay or a clone. A mount is unmounted and mounted

@@ -19,9 +19,9 @@
 enum { EXIT_USAGE = 2 };
 
 static const struct command *const commands[] = {
-    &command_serve, &command_attach, &command_mount,   &command_list,    &command_status,
-    &command_top,   &command_sync,   &command_stop,    &command_restart, &command_snapshot,
-    &command_clone, &command_reset,  &command_recover, &command_bench,
+    &command_serve, &command_attach, &command_mount, &command_list,    &command_status,
+    &command_top,   &command_sync,   &command_stop,  &command_restart, &command_snapshot,
+    &command_clone, &command_save,   &command_reset, &command_recover, &command_bench,
 };
 
 static void print_help(FILE *out)

@@ -30,6 +30,19 @@ static bool may_exist(const char *path)
     return !lstat(path, &file) || (errno != ENOENT && errno != ENAMETOOLONG);
 }
 
+int runtime_check_replaceable(const char *path, const struct source *old, struct failure *failure)
+{
+    if (old && journal_mark_find(old, 1, &(struct journal_name){""}))
+        return fail(failure, EBUSY,
+                    "it was not stopped cleanly; run \"weir recover\" on it first, or name another file");
+    char journal[PATH_MAX + sizeof DEFAULT_SUFFIX];
+    (void)snprintf(journal, sizeof journal, "%s" DEFAULT_SUFFIX, path);
+    if (may_exist(journal))
+        return fail(failure, EEXIST, "the journal %.600s would be taken for its own; remove that, or name another file",
+                    journal);
+    return 0;
+}
+
 /* Sets `text` to the journal to claim, or to NULL if there is none. */
 static int choose(struct journaling *journaling, const char **text, struct failure *failure)
 {

@@ -32,6 +32,12 @@ int runtime_finish_settings(struct settings *settings, struct failure *failure);
 /* Makes a sparse file with no name in the folder of --spill. Returns its descriptor or a negative errno. */
 int runtime_create_spill_file(const char *folder, uint64_t size_bytes, struct failure *failure);
 
+/*
+ * Refuses to put a new image at a canonical path if a journal or a write log of the old one could be replayed on it.
+ * `old` is the file that is there, or NULL.
+ */
+int runtime_check_replaceable(const char *path, const struct source *old, struct failure *failure);
+
 /* ---- Resources ---- */
 
 struct resources;

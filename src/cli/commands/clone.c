@@ -3,6 +3,7 @@
 
 #include "cli/attach/attach.h"
 #include "cli/client/client.h"
+#include "cli/commands/internal.h"
 #include "export/snapshot/snapshot.h"
 #include "runtime/runtime.h"
 #include "server/server.h"
@@ -76,12 +77,10 @@ static int read_options(struct derivation *derivation, struct arguments *argumen
 
 /* ---- Taking the snapshot, and dividing --memory between it and the new disk ---- */
 
-static int take_snapshot(struct derivation *derivation, const struct client *client, struct failure *failure)
+int derive_take_snapshot(const struct client *client, const struct settings *settings, struct snapshot_wish wish,
+                         struct snapshot_link **link, struct failure *failure)
 {
-    struct settings *settings = &derivation->request.settings;
-    struct disk_settings *disk = settings->disks;
-    struct snapshot_wish wish = {.ceiling_bytes = settings->memory_bytes};
-    (void)snprintf(wish.name.text, sizeof wish.name.text, "%s", disk->name ? disk->name : "weir clone");
+    const struct disk_settings *disk = settings->disks;
     int spill_fd = -1;
     if (disk->spill_path) {
         wish.room_bytes = settings->memory_bytes / MEMORY_PER_RING;
@@ -89,7 +88,7 @@ static int take_snapshot(struct derivation *derivation, const struct client *cli
         if (spill_fd < 0)
             return spill_fd;
     }
-    int error = client_take_snapshot(client, &wish, spill_fd, &disk->base, failure);
+    int error = client_take_snapshot(client, &wish, spill_fd, link, failure);
     if (spill_fd >= 0)
         close(spill_fd);
     return error;
@@ -150,7 +149,9 @@ static int start(struct derivation *derivation, struct failure *failure)
 {
     struct settings *settings = &derivation->request.settings;
     struct disk_settings *disk = settings->disks;
-    disk->sector_bytes = snapshot_link_grant(disk->base).sector_bytes;
+    /* The default sector is left unsaid, since a size that is no multiple of it would then be refused. */
+    if (snapshot_link_grant(disk->base).sector_bytes > SECTOR_BYTES)
+        disk->sector_bytes = snapshot_link_grant(disk->base).sector_bytes;
     disk->overlay = derivation->is_clone;
     disk->read_only = disk->is_snapshot = !derivation->is_clone;
     if (disk->is_snapshot) { /* its one spill file is the snapshot's */
@@ -169,9 +170,12 @@ static int derive(struct derivation *derivation, struct failure *failure)
     int error = client_open(derivation->source, &client, failure);
     if (error)
         return error;
-    error = settings_set(&derivation->request.settings, "store", client_name(client), failure);
+    struct settings *settings = &derivation->request.settings;
+    struct snapshot_wish wish = {.ceiling_bytes = settings->memory_bytes};
+    (void)snprintf(wish.name.text, sizeof wish.name.text, "%s", settings->disks->name ?: "weir clone");
+    error = settings_set(settings, "store", client_name(client), failure);
     if (!error)
-        error = take_snapshot(derivation, client, failure);
+        error = derive_take_snapshot(client, settings, wish, &settings->disks->base, failure);
     client_close(client);
     if (!error)
         error = plan_memory(derivation, failure);

@@ -1,7 +1,16 @@
-/* What mount_options.c offers to mount_helper.c: reading the source and the options of an fstab line. */
+/* What the files of this folder need from each other. */
 #pragma once
 
 #include "cli/attach/attach.h"
+#include "cli/client/client.h"
+
+/* ---- clone.c ---- */
+
+/* Takes a snapshot for the wish, with the ring and the spill file that the settings ask for. */
+int derive_take_snapshot(const struct client *client, const struct settings *settings, struct snapshot_wish wish,
+                         struct snapshot_link **link, struct failure *failure);
+
+/* ---- mount_options.c: reading the source and the options of an fstab line ---- */
 
 struct mount_line {
     const char *source;

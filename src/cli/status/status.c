@@ -79,6 +79,20 @@ static void add_frontends(struct table *table, const json_t *status)
     add_device(table, status);
 }
 
+static void add_dependants(struct table *table, const json_t *status)
+{
+    enum { MOST_NAMED = 4 };
+    const json_t *names = json_object_get(status, "dependants");
+    size_t count = json_array_size(names), used = 0;
+    struct words words = {""};
+    for (size_t i = 0; i < MIN(count, MOST_NAMED); i++, used = strlen(words.text))
+        (void)snprintf(words.text + used, sizeof words.text - used, "%s%s", i ? ", " : "",
+                       json_string_value(json_array_get(names, i)));
+    if (count > MOST_NAMED)
+        (void)snprintf(words.text + used, sizeof words.text - used, " and %zu more", count - MOST_NAMED);
+    add_fact(table, "source of", words);
+}
+
 static void add_disk(struct table *table, const json_t *status)
 {
     table_row(table, "disk");
@@ -106,6 +120,7 @@ static void add_disk(struct table *table, const json_t *status)
         table_cell(table, "%s, and holds %s alone", report_text(status, "derives_from"),
                    report_size(status, "own_bytes").text);
     }
+    add_dependants(table, status);
     if (report_is_durable(status)) {
         table_row(table, "durability");
         table_cell(table, "%s", report_text(status, "durability"));

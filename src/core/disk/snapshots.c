@@ -18,17 +18,12 @@ enum {
     AHEAD_PAGES = 512,
 };
 
-static bool wants_page(const struct snapshot *snapshot, uint64_t page)
-{
-    return !snapshot_error(snapshot) && page * FRAME_BYTES < snapshot_shape(snapshot)->size_bytes;
-}
-
 /* The oldest snapshot that lacks the page, or the count if none does. */
 static unsigned first_lacking(const struct snapshots *snapshots, uint64_t page)
 {
     unsigned first = snapshots->count;
     for (unsigned at = snapshots->count; at-- > 0;) {
-        if (!wants_page(snapshots->all[at], page))
+        if (!snapshot_wants_page(snapshots->all[at], page))
             continue;
         if (snapshot_has_page(snapshots->all[at], page))
             break;
@@ -66,7 +61,7 @@ static enum keeping keep_page(struct disk *disk, uint64_t page, bool skips_zeroe
     if (skips_zeroes && is_all_zero(bytes, FRAME_BYTES))
         return KEPT;
     for (; at < snapshots->count; at++, ++*copies)
-        if (wants_page(snapshots->all[at], page) && !snapshot_keep(snapshots->all[at], page, bytes, now_ns))
+        if (snapshot_wants_page(snapshots->all[at], page) && !snapshot_keep(snapshots->all[at], page, bytes, now_ns))
             return NEEDS_SLOT;
     return KEPT;
 }
@@ -124,7 +119,7 @@ bool snapshots_give_way(struct disk *disk, struct disk_request *request, int err
     uint64_t page = progress->old_page_end - 1;
     const struct snapshots *snapshots = &disk->snapshots;
     for (unsigned at = first_lacking(snapshots, page); at < snapshots->count; at++)
-        if (wants_page(snapshots->all[at], page))
+        if (snapshot_wants_page(snapshots->all[at], page))
             snapshot_fail(snapshots->all[at], STORE_SNAPSHOT_UNREAD);
     progress->old_page_end = 0;
     progress->failing_since_ns = 0;

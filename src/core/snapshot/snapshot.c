@@ -118,7 +118,17 @@ uint64_t snapshot_kept_bytes(const struct snapshot *snapshot)
 
 bool snapshot_is_current(const struct snapshot *snapshot)
 {
-    return !snapshot->header->has_entries && !snapshot_error(snapshot);
+    return !snapshot->header->has_entries && !snapshot->header->first_wanted_page && !snapshot_error(snapshot);
+}
+
+void snapshot_give_up_before(struct snapshot *snapshot, uint64_t offset)
+{
+    snapshot->header->first_wanted_page = offset / FRAME_BYTES;
+}
+
+bool snapshot_wants_page(const struct snapshot *snapshot, uint64_t page)
+{
+    return !snapshot_error(snapshot) && page < snapshot->page_count && page >= snapshot->header->first_wanted_page;
 }
 
 /* ---- The map ---- */

@@ -110,6 +110,9 @@ void snapshot_attach(struct snapshot *snapshot, const struct arena *arena);
 /* Counts the kept pages against this share from now on. It needs no lock. Without it, only the shape limits them. */
 void snapshot_charge_to(struct snapshot *snapshot, struct quota *quota, unsigned share);
 
+/* Whether the page is inside the snapshot, and can still be read from it. It needs no lock. */
+bool snapshot_wants_page(const struct snapshot *snapshot, uint64_t page);
+
 /* The page is inside the snapshot. */
 bool snapshot_has_page(const struct snapshot *snapshot, uint64_t page);
 
@@ -123,6 +126,10 @@ bool snapshot_keep(struct snapshot *snapshot, uint64_t page, const char *bytes, 
 #define SNAPSHOT_SPILL_TIMEOUT_NS (3 * SECOND_NS)
 
 /* ---- The reader's side ---- */
+
+/* For the only reader of a snapshot: it will read nothing before this offset again, so the source need not keep that.
+ */
+void snapshot_give_up_before(struct snapshot *snapshot, uint64_t offset);
 
 /* How many more frames the clone that the snapshot was taken for may have, under the ceiling. For any thread. */
 uint64_t snapshot_clone_room_frames(const struct snapshot *snapshot);

@@ -32,6 +32,7 @@ struct snapshot_header {
     _Atomic uint64_t has_entries;
     _Alignas(64) _Atomic uint64_t tail; /* how many have been emptied */
     _Atomic uint64_t clone_frames;
+    _Atomic uint64_t first_wanted_page;
 };
 
 struct snapshot {

@@ -1,6 +1,7 @@
 /* How a disk is doing: its status as JSON, whose keys the manual lists, and in words when a sync has failed. */
 #include "server/worker/state.h"
 
+#include "export/snapshot/snapshot.h"
 #include "store/lazy/lazy.h"
 
 #include <stdio.h>
@@ -232,17 +233,26 @@ static void describe_pending_stop(const struct worker *worker, json_t *status)
                         pending->is_postponed ? json_text(pending->obstacle.text) : json_null());
 }
 
-/* What an overlay lies over, and the changes that it holds in RAM and in its spill file. */
-static void describe_overlay(const struct disk_thread *thread, const struct disk_stats *stats, json_t *status)
+/* The changes that an overlay or a clone holds, in RAM and spilled, and the old pages that were kept for the disk. */
+static uint64_t own_bytes(const struct disk_thread *thread, const struct disk_stats *stats)
 {
     const struct disk_settings *settings = disk_thread_settings(thread);
-    json_t *base = json_null(), *own = json_null();
-    if (settings->overlay) {
-        base = json_text(settings->stores[0]);
-        own = json_integer((json_int_t)(stats->own_bytes + store_get_status(disk_thread_store(thread, 0)).own_bytes));
-    }
-    json_object_set_new(status, "derives_from", base);
-    json_object_set_new(status, "own_bytes", own);
+    uint64_t bytes =
+        settings->overlay ? stats->own_bytes + store_get_status(disk_thread_store(thread, 0)).own_bytes : 0;
+    if (settings->base && snapshot_link_grant(settings->base).is_first)
+        bytes += snapshot_kept_bytes(snapshot_link_snapshot(settings->base));
+    return bytes;
+}
+
+static void describe_descent(const struct served_disk *served, const struct disk_stats *stats, json_t *status)
+{
+    const struct disk_thread *thread = served->thread;
+    bool derives = disk_thread_settings(thread)->overlay || disk_thread_settings(thread)->base;
+    json_object_set_new(status, "derives_from",
+                        derives ? json_text(disk_thread_settings(thread)->stores[0]) : json_null());
+    json_object_set_new(status, "own_bytes",
+                        derives ? json_integer((json_int_t)own_bytes(thread, stats)) : json_null());
+    json_object_set_new(status, "dependants", dependants_describe(served->dependants));
 }
 
 json_t *status_describe(const struct served_disk *served)
@@ -286,7 +296,7 @@ json_t *status_describe(const struct served_disk *served)
                         stats.has_journal ? describe_store(stats.journal_store, &stats.journal) : json_null());
     json_object_set_new(object, "tiers", describe_tiers(thread));
     json_object_set_new(object, "spills", json_boolean(settings->spill_path && !settings->overlay));
-    describe_overlay(thread, &stats, object);
+    describe_descent(served, &stats, object);
     json_object_set_new(object, "preload", describe_preload(thread));
     json_object_set_new(object, "warm_start", describe_warm_start(thread));
     object = with_counts(object, counts, COUNT_OF(counts));

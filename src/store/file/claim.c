@@ -245,7 +245,7 @@ static int claim_existing(const struct file_options *options, int path_fd, struc
     return error ? error : fd;
 }
 
-static int sync_name(const char *path, int fd)
+int file_sync_name(const char *path, int fd)
 {
     char copy[PATH_MAX];
     (void)snprintf(copy, sizeof copy, "%s", path);
@@ -262,8 +262,8 @@ static int give_length(const struct file_options *options, int fd, struct failur
 {
     int error = -EFBIG;
     if (options->create_bytes <= INT64_MAX)
-        error =
-            ftruncate(fd, (off_t)options->create_bytes) < 0 || fsync(fd) < 0 ? -errno : sync_name(options->path, fd);
+        error = ftruncate(fd, (off_t)options->create_bytes) < 0 || fsync(fd) < 0 ? -errno
+                                                                                 : file_sync_name(options->path, fd);
     if (error == -EFBIG)
         return fail(failure, EFBIG, "cannot create %s: a file there cannot be as large as %s; give a smaller size",
                     options->path, units_format_size(options->create_bytes).text);

@@ -28,5 +28,8 @@ int file_claim(const struct file_options *options, bool *created, struct failure
 int file_open(const struct file_options *options, int claim_fd, struct loop *loop, struct store **store,
               struct failure *failure);
 
+/* Makes the name of a new file durable. `fd` is that file. Returns 0 or a negative errno. */
+int file_sync_name(const char *path, int fd);
+
 /* The kind of any STORE that no other kind recognises. */
 extern const struct source_kind file_store_kind;
