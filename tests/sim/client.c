@@ -16,6 +16,7 @@ struct client_request {
     struct order order;
     uint64_t number, began_ns;
     bool began_held;
+    bool began_full; /* a write in steps may be refused room at its first, and end when there is room again */
     struct view view;
     struct change *change;
     struct iovec segments[MAX_SEGMENTS];
@@ -152,10 +153,15 @@ static bool store_has_timed_out(const struct host *host)
         /* A caller times a hang from the submission, which is a little before the layer notices it. */
         uint64_t early_ns = store->hung_until_ns >= store->trouble_began_ns ? SECOND_NS / 2 : 0;
         if (store->trouble_ended_ns && now_ns <= store->trouble_ended_ns + TROUBLE_GAP_NS &&
-            now_ns + early_ns >= store->trouble_began_ns + host->settings.store_timeout_ns)
+            now_ns + early_ns >= store->trouble_began_ns + host->least_timeout_ns)
             return true;
     }
     return false;
+}
+
+static bool is_full(const struct host *host)
+{
+    return (oracle_pages_in_use(&host->oracle) + host->pinned_frames) * ORACLE_PAGE_BYTES > host->sure_bytes;
 }
 
 static void check_error(const struct client_request *client)
@@ -168,9 +174,8 @@ static void check_error(const struct client_request *client)
         require(client, store_has_timed_out(host), "failed, though no store has kept failing for the timeout");
         return;
     }
-    uint64_t needed_bytes = (oracle_pages_in_use(&host->oracle) + host->pinned_frames) * ORACLE_PAGE_BYTES;
     require(client, client->change && client->request.error == -ENOSPC, "failed on a memory disk");
-    require(client, needed_bytes > host->sure_bytes, "failed, though the memory disk is not full");
+    require(client, client->began_full || is_full(host), "failed, though the memory disk is not full");
 }
 
 static void forget(struct client_request *client, int outcome)
@@ -296,6 +301,7 @@ static bool submit_in_steps(struct client_request *client)
 {
     struct host *host = client->host;
     client->writer.ended = writer_ended;
+    client->began_full = host->stepped_percent && client->change && !host->settings.store_count && is_full(host);
     return host->stepped_percent && is_inside(host, &client->order) &&
            random_chance(host->world, host->stepped_percent) && writer_submit(&client->writer, host, &client->request);
 }

@@ -252,6 +252,8 @@ void host_init(struct host *host, struct world *world, struct worker *worker, co
         .name = {(char)('a' + index)},
         .size_bytes = disk->size_bytes,
         .memory_bytes = settings->budget_bytes,
+        .limit_bytes = settings->budget_bytes,
+        .least_timeout_ns = disk->store_timeout_ns,
         .sure_bytes = settings->disk_count == 1 ? settings->budget_bytes : DISK_MIN_MEMORY_BYTES,
         .poll.run = run_poll,
     };
@@ -277,6 +279,13 @@ void host_destroy(struct host *host)
     power_off(host);
 }
 
+void host_finish_growing(struct host *host)
+{
+    struct failure failure;
+    REQUIRE(host->world, disk_grow(host->disk, host_spread_bytes(host), &failure) == 0, "%s", failure.text);
+    REQUIRE(host->world, disk_size(host->disk) == host_spread_bytes(host), "disk %s has the wrong size", host->name);
+}
+
 void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
 {
     const struct disk_mode mode = {
@@ -288,6 +297,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
         .host = &host->hooks,
         .budget = budget,
         .arena_fd = host->arena_fd,
+        .memory_bytes = host->limit_bytes,
         .store_count = host->settings.store_count,
         .stripe_bytes = host->settings.stripe_bytes,
         .policy = disk_policy_for(mode),
@@ -306,7 +316,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
     struct failure failure;
     /* disk_open sets the handle before its first arena write, so a disk that dies there can be closed. */
     REQUIRE(host->world, disk_open(&config, &host->disk, &failure) == 0, "%s", failure.text);
-    REQUIRE(host->world, disk_size(host->disk) == host_spread_bytes(host), "disk %s has the wrong size", host->name);
+    host_finish_growing(host);
     world_schedule(host->world, &host->poll, host->world->now_ns + fence_ns);
 }
 

@@ -20,6 +20,8 @@ struct host {
     struct disk_settings settings;
     char name[4];
     uint64_t size_bytes, memory_bytes;
+    uint64_t limit_bytes; /* the budget now; its arena has room for memory_bytes */
+    uint64_t least_timeout_ns; /* of the store timeouts that it has had */
     uint64_t sure_bytes; /* the memory that it can count on, whatever other disks do */
     struct layout layout;
     struct model_store stores[SIM_MAX_STORES + 1]; /* the members, and then any journal */
@@ -57,6 +59,9 @@ void host_destroy(struct host *host);
 
 /* Opens the disk on its arena. The first disk_poll comes after fence_ns. */
 void host_open(struct host *host, struct budget *budget, uint64_t fence_ns);
+
+/* Gives the open disk the host's size, if that is larger. */
+void host_finish_growing(struct host *host);
 
 /* Ends the disk abruptly, wherever it is. Its I/O in flight may still land. */
 void host_close(struct host *host);

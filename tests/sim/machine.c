@@ -13,7 +13,7 @@
 
 static void open_disks(struct machine *machine)
 {
-    machine->budget = budget_create(machine->settings.budget_bytes, machine->settings.disk_count);
+    machine->budget = budget_create(machine->budget_bytes, machine->settings.disk_count);
     REQUIRE(machine->world, machine->budget, "cannot create a budget");
     for (unsigned i = 0; i < machine->settings.disk_count; i++)
         host_open(&machine->hosts[i], machine->budget, random_between(machine->world, 0, machine->fence_ns));
@@ -32,6 +32,7 @@ static void close_disks(struct machine *machine)
 void machine_init(struct machine *machine, struct world *world, const struct settings *settings)
 {
     *machine = (struct machine){.world = world, .settings = *settings, .check_percent = 100};
+    machine->budget_bytes = machine->excused_bytes = settings->budget_bytes;
     for (unsigned i = 0; i < settings->disk_count; i++)
         host_init(&machine->hosts[i], world, &machine->worker, settings, i);
     open_disks(machine);
@@ -100,7 +101,7 @@ void machine_cut_power(struct machine *machine)
 void machine_check(struct machine *machine)
 {
     struct world *world = machine->world;
-    uint64_t budget_bytes = machine->settings.budget_bytes, resident_bytes = 0, allocated_bytes = 0;
+    uint64_t granted_bytes = 0, resident_bytes = 0, allocated_bytes = 0;
     for (unsigned i = 0; i < machine->settings.disk_count; i++) {
         struct host *host = &machine->hosts[i];
         const char *broken = disk_check(host->disk);
@@ -111,11 +112,16 @@ void machine_check(struct machine *machine)
         struct disk_stats stats;
         disk_get_stats(host->disk, &stats);
         resident_bytes += stats.resident_bytes;
+        granted_bytes += (uint64_t)cache_granted_frames(disk_cache(host->disk)) * FRAME_BYTES;
         struct stat status;
         REQUIRE(world, !fstat(host->arena_fd, &status), "the arena's descriptor was closed");
         allocated_bytes += status.st_blocks * 512;
     }
-    uint64_t overhead_bytes = machine->settings.disk_count * (budget_bytes / 50 + ARENA_FIXED_BYTES);
+    if (granted_bytes <= machine->budget_bytes)
+        machine->excused_bytes = machine->budget_bytes;
+    /* The descriptors of frames that were once used are not given back. */
+    uint64_t overhead_bytes = machine->settings.disk_count * (machine->settings.budget_bytes / 50 + ARENA_FIXED_BYTES);
+    uint64_t budget_bytes = machine->excused_bytes;
     REQUIRE(world, MAX(resident_bytes, allocated_bytes) <= budget_bytes + overhead_bytes,
             "over the budget of %" PRIu64 " bytes: %" PRIu64 " are resident and %" PRIu64 " allocated", budget_bytes,
             resident_bytes, allocated_bytes);
@@ -242,4 +248,5 @@ void machine_settle(struct machine *machine, bool sync)
         struct host *host = &machine->hosts[i];
         REQUIRE(world, !disk_pinned_frames(host->disk), "disk %s has leaked pins", host->name);
     }
+    REQUIRE(world, machine->excused_bytes == machine->budget_bytes, "idle disks hold on to an earlier, larger budget");
 }

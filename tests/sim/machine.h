@@ -8,6 +8,8 @@ struct machine {
     struct settings settings;
     struct worker worker;
     struct budget *budget;
+    uint64_t budget_bytes;  /* now; the one in the settings is the most */
+    uint64_t excused_bytes; /* an earlier, larger budget, until the disks have given the difference back */
     struct host hosts[SIM_MAX_DISKS];
 
     /* The caller may set these at any time. */

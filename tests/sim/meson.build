@@ -6,6 +6,7 @@ sim_stores = declare_dependency(
 
 sim_library = static_library('sim',
   files(
+    'changes.c',
     'client.c',
     'deferred.c',
     'host.c',

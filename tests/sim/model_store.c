@@ -320,7 +320,8 @@ void model_store_cut_power(struct model_store *model)
 void model_store_grow(struct model_store *model, uint64_t added_bytes)
 {
     medium_grow(&model->medium, added_bytes);
-    model->store.size_bytes = model->settings.size_bytes = model->medium.size_bytes;
+    model->settings.size_bytes = model->medium.size_bytes;
+    model->store.size_bytes = islands_spread_end(model->settings.islands, model->medium.size_bytes);
 }
 
 void model_store_change(struct model_store *model, const struct store_settings *settings)

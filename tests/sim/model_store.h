@@ -50,7 +50,7 @@ void model_store_init(struct model_store *model, struct world *world, const stru
                       const char *name);
 void model_store_destroy(struct model_store *model);
 
-/* Call it while the store is closed. */
+/* The new bytes are random. The layers above learn of them when they are next opened. */
 void model_store_grow(struct model_store *model, uint64_t added_bytes);
 
 /* Takes on the speeds and the refusals of `settings`, at any time. */

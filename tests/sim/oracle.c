@@ -32,6 +32,28 @@ void oracle_init(struct oracle *oracle, const uint8_t *bytes, uint64_t size_byte
                        0);
 }
 
+static void *enlarge(void *memory, size_t old_bytes, size_t bytes)
+{
+    void *larger = memcpy(allocate(bytes), memory, old_bytes);
+    free(memory);
+    return larger;
+}
+
+void oracle_grow(struct oracle *oracle, const uint8_t *image, uint64_t size_bytes)
+{
+    uint64_t start = oracle->size_bytes;
+    oracle->size_bytes = size_bytes;
+    oracle->latest = enlarge(oracle->latest, start, size_bytes);
+    oracle->pages = enlarge((void *)oracle->pages, divide_up(start, ORACLE_PAGE_BYTES) * sizeof(struct cover *),
+                            divide_up(size_bytes, ORACLE_PAGE_BYTES) * sizeof(struct cover *));
+    struct change *change =
+        oracle_begin(oracle, image ? CHANGE_DATA : CHANGE_ZEROES, start, size_bytes - start, image ? image + start : NULL);
+    oracle_acknowledge(oracle, change, true, 0);
+    /* These are the moments of the change that oracle_init made. */
+    change->began = 1;
+    change->ended = 2;
+}
+
 void oracle_destroy(struct oracle *oracle)
 {
     for (struct change *change = oracle->changes, *next; change; change = next) {

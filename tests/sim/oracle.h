@@ -47,6 +47,9 @@ struct view {
 void oracle_init(struct oracle *oracle, const uint8_t *bytes, uint64_t size_bytes);
 void oracle_destroy(struct oracle *oracle);
 
+/* The disk becomes larger, as if it had always had the new bytes. `image` is all of it, or NULL for new zeroes. */
+void oracle_grow(struct oracle *oracle, const uint8_t *image, uint64_t size_bytes);
+
 /* `bytes` are copied, for CHANGE_DATA. */
 struct change *oracle_begin(struct oracle *oracle, enum change_kind kind, uint64_t offset, uint64_t length,
                             const uint8_t *bytes);

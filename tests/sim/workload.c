@@ -1,5 +1,6 @@
 #include "workload.h"
 
+#include "changes.h"
 #include "deferred.h"
 
 #include <errno.h>
@@ -14,6 +15,9 @@ enum action {
     ACTION_FILL_STORE,
     ACTION_SLOW_STORE,
     ACTION_CHANGE_STORE,
+    ACTION_SET_BUDGET,
+    ACTION_SET_PACE,
+    ACTION_GROW,
     ACTION_DOOM_WORKER,
     ACTION_KILL_WORKER,
     ACTION_CUT_POWER,
@@ -26,7 +30,7 @@ static const unsigned usual_weights[ACTION_COUNT] = {
     [DISK_FLUSH] = 30,         [DISK_SYNC] = 8,           [DISK_PREFETCH] = 15,    [DISK_EXTENTS] = 40,
     [ACTION_PIN] = 50,         [ACTION_HOLD] = 3,         [ACTION_FAIL_STORE] = 6, [ACTION_HANG_STORE] = 2,
     [ACTION_DOOM_WORKER] = 15, [ACTION_KILL_WORKER] = 3,  [ACTION_CUT_POWER] = 2,  [ACTION_FILL_STORE] = 2,
-    [ACTION_SLOW_STORE] = 2,   [ACTION_CHANGE_STORE] = 2,
+    [ACTION_SLOW_STORE] = 2,   [ACTION_CHANGE_STORE] = 2, [ACTION_SET_BUDGET] = 5, [ACTION_SET_PACE] = 2, [ACTION_GROW] = 5,
 };
 
 enum { STREAM_COUNT = 3, MAX_PINNED_FRAMES = 24, AIM_ACTIONS = 8 };
@@ -200,6 +204,15 @@ static void act(struct workload *workload, struct host *host, unsigned action)
     case ACTION_CHANGE_STORE:
         change_store(world, host);
         break;
+    case ACTION_SET_BUDGET:
+        change_budget_at_random(workload->machine);
+        break;
+    case ACTION_SET_PACE:
+        change_pace_at_random(host);
+        break;
+    case ACTION_GROW:
+        change_size_at_random(host);
+        break;
     case ACTION_DOOM_WORKER:
         if (!workload->machine->worker.arena_writes_to_live)
             workload->machine->worker.arena_writes_to_live = random_scale(world, 1000);
@@ -288,6 +301,7 @@ static void make_brief(struct workload *workload)
     workload->weights[DISK_READ] /= 4;
     workload->weights[DISK_FLUSH] = RANDOM_PICK(world, 20, 150, 400, 400);
     workload->weights[ACTION_FAIL_STORE] *= 2;
+    workload->weights[ACTION_GROW] *= 3;
     workload->actions_left = RANDOM_PICK(world, 20, 40, 60);
     workload->long_bytes = 24 * KIB;
     workload->think_ns = host_page_ns(workload->machine->hosts) * RANDOM_PICK(world, 1, 4, 8, 16) / 4;

@@ -31,13 +31,18 @@ static struct span expected_next(const uint64_t *pages, size_t count, struct spa
     return (struct span){MAX(first, range.start), MIN(first + CHUNK_PAGES, range.end)};
 }
 
-static void churn(uint64_t disk_pages)
+/* Half way through, the disk grows to grown_pages. */
+static void churn(uint64_t disk_pages, uint64_t grown_pages)
 {
     struct occupancy occupancy;
     assert_true(occupancy_open(&occupancy, disk_pages, FRAMES));
     uint64_t pages[FRAMES];
     size_t count = 0;
     for (int step = 0; step < STEPS; step++) {
+        if (step == STEPS / 2) {
+            disk_pages = grown_pages;
+            assert_true(occupancy_grow(&occupancy, disk_pages, FRAMES));
+        }
         if (random_below(FRAMES) >= count) {
             pages[count] = random_page(disk_pages);
             occupancy_add(&occupancy, pages[count++]);
@@ -61,8 +66,8 @@ static void finds_the_first_chunk_that_has_a_frame(void **state)
     (void)state;
     srandom(1);
     for (uint64_t disk_pages = 1; disk_pages <= UINT64_C(1) << 40; disk_pages *= 32) {
-        churn(disk_pages);
-        churn(disk_pages + 77);
+        churn(disk_pages, disk_pages);
+        churn(disk_pages + 77, disk_pages + 77 + MIN(999 * disk_pages, UINT64_C(1) << 39));
     }
 }
 
