@@ -154,6 +154,9 @@ int loopdev_attach(struct attachment *attachment, const struct loopdev_config *c
 
 bool loopdev_exists(const struct attachment *attachment);
 
+/* Gives the file beneath the device a larger size, and has the device follow it. The descriptor stays the caller's. */
+int loopdev_grow(const struct attachment *attachment, int file_fd, uint64_t size_bytes);
+
 /*
  * Writes the device's dirty pages out, and detaches it. A device that is open is refused with -EBUSY, and goes on
  * working. With `force`, it goes when it is closed instead, and its dirty pages may be discarded.
@@ -180,6 +183,9 @@ int filesystem_prepare(struct attachment *attachment, const struct device_settin
 /* Gives the top folder of the mounted file system its owner and mode. On a memory disk, it removes lost+found. */
 int filesystem_set_up_root(const struct device_settings *settings, const struct filesystem_disk *disk,
                            struct failure *failure);
+
+/* Grows the mounted file system to fill its device. A failure's text has the cause, and what to run instead. */
+int filesystem_grow(const struct attachment *attachment, struct failure *failure);
 
 /* Mounts. Where a call takes an attachment, the device must still be that attachment's own. */
 

@@ -1,4 +1,4 @@
-/* Finds or makes the file system on a device. It runs mkfs for that, and erases nothing unless the user asks. */
+/* Finds, makes or grows the file system on a device. It runs mkfs, and erases nothing unless the user asks. */
 #include "blockdev/blockdev.h"
 
 #include "base/base.h"
@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/statvfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -292,4 +293,66 @@ int filesystem_set_up_root(const struct device_settings *settings, const struct 
         error = fail(failure, EIO, "--mode: cannot change the mode of %s: %s", path, strerror(errno));
     close(fd);
     return error;
+}
+
+/* This is EXT4_IOC_RESIZE_FS, which takes the new count of blocks. Headers before Linux 6.4 lack it. */
+#define RESIZE_EXT4 _IOW('f', 16, uint64_t)
+
+static int measure_device(const char *device, uint64_t *size_bytes)
+{
+    int fd = open(device, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return -errno;
+    int error = ioctl(fd, BLKGETSIZE64, size_bytes) < 0 ? -errno : 0;
+    close(fd);
+    return error;
+}
+
+/* This asks the kernel as resize2fs would. That program would also rewrite a device that it takes to be unmounted. */
+static int resize_ext4(const char *directory, uint64_t size_bytes)
+{
+    int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return -errno;
+    struct statvfs system;
+    int error =
+        fstatvfs(fd, &system) < 0 || ioctl(fd, RESIZE_EXT4, &(uint64_t){size_bytes / system.f_bsize}) < 0 ? -errno : 0;
+    close(fd);
+    return error;
+}
+
+static int grow_ext4(const struct attachment *attachment, struct failure *failure)
+{
+    uint64_t size_bytes = 0;
+    int error = measure_device(attachment->device, &size_bytes);
+    if (!error)
+        error = resize_ext4(attachment->directory, size_bytes);
+    if (error == -EPERM)
+        return fail(failure, EIO,
+                    "the kernel does not permit it, which takes CAP_SYS_RESOURCE and a file system without errors; run "
+                    "\"resize2fs %s\" with that right, as from outside a container",
+                    attachment->device);
+    return error ? fail(failure, EIO, "%s; mend that, and run \"resize2fs %s\"", strerror(-error), attachment->device)
+                 : 0;
+}
+
+static int grow_xfs(const struct attachment *attachment, struct failure *failure)
+{
+    struct failure cause;
+    if (run_program((const char *const[]){"xfs_growfs", "-d", attachment->directory, NULL}, &cause) == 0)
+        return 0;
+    return fail(failure, EIO, "%.400s; mend that, and run \"xfs_growfs %.400s\"", cause.text, attachment->directory);
+}
+
+int filesystem_grow(const struct attachment *attachment, struct failure *failure)
+{
+    /* Whatever else is at that path now must not be touched. */
+    if (!mounting_is_at(attachment, attachment->directory))
+        return fail(failure, EIO,
+                    "it is hidden by another mount, or no longer mounted there; mend that, and try again");
+    if (strcmp(attachment->filesystem, "xfs") == 0)
+        return grow_xfs(attachment, failure);
+    if (strncmp(attachment->filesystem, "ext", strlen("ext")) == 0)
+        return grow_ext4(attachment, failure);
+    return fail(failure, EIO, "Weir grows only ext4 and XFS; use the tools of %s", attachment->filesystem);
 }

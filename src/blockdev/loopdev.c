@@ -1,4 +1,4 @@
-/* Attaches and detaches loop devices, and never touches one that has since gone to another user. */
+/* Attaches, grows and detaches loop devices, and never touches one that has since gone to another user. */
 #include "blockdev/internal.h"
 
 #include "base/base.h"
@@ -105,6 +105,22 @@ static int open_own_device(const struct attachment *attachment)
         return fd;
     close(fd);
     return -ENXIO;
+}
+
+/*
+ * A FUSE file is already that large. But the kernel ignores the answer to a stat if a write overlaps it, so only a
+ * truncation is sure to make it learn the size.
+ */
+int loopdev_grow(const struct attachment *attachment, int file_fd, uint64_t size_bytes)
+{
+    if (ftruncate(file_fd, (off_t)size_bytes) < 0)
+        return -errno;
+    int fd = open_own_device(attachment);
+    if (fd < 0)
+        return fd;
+    int error = ioctl(fd, LOOP_SET_CAPACITY) < 0 ? -errno : 0;
+    close(fd);
+    return error;
 }
 
 /*

@@ -20,9 +20,9 @@ struct host {
     struct disk_settings settings;
     char name[4];
     uint64_t size_bytes, memory_bytes;
-    uint64_t limit_bytes; /* the budget now; its arena has room for memory_bytes */
+    uint64_t limit_bytes;      /* the budget now; its arena has room for memory_bytes */
     uint64_t least_timeout_ns; /* of the store timeouts that it has had */
-    uint64_t sure_bytes; /* the memory that it can count on, whatever other disks do */
+    uint64_t sure_bytes;       /* the memory that it can count on, whatever other disks do */
     struct layout layout;
     struct model_store stores[SIM_MAX_STORES + 1]; /* the members, and then any journal */
     struct fault_layer layers[SIM_MAX_STORES + 1]; /* one over each of those; the disk is given these */

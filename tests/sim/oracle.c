@@ -46,8 +46,8 @@ void oracle_grow(struct oracle *oracle, const uint8_t *image, uint64_t size_byte
     oracle->latest = enlarge(oracle->latest, start, size_bytes);
     oracle->pages = enlarge((void *)oracle->pages, divide_up(start, ORACLE_PAGE_BYTES) * sizeof(struct cover *),
                             divide_up(size_bytes, ORACLE_PAGE_BYTES) * sizeof(struct cover *));
-    struct change *change =
-        oracle_begin(oracle, image ? CHANGE_DATA : CHANGE_ZEROES, start, size_bytes - start, image ? image + start : NULL);
+    struct change *change = oracle_begin(oracle, image ? CHANGE_DATA : CHANGE_ZEROES, start, size_bytes - start,
+                                         image ? image + start : NULL);
     oracle_acknowledge(oracle, change, true, 0);
     /* These are the moments of the change that oracle_init made. */
     change->began = 1;

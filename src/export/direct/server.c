@@ -22,8 +22,8 @@ typedef _Atomic(struct direct_connection *) direct_slot;
 /* What every new client is given. */
 struct direct_offer {
     struct disk *disk;
-    struct direct_greeting greeting;
-    int arena_fd; /* read-only; negative if there is none to give */
+    struct direct_greeting greeting; /* without the size, which may grow */
+    int arena_fd;                    /* read-only; negative if there is none to give */
 };
 
 /* ---- One connection ---- */
@@ -219,9 +219,11 @@ static int greet(const struct direct_offer *offer, int socket_fd, struct direct_
         memory = mmap(NULL, sizeof **mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     const int fds[DIRECT_FDS] = {[DIRECT_MAILBOX_FD] = fd, [DIRECT_ARENA_FD] = offer->arena_fd};
     unsigned fd_count = DIRECT_FDS - (offer->arena_fd < 0);
+    struct direct_greeting greeting = offer->greeting;
+    greeting.size_bytes = disk_size(offer->disk);
     ssize_t sent = memory == MAP_FAILED
                        ? -errno
-                       : passing_send(socket_fd, &offer->greeting, sizeof offer->greeting, MSG_DONTWAIT, fds, fd_count);
+                       : passing_send(socket_fd, &greeting, sizeof greeting, MSG_DONTWAIT, fds, fd_count);
     int error = (int)MIN(sent, 0);
     close(fd);
     if (error && memory != MAP_FAILED)
@@ -340,7 +342,6 @@ int direct_server_create(const struct direct_server_config *config, struct direc
     made->offer.greeting = (struct direct_greeting){
         .magic = DIRECT_MAGIC,
         .protocol = DIRECT_PROTOCOL,
-        .size_bytes = disk_size(config->disk),
         .identity = arena.st_ino,
         .flags = (disk_is_read_only(config->disk) ? DIRECT_READ_ONLY : 0U) | (config->evicts ? DIRECT_EVICTS : 0U),
     };

@@ -1,4 +1,4 @@
-/* The commands that add, start, recover, stop and delete a device, which go through /dev/ublk-control. */
+/* The commands that add, start, grow, recover, stop and delete a device, which go through /dev/ublk-control. */
 #include "export/ublk/control.h"
 
 #include <errno.h>
@@ -15,6 +15,9 @@
  */
 #define TIMEOUT_NS (60 * SECOND_NS)
 #define DELETE_TIMEOUT_NS SECOND_NS
+
+/* These are UBLK_F_UPDATE_SIZE and the number of UBLK_U_CMD_UPDATE_SIZE, from Linux 6.16. */
+enum { FLAG_UPDATE_SIZE = 1 << 10, COMMAND_UPDATE_SIZE = 0x15 };
 
 enum { PAGE_SHIFT = 12, ZERO_SECTORS_MAX = GIB >> UBLK_SECTOR_SHIFT };
 
@@ -104,8 +107,8 @@ int ublk_control_add(struct ublk_device *device, struct failure *failure)
         .nr_hw_queues = (uint16_t)MIN(device->queue_count, UBLK_QUEUES_MAX),
         .queue_depth = UBLK_TAGS,
         .max_io_buf_bytes = UBLK_REQUEST_BYTES,
-        .dev_id = UINT32_MAX, /* any */
-        .flags = RECOVERY_FLAGS,
+        .dev_id = UINT32_MAX,                       /* any */
+        .flags = RECOVERY_FLAGS | FLAG_UPDATE_SIZE, /* a kernel clears the flags that it does not know */
         .ublksrv_flags = device->mark,
     };
     error = call_with_buffer(UBLK_ORDER(UBLK_CMD_ADD_DEV), info.dev_id, &info, sizeof info);
@@ -169,6 +172,23 @@ int ublk_control_state(const struct ublk_device *device)
     if (error)
         return error;
     return info.state == UBLK_S_DEV_DEAD ? UBLK_STOPPED : UBLK_STARTED;
+}
+
+bool ublk_control_can_grow(const struct ublk_device *device)
+{
+    struct ublksrv_ctrl_dev_info info = {0};
+    return call_with_buffer(UBLK_QUERY(UBLK_CMD_GET_DEV_INFO), device->number, &info, sizeof info) == 0 &&
+           info.flags & FLAG_UPDATE_SIZE;
+}
+
+int ublk_control_grow(const struct ublk_device *device, uint64_t size_bytes)
+{
+    /* Some kernels crash if they are given the size of a device that has stopped. */
+    int state = ublk_control_state(device);
+    if (state != UBLK_STARTED)
+        return state < 0 ? state : -ENODEV;
+    const struct ublksrv_ctrl_cmd body = {.dev_id = device->number, .data = {size_bytes >> UBLK_SECTOR_SHIFT}};
+    return call(UBLK_ORDER(COMMAND_UPDATE_SIZE), body, TIMEOUT_NS);
 }
 
 int ublk_control_begin_recovery(const struct ublk_device *device)

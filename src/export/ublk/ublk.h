@@ -49,6 +49,12 @@ int ublk_control_start(const struct ublk_device *device, pid_t server_pid);
 /* Returns an enum ublk_state, or a negative errno if the kernel cannot be asked. */
 int ublk_control_state(const struct ublk_device *device);
 
+/* Whether the kernel can change the device's size, which takes Linux 6.16. */
+bool ublk_control_can_grow(const struct ublk_device *device);
+
+/* Gives a started device a larger size, of whole sectors. */
+int ublk_control_grow(const struct ublk_device *device, uint64_t size_bytes);
+
 /* Removes the block device, in use or not. Requests that wait for a server fail. */
 int ublk_control_stop(const struct ublk_device *device);
 

@@ -18,9 +18,14 @@ enum {
 
 void vhost_block_init(struct vhost_block *block, struct disk *disk, const char *name, uint32_t logical_bytes)
 {
-    *block =
-        (struct vhost_block){.disk = disk, .sectors = disk_size(disk) >> SECTOR_SHIFT, .logical_bytes = logical_bytes};
+    *block = (struct vhost_block){.disk = disk, .logical_bytes = logical_bytes};
     memcpy(block->serial, name, strnlen(name, sizeof block->serial));
+}
+
+/* Only whole sectors count: the bytes of a last, partial sector are out of the guest's reach. The count may grow. */
+static uint64_t count_sectors(const struct vhost_block *block)
+{
+    return disk_size(block->disk) >> SECTOR_SHIFT;
 }
 
 uint64_t vhost_block_features(const struct vhost_block *block)
@@ -37,7 +42,7 @@ struct virtio_blk_config vhost_block_config(const struct vhost_block *block, boo
     /* The topology counts in logical blocks, and all else in sectors of 512 bytes. */
     uint16_t blocks_per_page = (uint16_t)(PAGE_BYTES / block->logical_bytes);
     return (struct virtio_blk_config){
-        .capacity = htole64(block->sectors),
+        .capacity = htole64(count_sectors(block)),
         .seg_max = htole32(OFFERED_SEGMENTS),
         .blk_size = htole32(block->logical_bytes),
         .physical_block_exp = (uint8_t)__builtin_ctz(blocks_per_page),
@@ -84,7 +89,8 @@ static bool take(struct body *body, void *to, size_t length)
 
 static int set_range(const struct vhost_block *block, struct disk_request *request, uint64_t sector, uint64_t sectors)
 {
-    if (sector > block->sectors || sectors > block->sectors - sector)
+    uint64_t capacity = count_sectors(block);
+    if (sector > capacity || sectors > capacity - sector)
         return -EINVAL;
     request->offset = sector << SECTOR_SHIFT;
     request->length = sectors << SECTOR_SHIFT;

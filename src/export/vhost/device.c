@@ -6,11 +6,13 @@
 #include <linux/virtio_config.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #define PROTOCOL_FEATURES                                                                                    \
     (FEATURE(VHOST_PROTOCOL_F_MQ) | FEATURE(VHOST_PROTOCOL_F_REPLY_ACK) | FEATURE(VHOST_PROTOCOL_F_CONFIG) | \
-     FEATURE(VHOST_PROTOCOL_F_INFLIGHT_SHMFD) | FEATURE(VHOST_PROTOCOL_F_CONFIGURE_MEM_SLOTS))
+     FEATURE(VHOST_PROTOCOL_F_INFLIGHT_SHMFD) | FEATURE(VHOST_PROTOCOL_F_CONFIGURE_MEM_SLOTS) |              \
+     FEATURE(VHOST_PROTOCOL_F_BACKEND_REQ))
 
 enum {
     NUMBER_BYTES = sizeof(uint64_t),
@@ -225,7 +227,8 @@ static int get_config(const struct call *call)
     if (!is_config_range_valid(call))
         return refuse(call, "it read outside the device's configuration");
     struct vhost_device *device = call->device;
-    if (device->cache_mode == VHOST_CACHE_UNKNOWN)
+    /* A guest that is only learning a new size has been running all along, and may count on writes going through. */
+    if (device->cache_mode == VHOST_CACHE_UNKNOWN && !device->has_announced_size)
         device->cache_mode = VHOST_CACHE_WRITE_BACK;
     union {
         uint8_t bytes[VHOST_CONFIG_BYTES];
@@ -249,6 +252,32 @@ static int set_config(const struct call *call)
         call->device->cache_mode_was_set = true;
     }
     return 0;
+}
+
+static void close_backend_socket(struct vhost_device *device)
+{
+    if (device->backend_fd >= 0)
+        close(device->backend_fd);
+    device->backend_fd = -1;
+}
+
+static int set_backend_socket(const struct call *call)
+{
+    if (call->message->fds.count != 1)
+        return refuse(call, "its socket for the back end's messages is missing");
+    close_backend_socket(call->device);
+    call->device->backend_fd = passing_take(&call->message->fds, 0);
+    return 0;
+}
+
+/* No reply is asked for, since the client reads the configuration through the main socket before it would give one. */
+bool vhost_device_announce_size(struct vhost_device *device)
+{
+    if (device->backend_fd < 0 || !(device->protocol_features & FEATURE(VHOST_PROTOCOL_F_CONFIG)))
+        return false;
+    const struct vhost_header message = {VHOST_USER_BACKEND_CONFIG_CHANGE_MSG, VHOST_VERSION, 0};
+    device->has_announced_size = true;
+    return send(device->backend_fd, &message, sizeof message, MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof message;
 }
 
 static int get_inflight(const struct call *call)
@@ -305,6 +334,7 @@ static const struct rule {
     [VHOST_USER_SET_VRING_KICK] = {set_kick, NUMBER_BYTES, NEEDS_QUEUE_AT_REST, NAMES_BY_LOW_BYTE},
     [VHOST_USER_SET_VRING_CALL] = {set_notifier, NUMBER_BYTES, NEEDS_NOTHING, NAMES_BY_LOW_BYTE},
     [VHOST_USER_SET_VRING_ERR] = {set_notifier, NUMBER_BYTES, NEEDS_NOTHING, NAMES_BY_LOW_BYTE},
+    [VHOST_USER_SET_BACKEND_REQ_FD] = {.handle = set_backend_socket},
     [VHOST_USER_GET_CONFIG] = {get_config, CONFIG_HEAD_BYTES, NEEDS_NOTHING, NAMES_NO_QUEUE},
     [VHOST_USER_SET_CONFIG] = {set_config, CONFIG_HEAD_BYTES, NEEDS_NOTHING, NAMES_NO_QUEUE},
     [VHOST_USER_GET_INFLIGHT_FD] = {get_inflight, INFLIGHT_BYTES, NEEDS_NOTHING, NAMES_NO_QUEUE},
@@ -393,5 +423,6 @@ void vhost_device_reset(struct vhost_device *device)
     device->shared.memory.lost = false;
     device->features = device->protocol_features = 0;
     device->cache_mode = VHOST_CACHE_UNKNOWN;
-    device->cache_mode_was_set = false;
+    device->cache_mode_was_set = device->has_announced_size = false;
+    close_backend_socket(device);
 }

@@ -21,6 +21,8 @@ struct vhost_device {
     uint64_t features, protocol_features;
     enum vhost_cache_mode cache_mode;
     bool cache_mode_was_set; /* on this connection */
+    bool has_announced_size; /* on this connection, too */
+    int backend_fd;          /* the client's socket for the server's own messages, or -1 */
 };
 
 /*
@@ -29,6 +31,9 @@ struct vhost_device {
  */
 int vhost_device_handle(struct vhost_device *device, struct vhost_message *message, struct vhost_message *reply,
                         struct failure *failure);
+
+/* Asks the client to read the configuration again. Returns false if the client has given no means to ask it. */
+bool vhost_device_announce_size(struct vhost_device *device);
 
 /* Returns whether every queue rests. If not, they will come to rest. */
 bool vhost_device_drain(struct vhost_device *device);

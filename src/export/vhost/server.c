@@ -93,6 +93,7 @@ struct vhost_server {
     _Atomic enum phase phase;
     struct vhost_message message;
     atomic_bool is_idle;
+    atomic_bool has_grown; /* and the client has yet to be told */
 };
 
 static void complain(struct vhost_server *server, const char *outcome, const char *cause)
@@ -188,10 +189,19 @@ static void stop_listening(struct vhost_server *server)
     server->listening_fd = -1;
 }
 
+static void announce_size(struct vhost_server *server)
+{
+    if (atomic_exchange(&server->has_grown, false) && server->socket.fd >= 0 &&
+        !vhost_device_announce_size(&server->device))
+        complain(server, "the guest was not told of the disk's new size",
+                 "its vhost-user front end takes no messages; tell the guest through its monitor, or restart it");
+}
+
 static void attend(struct loop_task *task)
 {
     struct vhost_server *server = CONTAINER_OF(task, struct vhost_server, device.shared.attention);
     report_broken_queues(server);
+    announce_size(server);
     if (server->socket.fd >= 0 && server->device.shared.memory.lost) {
         disconnect(server, "memory that it shared has vanished; its file was cut short, or is out of pages");
     } else if (server->socket.fd >= 0 && server->device.shared.withdrawn) {
@@ -255,7 +265,7 @@ int vhost_server_create(const struct vhost_server_config *config, struct vhost_s
     made->name = config->name;
     made->complain = config->complain;
     made->loop = config->loops[0];
-    made->listening_fd = -1;
+    made->listening_fd = made->device.backend_fd = -1;
     made->acceptor = (struct acceptor){.admit = admit, .must_wait = is_leaving};
     made->socket = (struct loop_watch){.ready = socket_ready, .fd = -1};
 
@@ -267,6 +277,12 @@ int vhost_server_create(const struct vhost_server_config *config, struct vhost_s
         vhost_queue_init(&made->device.queues[i], shared, config->loops[i % config->loop_count]);
     *server = made;
     return 0;
+}
+
+void vhost_server_announce_size(struct vhost_server *server)
+{
+    server->has_grown = true;
+    loop_post(server->loop, &server->device.shared.attention);
 }
 
 void vhost_server_withdraw(struct vhost_server *server)

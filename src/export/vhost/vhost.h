@@ -33,6 +33,9 @@ int vhost_server_listen(struct vhost_server *server, int listening_fd, struct fa
 /* Serves a connected, non-blocking socket, and closes it in the end. On the first loop, while there is no client. */
 void vhost_server_adopt(struct vhost_server *server, int fd);
 
+/* From any thread, before it is withdrawn: tells the client, if there is one, that the disk has grown. */
+void vhost_server_announce_size(struct vhost_server *server);
+
 /*
  * From any thread, before the disk is retired. The server answers nothing more, stops listening and hangs up, so that
  * the guest waits for another server instead of seeing I/O errors.

@@ -60,7 +60,6 @@ const char *vhost_ring_read_chain(const struct vhost_ring *ring, const struct vh
 
 struct vhost_block {
     struct disk *disk;
-    uint64_t sectors;       /* whole ones: the bytes of a last, partial sector are out of the guest's reach */
     uint32_t logical_bytes; /* the block size that the guest is told; requests still need only whole sectors */
     char serial[VIRTIO_BLK_ID_BYTES];
     atomic_bool write_through;

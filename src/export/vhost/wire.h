@@ -21,6 +21,7 @@ enum vhost_request_code {
     VHOST_USER_SET_PROTOCOL_FEATURES = 16,
     VHOST_USER_GET_QUEUE_NUM = 17,
     VHOST_USER_SET_VRING_ENABLE = 18,
+    VHOST_USER_SET_BACKEND_REQ_FD = 21,
     VHOST_USER_GET_CONFIG = 24,
     VHOST_USER_SET_CONFIG = 25,
     VHOST_USER_GET_INFLIGHT_FD = 31,
@@ -30,6 +31,9 @@ enum vhost_request_code {
     VHOST_USER_REM_MEM_REG = 38,
 };
 
+/* What the server sends of its own accord, through the socket of VHOST_USER_SET_BACKEND_REQ_FD. */
+enum { VHOST_USER_BACKEND_CONFIG_CHANGE_MSG = 2 };
+
 enum { VHOST_VERSION = 1, VHOST_VERSION_MASK = 3, VHOST_REPLY = 4, VHOST_NEED_REPLY = 8 };
 
 /* Bit numbers: the first among the device's features, the rest among the protocol's. */
@@ -37,6 +41,7 @@ enum {
     VHOST_F_PROTOCOL_FEATURES = 30,
     VHOST_PROTOCOL_F_MQ = 0,
     VHOST_PROTOCOL_F_REPLY_ACK = 3,
+    VHOST_PROTOCOL_F_BACKEND_REQ = 5,
     VHOST_PROTOCOL_F_CONFIG = 9,
     VHOST_PROTOCOL_F_INFLIGHT_SHMFD = 12,
     VHOST_PROTOCOL_F_CONFIGURE_MEM_SLOTS = 15,

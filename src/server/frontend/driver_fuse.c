@@ -58,6 +58,16 @@ static int attach_fuse(struct frontend *frontend, const struct disk_entry *entry
     return error;
 }
 
+static int grow_fuse(struct frontend *frontend, uint64_t size_bytes)
+{
+    int fd = fuse_channel_open_file(frontend->held, frontend->attachment->tag, false);
+    if (fd < 0)
+        return fd;
+    int error = loopdev_grow(frontend->attachment, fd, size_bytes);
+    close(fd);
+    return error;
+}
+
 static void describe_fuse(const struct frontend *frontend, json_t *status)
 {
     const struct fuse_channel *channel = frontend->held;
@@ -103,6 +113,7 @@ static const struct driver_ops fuse_ops = {
     .take = take_fuse,
     .open = open_fuse,
     .attach = attach_fuse,
+    .grow = grow_fuse,
     .describe = describe_fuse,
     .quiesce = quiesce_fuse,
     .close = close_fuse,

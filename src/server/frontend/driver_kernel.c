@@ -43,6 +43,12 @@ static int attach_kernel(struct frontend *frontend, const struct disk_entry *ent
     return loopdev_attach(frontend->attachment, &config, failure);
 }
 
+static int grow_kernel(struct frontend *frontend, uint64_t size_bytes)
+{
+    const struct kernel_memory *memory = frontend->held;
+    return loopdev_grow(frontend->attachment, memory->fd, size_bytes);
+}
+
 static void describe_kernel(const struct frontend *frontend, json_t *status)
 {
     const struct kernel_memory *memory = frontend->held;
@@ -62,6 +68,7 @@ static void release_kernel(struct frontend *frontend)
 static const struct driver_ops kernel_ops = {
     .take = take_kernel,
     .attach = attach_kernel,
+    .grow = grow_kernel,
     .describe = describe_kernel,
     .release = release_kernel,
     .exists = loopdev_exists,

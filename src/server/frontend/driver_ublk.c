@@ -100,6 +100,23 @@ static int attach_ublk(struct frontend *frontend, const struct disk_entry *entry
     return 0;
 }
 
+static int check_ublk_growth(const struct frontend *frontend, struct failure *failure)
+{
+    const struct ublk_held *held = frontend->held;
+    if (ublk_control_can_grow(&held->device))
+        return 0;
+    return fail(failure, ENOTSUP,
+                "cannot grow %s: a ublk device keeps its size before Linux 6.16; start the disk with --via fuse to be "
+                "able to grow it",
+                frontend->attachment->device);
+}
+
+static int grow_ublk(struct frontend *frontend, uint64_t size_bytes)
+{
+    const struct ublk_held *held = frontend->held;
+    return ublk_control_grow(&held->device, size_bytes);
+}
+
 static void quiesce_ublk(struct frontend *frontend, uint64_t deadline_ns)
 {
     ublk_server_finish_takeover(frontend->serving, deadline_ns);
@@ -178,6 +195,8 @@ static const struct driver_ops ublk_ops = {
     .take = take_ublk,
     .open = open_ublk,
     .attach = attach_ublk,
+    .check_growth = check_ublk_growth,
+    .grow = grow_ublk,
     .quiesce = quiesce_ublk,
     .halt = halt_ublk,
     .close = close_ublk,

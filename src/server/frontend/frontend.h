@@ -64,6 +64,12 @@ int frontends_add_disk(struct frontends *frontends, const struct disk_entry *ent
 /* Adds keys to the status of a disk that has been added. */
 void frontends_describe(const struct frontends *frontends, disk_id id, json_t *status);
 
+/* Refuses if a frontend could not follow a disk that grows. */
+int frontends_check_growth(const struct frontends *frontends, struct failure *failure);
+
+/* Tells the clients that can be told that the disk has grown. A block device follows only with frontends_grow. */
+void frontends_announce_size(struct frontends *frontends, disk_id id);
+
 /* Takes no more clients for the disk, and starts to hang up on those that it has. It never waits. */
 void frontends_withdraw_disk(struct frontends *frontends, disk_id id);
 
@@ -93,7 +99,7 @@ void frontends_close(struct frontends *frontends);
 
 /* ---- In a helper process ---- */
 
-/* Whether there is a block device. Without one, the three jobs below have nothing to do, and must not be called. */
+/* Whether there is a block device. Without one, the jobs below have nothing to do, and must not be called. */
 bool frontends_need_helper(const struct frontends *frontends);
 
 /*
@@ -116,6 +122,12 @@ int frontends_detach(struct frontends *frontends, struct failure *failure);
  * use the disk, and it does not undo the steps that it could take.
  */
 int frontends_detach_for_good(struct frontends *frontends, struct failure *failure);
+
+/*
+ * Grows the block device, and any file system that the server mounted, to the size in the settings, which the worker's
+ * disk must already have. It may be run again. A failure says what has grown, and how to grow the rest.
+ */
+int frontends_grow(struct frontends *frontends, struct failure *failure);
 
 /* Runs one of those jobs in a process of its own, and reports on a loop. Its owner embeds it. */
 struct helper {

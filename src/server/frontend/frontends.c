@@ -189,6 +189,23 @@ void frontends_describe(const struct frontends *frontends, disk_id id, json_t *s
             frontends->all[i].ops->describe(&frontends->all[i], &record->in[i], status);
 }
 
+int frontends_check_growth(const struct frontends *frontends, struct failure *failure)
+{
+    int error = 0;
+    for (unsigned i = 0; i < frontends->count && !error; i++)
+        if (frontends->all[i].ops->check_growth)
+            error = frontends->all[i].ops->check_growth(&frontends->all[i], failure);
+    return error;
+}
+
+void frontends_announce_size(struct frontends *frontends, disk_id id)
+{
+    struct disk_record *record = find_record(frontends, id);
+    for (unsigned i = 0; i < frontends->count && record->stage == STAGE_SERVING; i++)
+        if (record->in[i].serving && frontends->all[i].ops->announce_size)
+            frontends->all[i].ops->announce_size(&record->in[i]);
+}
+
 void frontends_withdraw_disk(struct frontends *frontends, disk_id id)
 {
     struct disk_record *record = find_record(frontends, id);
@@ -311,4 +328,10 @@ int frontends_detach_for_good(struct frontends *frontends, struct failure *failu
 {
     ASSERT(frontends->attaching);
     return frontends->attaching->ops->detach(frontends->attaching, true, failure);
+}
+
+int frontends_grow(struct frontends *frontends, struct failure *failure)
+{
+    ASSERT(frontends->attaching);
+    return frontends->attaching->ops->grow(frontends->attaching, failure);
 }

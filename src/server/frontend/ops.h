@@ -50,6 +50,7 @@ struct frontend_ops {
     int (*open)(struct frontend *frontend, struct failure *failure);
     int (*add_disk)(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure);
     void (*describe)(const struct frontend *frontend, const struct frontend_disk *disk, json_t *status);
+    int (*check_growth)(const struct frontend *frontend, struct failure *failure);
     void (*quiesce)(struct frontend *frontend, uint64_t deadline_ns);
     void (*halt)(struct frontend *frontend); /* requests may be parked for good */
     void (*close)(struct frontend *frontend);
@@ -58,6 +59,7 @@ struct frontend_ops {
      * In a worker, and only if the disk's `serving` is set. An idle disk may still have tasks posted on the loops, and
      * those may each post one more. frontends.c lets all of them run before it calls `close_disk`.
      */
+    void (*announce_size)(struct frontend_disk *disk);
     void (*withdraw_disk)(struct frontend_disk *disk);
     bool (*disk_is_idle)(const struct frontend_disk *disk);
     void (*close_disk)(struct frontend *frontend, struct frontend_disk *disk);
@@ -69,6 +71,7 @@ struct frontend_ops {
      */
     int (*attach)(struct frontend *frontend, struct failure *failure);
     int (*detach)(struct frontend *frontend, bool for_good, struct failure *failure);
+    int (*grow)(struct frontend *frontend, struct failure *failure);
 };
 
 extern const struct frontend_ops frontend_nbd, frontend_vhost, frontend_direct, frontend_block_device;
@@ -86,6 +89,11 @@ struct driver_ops {
     void (*quiesce)(struct frontend *frontend, uint64_t deadline_ns);
     void (*halt)(struct frontend *frontend);
     void (*close)(struct frontend *frontend);
+
+    /* `check_growth` is optional. `grow` runs in a helper, is given whole sectors, and returns 0 or a negative errno.
+     */
+    int (*check_growth)(const struct frontend *frontend, struct failure *failure);
+    int (*grow)(struct frontend *frontend, uint64_t size_bytes);
 
     /* Optional, first in every helper: closes the descriptors that would keep it waiting for a server that is gone. */
     void (*enter_helper)(struct frontend *frontend);

@@ -147,6 +147,12 @@ static void describe_vhost(const struct frontend *frontend, const struct fronten
                                   vhost_server_is_write_through(served->server)));
 }
 
+static void announce_vhost_size(struct frontend_disk *disk)
+{
+    const struct vhost_disk *served = disk->serving;
+    vhost_server_announce_size(served->server);
+}
+
 static void withdraw_vhost_disk(struct frontend_disk *disk)
 {
     const struct vhost_disk *served = disk->serving;
@@ -174,6 +180,7 @@ const struct frontend_ops frontend_vhost = {
     .release_disk = release_vhost_disk,
     .add_disk = add_vhost_disk,
     .describe = describe_vhost,
+    .announce_size = announce_vhost_size,
     .withdraw_disk = withdraw_vhost_disk,
     .disk_is_idle = vhost_disk_is_idle,
     .close_disk = close_vhost_disk,
