@@ -299,6 +299,14 @@ static void get_attributes(fuse_req_t req, fuse_ino_t inode, struct fuse_file_in
     fuse_reply_attr(req, &attributes, FOR_EVER_SECONDS);
 }
 
+/* Nothing can be set. A truncation only makes the kernel take the disk's size from the answer: see loopdev_grow. */
+static void set_attributes(fuse_req_t req, fuse_ino_t inode, struct stat *wanted, int which, struct fuse_file_info *file)
+{
+    (void)wanted;
+    (void)which;
+    get_attributes(req, inode, file);
+}
+
 static void open_file(fuse_req_t req, fuse_ino_t inode, struct fuse_file_info *file)
 {
     (void)inode;
@@ -322,6 +330,7 @@ static const struct fuse_lowlevel_ops operations = {
     .init = negotiate,
     .lookup = look_up,
     .getattr = get_attributes,
+    .setattr = set_attributes,
     .open = open_file,
     .statfs = get_space,
     .read = serve_read,
