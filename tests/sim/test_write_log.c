@@ -438,18 +438,35 @@ static void a_member_that_was_written_to_since_is_refused(void **state)
     log_rig_start(rig);
 }
 
-static void a_member_may_have_grown(void **state)
+static struct log_rig *commit_a_short_last_page(void **state)
 {
     struct log_rig_settings settings = usual_settings();
     settings.members[0].size_bytes = PLAIN_PAGE * LOG_PAGE_BYTES + 512;
     settings.members[0].block_bytes = 4096;
     struct log_rig *rig = start_with(state, settings);
     commit(rig, PLAIN_PAGE);
+    return rig;
+}
+
+static void a_member_may_grow_while_the_buffer_has_its_last_page(void **state)
+{
+    struct log_rig *rig = commit_a_short_last_page(state);
+    log_rig_grow(rig, 0, 16 * KIB);
+    assert_int_equal(perform(rig, READ, PLAIN_PAGE, 2), 0);
+    commit(rig, PLAIN_PAGE + 2);
+    log_rig_stop(rig);
+    assert_true(log_rig_is_stored(rig, 0, PLAIN_PAGE) && log_rig_is_stored(rig, 0, PLAIN_PAGE + 2));
+}
+
+static void a_member_may_have_grown(void **state)
+{
+    struct log_rig *rig = commit_a_short_last_page(state);
+    uint64_t old_bytes = rig->settings.members[0].size_bytes;
     log_rig_cut_power(rig);
     model_store_grow(rig->models, 16 * KIB);
-    uint8_t *added = duplicate(rig->models->medium.durable + settings.members[0].size_bytes, 16 * KIB);
+    uint8_t *added = duplicate(rig->models->medium.durable + old_bytes, 16 * KIB);
     log_rig_start(rig);
-    assert_memory_equal(rig->models->medium.durable + settings.members[0].size_bytes, added, 16 * KIB);
+    assert_memory_equal(rig->models->medium.durable + old_bytes, added, 16 * KIB);
     free(added);
 }
 
@@ -481,6 +498,7 @@ int main(void)
         CASE(a_blank_log_is_refused_where_one_is_needed),
         CASE(another_disks_empty_log_may_be_taken_over),
         CASE(a_member_that_was_written_to_since_is_refused),
+        CASE(a_member_may_grow_while_the_buffer_has_its_last_page),
         CASE(a_member_may_have_grown),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

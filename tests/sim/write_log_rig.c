@@ -33,7 +33,9 @@ static bool is_version(const struct page_history *history, uint8_t version, unsi
     uint8_t expected[MEDIUM_SECTOR_BYTES];
     if (history->ops[version] == STORE_TRIM)
         return true;
-    if (history->ops[version] == STORE_ZERO)
+    bool is_missing =
+        offset % LOG_PAGE_BYTES + history->missing_sectors[version] * MEDIUM_SECTOR_BYTES >= LOG_PAGE_BYTES;
+    if (history->ops[version] == STORE_ZERO || is_missing)
         return is_all_zero((const char *)sector, MEDIUM_SECTOR_BYTES);
     if (sector[MEDIUM_SECTOR_BYTES - 1] != version)
         return false;
@@ -166,6 +168,9 @@ static void begin_change(struct log_call *call, uint64_t first_page, uint64_t pa
     for (uint64_t page = first_page; page < first_page + page_count; page++) {
         struct page_history *history = &rig->pages[call->member][page];
         history->ops[++history->newest] = (uint8_t)call->io.op;
+        uint64_t page_end = (page + 1) * LOG_PAGE_BYTES,
+                 missing_bytes = page_end - MIN(page_end, size_of(rig, call->member));
+        history->missing_sectors[history->newest] = (uint8_t)(missing_bytes / MEDIUM_SECTOR_BYTES);
         history->is_changing = true;
     }
     for (uint64_t at = 0; call->bytes && at < call->io.length; at += MEDIUM_SECTOR_BYTES)
@@ -359,6 +364,20 @@ void log_rig_kill_worker(struct log_rig *rig)
     rig->tally.deaths++;
     end_process(rig, false);
     start_worker(rig);
+}
+
+void log_rig_grow(struct log_rig *rig, unsigned member, uint64_t added_bytes)
+{
+    bool is_running = rig->log != NULL;
+    if (is_running)
+        end_process(rig, false);
+    world_trace(&rig->world, "member %u grows by %" PRIu64, member, added_bytes);
+    model_store_grow(&rig->models[member], added_bytes);
+    memset(rig->models[member].medium.durable + size_of(rig, member), 0, added_bytes);
+    memset(rig->models[member].medium.visible + size_of(rig, member), 0, added_bytes);
+    rig->settings.members[member].size_bytes += added_bytes;
+    if (is_running)
+        start_worker(rig);
 }
 
 static void end_server(struct log_rig *rig, bool cuts_power)

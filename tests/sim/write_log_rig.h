@@ -39,11 +39,12 @@ struct log_tally {
 
 /* The changes that were ever submitted to a page are its *versions*. Version 0 is what it held at first. */
 struct page_history {
-    uint8_t ops[256];  /* the store_op of each version */
-    uint8_t newest;    /* submitted */
-    uint8_t ended;     /* acknowledged, by this worker */
-    uint8_t unflushed; /* acknowledged since the last flush was submitted, or 0 */
-    uint8_t durable;   /* promised by a flush */
+    uint8_t ops[256];             /* the store_op of each version */
+    uint8_t missing_sectors[256]; /* at the end of each version's page, because the member ended before them */
+    uint8_t newest;               /* submitted */
+    uint8_t ended;                /* acknowledged, by this worker */
+    uint8_t unflushed;            /* acknowledged since the last flush was submitted, or 0 */
+    uint8_t durable;              /* promised by a flush */
     bool is_changing;
 };
 
@@ -113,6 +114,9 @@ void log_rig_start(struct log_rig *rig);
 void log_rig_kill_worker(struct log_rig *rig);
 void log_rig_kill_server(struct log_rig *rig);
 void log_rig_cut_power(struct log_rig *rig);
+
+/* The member grows by zeroes. If the disk is running, that is between two workers. */
+void log_rig_grow(struct log_rig *rig, unsigned member, uint64_t added_bytes);
 
 /* Drains every member, stops, and checks that the log is not needed. */
 void log_rig_stop(struct log_rig *rig);

@@ -100,6 +100,14 @@ static void upset(struct world *world, struct fault_layer *layer, uint64_t longe
     layer->fault.until_ns = MAX(until_ns, world->now_ns + 2 * MILLISECOND_NS);
 }
 
+static void perhaps_grow(struct log_rig *rig, unsigned percent)
+{
+    struct world *world = &rig->world;
+    if (rig->settings.member_count == 1 && log_rig_page_count(rig, 0) + 4 <= LOG_RIG_PAGES &&
+        random_chance(world, percent))
+        log_rig_grow(rig, 0, RANDOM_PICK(world, 512, 2560, 4 * LOG_PAGE_BYTES));
+}
+
 static void disturb(struct log_rig *rig, const struct habits *habits)
 {
     struct world *world = &rig->world;
@@ -115,6 +123,7 @@ static void disturb(struct log_rig *rig, const struct habits *habits)
     }
     if (random_chance(world, 3))
         log_rig_kill_worker(rig);
+    perhaps_grow(rig, 1);
     /* After a second without an awaited change, those in the background skip the log again. */
     if (random_chance(world, habits->background_percent ? 8 : 1))
         log_rig_run_for(rig, 1100 * MILLISECOND_NS);
@@ -163,6 +172,7 @@ static void simulate(struct log_rig *rig)
             log_rig_run_for(rig, random_below(world, habits.pause_ns));
         }
         end_run(rig);
+        perhaps_grow(rig, 10);
     }
     log_rig_start(rig);
     log_rig_destroy(rig);

@@ -132,6 +132,16 @@ static enum store_op op_for(const struct member *member, enum log_kind kind)
     return kind == LOG_WRITE || member->refuses_zeroes ? STORE_WRITE : STORE_ZERO;
 }
 
+/*
+ * An entry is short only where its member ended. If that has grown since, a write may no longer end there, so it goes
+ * on to the end of the member's block. The buffer has zeroes for those bytes, as a file that has grown does.
+ */
+static size_t length_to_write(const struct store *below, const struct log_entry *entry)
+{
+    uint64_t offset = entry->page * LOG_BLOCK_BYTES;
+    return MIN(round_up(entry->length, below->block_bytes), MAX(below->size_bytes, offset + entry->length) - offset);
+}
+
 static void add_block(struct transfer *transfer, struct store_io *io, char *block, size_t length)
 {
     struct iovec *last = io->segment_count ? &transfer->segments[io->segment_count - 1] : NULL;
@@ -162,7 +172,8 @@ static uint64_t send_transfer(struct member *member, uint64_t most_bytes, uint64
         const struct log_change *change = &log->checkpoint.changes[member->next_change];
         if (change->entry.kind != first.kind || change->entry.page * LOG_BLOCK_BYTES != io.offset + io.length)
             break;
-        add_block(transfer, &io, buffer_block(&log->buffer, change->position), change->entry.length);
+        add_block(transfer, &io, buffer_block(&log->buffer, change->position),
+                  length_to_write(member->below, &change->entry));
     } while (++member->next_change < member->end_change && io.length + LOG_BLOCK_BYTES <= most_bytes);
 
     transfer->member = member;
