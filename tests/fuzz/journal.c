@@ -5,75 +5,17 @@
  * and each starts one block of the journal.
  */
 #include "core/journal/journal.h"
+#include "memory_store.h"
 
-#include <endian.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
 #define MEMBER_BYTES (64 * KIB)
 
-struct memory_store {
-    struct store store;
-    struct world *world;
-    char bytes[JOURNAL_MIN_BYTES];
-};
-
 struct world {
-    struct store_waiter waiter;
-    struct store_io_queue completed;
-    unsigned changes;
+    struct memory_world shared;
     struct memory_store journal, members[2];
 };
-
-static void require(bool condition)
-{
-    if (!condition)
-        abort();
-}
-
-static void submit(struct store *store, struct store_io *io)
-{
-    struct memory_store *memory = CONTAINER_OF(store, struct memory_store, store);
-    require(io->offset <= store->size_bytes && io->length <= store->size_bytes - io->offset);
-    require(io->offset % store->block_bytes == 0 && io->length % store->block_bytes == 0);
-    if (io->op == STORE_READ)
-        memcpy(io->segments->iov_base, memory->bytes + io->offset, io->length);
-    else if (io->op == STORE_WRITE)
-        memcpy(memory->bytes + io->offset, io->segments->iov_base, io->length);
-    else
-        memset(memory->bytes + io->offset, 0, io->length);
-    memory->world->changes += io->op != STORE_READ && io->op != STORE_FLUSH;
-    io->error = 0;
-    TAILQ_INSERT_TAIL(&memory->world->completed, io, link);
-}
-
-static int complete_one(struct store_waiter *waiter)
-{
-    struct world *world = CONTAINER_OF(waiter, struct world, waiter);
-    struct store_io *io = TAILQ_FIRST(&world->completed);
-    TAILQ_REMOVE(&world->completed, io, link);
-    io->done(io);
-    return 0;
-}
-
-static void stop(struct store_waiter *waiter)
-{
-    (void)waiter;
-}
-
-static struct store *open_store(struct world *world, struct memory_store *memory, uint64_t size_bytes)
-{
-    static const struct store_ops ops = {.submit = submit};
-    memory->world = world;
-    memory->store = (struct store){&ops, "store", "memory", size_bytes, .block_bytes = 4096, .max_io_bytes = 64 * KIB};
-    return &memory->store;
-}
-
-static void put_checksum(char *at, uint64_t checksum)
-{
-    checksum = htole64(checksum);
-    memcpy(at, &checksum, sizeof checksum);
-}
 
 /* As docs/reference/formats.md gives them. */
 static void mend_checksums(char *journal)
@@ -97,18 +39,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         return 0;
     struct world *world = calloc(1, sizeof *world);
     require(world);
-    world->waiter = (struct store_waiter){complete_one, stop};
-    TAILQ_INIT(&world->completed);
-    for (size_t at = 1, to = 0; at < size && to < JOURNAL_MIN_BYTES; at += SECTOR_BYTES, to += JOURNAL_BLOCK_BYTES)
-        memcpy(world->journal.bytes + to, data + at, MIN(SECTOR_BYTES, size - at));
+    memory_world_init(&world->shared);
+    memory_store_spread(&world->journal, data + 1, size - 1);
     if (data[0] & 1)
         mend_checksums(world->journal.bytes);
 
-    struct store *stores[] = {open_store(world, &world->members[0], MEMBER_BYTES),
-                              open_store(world, &world->members[1], 2 * MEMBER_BYTES)};
+    struct store *stores[] = {memory_store_open(&world->members[0], &world->shared, MEMBER_BYTES),
+                              memory_store_open(&world->members[1], &world->shared, 2 * MEMBER_BYTES)};
     const struct recovery_config config = {
-        .waiter = &world->waiter,
-        .journal = open_store(world, &world->journal, JOURNAL_MIN_BYTES),
+        .waiter = &world->shared.waiter,
+        .journal = memory_store_open(&world->journal, &world->shared, JOURNAL_MIN_BYTES),
         .stores = stores,
         .store_count = data[0] & 16 ? 1 : 2,
         .stripe_bytes = 16 * KIB,
@@ -120,7 +60,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct recovery_report report;
     struct failure failure;
     if (journal_recover(&config, &report, &failure))
-        require(!world->changes);
+        require(!world->shared.changes);
     else
         require(!journal_recover(&config, &report, &failure) && !report.replayed);
     free(world);

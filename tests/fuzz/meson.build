@@ -4,6 +4,9 @@ foreach target, protocol : {'nbd': export_nbd, 'vhost_messages': export_vhost, '
     dependencies: protocol, link_args: '-fsanitize=fuzzer', build_by_default: false)
 endforeach
 executable('label', 'label.c', dependencies: store, link_args: '-fsanitize=fuzzer', build_by_default: false)
-executable('journal', 'journal.c', dependencies: core, link_args: '-fsanitize=fuzzer', build_by_default: false)
+foreach target, module : {'journal': core, 'write_log': store}
+  executable(target, target + '.c', 'memory_store.c',
+    dependencies: module, link_args: '-fsanitize=fuzzer', build_by_default: false)
+endforeach
 executable('warm_list', 'warm_list.c', dependencies: runtime, link_args: '-fsanitize=fuzzer', build_by_default: false)
 executable('read_cache', 'read_cache.c', dependencies: store, link_args: '-fsanitize=fuzzer', build_by_default: false)

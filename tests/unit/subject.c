@@ -39,6 +39,7 @@ static const struct subject_kind kinds[] = {
     {"lazy_rbd", "rbd", .leaf = LEAF_RBD, .is_lazy = true},
     {"read_cache_file", "read_cache/file", .is_lazy = true, .has_read_cache = true},
     {"read_cache_rbd", "read_cache/rbd", .leaf = LEAF_RBD, .has_read_cache = true},
+    {"write_log_file", "write_log/read_cache/file", .is_lazy = true, .has_read_cache = true, .has_write_log = true},
     {"model", "model", .leaf = LEAF_MODEL},
     {"faults", "faults/model", .leaf = LEAF_MODEL, .fault_layers = 1},
     {"log", "faults/model", .leaf = LEAF_MODEL, .fault_layers = 1, .log_bytes = 256 * KIB},
@@ -75,6 +76,8 @@ struct subject_parts {
 
     struct source ssd;
     struct read_cache_description read_cache;
+    struct source log;
+    int log_buffer_fd;
 };
 
 /* ---- Files and devices ---- */
@@ -244,6 +247,30 @@ static const struct read_cache_description *make_read_cache(struct subject_parts
     return &parts->read_cache;
 }
 
+/* Neither the leaf nor the log fails in these tests, so the layer needs nobody to report to. */
+static struct write_log_description begin_write_log(struct subject *subject)
+{
+    struct subject_parts *parts = subject->parts;
+    struct failure failure;
+    struct loop_waiter waiter = loop_waiter_of(subject->rig.loop);
+    struct store *member;
+    struct write_log_stores stores = {&waiter.waiter, .members = &member, .member_count = 1, .identity = "subject"};
+    scratch_resize("log", WRITE_LOG_LEAST_BYTES);
+    assert_int_equal(source_claim(&parts->log, &(struct source_options){.text = "log"}, &failure), 0);
+    assert_int_equal(source_open(&parts->log, subject->rig.loop, &stores.log, &failure), 0);
+    assert_int_equal(source_open(&parts->source, subject->rig.loop, &member, &failure), 0);
+    assert_int_equal(store_await_fence(stores.log, &failure) | store_await_fence(member, &failure), 0);
+    parts->log_buffer_fd = write_log_begin(&stores, 1, WRITE_LOG_LEAST_BYTES, &failure);
+    assert_true(parts->log_buffer_fd >= 0);
+    store_close(stores.log);
+    store_close(member);
+    return (struct write_log_description){
+        .source = &parts->log,
+        .buffer_fd = parts->log_buffer_fd,
+        .tuning = {.delay_ns = 600 * SECOND_NS, .store_timeout_ns = 600 * SECOND_NS},
+    };
+}
+
 static void open_stack(struct subject *subject, const char *path)
 {
     struct subject_parts *parts = subject->parts;
@@ -262,6 +289,8 @@ static void open_stack(struct subject *subject, const char *path)
     struct stack_description description = {.sources = &parts->source, .source_count = 1, .shapes = &parts->shapes};
     if (subject->kind->has_read_cache)
         description.read_cache = make_read_cache(parts);
+    if (subject->kind->has_write_log)
+        description.write_log = begin_write_log(subject);
     assert_int_equal(stack_open(&description, subject->rig.loop, &parts->stack, &failure), 0);
     if (subject->kind->is_lazy) {
         stack_close(parts->stack);
@@ -400,6 +429,9 @@ void subject_close(struct subject *subject)
     if (subject->kind->has_read_cache)
         close(parts->read_cache.index_fd);
     source_release(&parts->ssd, false);
+    if (subject->kind->has_write_log)
+        close(parts->log_buffer_fd);
+    source_release(&parts->log, false);
     kill_server(parts);
     rig_close(&subject->rig);
     if (subject->kind->sector_bytes)
@@ -460,7 +492,11 @@ void subject_check(struct subject *subject)
     }
     assert_int_equal(memcmp(subject->buffer, subject->expected, subject->bytes), 0);
 
-    assert_int_equal(rig_do(&subject->rig, STORE_FLUSH, 0, 0, NULL), 0);
+    struct rig_io flush;
+    rig_prepare(&subject->rig, &flush, STORE_FLUSH, 0, 0, NULL);
+    flush.io.drain = subject->kind->has_write_log;
+    rig_submit(&flush);
+    assert_int_equal(rig_await(&flush), 0);
     read_leaf(subject);
     if (subject->kind->log_bytes)
         fault_layer_replay(subject_fault_layer(subject), 0, subject->bytes, subject->buffer);

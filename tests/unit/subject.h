@@ -13,6 +13,7 @@ struct subject_kind {
     enum leaf leaf;
     bool is_lazy;        /* it has a lazy layer on top */
     bool has_read_cache; /* on a file; only for a leaf that is opened in a stack */
+    bool has_write_log;  /* likewise */
 
     /* LEAF_FILE */
     const char *method; /* where the machine allows it */

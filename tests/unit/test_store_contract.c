@@ -289,7 +289,7 @@ static void a_drain_reaches_the_leaf(void **state)
 {
     struct subject subject;
     subject_open(&subject, *state, SUBJECT_BYTES, false);
-    bool has_log = subject.kind->log_bytes != 0;
+    bool has_log = subject.kind->log_bytes || subject.kind->has_write_log;
     assert_int_equal(subject.store->needs_drain, has_log);
     write_page(&subject, 1, 1);
     assert_int_equal(flush(&subject, false), 0);

@@ -6,7 +6,8 @@ import signal
 
 import pytest
 
-from harness import KIB, MIB, wait_until, weir
+from devices import unique_name, what_is_missing
+from harness import KIB, MIB, WEIR, run, status_of, wait_until, weir
 
 DISK_BYTES = 8 * MIB
 
@@ -48,6 +49,10 @@ def test_flushes_succeed_while_the_store_refuses_writes(rig, image):
     status = server.status()
     assert (status["dirty_bytes"], status["undrained_bytes"], status["sync_seconds"]) == (0, 80 * KIB, None)
     assert tier(server)["health"] == "ok" and tier(server)["hit_bytes"] == 80 * KIB
+    assert status["stores"][0]["written_bytes"] == 0 and status["stores"][0]["errors"] > 0
+    assert "80 KiB, which is safe in the write log" in weir("status", server.name).stdout
+    metrics = weir("status", server.name, "--format", "prometheus").stdout
+    assert f'weir_undrained_bytes{{disk="{server.name}"}} {80 * KIB}\n' in metrics
     message = weir("stop", server.name, status=1).stderr
     assert "80 KiB of data could not be written" in message and "No space left" in message
 
@@ -55,6 +60,20 @@ def test_flushes_succeed_while_the_store_refuses_writes(rig, image):
     wait_until(lambda: weir("sync", server.name, status=None).returncode == 0, "a sync")
     assert image.read_bytes()[: 20 * 8192] == (b"x" * 4096 + bytes(4096)) * 20
     assert tier(server)["used_bytes"] == 0 and server.status()["stores"][0]["health"] == "ok"
+    assert server.status()["stores"][0]["written_bytes"] == 80 * KIB
+
+
+def test_the_flushes_of_many_clients_share_those_of_the_log(rig, image):
+    """Each record takes a block beside its data, so the log's traffic tells how many there were."""
+    ssd = rig.model_disk(rig.image("log", 4 * MIB), latency_seconds=0.005)
+    server = rig.serve(image, "--write-log", ssd.uri, "--delay", "1h")
+    clients = [server.connect() for _ in range(16)]
+    for page, client in enumerate(clients):
+        client.pwrite(b"x" * 4096, page * 8192)
+    for client, flush in [(client, client.aio_flush()) for client in clients]:
+        while not client.aio_command_completed(flush):
+            client.poll(-1)
+    assert 16 < tier(server)["written_bytes"] / 4096 <= 20
 
 
 def test_the_log_is_a_part_of_the_budget(rig, image):
@@ -135,6 +154,31 @@ def test_each_disk_of_a_config_file_has_its_own_log(rig, image):
     weir("stop", "one")
     assert wait_until(lambda: weir("recover", image, status=None).returncode == 0, "the store to be free")
     assert image.read_bytes() == model
+
+
+@pytest.mark.skipif(what_is_missing() is not None, reason=str(what_is_missing()))
+def test_an_fstab_line_on_block_devices(rig):
+    name = unique_name(rig)
+    place, helper = rig.folder / name, rig.folder / "mount.weir"
+    helper.symlink_to(WEIR)
+    devices = []
+    for image, sector_bytes in (rig.image("volume", 32 * MIB), 512), (rig.image("log", 16 * MIB), 4096):
+        run("mkfs.ext4", "-q", "-b", "4096", image)
+        devices.append(run("losetup", "--find", "--show", "--sector-size", sector_bytes, image).stdout.strip())
+        rig.callback(run, "losetup", "--detach", devices[-1])
+    volume, log = devices
+    options = f"name={name},delay=1h,write-log={log}"
+    assert "add --force" in run(helper, volume, place, "-o", options, status=None).stderr
+    run(helper, volume, place, "-o", f"{options},force")
+    (place / "file").write_text("flushed")
+    run("sync", place / "file")
+    assert status_of(name)["undrained_bytes"] > 0
+    weir("stop", "--force", name)
+    assert f"without its write log, {log}" in run(helper, volume, place, "-o", f"name={name}", status=None).stderr
+    run(helper, volume, place, "-o", options)
+    assert (place / "file").read_text() == "flushed"
+    weir("stop", name)
+    assert run("debugfs", "-R", "cat /file", volume).stdout == "flushed"
 
 
 @pytest.mark.parametrize(

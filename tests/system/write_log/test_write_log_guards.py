@@ -1,11 +1,13 @@
 """What a start and `weir recover` make of a write log after a crash. A refusal changes nothing."""
 
+import gzip
+import os
 import shutil
 
 import pytest
 
 from crashes import BEFORE, commit_twice, patch
-from harness import MIB, run, weir
+from harness import MIB, ROOT, run, weir
 
 
 class LoggedCrash:
@@ -133,3 +135,17 @@ def test_a_forced_stop_keeps_what_was_flushed(rig):
     server.wait()
     assert "without its write log" in weir("serve", image, status=1).stderr
     assert rig.serve(image, "--write-log", log).connect().pread(len(after), 0) == after
+
+
+def test_a_sample_of_version_1_is_replayed_onto_a_store_that_has_grown(rig):
+    """The sample's disk had 1 MiB and 512 bytes of dots."""
+    image = rig.image("disk.img", b"." * 2 * MIB)
+    log = rig.image("log", gzip.decompress((ROOT / "tests/fixtures/write-log-v1.gz").read_bytes()))
+    try:
+        os.setxattr(image, "user.weir.journal", b"write-log a2da9e51bce2a45f /old/log")
+    except OSError:
+        pytest.skip("this file system has no extended attributes")
+    weir("recover", image, "--write-log", log)
+    after = b"a" * 4096 + b"b" * 4096 + bytes(8192)
+    assert image.read_bytes() == after.ljust(MIB, b".") + (b"c" * 512).ljust(MIB, b".")
+    assert os.listxattr(image) == []
