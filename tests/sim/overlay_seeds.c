@@ -508,8 +508,12 @@ static void settle(struct run *run)
     REQUIRE(&run->world, own_bytes(run) == 0, "a reset leaves %" PRIu64 " bytes", own_bytes(run));
     perform(run, DISK_READ, run->size_bytes);
     uint64_t room_bytes = run->spills ? run->size_bytes : disk_room_for_changes(run->size_bytes, run->memory_bytes);
+    uint64_t flushes = run->spill_layer.traffic.submitted[STORE_FLUSH];
     perform(run, DISK_WRITE, MIN(room_bytes, run->size_bytes));
     REQUIRE(&run->world, !run->clients->request.error, "the overlay holds less than it promises");
+    bool has_evicted = run->spills && run->size_bytes > run->memory_bytes;
+    REQUIRE(&run->world, !has_evicted || run->spill_layer.traffic.submitted[STORE_FLUSH] > flushes,
+            "a changed page has left memory, but the spill file was not flushed");
     const uint64_t *sent = run->base_layer.traffic.submitted;
     REQUIRE(&run->world, !(sent[STORE_WRITE] + sent[STORE_ZERO] + sent[STORE_TRIM] + sent[STORE_FLUSH]),
             "the base was sent a change");
