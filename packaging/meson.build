@@ -1,6 +1,7 @@
 subdir('systemd')
 
 install_data('weir.bash', rename: 'weir', install_dir: get_option('datadir') / 'bash-completion/completions')
+install_data('weir-alerts.yml', install_dir: get_option('datadir') / 'doc/weir')
 install_subdir('../docs', install_dir: get_option('datadir') / 'doc/weir', strip_directory: true)
 
 # mount(8) does not look in /usr/local/sbin. An install anywhere else stays within its prefix.

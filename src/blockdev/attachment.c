@@ -44,6 +44,15 @@ static struct file_name file_name_of(const struct attachment *attachment)
     return name;
 }
 
+static int map_record(struct attachment_file *file)
+{
+    void *mapped = mmap(NULL, sizeof *file->record, PROT_READ | PROT_WRITE, MAP_SHARED, file->fd, 0);
+    if (mapped == MAP_FAILED)
+        return -errno;
+    file->record = mapped;
+    return 0;
+}
+
 /* The file is locked before it is written, so that nobody takes a new record for an abandoned one. */
 static int publish(struct attachment_file *file, const struct run_folder *folder, const struct attachment *record)
 {
@@ -59,11 +68,7 @@ static int publish(struct attachment_file *file, const struct run_folder *folder
     errno = ENOSPC; /* for a short write */
     if (fcntl(file->fd, F_OFD_SETLK, &lock) < 0 || write(file->fd, record, sizeof *record) != sizeof *record)
         return -errno;
-    void *mapped = mmap(NULL, sizeof *record, PROT_READ | PROT_WRITE, MAP_SHARED, file->fd, 0);
-    if (mapped == MAP_FAILED)
-        return -errno;
-    file->record = mapped;
-    return 0;
+    return map_record(file);
 }
 
 int attachment_file_create(const struct run_folder *folder, const char *name, struct attachment_file **file,
@@ -89,6 +94,20 @@ int attachment_file_create(const struct run_folder *folder, const char *name, st
     }
     *file = created;
     return 0;
+}
+
+void attachment_file_hand_over(struct handover *handover, struct attachment_file **result)
+{
+    struct attachment_file *file = *result = handover_object(handover, *result, sizeof *file);
+    if (!file)
+        return;
+    handover_fd(handover, "record", &file->fd);
+    if (!handover_is_reading(handover))
+        return;
+    /* The record of an older version is shorter. It gains zeroes, which is what its missing fields mean. */
+    int error = -posix_fallocate(file->fd, 0, sizeof *file->record);
+    if (error || (error = map_record(file)))
+        handover_fail(handover, strerror(-error));
 }
 
 struct attachment *attachment_file_record(const struct attachment_file *file)

@@ -5,6 +5,7 @@
 #include "cli/commands/commands.h"
 #include "cli/status/status.h"
 #include "cli/top/top.h"
+#include "server/server.h"
 #include "server/worker/worker.h"
 
 #include <errno.h>
@@ -19,8 +20,8 @@
 enum { EXIT_USAGE = 2 };
 
 static const struct command *const commands[] = {
-    &command_serve, &command_attach, &command_mount, &command_list,    &command_status,
-    &command_top,   &command_sync,   &command_stop,  &command_restart, &command_snapshot,
+    &command_serve, &command_attach, &command_mount, &command_list,    &command_status,  &command_top,
+    &command_sync,  &command_stop,   &command_set,   &command_reload,  &command_restart, &command_snapshot,
     &command_clone, &command_save,   &command_reset, &command_recover, &command_bench,
 };
 
@@ -110,6 +111,8 @@ int main(int argc, char **argv)
     if (argc == 2 && strcmp(argv[0], WORKER_FREEZER_NAME) == 0)
         return worker_run_freezer(argv[1]);
     (void)setlocale(LC_CTYPE, "");
+    if (server_is_to_take_over(argc, argv))
+        server_take_over(argc, argv);
     struct failure failure;
     bool mounts = strcmp(program_invocation_short_name, "mount.weir") == 0;
     bool unmounts = strcmp(program_invocation_short_name, "umount.weir") == 0;

@@ -160,14 +160,18 @@ static int check_write_log(const struct settings *settings, const struct disk_se
     return 0;
 }
 
-static int check_disk_among_others(const struct settings *settings, unsigned index, struct failure *failure)
+int check_disk_alone(const struct disk_settings *disk, struct failure *failure)
 {
-    const struct disk_settings *disk = &settings->disks[index];
     int error = disk->overlay ? check_overlay(disk, failure) : 0;
     if (!error)
         error = check_disk(disk, failure);
-    if (!error)
-        error = check_memory_options(disk, failure);
+    return error ? error : check_memory_options(disk, failure);
+}
+
+static int check_disk_among_others(const struct settings *settings, unsigned index, struct failure *failure)
+{
+    const struct disk_settings *disk = &settings->disks[index];
+    int error = check_disk_alone(disk, failure);
     if (!error)
         error = check_read_cache(settings, disk, failure);
     if (!error)
@@ -188,14 +192,20 @@ static void note_mounting(struct settings *settings)
     disk->is_erased = disk->is_mounted && device->mkfs && device->force;
 }
 
-int settings_check(struct settings *settings, struct failure *failure)
+int check_disks(struct settings *settings, struct failure *failure)
 {
-    int error = settings->config_path ? config_read(settings, failure) : 0;
-    if (!error)
-        error = check_listen(settings, failure);
+    int error = 0;
     for (unsigned i = 0; i < settings->disk_count && !error; i++)
         error = check_disk_among_others(settings, i, failure);
     if (!error)
         note_mounting(settings);
     return error;
+}
+
+int settings_check(struct settings *settings, struct failure *failure)
+{
+    int error = settings->config_path ? config_read(settings, failure) : 0;
+    if (!error)
+        error = check_listen(settings, failure);
+    return error ? error : check_disks(settings, failure);
 }

@@ -13,11 +13,13 @@
 #include "base/base.h"
 #include "core/disk/disk.h"
 
+#include <limits.h>
 #include <netdb.h>
 
 /* ---- One disk ---- */
 
 enum { DISK_NAME_MAX = 48 };
+enum { SETTINGS_MAX = 64 }; /* options */
 enum { SETTINGS_LEAST_SECTOR_BYTES = 512, SETTINGS_MOST_SECTOR_BYTES = 4096 };
 
 /* Whether a name is safe as a file name, in a URI and as a command's argument. */
@@ -25,7 +27,7 @@ bool disk_name_is_valid(const char *name);
 
 /* A disk's part of the budget. The disks of one pool take memory from each other as they need it. */
 struct memory_share {
-    unsigned pool; /* the same number for all the disks of a pool, and for no others */
+    enum { POOL_OWN, POOL_OF_MEMORY_DISKS, POOL_OF_CACHES } pool; /* a server has one of each shared kind */
     unsigned pool_disk_count;
     uint64_t pool_bytes;
     uint64_t most_bytes;    /* the most that this disk can ever hold */
@@ -65,7 +67,9 @@ struct disk_settings {
     struct snapshot_link *base; /* settings_free closes it; NULL for any other disk */
     bool is_snapshot;
 
-    unsigned config_line; /* the line of its heading in the INI file; 0 without --config */
+    unsigned config_line;             /* the line of its heading in the INI file; 0 without --config */
+    unsigned key_lines[SETTINGS_MAX]; /* the line of each option there, in the order of settings_table; or 0 */
+    uint64_t memory_ceiling_bytes;    /* how far the share may be raised while the disk runs; 0 if it never is */
 
     /* settings_check sets these. */
     bool is_attached; /* it gets a block device */
@@ -137,12 +141,16 @@ struct settings {
     char *config_path;
     const struct device_settings *device; /* the caller's; NULL if no block device is wanted */
     uint64_t given;                       /* the setting_bit of each option that has been set */
+    uint64_t overridden;                  /* those of them that the command line gave beside --config */
+    unsigned key_lines[SETTINGS_MAX];     /* as for a disk */
+    char *start_folder;                   /* where relative paths start from; NULL if that is not known */
     struct disk_settings *disks;
     unsigned disk_count;
     bool is_rehearsal; /* nothing will be started, so the settings are only checked, and no memory is planned */
 
     /* settings_plan_memory sets these. */
-    struct promise *promise;   /* tells other servers how much memory this one may use */
+    uint64_t wanted_memory_bytes; /* --memory as it was given; 0 for the default */
+    struct promise *promise;      /* tells other servers how much memory this one may use */
     uint64_t page_cache_bytes; /* promised for the page cache above the device; 0 unless the server needs that room */
 };
 
@@ -183,12 +191,74 @@ void settings_withdraw_promise(const struct settings *settings);
 
 void settings_free(struct settings *settings);
 
+/* Frees what one disk's settings hold, and zeroes them. */
+void settings_free_disk(struct disk_settings *disk);
+
+struct path_text {
+    char text[2 * PATH_MAX];
+};
+
+/* A path of the settings that is still right after the process has changed its folder. */
+struct path_text settings_path_from_start(const struct settings *settings, const char *path);
+
 /* What the NBD clients of one disk may hold in buffers. Many disks with a small budget get less each. */
 uint64_t footprint_client_bytes(const struct settings *settings, uint64_t budget_bytes);
 
 /* If the disk is from the INI file, puts the file, line and section before the failure's text. Returns `error`. */
 int config_blame_disk(const struct settings *settings, const struct disk_settings *disk, int error,
                       struct failure *failure);
+
+/* ---- Changing the settings of a running server ---- */
+
+/*
+ * The order is: settings_change_begin; settings_change_set for each option, or settings_change_reload;
+ * settings_change_plan; settings_take_live and settings_take_plan if the change is to be made; settings_change_end.
+ */
+struct settings_change {
+    /* Its first disks are those of the current settings, and the rest are new. It borrows all of its texts. */
+    struct settings wanted;
+    unsigned running_count;
+    bool has_left[SETTINGS_MAX_DISKS]; /* this running disk is no longer in the file; it stays in the plan */
+
+    bool needs_plan;
+    struct settings file;
+};
+
+/* Whatever it returns, call settings_change_end. */
+int settings_change_begin(struct settings_change *change, const struct settings *current, struct failure *failure);
+
+/* As settings_set, for the running disk of that index. */
+int settings_change_set(struct settings_change *change, unsigned index, const char *key, const char *value,
+                        struct failure *failure);
+
+/* Reads the INI file again. It refuses, by line, a change to an option that is not live. */
+int settings_change_reload(struct settings_change *change, struct failure *failure);
+
+/* Plans the memory again if the change bears on it, and promises the new amount in place of the current one. */
+int settings_change_plan(struct settings_change *change, const struct settings *current, const char *shared_folder,
+                         struct failure *failure);
+
+/* Copies a disk's live options and its share. */
+void settings_take_live(struct disk_settings *disk, const struct disk_settings *wanted);
+
+/* Copies the budget, and takes the promise if there is a new one. */
+void settings_take_plan(struct settings *settings, struct settings *wanted);
+
+/* If the new promise was not taken, the current one holds again. */
+void settings_change_end(struct settings_change *change, const struct settings *current);
+
+/* ---- Hand-overs. A reader starts with zeroed settings. ---- */
+
+void settings_hand_over_disk(struct handover *handover, struct disk_settings *disk);
+
+/* All but the disks and the device. */
+void settings_hand_over_server(struct handover *handover, struct settings *settings);
+
+/* Only what settings_take_plan takes. */
+void settings_hand_over_plan(struct handover *handover, struct settings *settings);
+
+/* Only what matters once the device is attached. */
+void settings_hand_over_device(struct handover *handover, struct device_settings *device);
 
 /* ---- The table of options ---- */
 
@@ -199,18 +269,21 @@ struct setting {
     const char *value_name; /* NULL for a switch, which takes "true" or "false" */
     enum setting_scope scope;
     size_t field_offset; /* in struct settings or struct disk_settings, as the scope says */
+    size_t field_bytes;
+    bool is_text; /* the field is a string that the settings own, or NULL */
     /* A failure's text is only the cause and the way out. */
     int (*parse)(void *field, const char *text, struct failure *failure);
     const char *help;
 };
-
-enum { SETTINGS_MAX = 64 };
 
 /* It ends with an entry that has no name. */
 extern const struct setting settings_table[];
 
 /* Returns NULL if there is no option of that name. */
 const struct setting *settings_find(const char *name);
+
+/* Whether the option can change while a disk runs. */
+bool setting_is_live(const struct setting *setting);
 
 static inline uint64_t setting_bit(const struct setting *setting)
 {

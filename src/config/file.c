@@ -16,18 +16,18 @@ enum { KEY_MAX = 64 };
 struct reading {
     struct config_listener listener;
     struct settings *settings;
-    uint64_t overridden;  /* the setting_bit of each option that the command line gave; those win */
     int folder_length;    /* relative paths start from this much of the INI file's own path */
     unsigned server_line; /* the line of [weir], or 0 */
 
     enum setting_scope scope; /* this and the rest describe the open section */
     unsigned section_line, key_count;
-    unsigned key_lines[SETTINGS_MAX];
 };
 
-static int blame(const struct settings *settings, unsigned line, int error, struct failure *failure)
+int config_blame_line(const struct settings *settings, unsigned line, int error, struct failure *failure)
 {
     struct failure cause = *failure;
+    if (!line)
+        return fail(failure, -error, "%.300s: %s", settings->config_path, cause.text);
     return fail(failure, -error, "%.300s:%u: %s", settings->config_path, line, cause.text);
 }
 
@@ -38,12 +38,18 @@ int config_blame_disk(const struct settings *settings, const struct disk_setting
         return error;
     struct failure cause = *failure;
     fail(failure, -error, "[disk %s]: %s", disk->name, cause.text);
-    return blame(settings, disk->config_line, error, failure);
+    return config_blame_line(settings, disk->config_line, error, failure);
 }
 
 static struct disk_settings *last_disk(const struct reading *reading)
 {
     return &reading->settings->disks[reading->settings->disk_count - 1];
+}
+
+static unsigned *line_of(const struct reading *reading, const struct setting *setting)
+{
+    unsigned *lines = setting->scope == SETTING_DISK ? last_disk(reading)->key_lines : reading->settings->key_lines;
+    return &lines[setting - settings_table];
 }
 
 static int end_section(struct reading *reading, struct failure *failure)
@@ -91,7 +97,6 @@ static int take_heading(struct config_listener *listener, char *text, struct fai
         return error;
     reading->section_line = listener->line;
     reading->key_count = 0;
-    memset(reading->key_lines, 0, sizeof reading->key_lines);
 
     if (strcasecmp(text, "weir") == 0)
         return begin_server(reading, failure);
@@ -125,7 +130,6 @@ static const struct setting *find_key(const char *key, struct failure *failure)
 
 static int check_place(const struct reading *reading, const struct setting *setting, struct failure *failure)
 {
-    unsigned earlier_line = reading->key_lines[setting - settings_table];
     if (setting == settings_find("config"))
         return fail(failure, EINVAL, "one file cannot include another; copy its sections here");
     if (setting == settings_find("name"))
@@ -134,6 +138,7 @@ static int check_place(const struct reading *reading, const struct setting *sett
         return fail(failure, EINVAL, "%s",
                     setting->scope == SETTING_SERVER ? "this is for the whole server; put it under [weir]"
                                                      : "this is for one disk; put it under [disk NAME]");
+    unsigned earlier_line = *line_of(reading, setting);
     if (earlier_line && setting != settings_find("store"))
         return fail(failure, EINVAL, "it is already set on line %u; remove one of the two", earlier_line);
     return 0;
@@ -154,7 +159,7 @@ static int take_value(struct reading *reading, const struct setting *setting, co
 {
     if (!value && setting->value_name)
         return fail(failure, EINVAL, "it needs a value; write %s = %s", setting->name, setting->value_name);
-    if (reading->overridden & setting_bit(setting))
+    if (reading->settings->overridden & setting_bit(setting))
         return 0;
     char full[PATH_MAX + CONFIG_LINE_MAX];
     int folder_length = value && is_relative_path(setting, value) ? reading->folder_length : 0;
@@ -174,7 +179,7 @@ static int take_key(struct config_listener *listener, const char *key, const cha
         error = take_value(reading, setting, value, &cause);
     if (error)
         return fail(failure, -error, "%s: %s", setting->name, cause.text);
-    reading->key_lines[setting - settings_table] = listener->line;
+    *line_of(reading, setting) = listener->line;
     reading->key_count++;
     return 0;
 }
@@ -194,7 +199,6 @@ static int read_file(struct settings *settings, FILE *file, struct failure *fail
     struct reading reading = {
         .listener = {.heading = take_heading, .key = take_key},
         .settings = settings,
-        .overridden = settings->given,
     };
     /* A pipe, such as /dev/stdin, is in no folder that paths could be relative to. */
     const char *path = settings->config_path, *slash = strrchr(path, '/');
@@ -202,12 +206,13 @@ static int read_file(struct settings *settings, FILE *file, struct failure *fail
     if (slash && fstat(fileno(file), &status) == 0 && S_ISREG(status.st_mode) && strcmp(path, "/dev/stdin") != 0)
         reading.folder_length = (int)(slash + 1 - path);
 
+    settings->overridden = settings->given;
     settings->disk_count = 0;
     int error = config_parse(file, &reading.listener, failure);
     if (!error)
         error = end_section(&reading, failure);
     if (error)
-        return blame(settings, reading.listener.line, error, failure);
+        return config_blame_line(settings, reading.listener.line, error, failure);
     if (settings->disk_count == 0)
         return fail(failure, EINVAL, "%s has no disk; add a [disk NAME] section with a store or a size", path);
     return 0;
@@ -218,7 +223,7 @@ int config_read(struct settings *settings, struct failure *failure)
     int error = refuse_disk_options(settings, failure);
     if (error)
         return error;
-    FILE *file = fopen(settings->config_path, "re");
+    FILE *file = fopen(settings_path_from_start(settings, settings->config_path).text, "re");
     if (!file)
         return fail(failure, errno, "--config: cannot open %s: %s", settings->config_path, strerror(errno));
     error = read_file(settings, file, failure);

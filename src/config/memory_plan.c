@@ -158,6 +158,7 @@ struct demand {
     uint64_t plain_bytes; /* what its plain memory disks can hold */
     bool has_caches;
     uint64_t page_cache_bytes;
+    const struct settings *current; /* of the running server, if its memory is being planned again */
 };
 
 /* The most that a disk with stores can hold, as far as that is known before they are opened. */
@@ -264,7 +265,11 @@ static int refuse_budget(const struct demand *demand, const struct room *room, u
 static uint64_t default_budget(const struct demand *demand, const struct room *room)
 {
     uint64_t cache_bytes = demand->has_caches ? MIN(room->limit_bytes / 4, room->left_bytes / 3) : 0;
-    return MIN(MIN(demand->plain_bytes, room->limit_bytes / 2) + cache_bytes, room->most_budget_bytes);
+    uint64_t bytes = MIN(demand->plain_bytes, room->limit_bytes / 2) + cache_bytes;
+    /* A running server does not lose memory that it has by default, just because other servers have started since. */
+    if (demand->current && !demand->current->wanted_memory_bytes)
+        bytes = MAX(bytes, demand->current->memory_bytes);
+    return MIN(bytes, room->most_budget_bytes);
 }
 
 /*
@@ -282,7 +287,8 @@ static int choose_budget(struct settings *settings, struct demand *demand, struc
     demand->page_cache_bytes = needs_page_cache_room(settings) ? LEAST_PAGE_CACHE_BYTES : 0;
     struct room room = measure_room(demand, settings->promise);
     uint64_t least = settings->disk_count * DISK_MIN_MEMORY_BYTES;
-    uint64_t budget = settings->memory_bytes ? settings->memory_bytes : MAX(default_budget(demand, &room), least);
+    uint64_t budget =
+        settings->wanted_memory_bytes ? settings->wanted_memory_bytes : MAX(default_budget(demand, &room), least);
     if (!demand->has_caches)
         budget = MIN(budget, demand->plain_bytes);
     if (budget < least)
@@ -304,14 +310,15 @@ static int promise_budget(struct settings *settings, struct demand *demand, cons
                           struct failure *failure)
 {
     ASSERT(!settings->promise);
-    settings->promise = promise_survey(shared_folder);
+    settings->promise = promise_survey_again(shared_folder, demand->current ? demand->current->promise : NULL);
     if (!settings->promise)
         return fail_out_of_memory(failure);
     int error = choose_budget(settings, demand, failure);
     if (!error)
         error = promise_make(settings->promise, need_in_cgroup(demand, settings->memory_bytes),
                              need_in_ram(demand, settings->memory_bytes), failure);
-    if (error) {
+    /* A change keeps its promise until it ends, and then restores the current one. */
+    if (error && !demand->current) {
         promise_close(settings->promise);
         settings->promise = NULL;
     }
@@ -361,7 +368,7 @@ static bool needs_own_pool(const struct disk_settings *disk)
 static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
 {
     uint64_t spare_pages = (bytes - kind.least_bytes) / PAGE_BYTES;
-    struct memory_share shared = {.pool_bytes = bytes};
+    struct memory_share shared = {.pool = kind.plain ? POOL_OF_MEMORY_DISKS : POOL_OF_CACHES, .pool_bytes = bytes};
     unsigned preloading_count = 0;
     for (unsigned i = settings->disk_count; i-- > 0;) {
         struct disk_settings *disk = &settings->disks[i];
@@ -370,10 +377,9 @@ static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
         if (needs_own_pool(disk)) {
             uint64_t pages = (uint64_t)((unsigned __int128)spare_pages * weight_of(disk) / MAX(kind.weight, 1));
             uint64_t part = DISK_MIN_MEMORY_BYTES + pages * PAGE_BYTES;
-            disk->share = (struct memory_share){i, 1, part, part, part};
+            disk->share = (struct memory_share){POOL_OWN, 1, part, part, part};
             shared.pool_bytes -= part;
         } else {
-            shared.pool = i;
             shared.pool_disk_count++;
             preloading_count += disk->preload;
         }
@@ -416,12 +422,14 @@ static uint64_t plan_write_logs(struct settings *settings, uint64_t share_bytes,
     return least_for_write_logs(settings);
 }
 
-int settings_plan_memory(struct settings *settings, const char *shared_folder, struct failure *failure)
+int plan_memory_again(struct settings *settings, const struct settings *current, const char *shared_folder,
+                      struct failure *failure)
 {
     plan_read_caches(settings);
     struct kind plain = survey(settings, true), caches = survey(settings, false);
     uint64_t plain_bytes = plain.least_bytes + plain.weight;
-    struct demand demand = {.settings = settings, .plain_bytes = plain_bytes, .has_caches = caches.count > 0};
+    struct demand demand = {
+        .settings = settings, .plain_bytes = plain_bytes, .has_caches = caches.count > 0, .current = current};
     int error = promise_budget(settings, &demand, shared_folder, failure);
     if (error)
         return error;
@@ -442,4 +450,10 @@ int settings_plan_memory(struct settings *settings, const char *shared_folder, s
     uint64_t log_bytes = plan_write_logs(settings, cache_bytes / MAX(caches.count, 1), cache_bytes - least_bytes);
     divide(settings, caches, cache_bytes - log_bytes);
     return 0;
+}
+
+int settings_plan_memory(struct settings *settings, const char *shared_folder, struct failure *failure)
+{
+    settings->wanted_memory_bytes = settings->memory_bytes;
+    return plan_memory_again(settings, NULL, shared_folder, failure);
 }

@@ -1,8 +1,10 @@
 config_needs = [core, export_snapshot, dependency('inih')]
 config_library = static_library('config',
   files(
+    'change.c',
     'check.c',
     'file.c',
+    'hand_over.c',
     'memory_plan.c',
     'promise.c',
     'settings.c',

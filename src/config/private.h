@@ -17,6 +17,23 @@ int settings_apply(struct settings *settings, const struct setting *setting, con
  */
 int config_read(struct settings *settings, struct failure *failure);
 
+/* Puts the file's name, and the line unless that is 0, before the failure's text. Returns `error`. */
+int config_blame_line(const struct settings *settings, unsigned line, int error, struct failure *failure);
+
+/* ---- check.c ---- */
+
+/* The rules among one disk's options. */
+int check_disk_alone(const struct disk_settings *disk, struct failure *failure);
+
+/* All the rules of all the disks. It also notes whether the first is attached or mounted. */
+int check_disks(struct settings *settings, struct failure *failure);
+
+/* ---- memory_plan.c ---- */
+
+/* As settings_plan_memory, for wanted_memory_bytes. The new promise replaces the amounts of the current one. */
+int plan_memory_again(struct settings *settings, const struct settings *current, const char *shared_folder,
+                      struct failure *failure);
+
 /* ---- syntax.c ---- */
 
 enum { CONFIG_LINE_MAX = 8192 };
@@ -50,6 +67,7 @@ struct promise_level {
 struct promise {
     struct promise_level levels[PROMISE_MAX_CGROUPS + 1]; /* the innermost cgroup first, and RAM last */
     unsigned level_count;
+    uint64_t cgroup_bytes, ram_bytes; /* as given to promise_make */
 };
 
 /*
@@ -58,6 +76,9 @@ struct promise {
  */
 struct promise *promise_survey(const char *ram_folder);
 
+/* The same for a server that has a promise, which is not counted among the others and which promise_make replaces. */
+struct promise *promise_survey_again(const char *ram_folder, const struct promise *current);
+
 static inline uint64_t promise_left_bytes(const struct promise_level *level)
 {
     return level->limit.bytes > level->others_bytes ? level->limit.bytes - level->others_bytes : 0;
@@ -65,6 +86,12 @@ static inline uint64_t promise_left_bytes(const struct promise_level *level)
 
 /* Records one amount under each cgroup's limit and another under RAM, and lets other servers go on. */
 int promise_make(struct promise *promise, uint64_t cgroup_bytes, uint64_t ram_bytes, struct failure *failure);
+
+/* Records the promise's own amounts again, after another has replaced them. */
+void promise_restore(struct promise *promise);
+
+/* The promise may be NULL. */
+void promise_hand_over(struct handover *handover, struct promise **promise);
 
 /* Closes this process's descriptors and frees the structure, at any stage. NULL is allowed. */
 void promise_close(struct promise *promise);

@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* The folder's byte range is cut into slots, one for each promise. One locked byte stands for UNIT_BYTES of memory. */
@@ -40,6 +41,7 @@ static uint64_t find_lock(int fd, off_t start, off_t length)
 static void read_promises(struct promise_level *level)
 {
     level->free_slot = MAX_SLOTS;
+    level->others_bytes = 0;
     unsigned slot = 0;
     for (; slot < MAX_SLOTS && find_lock(level->fd, slot * SLOT_LENGTH, 0); slot++) {
         uint64_t units = find_lock(level->fd, slot * SLOT_LENGTH, SLOT_LENGTH);
@@ -50,39 +52,81 @@ static void read_promises(struct promise_level *level)
     level->free_slot = MIN(level->free_slot, slot);
 }
 
-static void add_level(struct promise *promise, struct memory_limit limit, const char *folder)
+struct survey {
+    struct promise *promise;
+    const struct promise *current; /* or NULL */
+};
+
+static bool is_same_folder(int fd, int other_fd)
 {
-    ASSERT(promise->level_count < COUNT_OF(promise->levels));
-    struct promise_level *level = &promise->levels[promise->level_count++];
-    *level = (struct promise_level){.limit = limit, .fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+    struct stat one, other;
+    return fstat(fd, &one) == 0 && fstat(other_fd, &other) == 0 && one.st_dev == other.st_dev &&
+           one.st_ino == other.st_ino;
+}
+
+/* A lock belongs to an open folder, so only a copy of the current promise's descriptor can change that promise. */
+static int open_folder(const struct survey *survey, const char *folder)
+{
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    for (unsigned i = 0; survey->current && i < survey->current->level_count; i++)
+        if (is_same_folder(fd, survey->current->levels[i].fd))
+            return dup3(survey->current->levels[i].fd, fd, O_CLOEXEC);
+    return fd;
+}
+
+static void begin_turn(struct promise_level *level)
+{
     if (level->fd < 0)
         return;
     await_turn(level->fd);
     read_promises(level);
 }
 
-static void add_cgroup(struct memory_limit limit, const char *folder, void *promise)
+static void add_level(const struct survey *survey, struct memory_limit limit, const char *folder)
 {
-    if (((struct promise *)promise)->level_count < PROMISE_MAX_CGROUPS)
-        add_level(promise, limit, folder);
+    struct promise *promise = survey->promise;
+    ASSERT(promise->level_count < COUNT_OF(promise->levels));
+    struct promise_level *level = &promise->levels[promise->level_count++];
+    *level = (struct promise_level){.limit = limit, .fd = open_folder(survey, folder)};
+    begin_turn(level);
+}
+
+static void add_cgroup(struct memory_limit limit, const char *folder, void *context)
+{
+    const struct survey *survey = context;
+    if (survey->promise->level_count < PROMISE_MAX_CGROUPS)
+        add_level(survey, limit, folder);
 }
 
 /* Every server takes its turns in the same order, from the innermost cgroup outwards, so none can deadlock. */
+struct promise *promise_survey_again(const char *ram_folder, const struct promise *current)
+{
+    struct survey survey = {.promise = calloc(1, sizeof *survey.promise), .current = current};
+    if (!survey.promise)
+        return NULL;
+    memory_limit_walk("/proc/self", add_cgroup, &survey);
+    add_level(&survey, memory_limit_of_ram(), ram_folder ? ram_folder : "");
+    return survey.promise;
+}
+
 struct promise *promise_survey(const char *ram_folder)
 {
-    struct promise *promise = calloc(1, sizeof *promise);
-    if (!promise)
-        return NULL;
-    memory_limit_walk("/proc/self", add_cgroup, promise);
-    add_level(promise, memory_limit_of_ram(), ram_folder ? ram_folder : "");
-    return promise;
+    return promise_survey_again(ram_folder, NULL);
+}
+
+static void unlock_range(int fd)
+{
+    (void)fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
 }
 
 int promise_make(struct promise *promise, uint64_t cgroup_bytes, uint64_t ram_bytes, struct failure *failure)
 {
+    promise->cgroup_bytes = cgroup_bytes;
+    promise->ram_bytes = ram_bytes;
     for (struct promise_level *level = promise->levels; level < promise->levels + promise->level_count; level++) {
         if (level->fd < 0)
             continue;
+        unlock_range(level->fd);
         struct flock lock = {
             .l_type = F_RDLCK,
             .l_start = level->free_slot * SLOT_LENGTH,
@@ -122,7 +166,32 @@ void settings_withdraw_promise(const struct settings *settings)
     const struct promise *promise = settings->promise;
     for (unsigned i = 0; promise && i < promise->level_count; i++)
         if (promise->levels[i].fd >= 0)
-            (void)fcntl(promise->levels[i].fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
+            unlock_range(promise->levels[i].fd);
+}
+
+void promise_restore(struct promise *promise)
+{
+    for (unsigned i = 0; i < promise->level_count; i++)
+        begin_turn(&promise->levels[i]);
+    (void)promise_make(promise, promise->cgroup_bytes, promise->ram_bytes, &(struct failure){""});
+}
+
+void promise_hand_over(struct handover *handover, struct promise **result)
+{
+    unsigned count = *result ? (*result)->level_count : 0;
+    HANDOVER_VALUE(handover, "levels", count);
+    struct promise *promise = *result = count ? handover_object(handover, *result, sizeof *promise) : NULL;
+    if (!promise)
+        return;
+    promise->level_count = MIN(count, COUNT_OF(promise->levels));
+    HANDOVER_VALUE(handover, "cgroup bytes", promise->cgroup_bytes);
+    HANDOVER_VALUE(handover, "ram bytes", promise->ram_bytes);
+    for (unsigned i = 0; i < promise->level_count; i++) {
+        handover_enter(handover, "%u", i);
+        HANDOVER_VALUE(handover, "is cgroup", promise->levels[i].limit.from_cgroup);
+        handover_fd(handover, "folder", &promise->levels[i].fd);
+        handover_leave(handover);
+    }
 }
 
 void promise_close(struct promise *promise)

@@ -127,6 +127,10 @@ static int parse_write_log_size(void *field, const char *text, struct failure *f
 
 static int parse_rate(void *field, const char *text, struct failure *failure)
 {
+    if (strcasecmp(text, "off") == 0) {
+        *(uint64_t *)field = 0;
+        return 0;
+    }
     char size[64];
     size_t length = strlen(text);
     if (length > 2 && length < sizeof size && strcasecmp(text + length - 2, "/s") == 0) {
@@ -238,8 +242,10 @@ static int parse_listen(void *field, const char *text, struct failure *failure)
     return replace_text(field, text, failure);
 }
 
-#define OF_SERVER(field) SETTING_SERVER, offsetof(struct settings, field)
-#define OF_DISK(field) SETTING_DISK, offsetof(struct disk_settings, field)
+#define FIELD(type, field) \
+    offsetof(type, field), sizeof((type){0}.field), _Generic((type){0}.field, char * : true, default : false)
+#define OF_SERVER(field) SETTING_SERVER, FIELD(struct settings, field)
+#define OF_DISK(field) SETTING_DISK, FIELD(struct disk_settings, field)
 
 const struct setting settings_table[] = {
     {"store", "STORE", OF_DISK(stores), parse_store, "the same as the STORE argument"},
@@ -261,7 +267,7 @@ const struct setting settings_table[] = {
     {"stripe", "SIZE", OF_DISK(stripe_bytes), parse_stripe, "the interleave of several stores (their own, or 64K)"},
     {"force", NULL, OF_DISK(force), parse_switch, "erase what a new stripe or an SSD holds"},
     {"discard", NULL, OF_DISK(discard), parse_switch, "let trims make holes in a preallocated image"},
-    {"max-rate", "SIZE", OF_DISK(max_rate), parse_rate, "cap background writing, a second, for each store"},
+    {"max-rate", "SIZE", OF_DISK(max_rate), parse_rate, "cap background writing, a second, for each store; or off"},
     {"durability", "MODE", OF_DISK(durability), parse_durability, "safe (default), through or deferred"},
     {"journal", "STORE", OF_DISK(journal), parse_any_path, "for deferred; default: STORE.weir-journal"},
     {"delay", "TIME", OF_DISK(delay_ns), parse_duration, "the age at which data is written (5s)"},
@@ -332,27 +338,43 @@ int settings_set(struct settings *settings, const char *key, const char *value, 
     return error ? fail(failure, -error, "--%s: %s", key, cause.text) : 0;
 }
 
+static void free_texts(enum setting_scope scope, void *owner)
+{
+    for (const struct setting *setting = settings_table; setting->name; setting++) {
+        void *field = (char *)owner + setting->field_offset;
+        if (setting->scope == scope && setting->is_text)
+            free(*(char **)field);
+    }
+}
+
+void settings_free_disk(struct disk_settings *disk)
+{
+    free_texts(SETTING_DISK, disk);
+    for (unsigned store = 0; store < disk->store_count; store++)
+        free(disk->stores[store]);
+    snapshot_link_close(disk->base);
+    *disk = (struct disk_settings){0};
+}
+
 void settings_free(struct settings *settings)
 {
-    for (unsigned i = 0; i < settings->disk_count; i++) {
-        free(settings->disks[i].name);
-        free(settings->disks[i].journal);
-        snapshot_link_close(settings->disks[i].base);
-        free(settings->disks[i].spill_path);
-        free(settings->disks[i].read_cache);
-        free(settings->disks[i].write_log);
-        free(settings->disks[i].vhost_user_path);
-        for (unsigned store = 0; store < settings->disks[i].store_count; store++)
-            free(settings->disks[i].stores[store]);
-    }
-    promise_close(settings->promise);
+    for (unsigned i = 0; i < settings->disk_count; i++)
+        settings_free_disk(&settings->disks[i]);
     free(settings->disks);
-    free(settings->config_path);
-    free(settings->socket_path);
-    free(settings->listen_text);
-    free(settings->tls_certificates_path);
-    free(settings->tls_psk_path);
+    free_texts(SETTING_SERVER, settings);
+    free(settings->start_folder);
+    promise_close(settings->promise);
     if (settings->listen_addresses)
         freeaddrinfo(settings->listen_addresses);
     *settings = (struct settings){0};
+}
+
+struct path_text settings_path_from_start(const struct settings *settings, const char *path)
+{
+    struct path_text full;
+    if (path[0] == '/' || !settings->start_folder)
+        (void)snprintf(full.text, sizeof full.text, "%s", path);
+    else
+        (void)snprintf(full.text, sizeof full.text, "%s/%s", settings->start_folder, path);
+    return full;
 }

@@ -140,6 +140,7 @@ static int open_disk(struct disk_thread *thread, struct failure *failure)
         .host = &thread->host,
         .budget = thread->budget,
         .arena_fd = resources->arena_fd,
+        .memory_bytes = live_memory_bytes(settings, disk_arena_size(resources->arena_fd)),
         .wired = settings->wired,
         .policy = settings_policy(settings),
         .pageout = settings->pageout,

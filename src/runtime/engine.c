@@ -13,6 +13,7 @@
  */
 struct disk_pool {
     unsigned id; /* as in struct memory_share */
+    uint64_t bytes;
     struct budget *budget;
     unsigned open_count;     /* disks that refer to the budget; a retired disk counts until it is closed */
     unsigned expected_count; /* floors that are kept for disks which are not open */
@@ -42,7 +43,7 @@ static struct disk_pool *find_or_create_pool(struct engine *engine, const struct
 {
     struct disk_pool *pool;
     LIST_FOREACH (pool, &engine->pools, link)
-        if (pool->id == share->pool)
+        if (pool->id == share->pool && share->pool != POOL_OWN)
             return pool;
     ASSERT(share->pool_disk_count > 0);
     pool = malloc(sizeof *pool);
@@ -51,7 +52,8 @@ static struct disk_pool *find_or_create_pool(struct engine *engine, const struct
         free(pool);
         return NULL;
     }
-    *pool = (struct disk_pool){.id = share->pool, .budget = budget, .expected_count = share->pool_disk_count};
+    *pool = (struct disk_pool){
+        .id = share->pool, .bytes = share->pool_bytes, .budget = budget, .expected_count = share->pool_disk_count};
     LIST_INSERT_HEAD(&engine->pools, pool, link);
     return pool;
 }
@@ -117,14 +119,34 @@ static void free_disk(struct engine *engine, struct engine_disk *disk)
     free(disk);
 }
 
-void engine_close_disk(struct engine *engine, struct disk_thread *thread)
+static struct engine_disk *find_disk(const struct engine *engine, const struct disk_thread *thread)
 {
     struct engine_disk *disk = TAILQ_FIRST(&engine->disks);
     while (disk && disk->thread != thread)
         disk = TAILQ_NEXT(disk, link);
     ASSERT(disk);
+    return disk;
+}
+
+void engine_close_disk(struct engine *engine, struct disk_thread *thread)
+{
+    struct engine_disk *disk = find_disk(engine, thread);
     TAILQ_REMOVE(&engine->disks, disk, link);
     free_disk(engine, disk);
+}
+
+void engine_apply_settings(struct engine *engine, const struct disk_thread *thread)
+{
+    const struct disk_settings *settings = disk_thread_settings(thread);
+    struct disk_pool *pool = find_disk(engine, thread)->pool;
+    if (pool->bytes != settings->share.pool_bytes)
+        budget_resize(pool->budget, settings->share.pool_bytes);
+    pool->bytes = settings->share.pool_bytes;
+
+    struct disk *disk = disk_thread_disk(thread);
+    struct failure impossible; /* any more wired memory has been reserved */
+    (void)disk_set_memory(disk, live_memory_bytes(settings, disk_size(disk)), &impossible);
+    disk_retune(disk, settings->delay_ns, settings->max_rate, settings->store_timeout_ns);
 }
 
 void engine_await_stores(struct engine *engine, uint64_t timeout_ns)

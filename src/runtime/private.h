@@ -145,6 +145,11 @@ void health_log_note_write_log(struct health_log *log, const char *name, int err
 void health_log_stop(struct health_log *log);
 void health_log_free(struct health_log *log);
 
+/* ---- live_settings.c ---- */
+
+/* The most data that a disk of this size may hold under these settings. */
+uint64_t live_memory_bytes(const struct disk_settings *settings, uint64_t size_bytes);
+
 /* ---- disk_thread.c ---- */
 
 struct disk_thread_config {

@@ -11,7 +11,6 @@
 #include <linux/magic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -327,36 +326,44 @@ static int create_memory(struct resources *resources, uint64_t size_bytes, uint6
                          struct failure *failure)
 {
     const struct disk_settings *settings = resources->settings;
-    /*
-     * A wired arena is allocated whole, so it is made no larger than the disk. Any other arena costs nothing until it
-     * is used, and a larger one has higher dirty marks, so its writers are throttled later.
-     */
-    if (settings->wired)
-        budget_bytes = MIN(budget_bytes, size_bytes);
+    /* An arena costs nothing until it is used, so it has room for any budget that the disk may be given later. */
+    budget_bytes = MAX(budget_bytes, settings->memory_ceiling_bytes);
     int fd = disk_create_arena(settings->name ? settings->name : "weir", size_bytes, budget_bytes, failure);
     if (fd < 0)
         return fd;
     resources->arena_fd = fd;
 
-    void *shapes = mmap(NULL, sizeof *resources->shapes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (shapes == MAP_FAILED)
-        return fail_out_of_memory(failure);
-    resources->shapes = shapes;
+    resources->shapes = shared_memory_create(sizeof *resources->shapes);
+    return resources->shapes ? 0 : fail_out_of_memory(failure);
+}
+
+#define NO_ROOM "a file system loses data when its device runs out of room"
+
+int runtime_check_room(const struct disk_settings *settings, uint64_t size_bytes, struct failure *failure)
+{
+    uint64_t budget_bytes = settings->share.most_bytes;
+    if (!settings->is_attached || settings->overcommit)
+        return 0;
+    if (settings_is_plain(settings) && size_bytes > budget_bytes)
+        return fail(failure, EINVAL,
+                    "a memory disk of %s does not fit its budget of %s, and " NO_ROOM
+                    "; lower --size, raise --memory, add --spill DIR, or take the risk with --overcommit",
+                    units_format_size(size_bytes).text, units_format_size(budget_bytes).text);
+    if (settings_holds_changes(settings) && !settings->read_only &&
+        disk_room_for_changes(size_bytes, budget_bytes) < size_bytes)
+        return fail(failure, EINVAL,
+                    "changes to all of the %s of %.500s would not fit in a budget of %s, and " NO_ROOM
+                    "; add --spill DIR, raise --memory, or take the risk with --overcommit",
+                    units_format_size(size_bytes).text, settings->stores[0], units_format_size(budget_bytes).text);
     return 0;
 }
 
 /* The size of some stores is known only once they are claimed, so this is the first chance to compare it. */
-static int create_overlay(struct resources *resources, uint64_t size_bytes, uint64_t budget_bytes,
-                          struct failure *failure)
+static int create_overlay(struct resources *resources, uint64_t size_bytes, struct failure *failure)
 {
-    const struct disk_settings *settings = resources->settings;
-    bool must_fit = settings->is_attached && !settings->read_only && !settings->overcommit;
-    if (must_fit && settings_holds_changes(settings) && disk_room_for_changes(size_bytes, budget_bytes) < size_bytes)
-        return fail(failure, EINVAL,
-                    "changes to all of the %s of %.500s would not fit in a budget of %s, and a file system loses data "
-                    "when its device runs out of room; add --spill DIR, raise --memory, or take the risk with "
-                    "--overcommit",
-                    units_format_size(size_bytes).text, settings->stores[0], units_format_size(budget_bytes).text);
+    int error = runtime_check_room(resources->settings, size_bytes, failure);
+    if (error)
+        return error;
     resources->overlay_map_fd = overlay_create_map(size_bytes, failure);
     return MIN(resources->overlay_map_fd, 0);
 }
@@ -399,7 +406,7 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
     if (!error)
         error = create_memory(resources, layout.size_bytes, budget_bytes, failure);
     if (!error && settings->overlay)
-        error = create_overlay(resources, layout.size_bytes, budget_bytes, failure);
+        error = create_overlay(resources, layout.size_bytes, failure);
     if (error || !settings->spill_path)
         return error;
     resources->spill_fd = runtime_create_spill_file(settings->spill_path, layout.size_bytes, failure);
@@ -436,8 +443,7 @@ void resources_destroy(struct resources *resources, bool undo)
         close(resources->overlay_map_fd);
     if (resources->arena_fd >= 0)
         close(resources->arena_fd);
-    if (resources->shapes)
-        munmap(resources->shapes, sizeof *resources->shapes);
+    shared_memory_free(resources->shapes);
     for (unsigned i = 0; i < resources->source_count; i++)
         source_release(&resources->sources[i], undo);
     free(resources);

@@ -38,6 +38,9 @@ int runtime_create_spill_file(const char *folder, uint64_t size_bytes, struct fa
  */
 int runtime_check_replaceable(const char *path, const struct source *old, struct failure *failure);
 
+/* Refuses, with -EINVAL, a block device of this size that could run out of RAM. The memory has been planned. */
+int runtime_check_room(const struct disk_settings *settings, uint64_t size_bytes, struct failure *failure);
+
 /* ---- Resources ---- */
 
 struct resources;
@@ -54,6 +57,9 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
 
 /* NULL is allowed. `undo` also removes the files that resources_create made, for a start that failed. */
 void resources_destroy(struct resources *resources, bool undo);
+
+/* Writes the resources to a hand-over, or reads them. The settings are each side's own. */
+void resources_hand_over(struct handover *handover, const struct disk_settings *settings, struct resources **result);
 
 /* Notes that a worker has served from them. Any later worker serves from memory at once, and opens the stores later. */
 void resources_set_inherited(struct resources *resources);
@@ -120,6 +126,16 @@ int engine_open_disk(struct engine *engine, const char *name, const struct resou
  * once disk_thread_has_ended, and once no frontend can use the disk any more. The resources stay the caller's.
  */
 void engine_close_disk(struct engine *engine, struct disk_thread *thread);
+
+/*
+ * Changing a disk's live options and its share takes three steps. The first changes nothing. The second takes more
+ * wired memory, if any is wanted. Then the caller changes the disk's settings, or leaves them, and the third step makes
+ * the disk and its pool follow them.
+ */
+int disk_thread_check_settings(const struct disk_thread *thread, const struct disk_settings *wanted,
+                               struct failure *failure);
+int disk_thread_reserve(const struct disk_thread *thread, const struct disk_settings *wanted, struct failure *failure);
+void engine_apply_settings(struct engine *engine, const struct disk_thread *thread);
 
 /* Waits, for at most that long, until every disk has tried once to open its stores. */
 void engine_await_stores(struct engine *engine, uint64_t timeout_ns);

@@ -10,6 +10,8 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
@@ -48,62 +50,50 @@ static void raise_descriptor_limit(void)
     }
 }
 
-static int add_disks(struct disk_table *table, struct failure *failure)
-{
-    const struct settings *settings = disk_table_settings(table);
-    for (unsigned i = 0; i < settings->disk_count; i++) {
-        int error = disk_table_add(table, &settings->disks[i], failure);
-        if (error) {
-            config_blame_disk(settings, &settings->disks[i], error, failure);
-            return error;
-        }
-    }
-    return 0;
-}
-
 static void report_on_resources(const struct disk_table *table)
 {
-    DISK_TABLE_FOREACH (entry, table) {
-        struct failure warning;
-        if (resources_spill_is_doubtful(disk_entry_resources(entry), &warning))
-            log_warning(disk_entry_name(entry), "%s", warning.text);
-        const char *cache_warning = resources_read_cache_warning(disk_entry_resources(entry));
-        if (cache_warning)
-            log_warning(disk_entry_name(entry), "%s", cache_warning);
-        struct recovery_report recovery = resources_recovery_report(disk_entry_resources(entry));
-        if (recovery.replayed)
-            log_warning(disk_entry_name(entry), "%s was not stopped cleanly; replayed %s from its %s",
-                        disk_entry_settings(entry)->stores[0], units_format_size(recovery.data_bytes).text,
-                        resources_replayed_write_log(disk_entry_resources(entry)) ? "write log" : "journal");
-    }
+    DISK_TABLE_FOREACH (entry, table)
+        disk_entry_log_findings(entry);
 }
 
-static void enter_scopes(const struct disk_table *table, bool in_background)
+/* The path by which this program was run. Links are not followed, since an upgrade may point one elsewhere. */
+static char *find_program(const struct settings *settings)
+{
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    return strdup(settings_path_from_start(settings, (const char *)getauxval(AT_EXECFN)).text);
+}
+
+static int enter_scopes(const struct disk_table *table, bool in_background)
 {
     struct disk_name names[SETTINGS_MAX_DISKS], *name = names;
     ASSERT(disk_table_count(table) <= COUNT_OF(names));
     DISK_TABLE_FOREACH (entry, table)
         (void)snprintf((name++)->text, sizeof name->text, "%s", disk_entry_name(entry));
-    daemon_enter_scopes(disk_table_settings(table), disk_table_folder(table), names, in_background);
+    return daemon_enter_scopes(disk_table_settings(table), disk_table_folder(table), names, in_background);
 }
 
 static int serve_table(struct disk_table *table, int signal_fd, int *report_fd, struct failure *failure)
 {
+    struct keeper_process process = {
+        .signal_fd = signal_fd, .report_fd = *report_fd, .program = find_program(disk_table_settings(table))};
+    if (!process.program)
+        return fail_out_of_memory(failure);
     bool in_background = *report_fd >= 0;
     report_on_resources(table);
-    enter_scopes(table, in_background);
-    struct run_path log = {""};
+    process.guard_fd = enter_scopes(table, in_background);
     if (in_background) {
-        log = daemon_open_log(disk_table_folder(table), disk_table_server_name(table));
+        process.log = daemon_open_log(disk_table_folder(table), disk_table_server_name(table));
         report_on_resources(table); /* for the log, since the first report went to whoever ran the command */
     }
-    int error = keeper_run(table, signal_fd, report_fd, failure);
-    daemon_close_log(&log);
+    int error = keeper_run(table, &process, failure);
+    *report_fd = process.report_fd;
+    daemon_close_log(&process.log);
+    free(process.program);
     return error;
 }
 
 /* *report_fd is -1 in the foreground, and becomes -1 once a success has been reported. */
-static int serve(const struct settings *settings, int *report_fd, struct failure *failure)
+static int serve(struct settings *settings, int *report_fd, struct failure *failure)
 {
     raise_descriptor_limit();
     sigset_t watched;
@@ -113,8 +103,6 @@ static int serve(const struct settings *settings, int *report_fd, struct failure
 
     struct disk_table *table;
     int error = disk_table_create(settings, &table, failure);
-    if (!error)
-        error = add_disks(table, failure);
     if (!error) {
         /*
          * Signals are blocked only now. A store can hold up the replay of a journal for ever, so a signal must be able
@@ -128,12 +116,12 @@ static int serve(const struct settings *settings, int *report_fd, struct failure
     return error;
 }
 
-int server_run(const struct settings *settings, struct failure *failure)
+int server_run(struct settings *settings, struct failure *failure)
 {
     return serve(settings, &(int){-1}, failure);
 }
 
-int server_start_in_background(const struct settings *settings, struct failure *failure)
+int server_start_in_background(struct settings *settings, struct failure *failure)
 {
     int report_fd;
     int error = daemon_fork(settings, &report_fd, failure);
@@ -143,4 +131,36 @@ int server_start_in_background(const struct settings *settings, struct failure *
     if (error)
         daemon_report_failure(&report_fd, error, failure);
     exit(error ? EXIT_FAILURE : EXIT_SUCCESS); /* NOLINT(concurrency-mt-unsafe): a keeper has one thread */
+}
+
+/* The signals are still blocked, so those that came during the exec are waiting. */
+static int take_over(int socket_fd, bool is_rehearsal, struct failure *failure)
+{
+    (void)prctl(PR_SET_NAME, "weir"); /* an exec through a descriptor names the process after its number */
+    sigset_t watched;
+    struct keeper_process process = {.signal_fd = take_signals(&watched), .report_fd = -1};
+    if (process.signal_fd < 0)
+        return fail(failure, errno, "cannot watch for signals: %s", strerror(errno));
+    struct disk_table *table = NULL;
+    int error = keeper_take_over(socket_fd, is_rehearsal, &process, &table, failure);
+    if (error || is_rehearsal)
+        return error;
+    daemon_close_log(&process.log);
+    disk_table_destroy(table, false);
+    return 0;
+}
+
+bool server_is_to_take_over(int argc, char **argv)
+{
+    return argc >= 4 && strcmp(argv[1], KEEPER_TAKE_OVER_COMMAND) == 0;
+}
+
+_Noreturn void server_take_over(int argc, char **argv)
+{
+    struct failure failure;
+    bool is_rehearsal = argc > 4 && strcmp(argv[4], KEEPER_REHEARSAL_OPTION) == 0;
+    int error = take_over((int)strtol(argv[2], NULL, 10), is_rehearsal, &failure);
+    if (error)
+        (void)dprintf(STDERR_FILENO, "%s\n", failure.text);
+    _exit(error ? EXIT_FAILURE : EXIT_SUCCESS);
 }

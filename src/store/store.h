@@ -323,6 +323,8 @@ struct source_kind {
     int (*claim)(struct source *source, struct failure *failure);
     int (*open)(const struct source *source, struct loop *loop, struct store **store, struct failure *failure);
     void (*release)(struct source *source); /* optional: frees `state` */
+    /* Writes `state` to a hand-over, or makes it from one. The other fields have been dealt with. */
+    void (*hand_over)(struct handover *handover, struct source *source);
 };
 
 /*

@@ -105,16 +105,6 @@ static int check_alone(const struct settings *settings, struct failure *failure)
     return 0;
 }
 
-static int check_budget(const struct disk_settings *disk, struct failure *failure)
-{
-    if (disk->store_count > 0 || disk->spill_path || disk->overcommit || disk->size_bytes <= disk->share.most_bytes)
-        return 0;
-    return fail(failure, EINVAL,
-                "a memory disk of %s does not fit its budget of %s, and a file system loses data when its device runs "
-                "out of room; lower --size, raise --memory, add --spill DIR, or take the risk with --overcommit",
-                units_format_size(disk->size_bytes).text, units_format_size(disk->share.most_bytes).text);
-}
-
 int attach_request_check(struct attach_request *request, struct failure *failure)
 {
     struct settings *settings = &request->settings;
@@ -124,8 +114,8 @@ int attach_request_check(struct attach_request *request, struct failure *failure
                     settings->config_path, settings->disk_count);
     if (!error && request->device.alone)
         error = check_alone(settings, failure);
-    if (!error)
-        error = check_budget(&settings->disks[0], failure);
+    if (!error && settings->disks[0].store_count == 0)
+        error = runtime_check_room(&settings->disks[0], settings->disks[0].size_bytes, failure);
     if (!error && request->device.directory)
         error = check_mounting(&request->device, &settings->disks[0], failure);
     return error;

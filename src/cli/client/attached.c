@@ -8,6 +8,7 @@
 #include "blockdev/blockdev.h"
 #include "export/direct/direct.h"
 #include "server/control/control.h"
+#include "server/daemon/daemon.h"
 #include "server/frontend/frontend.h"
 
 #include <errno.h>
@@ -110,9 +111,7 @@ static void remove_run_files(const struct run_folder *folder, const char *name)
     for (size_t i = 0; i < COUNT_OF(suffixes); i++)
         remove_dead_socket(run_folder_path(folder, name, suffixes[i]).text);
     struct run_path log = run_folder_path(folder, name, ".log");
-    struct stat file;
-    if (lstat(log.text, &file) == 0 && file.st_size == 0)
-        unlink(log.text);
+    daemon_close_log(&log);
     name_release(folder, &claim);
 }
 

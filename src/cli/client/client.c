@@ -234,9 +234,14 @@ static int await_once(const struct client *client, const json_t *request, json_t
     return receive_reply(client, fd, reply, failure);
 }
 
+int client_await_request(const struct client *client, json_t *request, json_t **reply, struct failure *failure)
+{
+    return ask_with_retries(client, await_once, request, reply, failure);
+}
+
 int client_await_reply(const struct client *client, const char *command, json_t **reply, struct failure *failure)
 {
-    return ask_with_retries(client, await_once, json_pack("{ss}", "command", command), reply, failure);
+    return client_await_request(client, json_pack("{ss}", "command", command), reply, failure);
 }
 
 int client_await(const struct client *client, const char *command, struct failure *failure)

@@ -42,6 +42,9 @@ int client_await_reply(const struct client *client, const char *command, json_t 
 int client_take_snapshot(const struct client *client, const struct snapshot_wish *wish, int spill_fd,
                          struct snapshot_link **link, struct failure *failure);
 
+/* The same for a request with more than a command. It releases the request. */
+int client_await_request(const struct client *client, json_t *request, json_t **reply, struct failure *failure);
+
 /* Draws once how much the disk has left to write, if progress is wanted. */
 void client_show_progress(const struct client *client, struct progress *progress);
 

@@ -7,6 +7,7 @@
 extern const struct command command_serve, command_attach, command_mount, command_recover;
 extern const struct command command_sync, command_stop, command_restart, command_reset;
 extern const struct command command_snapshot, command_clone, command_save;
+extern const struct command command_set, command_reload;
 
 /* The whole program under the names mount.weir and umount.weir. They return as a command's `run` does. */
 int mount_helper_mount(int argc, char **argv, struct failure *failure);

@@ -4,15 +4,13 @@
 #include "base/base.h"
 #include "blockdev/blockdev.h"
 #include "cli/arguments/arguments.h"
-#include "cli/client/client.h"
+#include "cli/commands/internal.h"
 
 #include <errno.h>
 #include <pthread.h>
 #include <string.h>
 
-typedef int disk_action(const struct client *client, struct failure *failure);
-
-static int act_on_disk(const char *target, disk_action *act, struct failure *failure)
+int act_on_disk(const char *target, disk_action *act, struct failure *failure)
 {
     struct client *client;
     int error = client_open(target, &client, failure);
@@ -21,14 +19,6 @@ static int act_on_disk(const char *target, disk_action *act, struct failure *fai
     error = act(client, failure);
     client_close(client);
     return error;
-}
-
-/* The whole of a command that takes one disk and no options. */
-static int run_on_disk(const struct command *command, int argc, char **argv, disk_action *act, struct failure *failure)
-{
-    struct arguments arguments = {.command = command};
-    int error = arguments_parse_names(&arguments, argc, argv, 1, 1, failure);
-    return error ? error : act_on_disk(arguments.operands[0], act, failure);
 }
 
 struct kernel_sync {
@@ -84,7 +74,9 @@ static int make_durable(const struct client *client, struct failure *failure)
 
 static int run_sync(int argc, char **argv, struct failure *failure)
 {
-    return run_on_disk(&command_sync, argc, argv, make_durable, failure);
+    struct arguments arguments = {.command = &command_sync};
+    int error = arguments_parse_names(&arguments, argc, argv, 1, 1, failure);
+    return error ? error : act_on_disk(arguments.operands[0], make_durable, failure);
 }
 
 const struct command command_sync = {
@@ -99,16 +91,16 @@ const struct command command_sync = {
     .run = run_sync,
 };
 
-static int take_force(void *force, const char *name, const char *value, struct failure *failure)
+static int take_switch(void *is_given, const char *name, const char *value, struct failure *failure)
 {
     (void)name;
     (void)value;
     (void)failure;
-    *(bool *)force = true;
+    *(bool *)is_given = true;
     return 0;
 }
 
-static int stop_when_written(const struct client *client, struct failure *failure)
+int stop_when_written(const struct client *client, struct failure *failure)
 {
     int error = client_await(client, "stop", failure);
     return error ? error : client_await_release(client, failure);
@@ -118,7 +110,7 @@ static int run_stop(int argc, char **argv, struct failure *failure)
 {
     static const struct flag flags[] = {{"force", NULL, "stop at once, and discard what is not yet written"}};
     bool force = false;
-    struct arguments arguments = {&command_stop, flags, COUNT_OF(flags), take_force, .context = &force};
+    struct arguments arguments = {&command_stop, flags, COUNT_OF(flags), take_switch, .context = &force};
     int error = arguments_parse_names(&arguments, argc, argv, 1, 1, failure);
     if (error)
         return error;
@@ -154,18 +146,46 @@ static int restart(const struct client *client, struct failure *failure)
     return error;
 }
 
+static int upgrade(const struct client *client, struct failure *failure)
+{
+    json_t *status, *reply;
+    int error = client_status(client, &status, failure);
+    if (error)
+        return error;
+    const json_t *known = json_object_get(status, "upgrades");
+    json_t *request = known ? json_pack("{ss sI}", "command", "upgrade", "upgrades", json_integer_value(known)) : NULL;
+    json_decref(status);
+    if (!request)
+        return fail(failure, ENOTSUP,
+                    "cannot upgrade \"%s\": its server is of a version that cannot hand over; it runs on unchanged, so "
+                    "stop it and start it again when that suits",
+                    client_name(client));
+    error = client_await_request(client, request, &reply, failure);
+    if (!error && json_is_string(json_object_get(reply, "upgrade_trouble")))
+        error = fail(failure, EIO, "cannot upgrade \"%s\": %.900s", client_name(client),
+                     report_text(reply, "upgrade_trouble"));
+    json_decref(reply);
+    return error;
+}
+
 static int run_restart(int argc, char **argv, struct failure *failure)
 {
-    return run_on_disk(&command_restart, argc, argv, restart, failure);
+    static const struct flag flags[] = {{"upgrade", NULL, "go on under the program that is now installed"}};
+    bool upgrades = false;
+    struct arguments arguments = {&command_restart, flags, COUNT_OF(flags), take_switch, .context = &upgrades};
+    int error = arguments_parse_names(&arguments, argc, argv, 1, 1, failure);
+    return error ? error : act_on_disk(arguments.operands[0], upgrades ? upgrade : restart, failure);
 }
 
 const struct command command_restart = {
     .name = "restart",
-    .synopsis = "NAME",
-    .summary = "put a new worker under a live disk",
-    .examples = "  weir restart weir0\n",
+    .synopsis = "NAME [options]",
+    .summary = "put a new worker, or a new version, under a live disk",
+    .examples = "  weir restart weir0\n"
+                "  weir restart weir0 --upgrade\n",
     .details = "Replaces the process that serves the disk, and its server's other disks, and\n"
                "returns once the new one serves. Nothing is lost, and nothing has to be written\n"
-               "first. Mounts carry on; NBD clients must reconnect.\n",
+               "first. Mounts carry on; NBD clients must reconnect. With --upgrade, a program\n"
+               "that cannot take over leaves the old one serving.\n",
     .run = run_restart,
 };

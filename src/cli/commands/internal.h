@@ -10,6 +10,21 @@
 int derive_take_snapshot(const struct client *client, const struct settings *settings, struct snapshot_wish wish,
                          struct snapshot_link **link, struct failure *failure);
 
+/* ---- control.c ---- */
+
+typedef int disk_action(const struct client *client, struct failure *failure);
+
+/* The target is as for client_open. */
+int act_on_disk(const char *target, disk_action *act, struct failure *failure);
+
+/* Returns once the disk's data is durable, and its name and stores are free. */
+int stop_when_written(const struct client *client, struct failure *failure);
+
+/* ---- change.c ---- */
+
+/* As `weir set`. The options are an object with a string for each. */
+int change_settings(const char *target, json_t *options, struct failure *failure);
+
 /* ---- mount_options.c: reading the source and the options of an fstab line ---- */
 
 struct mount_line {

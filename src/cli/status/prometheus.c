@@ -16,6 +16,8 @@ static const struct metric disk_metrics[] = {
     {"memory_bytes", "memory_bytes", "The most data that the disk may hold in RAM."},
     {"resident_bytes", "resident_bytes", "Data in RAM."},
     {"own_bytes", "own_bytes", "Data that the disk does not share with what it derives from."},
+    {"fill_ratio", "fill_ratio", "How near the disk is to running out of RAM; absent if it never will."},
+    {"delay_seconds", "delay_seconds", "The age at which data is written."},
     {"dirty_bytes", "dirty_bytes", "Data that is not yet durable."},
     {"undrained_bytes", "undrained_bytes", "Data that the write log holds and the stores lack."},
     {"zeroing_bytes", "zeroing_bytes", "Zeroes and trims that are not yet durable."},

@@ -73,6 +73,13 @@ int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_byt
     return arena_create(name, size_bytes, frames_for(MAX(memory_bytes, DISK_MIN_MEMORY_BYTES)), failure);
 }
 
+uint64_t disk_arena_size(int arena_fd)
+{
+    uint64_t size_bytes = 0;
+    (void)!pread(arena_fd, &size_bytes, sizeof size_bytes, offsetof(struct arena_header, size_bytes));
+    return size_bytes;
+}
+
 bool disk_arena_needs_journal(int arena_fd)
 {
     return arena_needs_journal(arena_fd);

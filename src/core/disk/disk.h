@@ -101,6 +101,9 @@ struct disk_config {
 /* Makes an empty arena for a disk that may hold up to memory_bytes of data. Returns a memfd or a negative errno. */
 int disk_create_arena(const char *name, uint64_t size_bytes, uint64_t memory_bytes, struct failure *failure);
 
+/* The size of the disk that the arena belongs to, whether that is open or not. */
+uint64_t disk_arena_size(int arena_fd);
+
 /* Whether the disk's journal may hold, or is about to be sent, a commit that the stores lack. */
 bool disk_arena_needs_journal(int arena_fd);
 

@@ -108,6 +108,19 @@ int fuse_channel_open(struct fuse_channel **result, struct failure *failure)
     return error;
 }
 
+void fuse_channel_hand_over(struct handover *handover, struct fuse_channel **result)
+{
+    struct fuse_channel *channel = *result = handover_object(handover, *result, sizeof *channel);
+    if (!channel)
+        return;
+    handover_fd(handover, "device", &channel->device_fd);
+    handover_fd(handover, "mount", &channel->mount_fd);
+    HANDOVER_VALUE(handover, "connection", channel->connection);
+    HANDOVER_VALUE(handover, "can resend", channel->can_resend);
+    HANDOVER_VALUE(handover, "greeting", channel->greeting);
+    HANDOVER_VALUE(handover, "greeting bytes", channel->greeting_bytes);
+}
+
 uint32_t fuse_channel_connection(const struct fuse_channel *channel)
 {
     return channel->connection;

@@ -20,6 +20,9 @@ struct fuse_channel;
 /* A failure leaves nothing behind. */
 int fuse_channel_open(struct fuse_channel **result, struct failure *failure);
 
+/* Writes the channel to a hand-over, or reads one. */
+void fuse_channel_hand_over(struct handover *handover, struct fuse_channel **result);
+
 /* The connection's number in fusectl. Once the mount has ended, another connection may get it. */
 uint32_t fuse_channel_connection(const struct fuse_channel *channel);
 

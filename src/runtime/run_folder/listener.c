@@ -140,3 +140,13 @@ void listener_close(struct listener *listener)
     close(listener->fd);
     *listener = (struct listener){.fd = -1};
 }
+
+void listener_hand_over(struct handover *handover, const char *key, struct listener *listener)
+{
+    handover_enter(handover, "%s", key);
+    handover_fd(handover, "socket", &listener->fd);
+    handover_text(handover, "path", &listener->path);
+    HANDOVER_VALUE(handover, "device", listener->device);
+    HANDOVER_VALUE(handover, "inode", listener->inode);
+    handover_leave(handover);
+}

@@ -92,5 +92,8 @@ int listener_open_tcp(struct listener *listener, const struct addrinfo *addresse
 /* Removes the socket's file too, unless something else has taken its place. It is safe to call it twice. */
 void listener_close(struct listener *listener);
 
+/* Writes the listener to a hand-over under that key, or reads it into a zeroed one. */
+void listener_hand_over(struct handover *handover, const char *key, struct listener *listener);
+
 /* Returns a connected socket or a negative errno. `flags` are added to socket(2)'s type. */
 int listener_connect_unix(const char *path, int flags);

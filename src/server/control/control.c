@@ -137,7 +137,7 @@ static bool is_waiting(const struct control_client *client)
 static void leave_copy_with_keeper(struct control_client *client)
 {
     const struct control_options *options = &client->control->options;
-    if (client->is_stored || !options->channel)
+    if (client->is_stored || !options->channel || client->wait == CONTROL_AWAITING_CHANGE)
         return;
     client->is_stored = true;
     client->label = (struct descriptor_label){.serial = clock_now_ns(), .purpose = client->wait};
@@ -320,4 +320,19 @@ void control_close(struct control *control)
         hang_up(&control->clients[i]);
     acceptor_close(&control->acceptor);
     free(control);
+}
+
+/* ---- Upgrades ---- */
+
+bool upgrade_is_requested(const struct upgrades *upgrades, const json_t *request)
+{
+    const json_t *known = json_object_get(request, "upgrades");
+    return !known || json_integer_value(known) == upgrades->try_count;
+}
+
+json_t *upgrade_describe(const struct upgrades *upgrades)
+{
+    const char *trouble = upgrades->trouble.text;
+    return json_pack("{si so}", "upgrades", (int)upgrades->try_count, "upgrade_trouble",
+                     *trouble ? json_text(trouble) : json_null());
 }

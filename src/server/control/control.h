@@ -68,7 +68,13 @@ json_t *json_text(const char *bytes);
 
 /* ---- Replying later ---- */
 
-enum control_wait { CONTROL_AWAITING_SYNC, CONTROL_AWAITING_STOP, CONTROL_AWAITING_RESTART, CONTROL_AWAITING_RESET };
+enum control_wait {
+    CONTROL_AWAITING_SYNC,
+    CONTROL_AWAITING_STOP,
+    CONTROL_AWAITING_RESTART,
+    CONTROL_AWAITING_RESET,
+    CONTROL_AWAITING_CHANGE, /* the next worker does not inherit this client, which asks again instead */
+};
 
 /* Lets the client wait for its reply. Returns false, having refused it, if too many already wait. */
 bool control_park(struct control_client *client, enum control_wait wait);
@@ -78,3 +84,19 @@ void control_on_wait_end(struct control_client *client, void (*ended)(void *cont
 
 /* Replies to every client that waits for that. The reference to the reply stays the caller's. */
 void control_reply_to_all(struct control *control, enum control_wait wait, json_t *reply);
+
+/* ---- Upgrades ---- */
+
+/*
+ * An upgrade hangs up on the client that asked for it, which then asks again. So a request says how many tries the
+ * client knows of, and if there has been another since, the reply is only how that one went.
+ */
+struct upgrades {
+    unsigned try_count;     /* how often the keeper has moved to a new program */
+    struct failure trouble; /* empty, or why the last of those did not last */
+};
+
+bool upgrade_is_requested(const struct upgrades *upgrades, const json_t *request);
+
+/* The keys `upgrades` and `upgrade_trouble`. */
+json_t *upgrade_describe(const struct upgrades *upgrades);

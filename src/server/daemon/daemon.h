@@ -35,9 +35,11 @@ int daemon_fork(const struct settings *settings, int *report_fd, struct failure 
  * Call it with SIGTERM blocked, and before the server forks or fills its memory. It does nothing without systemd or
  * without root, and a failure is only logged. A server that a system service started stays in that service, whose
  * author decides when it ends.
+ *
+ * Returns a descriptor that must stay open for as long as the server lives, or -1.
  */
-void daemon_enter_scopes(const struct settings *settings, const struct run_folder *folder,
-                         const struct disk_name *names, bool in_background);
+int daemon_enter_scopes(const struct settings *settings, const struct run_folder *folder, const struct disk_name *names,
+                        bool in_background);
 
 /*
  * Sends standard error to systemd's journal, and returns an empty path. Where there is no journal, it uses the file

@@ -195,7 +195,7 @@ static _Noreturn void run_guard(const struct guard *guard)
     _exit(EXIT_SUCCESS);
 }
 
-int guard_fork(const struct guard_config *config, pid_t *pid, struct failure *failure)
+int guard_fork(const struct guard_config *config, pid_t *pid, int *server_fd, struct failure *failure)
 {
     struct guard guard = {.config = config, .folder = *config->folder};
     char folder[PATH_MAX];
@@ -217,6 +217,8 @@ int guard_fork(const struct guard_config *config, pid_t *pid, struct failure *fa
     if (guard.keeper_fd >= 0)
         close(guard.keeper_fd);
     if (error)
-        close(ends[1]); /* otherwise it stays open for the life of the server */
+        close(ends[1]);
+    else
+        *server_fd = ends[1];
     return error;
 }

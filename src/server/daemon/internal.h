@@ -31,8 +31,8 @@ struct guard_config {
     bool leaves_session; /* the server may have a terminal, whose signals are not for the guard */
 };
 
-/* Call it in the keeper. The guard ends by itself once the keeper and all its other children have ended. */
-int guard_fork(const struct guard_config *config, pid_t *pid, struct failure *failure);
+/* Call it in the keeper. The guard ends by itself once every copy of *server_fd has closed. */
+int guard_fork(const struct guard_config *config, pid_t *pid, int *server_fd, struct failure *failure);
 
 /* manager.c: each call that returns an int returns a negative errno on failure. */
 

@@ -24,6 +24,7 @@
 #include <unistd.h>
 
 struct placement {
+    int *guard_fd; /* for the result of guard_fork */
     const struct settings *settings;
     const struct run_folder *folder;
     const struct disk_name *names; /* of the disks; the scopes are named after the first */
@@ -157,7 +158,7 @@ static int start_guard(const struct placement *placement, struct failure *failur
     if (error)
         fail(failure, -error, "cannot work out the order of %s: %s", label.name, strerror(-error));
     else
-        error = guard_fork(&config, &guard.pid, failure);
+        error = guard_fork(&config, &guard.pid, placement->guard_fd, failure);
     if (!error) {
         error = manager_start_scope(placement->bus, &guard, failure);
         if (error)
@@ -197,14 +198,16 @@ static int place(struct placement *placement, struct failure *failure)
     return error;
 }
 
-void daemon_enter_scopes(const struct settings *settings, const struct run_folder *folder,
-                         const struct disk_name *names, bool in_background)
+int daemon_enter_scopes(const struct settings *settings, const struct run_folder *folder, const struct disk_name *names,
+                        bool in_background)
 {
     ASSERT(settings->disk_count > 0);
     char *caller = NULL;
     if (geteuid() != 0 || sd_booted() <= 0 || sd_pid_get_unit(0, &caller) < 0)
-        return;
+        return -1;
+    int guard_fd = -1;
     struct placement placement = {
+        .guard_fd = &guard_fd,
         .settings = settings,
         .folder = folder,
         .names = names,
@@ -219,4 +222,5 @@ void daemon_enter_scopes(const struct settings *settings, const struct run_folde
         log_warning(names[0].text, "%s; a shutdown may not wait for the disk, so run \"weir stop %s\" before one",
                     failure.text, names[0].text);
     free(caller);
+    return guard_fd;
 }

@@ -1,69 +1,86 @@
 /* The table of disks: a list of entries, and claiming and releasing what each one holds. */
-#include "server/disk_table/disk_table.h"
+#include "server/disk_table/state.h"
 
 #include "server/control/control.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/queue.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
-struct disk_entry {
-    disk_id id;
-    const struct disk_settings *settings;
-    struct name_claim claim;
-    struct listener control;
-    struct resources *resources;
-    _Atomic enum disk_state *state; /* a mapping of its own, shared with every worker */
-    TAILQ_ENTRY(disk_entry) link;
-};
-
-struct disk_table {
-    const struct settings *settings;
-    struct run_folder folder;
-    TAILQ_HEAD(, disk_entry) entries;
-    disk_id last_id;
-};
+/* The address space that the arenas of one server may take beyond their budgets. */
+#define SPARE_ADDRESS_BYTES (512 * GIB)
 
 /* ---- Adding ---- */
 
-int disk_table_create(const struct settings *settings, struct disk_table **result, struct failure *failure)
+void table_gather_settings(struct disk_table *table)
+{
+    table->settings.disks = table->serving;
+    table->settings.disk_count = 0;
+    DISK_TABLE_FOREACH (entry, table)
+        if (disk_entry_state(entry) == DISK_SERVING && table->settings.disk_count < SETTINGS_MAX_DISKS)
+            table->serving[table->settings.disk_count++] = entry->settings;
+}
+
+int disk_table_create(struct settings *settings, struct disk_table **result, struct failure *failure)
 {
     struct disk_table *table = *result = calloc(1, sizeof *table);
     if (!table)
         return fail_out_of_memory(failure);
-    table->settings = settings;
     TAILQ_INIT(&table->entries);
-    return run_folder_find(&table->folder, true, failure);
+    table->settings = *settings;
+    table->settings.start_folder = getcwd(NULL, 0);
+    *settings = (struct settings){.disks = settings->disks, .disk_count = settings->disk_count};
+    table_gather_settings(table);
+    int error = run_folder_find(&table->folder, true, failure);
+    for (unsigned i = 0; i < settings->disk_count && !error; i++)
+        error = disk_table_add(table, &settings->disks[i], settings->disk_count, failure);
+    return error;
 }
 
 /* Returns NULL when out of memory. */
-static struct disk_entry *append_entry(struct disk_table *table, const struct disk_settings *settings)
+static struct disk_entry *append_entry(struct disk_table *table, struct disk_settings *settings)
 {
     struct disk_entry *entry = malloc(sizeof *entry);
-    if (!entry)
-        return NULL;
-    void *state = mmap(NULL, sizeof *entry->state, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (state == MAP_FAILED) {
+    void *state = entry ? shared_memory_create(sizeof *entry->state) : NULL;
+    if (!state) {
         free(entry);
         return NULL;
     }
-    *entry = (struct disk_entry){
-        .id = ++table->last_id, .settings = settings, .claim.fd = -1, .control.fd = -1, .state = state};
+    *entry = (struct disk_entry){.table = table,
+                                 .id = ++table->last_id,
+                                 .settings = *settings,
+                                 .claim.fd = -1,
+                                 .control.fd = -1,
+                                 .state = state};
+    *settings = (struct disk_settings){0};
     *entry->state = DISK_SERVING;
     TAILQ_INSERT_TAIL(&table->entries, entry, link);
     return entry;
+}
+
+static bool is_limited(int resource)
+{
+    struct rlimit limit;
+    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
+/* An arena's unused room costs no memory, but it does count against these two limits. */
+static uint64_t choose_memory_ceiling(const struct disk_settings *settings, unsigned disk_count)
+{
+    if (settings->base || is_limited(RLIMIT_AS) || is_limited(RLIMIT_FSIZE))
+        return 0;
+    return MIN(memory_limit_of_ram().bytes, SPARE_ADDRESS_BYTES / MAX(disk_count, 2));
 }
 
 /* If the store that was refused belongs to another disk, rewrites the failure to say which. */
 static void explain_busy_store(const struct disk_table *table, const struct disk_entry *entry, struct failure *failure)
 {
     unsigned refused = resources_source_count(entry->resources);
-    if (refused >= entry->settings->store_count)
+    if (refused >= entry->settings.store_count)
         return;
-    const char *path = entry->settings->stores[refused];
+    const char *path = entry->settings.stores[refused];
     struct stat store;
     struct disk_name name;
     long pid;
@@ -87,11 +104,9 @@ static int record_stores(const struct disk_table *table, const struct disk_entry
     return 0;
 }
 
-int disk_table_add(struct disk_table *table, const struct disk_settings *settings, struct failure *failure)
+static int claim_disk(struct disk_table *table, struct disk_entry *entry, struct failure *failure)
 {
-    struct disk_entry *entry = append_entry(table, settings);
-    if (!entry)
-        return fail_out_of_memory(failure);
+    const struct disk_settings *settings = &entry->settings;
     int error = name_claim(&table->folder, settings->name, &entry->claim, failure);
     if (error)
         return error;
@@ -104,6 +119,31 @@ int disk_table_add(struct disk_table *table, const struct disk_settings *setting
         return error;
     struct run_path control = run_folder_path(&table->folder, disk_entry_name(entry), CONTROL_SUFFIX);
     return listener_open_unix(&entry->control, &table->folder, control.text, failure);
+}
+
+int disk_table_add(struct disk_table *table, struct disk_settings *settings, unsigned disk_count,
+                   struct failure *failure)
+{
+    settings->memory_ceiling_bytes = choose_memory_ceiling(settings, disk_count);
+    struct disk_entry *entry = append_entry(table, settings);
+    if (!entry)
+        return fail_out_of_memory(failure);
+    table_gather_settings(table);
+    int error = claim_disk(table, entry, failure);
+    return error ? config_blame_disk(&table->settings, &entry->settings, error, failure) : 0;
+}
+
+/* ---- Changing ---- */
+
+void disk_table_commit(struct disk_table *table, struct settings *wanted, const disk_id *ids)
+{
+    settings_take_plan(&table->settings, wanted);
+    for (unsigned i = 0; i < wanted->disk_count; i++) {
+        struct disk_entry *entry = disk_table_find(table, ids[i]);
+        if (entry)
+            settings_take_live(&entry->settings, &wanted->disks[i]);
+    }
+    table_gather_settings(table);
 }
 
 /* ---- Removing ---- */
@@ -120,9 +160,17 @@ void disk_table_remove(struct disk_table *table, struct disk_entry *entry)
     /* The name goes last, because `weir stop` takes a free name to mean that all the rest is free. */
     release_all_but_name(entry, false);
     name_release(&table->folder, &entry->claim);
-    munmap((void *)entry->state, sizeof *entry->state);
+    shared_memory_free((void *)entry->state);
     TAILQ_REMOVE(&table->entries, entry, link);
+    settings_free_disk(&entry->settings);
     free(entry);
+    table_gather_settings(table);
+}
+
+void disk_table_undo_add(struct disk_table *table, struct disk_entry *entry)
+{
+    release_all_but_name(entry, true);
+    disk_table_remove(table, entry);
 }
 
 void disk_entry_close_name(struct disk_entry *entry)
@@ -147,11 +195,13 @@ void disk_table_destroy(struct disk_table *table, bool undo)
     /* No name is released until the whole server's stores and memory are free. */
     DISK_TABLE_FOREACH (entry, table)
         release_all_but_name(entry, undo);
-    settings_withdraw_promise(table->settings);
+    settings_withdraw_promise(&table->settings);
     for (struct disk_entry *entry = disk_table_first(table), *next; entry; entry = next) {
         next = disk_table_next(entry);
         disk_table_remove(table, entry);
     }
+    table->settings.disks = NULL;
+    settings_free(&table->settings);
     free(table);
 }
 
@@ -159,7 +209,7 @@ void disk_table_destroy(struct disk_table *table, bool undo)
 
 const struct settings *disk_table_settings(const struct disk_table *table)
 {
-    return table->settings;
+    return &table->settings;
 }
 
 const struct run_folder *disk_table_folder(const struct disk_table *table)
@@ -173,6 +223,11 @@ unsigned disk_table_count(const struct disk_table *table)
     DISK_TABLE_FOREACH (entry, table)
         count++;
     return count;
+}
+
+disk_id disk_table_last_id(const struct disk_table *table)
+{
+    return table->last_id;
 }
 
 struct disk_entry *disk_table_find(const struct disk_table *table, disk_id id)
@@ -224,7 +279,7 @@ const char *disk_entry_name(const struct disk_entry *entry)
 
 const struct disk_settings *disk_entry_settings(const struct disk_entry *entry)
 {
-    return entry->settings;
+    return &entry->settings;
 }
 
 const struct resources *disk_entry_resources(const struct disk_entry *entry)
@@ -235,20 +290,6 @@ const struct resources *disk_entry_resources(const struct disk_entry *entry)
 int disk_entry_control_fd(const struct disk_entry *entry)
 {
     return entry->control.fd;
-}
-
-void disk_entry_log_start(const struct disk_entry *entry, const char *cause)
-{
-    const struct disk_settings *settings = entry->settings;
-    const char *name = disk_entry_name(entry);
-    if (settings->store_count == 0)
-        log_event(name, "started %s: a memory disk of %s, with %s of memory", cause,
-                  units_format_size(settings->size_bytes).text, units_format_size(settings->share.most_bytes).text);
-    else
-        log_event(name, "started %s: %s%s, %s, with %s of memory", cause, settings->stores[0],
-                  settings->store_count > 1 ? " and the rest of its stripe" : "",
-                  settings->overlay ? "under an overlay" : durability_name(settings->durability),
-                  units_format_size(settings->share.most_bytes).text);
 }
 
 void disk_entry_set_inherited(struct disk_entry *entry)
@@ -265,4 +306,5 @@ void disk_entry_set_state(struct disk_entry *entry, enum disk_state state)
 {
     ASSERT(state != DISK_SERVING);
     *entry->state = state;
+    table_gather_settings(entry->table);
 }

@@ -19,16 +19,32 @@ struct disk_entry;
 /* ---- Changing the table ---- */
 
 /*
- * Makes an empty table, and the run folder if that is missing. The settings are finished, and outlive the table.
- * Whatever it returns, end with disk_table_destroy.
+ * Makes a table with each disk of the settings, and the run folder if that is missing. The settings are finished. The
+ * table takes all that they hold, and leaves them fit only for settings_free. Whatever it returns, end with
+ * disk_table_destroy.
  */
-int disk_table_create(const struct settings *settings, struct disk_table **result, struct failure *failure);
+int disk_table_create(struct settings *settings, struct disk_table **result, struct failure *failure);
 
 /*
- * Claims the disk's name, its resources and its control socket. The settings outlive the entry. -EINVAL is wrong usage.
- * After a failure the table holds a part of the disk, and is fit only for disk_table_destroy with `undo`.
+ * Takes all that the disk's settings hold, and claims its name, its resources and its control socket. The server is to
+ * have disk_count disks. -EINVAL is wrong usage. After a failure the table may hold a part of the disk, for
+ * disk_table_undo_add.
  */
-int disk_table_add(struct disk_table *table, const struct disk_settings *settings, struct failure *failure);
+int disk_table_add(struct disk_table *table, struct disk_settings *settings, unsigned disk_count,
+                   struct failure *failure);
+
+/* Removes a disk that has never served, and deletes the files that were created for it. */
+void disk_table_undo_add(struct disk_table *table, struct disk_entry *entry);
+
+/*
+ * Takes the budget and the promise of `wanted`, and the live options of its disks. `ids` has the id of each of those,
+ * or 0 for a new one, which is passed over.
+ */
+void disk_table_commit(struct disk_table *table, struct settings *wanted, const disk_id *ids);
+
+/* Writes a line for each setting that disk_table_commit would change. The cause is such as "on command". */
+void disk_table_log_change(const struct disk_table *table, const struct settings *wanted, const disk_id *ids,
+                           const char *cause);
 
 /* Frees the entry. Its control socket, its stores and, last of all, its name are free for others afterwards. */
 void disk_table_remove(struct disk_table *table, struct disk_entry *entry);
@@ -51,11 +67,24 @@ void disk_entry_close_name(struct disk_entry *entry);
  */
 void disk_table_destroy(struct disk_table *table, bool undo);
 
+/* ---- Hand-overs ---- */
+
+/* The table without its entries. */
+void disk_table_hand_over(struct handover *handover, struct disk_table **result);
+
+/* The entries whose ids are above that one. A reader adds them to its table. */
+void disk_table_hand_over_entries(struct handover *handover, struct disk_table *table, disk_id last_known_id);
+
+/* The arguments of disk_table_commit. A reader passes zeroed settings, and room for SETTINGS_MAX_DISKS ids. */
+void disk_table_hand_over_change(struct handover *handover, struct settings *wanted, disk_id *ids);
+
 /* ---- Reading the table ---- */
 
+/* The server's settings as they are now. Their disks are those that this process knows to be serving. */
 const struct settings *disk_table_settings(const struct disk_table *table);
 const struct run_folder *disk_table_folder(const struct disk_table *table);
 unsigned disk_table_count(const struct disk_table *table);
+disk_id disk_table_last_id(const struct disk_table *table); /* the highest that was ever used */
 
 /* These return NULL if there is no such disk. The order is that in which the disks were added. */
 struct disk_entry *disk_table_find(const struct disk_table *table, disk_id id);
@@ -82,6 +111,9 @@ int disk_entry_control_fd(const struct disk_entry *entry);
 
 /* Writes the log's line for the disk's start. The cause completes "started ...". */
 void disk_entry_log_start(const struct disk_entry *entry, const char *cause);
+
+/* Logs what the start found: a journal that was replayed, a read cache that is cold, a doubtful spill folder. */
+void disk_entry_log_findings(const struct disk_entry *entry);
 
 /* In the keeper, once a worker has served the disk: see resources_set_inherited. */
 void disk_entry_set_inherited(struct disk_entry *entry);

@@ -158,6 +158,24 @@ static int take_device(struct frontend *frontend, struct failure *failure)
     return error;
 }
 
+static void hand_over_device(struct handover *handover, struct frontend *frontend)
+{
+    struct device_held *held = frontend->held = handover_object(handover, frontend->held, sizeof *held);
+    if (!held)
+        return;
+    HANDOVER_VALUE(handover, "io flusher", held->io_flusher);
+    attachment_file_hand_over(handover, &held->file);
+    if (handover_has_failed(handover))
+        return;
+    held->inner.table = frontend->table;
+    held->inner.attachment = attachment_file_record(held->file);
+    held->driver = driver_find(held->inner.attachment->driver);
+    if (held->driver)
+        held->driver->ops->hand_over(handover, &held->inner);
+    else
+        handover_fail(handover, "this version does not have the disk's block driver");
+}
+
 static int add_device_disk(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure)
 {
     struct device_held *held = frontend->held;
@@ -303,8 +321,10 @@ static void release_device(struct frontend *frontend)
 }
 
 const struct frontend_ops frontend_block_device = {
+    .name = "block device",
     .is_wanted = wants_device,
     .take = take_device,
+    .hand_over = hand_over_device,
     .add_disk = add_device_disk,
     .attach = attach_device,
     .announce = announce_device,

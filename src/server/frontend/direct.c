@@ -10,6 +10,13 @@ struct direct_held {
     struct arena lease;
 };
 
+static int take_direct_lease(struct frontend_disk *disk, struct failure *failure)
+{
+    struct direct_held *held = disk->held;
+    lease_release(&held->lease); /* a worker has a copy of the keeper's mapping */
+    return lease_take(&held->lease, resources_arena_fd(disk_entry_resources(disk->entry)), failure);
+}
+
 static int take_direct_disk(struct frontend *frontend, struct frontend_disk *disk, struct failure *failure)
 {
     struct direct_held *held = disk->held = calloc(1, sizeof *held);
@@ -18,8 +25,15 @@ static int take_direct_disk(struct frontend *frontend, struct frontend_disk *dis
     held->listener.fd = -1;
     const struct run_folder *folder = disk_table_folder(frontend->table);
     struct run_path path = run_folder_path(folder, disk_entry_name(disk->entry), DIRECT_SUFFIX);
-    int error = lease_take(&held->lease, resources_arena_fd(disk_entry_resources(disk->entry)), failure);
+    int error = take_direct_lease(disk, failure);
     return error ? error : listener_open_unix(&held->listener, folder, path.text, failure);
+}
+
+static void hand_over_direct_disk(struct handover *handover, struct frontend_disk *disk)
+{
+    struct direct_held *held = disk->held = handover_object(handover, disk->held, sizeof *held);
+    if (held)
+        listener_hand_over(handover, "listener", &held->listener);
 }
 
 static void release_direct_disk(struct frontend_disk *disk)
@@ -73,7 +87,10 @@ static void close_direct_disk(struct frontend *frontend, struct frontend_disk *d
 }
 
 const struct frontend_ops frontend_direct = {
+    .name = "library",
     .take_disk = take_direct_disk,
+    .hand_over_disk = hand_over_direct_disk,
+    .take_lease = take_direct_lease,
     .release_disk = release_direct_disk,
     .add_disk = add_direct_disk,
     .describe = describe_direct,

@@ -20,6 +20,13 @@ static int take_fuse(struct frontend *frontend, struct failure *failure)
     return error;
 }
 
+static void hand_over_fuse(struct handover *handover, struct frontend *frontend)
+{
+    struct fuse_channel *channel = frontend->held;
+    fuse_channel_hand_over(handover, &channel);
+    frontend->held = channel;
+}
+
 static int open_fuse(struct frontend *frontend, struct disk_thread *thread, struct failure *failure)
 {
     const struct disk_settings *disk = disk_thread_settings(thread);
@@ -111,6 +118,7 @@ static void cut_off_fuse(const struct attachment *attachment)
 
 static const struct driver_ops fuse_ops = {
     .take = take_fuse,
+    .hand_over = hand_over_fuse,
     .open = open_fuse,
     .attach = attach_fuse,
     .grow = grow_fuse,

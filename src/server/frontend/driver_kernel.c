@@ -31,6 +31,13 @@ static int take_kernel(struct frontend *frontend, struct failure *failure)
     return 0;
 }
 
+static void hand_over_kernel(struct handover *handover, struct frontend *frontend)
+{
+    struct kernel_memory *memory = frontend->held = handover_object(handover, frontend->held, sizeof *memory);
+    if (memory)
+        handover_fd(handover, "memory", &memory->fd);
+}
+
 static int attach_kernel(struct frontend *frontend, const struct disk_entry *entry, struct failure *failure)
 {
     const struct kernel_memory *memory = frontend->held;
@@ -67,6 +74,7 @@ static void release_kernel(struct frontend *frontend)
 
 static const struct driver_ops kernel_ops = {
     .take = take_kernel,
+    .hand_over = hand_over_kernel,
     .attach = attach_kernel,
     .grow = grow_kernel,
     .describe = describe_kernel,

@@ -10,7 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 /* The same memory in every process. */
@@ -39,8 +38,8 @@ static int find_device(const struct attachment *attachment, struct ublk_device *
 static int take_ublk(struct frontend *frontend, struct failure *failure)
 {
     struct attachment *attachment = frontend->attachment;
-    struct ublk_held *held = mmap(NULL, sizeof *held, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (held == MAP_FAILED)
+    struct ublk_held *held = shared_memory_create(sizeof *held);
+    if (!held)
         return fail_out_of_memory(failure);
     frontend->held = held;
     held->device = (struct ublk_device){.mark = mark_of(attachment), .queue_count = machine_count_cores()};
@@ -48,6 +47,11 @@ static int take_ublk(struct frontend *frontend, struct failure *failure)
     if (!error)
         (void)snprintf(attachment->device, sizeof attachment->device, UBLK_BLOCK_PREFIX "%u", held->device.number);
     return error;
+}
+
+static void hand_over_ublk(struct handover *handover, struct frontend *frontend)
+{
+    frontend->held = handover_shared(handover, "ublk", frontend->held, sizeof(struct ublk_held));
 }
 
 /* The kernel gives a queue to a new server only when the thread that served it has died. */
@@ -142,8 +146,7 @@ static void cut_off_ublk(const struct attachment *attachment)
 static void release_ublk(struct frontend *frontend)
 {
     cut_off_ublk(frontend->attachment);
-    if (frontend->held)
-        munmap(frontend->held, sizeof(struct ublk_held));
+    shared_memory_free(frontend->held);
 }
 
 /* If the kernel cannot be asked, assume that the device is there: its file system may have yet to write. */
@@ -193,6 +196,7 @@ static int remove_ublk(const struct attachment *attachment, bool force, struct f
 
 static const struct driver_ops ublk_ops = {
     .take = take_ublk,
+    .hand_over = hand_over_ublk,
     .open = open_ublk,
     .attach = attach_ublk,
     .check_growth = check_ublk_growth,

@@ -37,6 +37,20 @@ struct frontends;
  */
 int frontends_take(const struct disk_table *table, struct frontends **result, struct failure *failure);
 
+/* The same for a disk that has been added to the table since. Whatever it returns, frontends_release_disk may follow.
+ */
+int frontends_take_disk(struct frontends *frontends, const struct disk_entry *entry, struct failure *failure);
+
+/* Writes what was taken for the whole server to a hand-over, or reads it. The table is each side's own. */
+void frontends_hand_over(struct handover *handover, struct frontends **result, const struct disk_table *table);
+
+/* The same for the disks whose ids are above that one, together with their entries of the table. */
+void frontends_hand_over_disks(struct handover *handover, struct frontends *frontends, struct disk_table *table,
+                               disk_id last_known_id);
+
+/* A hand-over carries no leases. Whoever is to hold them from now on, in the keeper's place, calls this. */
+int frontends_take_leases(struct frontends *frontends, struct failure *failure);
+
 /* Prints how clients can reach the disks, once all is ready. */
 void frontends_announce(const struct frontends *frontends, FILE *out);
 

@@ -45,12 +45,18 @@ struct frontends {
     TAILQ_HEAD(, disk_record) disks;
 };
 
-static struct disk_record *find_record(const struct frontends *frontends, disk_id id)
+static struct disk_record *look_for_record(const struct frontends *frontends, disk_id id)
 {
     struct disk_record *record;
     TAILQ_FOREACH (record, &frontends->disks, link)
         if (record->id == id)
             break;
+    return record;
+}
+
+static struct disk_record *find_record(const struct frontends *frontends, disk_id id)
+{
+    struct disk_record *record = look_for_record(frontends, id);
     ASSERT(record);
     return record;
 }
@@ -64,48 +70,117 @@ static bool is_wanted(const struct frontend_ops *ops, const struct settings *set
     return !ops->is_wanted || ops->is_wanted(settings);
 }
 
-static int take_frontend(struct frontends *frontends, const struct frontend_ops *ops, const struct disk_table *table,
-                         struct failure *failure)
+/* Lists the frontends that the settings ask for, and takes nothing yet. Returns NULL when out of memory. */
+static struct frontends *list_frontends(const struct disk_table *table)
 {
-    struct frontend *frontend = &frontends->all[frontends->count++];
-    *frontend = (struct frontend){.ops = ops, .table = table};
-    if (ops->attach) {
-        ASSERT(!frontends->attaching);
-        frontends->attaching = frontend;
+    struct frontends *frontends = calloc(1, sizeof *frontends);
+    if (!frontends)
+        return NULL;
+    TAILQ_INIT(&frontends->disks);
+    for (size_t i = 0; i < FRONTENDS_MAX; i++) {
+        if (!is_wanted(known_frontends[i], disk_table_settings(table)))
+            continue;
+        struct frontend *frontend = &frontends->all[frontends->count++];
+        *frontend = (struct frontend){.ops = known_frontends[i], .table = table};
+        if (frontend->ops->attach) {
+            ASSERT(!frontends->attaching);
+            frontends->attaching = frontend;
+        }
     }
-    return ops->take ? ops->take(frontend, failure) : 0;
+    return frontends;
 }
 
-static int take_disk(struct frontends *frontends, const struct disk_entry *entry, struct failure *failure)
+/* Returns NULL when out of memory. */
+static struct disk_record *add_record(struct frontends *frontends, const struct disk_entry *entry)
 {
     struct disk_record *record = calloc(1, sizeof *record);
     if (!record)
-        return fail_out_of_memory(failure);
+        return NULL;
     record->id = disk_entry_id(entry);
-    TAILQ_INSERT_TAIL(&frontends->disks, record, link);
-    int error = 0;
-    for (unsigned i = 0; i < frontends->count && !error; i++) {
-        struct frontend *frontend = &frontends->all[i];
+    for (unsigned i = 0; i < frontends->count; i++)
         record->in[i].entry = entry;
-        if (frontend->ops->take_disk)
-            error = frontend->ops->take_disk(frontend, &record->in[i], failure);
-    }
+    TAILQ_INSERT_TAIL(&frontends->disks, record, link);
+    return record;
+}
+
+int frontends_take_disk(struct frontends *frontends, const struct disk_entry *entry, struct failure *failure)
+{
+    struct disk_record *record = add_record(frontends, entry);
+    if (!record)
+        return fail_out_of_memory(failure);
+    int error = 0;
+    for (unsigned i = 0; i < frontends->count && !error; i++)
+        if (frontends->all[i].ops->take_disk)
+            error = frontends->all[i].ops->take_disk(&frontends->all[i], &record->in[i], failure);
     return error;
 }
 
 int frontends_take(const struct disk_table *table, struct frontends **result, struct failure *failure)
 {
-    struct frontends *frontends = *result = calloc(1, sizeof *frontends);
+    struct frontends *frontends = *result = list_frontends(table);
     if (!frontends)
         return fail_out_of_memory(failure);
-    TAILQ_INIT(&frontends->disks);
     int error = 0;
-    for (size_t i = 0; i < FRONTENDS_MAX && !error; i++)
-        if (is_wanted(known_frontends[i], disk_table_settings(table)))
-            error = take_frontend(frontends, known_frontends[i], table, failure);
+    for (unsigned i = 0; i < frontends->count && !error; i++)
+        if (frontends->all[i].ops->take)
+            error = frontends->all[i].ops->take(&frontends->all[i], failure);
     DISK_TABLE_FOREACH (entry, table)
         if (!error)
-            error = take_disk(frontends, entry, failure);
+            error = frontends_take_disk(frontends, entry, failure);
+    return error;
+}
+
+void frontends_hand_over(struct handover *handover, struct frontends **result, const struct disk_table *table)
+{
+    if (handover_is_reading(handover) && !(*result = list_frontends(table))) {
+        handover_fail(handover, "out of memory");
+        return;
+    }
+    for (struct frontend *frontend = (*result)->all; frontend < (*result)->all + (*result)->count; frontend++) {
+        handover_enter(handover, "%s", frontend->ops->name);
+        if (frontend->ops->hand_over)
+            frontend->ops->hand_over(handover, frontend);
+        handover_leave(handover);
+    }
+}
+
+static void hand_over_record(struct handover *handover, const struct frontends *frontends, struct disk_record *record)
+{
+    for (unsigned i = 0; i < frontends->count; i++) {
+        const struct frontend_ops *ops = frontends->all[i].ops;
+        bool is_held = record->in[i].held;
+        handover_enter(handover, "%s of %u", ops->name, record->id);
+        HANDOVER_VALUE(handover, "is held", is_held);
+        if (is_held)
+            ops->hand_over_disk(handover, &record->in[i]);
+        handover_leave(handover);
+    }
+}
+
+void frontends_hand_over_disks(struct handover *handover, struct frontends *frontends, struct disk_table *table,
+                               disk_id last_known_id)
+{
+    disk_table_hand_over_entries(handover, table, last_known_id);
+    DISK_TABLE_FOREACH (entry, table) {
+        if (disk_entry_id(entry) <= last_known_id || handover_has_failed(handover))
+            continue;
+        struct disk_record *record =
+            handover_is_reading(handover) ? add_record(frontends, entry) : find_record(frontends, disk_entry_id(entry));
+        if (record)
+            hand_over_record(handover, frontends, record);
+        else
+            handover_fail(handover, "out of memory");
+    }
+}
+
+int frontends_take_leases(struct frontends *frontends, struct failure *failure)
+{
+    int error = 0;
+    struct disk_record *record;
+    TAILQ_FOREACH (record, &frontends->disks, link)
+        for (unsigned i = 0; i < frontends->count && !error; i++)
+            if (frontends->all[i].ops->take_lease)
+                error = frontends->all[i].ops->take_lease(&record->in[i], failure);
     return error;
 }
 
@@ -127,7 +202,9 @@ static void release_record(struct frontends *frontends, struct disk_record *reco
 
 void frontends_release_disk(struct frontends *frontends, disk_id id)
 {
-    struct disk_record *record = find_record(frontends, id);
+    struct disk_record *record = look_for_record(frontends, id);
+    if (!record)
+        return;
     ASSERT(record->stage == STAGE_TAKEN);
     release_record(frontends, record);
 }

@@ -17,6 +17,7 @@ struct nbd_held {
     struct listener listeners[LISTENERS_MAX];
     unsigned count;
     bool activated;
+    disk_id default_disk; /* for clients that give no name; 0 for none */
     struct nbd_tls *tls;
 };
 
@@ -75,9 +76,12 @@ static int take_handed_over(struct listener *listeners, unsigned room, bool expo
 
 static int load_tls(struct nbd_held *held, const struct settings *settings, struct failure *failure)
 {
-    if (settings->tls_certificates_path)
-        return nbd_tls_load_certificates(settings->tls_certificates_path, &held->tls, failure);
-    return settings->tls_psk_path ? nbd_tls_load_keys(settings->tls_psk_path, &held->tls, failure) : 0;
+    const char *path = settings->tls_certificates_path ? settings->tls_certificates_path : settings->tls_psk_path;
+    if (!path)
+        return 0;
+    struct path_text full = settings_path_from_start(settings, path);
+    return settings->tls_certificates_path ? nbd_tls_load_certificates(full.text, &held->tls, failure)
+                                           : nbd_tls_load_keys(full.text, &held->tls, failure);
 }
 
 static int take_nbd(struct frontend *frontend, struct failure *failure)
@@ -96,6 +100,8 @@ static int take_nbd(struct frontend *frontend, struct failure *failure)
         return handed_over;
     held->count = (unsigned)handed_over;
     held->activated = handed_over > 0;
+    /* Only a disk that starts alone is the default. A client that gives no name must not get a disk by accident. */
+    held->default_disk = settings->disk_count == 1 ? disk_entry_id(disk_table_first(frontend->table)) : 0;
 
     if (settings->socket_path || !(settings->listen_text || held->activated)) {
         struct run_path usual = run_folder_path(folder, disk_entry_name(disk_table_first(frontend->table)),
@@ -114,6 +120,25 @@ static int take_nbd(struct frontend *frontend, struct failure *failure)
         held->count++;
     }
     return 0;
+}
+
+/* Keys are not handed over. The reader loads them from their files again. */
+static void hand_over_nbd(struct handover *handover, struct frontend *frontend)
+{
+    struct nbd_held *held = frontend->held = handover_object(handover, frontend->held, sizeof *held);
+    if (!held)
+        return;
+    HANDOVER_VALUE(handover, "activated", held->activated);
+    HANDOVER_VALUE(handover, "default disk", held->default_disk);
+    HANDOVER_VALUE(handover, "count", held->count);
+    for (unsigned i = 0; i < MIN(held->count, LISTENERS_MAX); i++) {
+        handover_enter(handover, "%u", i);
+        listener_hand_over(handover, "listener", &held->listeners[i]);
+        handover_leave(handover);
+    }
+    struct failure failure;
+    if (handover_is_reading(handover) && load_tls(held, disk_table_settings(frontend->table), &failure) < 0)
+        handover_fail(handover, failure.text);
 }
 
 static int open_nbd(struct frontend *frontend, struct failure *failure)
@@ -215,8 +240,7 @@ static int add_nbd_disk(struct frontend *frontend, struct frontend_disk *disk, s
     const struct nbd_export_config config = {
         .name = disk_entry_name(disk->entry),
         .disk = disk_thread_disk(disk->thread),
-        /* Not the last one left of several: a client that gives no name must not get a disk by accident. */
-        .is_default = settings->disk_count == 1,
+        .is_default = disk_entry_id(disk->entry) == ((const struct nbd_held *)frontend->held)->default_disk,
         .allowance_bytes = footprint_client_bytes(settings, settings->memory_bytes),
         /* libnbd refuses to send what is below the minimum, so that is raised only if the user asked. */
         .least_block_bytes = disk_entry_settings(disk->entry)->sector_bytes,
@@ -263,7 +287,9 @@ static void release_nbd(struct frontend *frontend)
 }
 
 const struct frontend_ops frontend_nbd = {
+    .name = "nbd",
     .take = take_nbd,
+    .hand_over = hand_over_nbd,
     .open = open_nbd,
     .announce = announce_nbd,
     .describe = describe_nbd,

@@ -36,6 +36,8 @@ struct frontend_disk {
  * fails is still followed by its opposite: `take` by `release`, `add_disk` by `close_disk`, and so on.
  */
 struct frontend_ops {
+    const char *name; /* in hand-overs */
+
     /* If this returns false, nothing else is called. */
     bool (*is_wanted)(const struct settings *settings);
 
@@ -45,6 +47,11 @@ struct frontend_ops {
     void (*announce)(const struct frontend *frontend, FILE *out); /* if a frontend has `attach`, it alone is asked */
     void (*release_disk)(struct frontend_disk *disk);
     void (*release)(struct frontend *frontend);
+
+    /* These write `held` to a hand-over, or make it from one. The second is called only if there is a `held`. */
+    void (*hand_over)(struct handover *handover, struct frontend *frontend);
+    void (*hand_over_disk)(struct handover *handover, struct frontend_disk *disk);
+    int (*take_lease)(struct frontend_disk *disk, struct failure *failure);
 
     /* In a worker. They must leave what the keeper took fit for the next worker. */
     int (*open)(struct frontend *frontend, struct failure *failure);
@@ -82,6 +89,7 @@ struct driver_ops {
     int (*take)(struct frontend *frontend, struct failure *failure);
     int (*attach)(struct frontend *frontend, const struct disk_entry *entry, struct failure *failure);
     void (*release)(struct frontend *frontend);
+    void (*hand_over)(struct handover *handover, struct frontend *frontend);
 
     /* These are optional. The last three are called only if `open` has set `serving`. */
     int (*open)(struct frontend *frontend, struct disk_thread *thread, struct failure *failure);

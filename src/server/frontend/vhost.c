@@ -79,6 +79,13 @@ static int take_vhost_disk(struct frontend *frontend, struct frontend_disk *disk
     return listener_open_unix(listener, disk_table_folder(frontend->table), path, failure);
 }
 
+static void hand_over_vhost_disk(struct handover *handover, struct frontend_disk *disk)
+{
+    disk->held = handover_object(handover, disk->held, sizeof(struct listener));
+    if (disk->held)
+        listener_hand_over(handover, "listener", disk->held);
+}
+
 static void release_vhost_disk(struct frontend_disk *disk)
 {
     listener_close(disk->held);
@@ -176,7 +183,9 @@ static void close_vhost_disk(struct frontend *frontend, struct frontend_disk *di
 }
 
 const struct frontend_ops frontend_vhost = {
+    .name = "vhost-user",
     .take_disk = take_vhost_disk,
+    .hand_over_disk = hand_over_vhost_disk,
     .release_disk = release_vhost_disk,
     .add_disk = add_vhost_disk,
     .describe = describe_vhost,

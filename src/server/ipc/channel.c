@@ -5,7 +5,6 @@
 #include <pthread.h>
 #include <stddef.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -27,8 +26,8 @@ int channel_create(struct channel **result, struct failure *failure)
     if (!channel)
         return fail_out_of_memory(failure);
     channel->fd = -1;
-    channel->shared = mmap(NULL, sizeof *channel->shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (channel->shared == MAP_FAILED) {
+    channel->shared = shared_memory_create(sizeof *channel->shared);
+    if (!channel->shared) {
         free(channel);
         return fail_out_of_memory(failure);
     }
@@ -41,8 +40,17 @@ void channel_destroy(struct channel *channel)
     if (!channel)
         return;
     channel_disconnect(channel);
-    munmap(channel->shared, sizeof *channel->shared);
+    shared_memory_free(channel->shared);
     free(channel);
+}
+
+void channel_hand_over(struct handover *handover, struct channel **result)
+{
+    struct channel *channel = *result = handover_object(handover, *result, sizeof *channel);
+    if (!channel)
+        return;
+    channel->shared = handover_shared(handover, "shared state", channel->shared, sizeof *channel->shared);
+    handover_fd(handover, "channel", &channel->fd);
 }
 
 struct shared_state *channel_shared_state(const struct channel *channel)
@@ -106,6 +114,7 @@ static size_t packet_bytes(enum message_type type)
     switch (type) {
     case MESSAGE_START_FAILED:
     case MESSAGE_DETACHED:
+    case MESSAGE_CHANGED:
         return header_bytes + sizeof(struct outcome);
     case MESSAGE_KEEP_DESCRIPTOR:
     case MESSAGE_DROP_DESCRIPTOR:
@@ -114,6 +123,11 @@ static size_t packet_bytes(enum message_type type)
     case MESSAGE_DETACH:
     case MESSAGE_DISK_CLOSED:
     case MESSAGE_STOP:
+    case MESSAGE_RESTART:
+    case MESSAGE_DISK_OPENED:
+    case MESSAGE_SET:
+    case MESSAGE_RELOAD:
+    case MESSAGE_UPGRADE:
         break;
     }
     return header_bytes;

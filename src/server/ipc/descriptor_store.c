@@ -31,6 +31,23 @@ void descriptor_store_destroy(struct descriptor_store *store)
     free(store);
 }
 
+void descriptor_store_hand_over(struct handover *handover, struct descriptor_store **result)
+{
+    struct descriptor_store *store = *result = handover_object(handover, *result, sizeof *store);
+    if (!store)
+        return;
+    HANDOVER_VALUE(handover, "descriptor count", store->count);
+    if (store->count > MAX_DESCRIPTORS)
+        handover_fail(handover, "too many descriptors are stored");
+    for (unsigned i = 0; i < store->count && !handover_has_failed(handover); i++) {
+        handover_enter(handover, "descriptor %u", i);
+        HANDOVER_VALUE(handover, "label", store->all[i].label);
+        HANDOVER_VALUE(handover, "disk", store->all[i].disk);
+        handover_fd(handover, "fd", &store->all[i].fd);
+        handover_leave(handover);
+    }
+}
+
 void descriptor_store_keep(struct descriptor_store *store, disk_id disk, struct descriptor_label label, int fd)
 {
     ASSERT(fd >= 0);

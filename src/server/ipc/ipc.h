@@ -25,6 +25,7 @@ struct outcome {
 
 /* ---- Messages ---- */
 
+/* At an upgrade, an old worker talks to a new keeper. So a new type goes at the end, whoever sends it. */
 enum message_type {
     /* From the worker to the keeper. */
     MESSAGE_READY,           /* the worker serves */
@@ -37,6 +38,14 @@ enum message_type {
     /* From the keeper to the worker. */
     MESSAGE_DETACHED, /* `outcome` is that of the helper process */
     MESSAGE_STOP,     /* a signal has asked the server to stop */
+    MESSAGE_CHANGED,  /* `outcome` answers one of the last three below; the descriptor is a hand-over of new disks */
+    MESSAGE_RESTART,  /* the keeper is a new program, so make way for a new worker */
+
+    /* From the worker to the keeper. */
+    MESSAGE_DISK_OPENED, /* `disk` is about to serve for the first time */
+    MESSAGE_SET,         /* commit the settings in the hand-over that the descriptor is */
+    MESSAGE_RELOAD,      /* the same, from the config file */
+    MESSAGE_UPGRADE,
 };
 
 /* Tells apart the stored descriptors of one disk. */
@@ -87,6 +96,9 @@ int channel_create(struct channel **result, struct failure *failure);
 /* NULL is allowed. */
 void channel_destroy(struct channel *channel);
 
+/* In a keeper: writes the channel to a hand-over, or reads one. */
+void channel_hand_over(struct handover *handover, struct channel **result);
+
 struct shared_state *channel_shared_state(const struct channel *channel);
 
 /* Forks a worker, and connects the two processes. Returns what fork does, or a negative errno. */
@@ -133,6 +145,9 @@ int descriptor_store_create(struct descriptor_store **result, struct failure *fa
 
 /* Closes the descriptors too. NULL is allowed. */
 void descriptor_store_destroy(struct descriptor_store *store);
+
+/* Writes the store to a hand-over, or reads one. */
+void descriptor_store_hand_over(struct handover *handover, struct descriptor_store **result);
 
 /* Takes the descriptor. If the store is full, it closes it. */
 void descriptor_store_keep(struct descriptor_store *store, disk_id disk, struct descriptor_label label, int fd);

@@ -19,10 +19,12 @@ struct endpoint {
 static json_t *describe(const struct endpoint *endpoint)
 {
     const struct fallback_control *fallback = endpoint->fallback;
-    return json_pack("{ss ss si si so sb}", "name", disk_entry_name(endpoint->entry), "state", "restarting",
-                     "keeper_pid", (int)getpid(), "restarts", (int)*fallback->restart_count, "trouble",
-                     fallback->trouble ? json_text(fallback->trouble) : json_null(), "stop_pending",
-                     (int)fallback->shared->stop_is_pending);
+    json_t *status = json_pack("{ss ss si si so sb}", "name", disk_entry_name(endpoint->entry), "state", "restarting",
+                               "keeper_pid", (int)getpid(), "restarts", (int)*fallback->restart_count, "trouble",
+                               fallback->trouble ? json_text(fallback->trouble) : json_null(), "stop_pending",
+                               (int)fallback->shared->stop_is_pending);
+    json_object_update_new(status, upgrade_describe(fallback->upgrades));
+    return status;
 }
 
 static void refuse(const struct endpoint *endpoint, struct control_client *client)
@@ -53,6 +55,10 @@ static void handle(void *context, struct control_client *client, json_t *request
     } else if (strcmp(command, "restart") == 0) {
         if (control_park(client, CONTROL_AWAITING_RESTART))
             fallback->restart(fallback);
+    } else if (strcmp(command, "upgrade") == 0 && upgrade_is_requested(fallback->upgrades, request)) {
+        struct failure failure;
+        fallback->upgrade(fallback, &failure);
+        control_refuse(client, failure.text);
     } else if (fallback->trouble) {
         refuse(endpoint, client);
     } else {

@@ -1,17 +1,20 @@
 /* The keeper answers the control sockets itself when no worker has served for a while, so that people can still act. */
 #pragma once
 
+#include "server/control/control.h"
 #include "server/disk_table/disk_table.h"
 
 #include <sys/queue.h>
 
 struct fallback_control {
-    /* The keeper sets these and zeroes the rest. The two callbacks must not close the fallback control themselves. */
+    /* The keeper sets these and zeroes the rest. The callbacks must not close the fallback control themselves. */
     struct loop *loop;
     const struct disk_table *table;
     const struct shared_state *shared;
     struct descriptor_store *descriptors;
     const unsigned *restart_count;
+    const struct upgrades *upgrades;
+    int (*upgrade)(struct fallback_control *fallback, struct failure *failure); /* it returns only if it fails */
     void (*force_stop)(struct fallback_control *fallback, struct disk_entry *entry);
     void (*restart)(struct fallback_control *fallback);
 

@@ -11,14 +11,10 @@
  * arenas may hold data that is nowhere else, so the keeper starts workers until one stops the server, or until somebody
  * forces a stop.
  */
-#include "server/keeper/keeper.h"
+#include "server/keeper/state.h"
 
-#include "base/base.h"
 #include "core/arena/arena.h"
 #include "server/daemon/daemon.h"
-#include "server/frontend/frontend.h"
-#include "server/keeper/backoff.h"
-#include "server/keeper/fallback_control.h"
 #include "server/worker/worker.h"
 
 #include <errno.h>
@@ -36,44 +32,6 @@
 
 /* A dead worker that is stuck in the kernel is noticed within one period, and given up after another. */
 #define LIVENESS_PERIOD_NS (400 * MILLISECOND_NS)
-
-/* What the keeper knows of its latest worker. */
-struct worker_record {
-    pid_t pid;            /* 0 once it has ended */
-    uint64_t ready_ns;    /* when it began to serve; 0 until then */
-    struct outcome start; /* has an error if it could not start */
-    bool has_died;        /* the liveness lock says so, though waitpid does not yet */
-    bool awaits_detach;   /* it has sent MESSAGE_DETACH, and has had no answer */
-};
-
-struct keeper {
-    struct disk_table *table;
-    struct frontends *frontends;
-    struct channel *channel;
-    struct shared_state *shared;
-    struct descriptor_store *descriptors;
-    pid_t pid;
-    int report_fd;
-
-    struct loop *loop;
-    struct loop_watch signals, messages;
-
-    struct worker_record worker;
-    unsigned restart_count;
-    struct backoff backoff;
-    struct log_limit death_lines;
-    struct loop_timer start_timer, liveness_timer;
-
-    struct fallback_control fallback;
-    struct loop_timer fallback_timer;
-    uint64_t fallback_ns; /* when the fallback control is due; NEVER_NS while a worker serves */
-
-    struct helper helper;
-    bool has_served;        /* some worker has been ready */
-    bool has_announced;     /* the world has been told that the server is ready */
-    bool is_finished;       /* no other worker is to be started */
-    struct outcome outcome; /* what keeper_run returns */
-};
 
 /* ---- Ending the server ---- */
 
@@ -105,8 +63,8 @@ static void ask_for_stop(struct keeper *keeper)
 /* In a new child: closes its copies of the descriptors that would otherwise hide the keeper's death. */
 static void leave_keeper(struct keeper *keeper)
 {
-    if (keeper->report_fd >= 0)
-        close(keeper->report_fd);
+    if (keeper->process->report_fd >= 0)
+        close(keeper->process->report_fd);
     loop_destroy(keeper->loop);
 }
 
@@ -138,13 +96,13 @@ static void announce(struct keeper *keeper)
     keeper->has_announced = true;
     DISK_TABLE_FOREACH (entry, keeper->table)
         disk_entry_log_start(entry, "with its server");
-    if (keeper->report_fd < 0) {
+    if (keeper->process->report_fd < 0) {
         frontends_announce(keeper->frontends, stdout);
         (void)fflush(stdout);
         clearerr(stdout); /* a reader that has gone is no failure of the server's */
     } else {
         daemon_leave_folder(disk_table_settings(keeper->table), disk_table_folder(keeper->table));
-        FILE *report = daemon_report_begin(&keeper->report_fd);
+        FILE *report = daemon_report_begin(&keeper->process->report_fd);
         if (report)
             frontends_announce(keeper->frontends, report);
         if (!daemon_report_end(report))
@@ -207,12 +165,26 @@ static void worker_is_ready(struct keeper *keeper)
     keeper->fallback_ns = NEVER_NS;
     loop_set_timer(keeper->loop, &keeper->fallback_timer, NEVER_NS);
     fallback_control_close(&keeper->fallback);
+    if (!keeper->has_inherited_worker)
+        keeper_confirm_upgrade(keeper);
     if (keeper->has_served)
         return;
     keeper->has_served = true;
-    DISK_TABLE_FOREACH (entry, keeper->table)
-        disk_entry_set_inherited(entry);
     helper_start(&keeper->helper, frontends_attach, attached);
+}
+
+static void disk_is_opened(struct keeper *keeper, disk_id id)
+{
+    struct disk_entry *entry = disk_table_find(keeper->table, id);
+    if (entry)
+        disk_entry_set_inherited(entry);
+}
+
+static void upgrade_for_worker(struct keeper *keeper)
+{
+    struct message refusal = {.type = MESSAGE_CHANGED};
+    refusal.outcome.error = keeper_upgrade(keeper, &refusal.outcome.failure);
+    channel_send(keeper->channel, &refusal);
 }
 
 static void handle_message(struct keeper *keeper, struct message *message)
@@ -238,8 +210,21 @@ static void handle_message(struct keeper *keeper, struct message *message)
     case MESSAGE_DROP_DESCRIPTOR:
         descriptor_store_drop(keeper->descriptors, message->disk, message->label);
         break;
+    case MESSAGE_DISK_OPENED:
+        disk_is_opened(keeper, message->disk);
+        break;
+    case MESSAGE_SET:
+    case MESSAGE_RELOAD:
+        keeper_change(keeper, message);
+        break;
+    case MESSAGE_UPGRADE:
+        if (keeper->worker.pid) /* otherwise the client asks the next worker */
+            upgrade_for_worker(keeper);
+        break;
     case MESSAGE_DETACHED:
     case MESSAGE_STOP:
+    case MESSAGE_CHANGED:
+    case MESSAGE_RESTART:
         break; /* only the keeper sends these */
     }
 }
@@ -277,7 +262,8 @@ static void plan_next_worker(struct keeper *keeper, int status)
     uint64_t pause_ns = 0;
     if (keeper->shared->end == END_RESTART) {
         keeper->backoff.count = 0;
-        log_event(disk_table_server_name(keeper->table), "gets a new worker, on command");
+        if (!keeper->has_inherited_worker)
+            log_event(disk_table_server_name(keeper->table), "gets a new worker, on command");
     } else {
         uint64_t served_ns = worker->ready_ns ? clock_now_ns() - worker->ready_ns : 0;
         pause_ns = backoff_add_failure(&keeper->backoff, &worker->start, status, served_ns);
@@ -287,6 +273,8 @@ static void plan_next_worker(struct keeper *keeper, int status)
             finish(keeper);
             return;
         }
+        if (keeper->previous_program_fd >= 0 && !keeper->has_inherited_worker)
+            keeper_roll_back(keeper, &keeper->backoff.trouble);
         if (log_limit_allows(&keeper->death_lines))
             log_warning(disk_table_server_name(keeper->table), "%s; the data is kept for a new worker (restart %u)",
                         keeper->backoff.trouble.text, keeper->restart_count + 1);
@@ -347,8 +335,9 @@ static _Noreturn void become_worker(struct keeper *keeper)
         .signal_fd = keeper->signals.fd,
         .keeper_pid = keeper->pid,
         .restart_count = keeper->restart_count,
+        .upgrades = keeper->upgrades,
         .is_successor = keeper->has_served,
-        .in_background = keeper->report_fd >= 0,
+        .in_background = keeper->process->report_fd >= 0,
     };
     bool has_halted = worker_run(&options);
     if (keeper_has_gone(keeper->channel)) {
@@ -358,6 +347,14 @@ static _Noreturn void become_worker(struct keeper *keeper)
     if (!has_halted)
         _exit(EXIT_SUCCESS); /* an exit handler might wait for the stuck thread */
     exit(EXIT_SUCCESS);      /* NOLINT(concurrency-mt-unsafe): its other threads have ended */
+}
+
+static void watch_worker(struct keeper *keeper)
+{
+    keeper->messages.fd = channel_fd(keeper->channel);
+    if (channel_is_connected(keeper->channel) && loop_add(keeper->loop, &keeper->messages, EPOLLIN) < 0)
+        kill(keeper->worker.pid, SIGKILL);
+    loop_set_timer(keeper->loop, &keeper->liveness_timer, clock_now_ns() + LIVENESS_PERIOD_NS);
 }
 
 static void start_worker(struct loop_timer *timer)
@@ -374,6 +371,7 @@ static void start_worker(struct loop_timer *timer)
     remove_stopped_disks(keeper);
     loop_set_timer(keeper->loop, &keeper->fallback_timer, keeper->fallback_ns);
     keeper->worker = (struct worker_record){0};
+    keeper->has_inherited_worker = false;
 
     pid_t pid = channel_fork(keeper->channel);
     if (pid == 0)
@@ -385,10 +383,7 @@ static void start_worker(struct loop_timer *timer)
         return;
     }
     keeper->worker.pid = pid;
-    keeper->messages.fd = channel_fd(keeper->channel);
-    if (loop_add(keeper->loop, &keeper->messages, EPOLLIN) < 0)
-        kill(pid, SIGKILL);
-    loop_set_timer(keeper->loop, &keeper->liveness_timer, clock_now_ns() + LIVENESS_PERIOD_NS);
+    watch_worker(keeper);
 }
 
 /* ---- Commands while there is no worker ---- */
@@ -412,6 +407,11 @@ static void cut_pause_short(struct fallback_control *fallback)
         return;
     keeper->fallback_ns = clock_now_ns() + FALLBACK_DELAY_NS;
     loop_set_timer(keeper->loop, &keeper->start_timer, clock_now_ns());
+}
+
+static int upgrade_without_worker(struct fallback_control *fallback, struct failure *failure)
+{
+    return keeper_upgrade(CONTAINER_OF(fallback, struct keeper, fallback), failure);
 }
 
 static void force_stop(struct fallback_control *fallback, struct disk_entry *entry)
@@ -460,6 +460,38 @@ static void signal_arrived(struct loop_watch *watch, uint32_t events)
                     name);
 }
 
+/* The old program's worker is asked to go only from here, when the new keeper has shown that it runs. */
+static void resume_after_upgrade(struct loop_timer *timer)
+{
+    struct keeper *keeper = CONTAINER_OF(timer, struct keeper, resume_timer);
+    watch_worker(keeper);
+    channel_send(keeper->channel, &(struct message){.type = MESSAGE_RESTART});
+}
+
+static void init_keeper(struct keeper *keeper, struct keeper_process *process)
+{
+    *keeper = (struct keeper){
+        .process = process,
+        .pid = getpid(),
+        .signals = {.ready = signal_arrived, .fd = process->signal_fd},
+        .messages.ready = message_arrived,
+        .start_timer.expired = start_worker,
+        .liveness_timer.expired = check_liveness,
+        .fallback_timer.expired = open_fallback,
+        .resume_timer.expired = resume_after_upgrade,
+        .fallback_ns = NEVER_NS,
+        .previous_program_fd = -1,
+    };
+}
+
+static int open_loop(struct keeper *keeper, struct failure *failure)
+{
+    int error = loop_create(&keeper->loop);
+    if (!error)
+        error = loop_add(keeper->loop, &keeper->signals, EPOLLIN);
+    return error ? fail(failure, EIO, "cannot make an event loop: %s", strerror(-error)) : 0;
+}
+
 static int open_keeper(struct keeper *keeper, struct failure *failure)
 {
     int error = descriptor_store_create(&keeper->descriptors, failure);
@@ -467,18 +499,20 @@ static int open_keeper(struct keeper *keeper, struct failure *failure)
         error = frontends_take(keeper->table, &keeper->frontends, failure);
     if (!error)
         error = channel_create(&keeper->channel, failure);
-    if (error)
-        return error;
-    keeper->shared = channel_shared_state(keeper->channel);
+    return error ? error : open_loop(keeper, failure);
+}
 
-    error = loop_create(&keeper->loop);
-    if (!error)
-        error = loop_add(keeper->loop, &keeper->signals, EPOLLIN);
-    return error ? fail(failure, EIO, "cannot make an event loop: %s", strerror(-error)) : 0;
+static void close_keeper(struct keeper *keeper)
+{
+    loop_destroy(keeper->loop);
+    channel_destroy(keeper->channel);
+    frontends_release(keeper->frontends);
+    descriptor_store_destroy(keeper->descriptors);
 }
 
 static void keep(struct keeper *keeper)
 {
+    keeper->shared = channel_shared_state(keeper->channel);
     keeper->helper = (struct helper){.loop = keeper->loop, .frontends = keeper->frontends, .prepare = prepare_helper};
     keeper->fallback = (struct fallback_control){
         .loop = keeper->loop,
@@ -486,10 +520,12 @@ static void keep(struct keeper *keeper)
         .shared = keeper->shared,
         .descriptors = keeper->descriptors,
         .restart_count = &keeper->restart_count,
+        .upgrades = &keeper->upgrades,
+        .upgrade = upgrade_without_worker,
         .force_stop = force_stop,
         .restart = cut_pause_short,
     };
-    loop_set_timer(keeper->loop, &keeper->start_timer, clock_now_ns());
+    loop_set_timer(keeper->loop, keeper->worker.pid ? &keeper->resume_timer : &keeper->start_timer, clock_now_ns());
     loop_run(keeper->loop);
 
     fallback_control_close(&keeper->fallback);
@@ -501,28 +537,36 @@ static void keep(struct keeper *keeper)
                                      disk_table_server_name(keeper->table));
 }
 
-int keeper_run(struct disk_table *table, int signal_fd, int *report_fd, struct failure *failure)
+int keeper_run(struct disk_table *table, struct keeper_process *process, struct failure *failure)
 {
     ASSERT(disk_table_count_serving(table) > 0);
-    struct keeper keeper = {
-        .table = table,
-        .pid = getpid(),
-        .report_fd = *report_fd,
-        .signals = {.ready = signal_arrived, .fd = signal_fd},
-        .messages.ready = message_arrived,
-        .start_timer.expired = start_worker,
-        .liveness_timer.expired = check_liveness,
-        .fallback_timer.expired = open_fallback,
-        .fallback_ns = NEVER_NS,
-    };
+    struct keeper keeper;
+    init_keeper(&keeper, process);
+    keeper.table = table;
     keeper.outcome.error = open_keeper(&keeper, &keeper.outcome.failure);
     if (!keeper.outcome.error)
         keep(&keeper);
-    loop_destroy(keeper.loop);
-    channel_destroy(keeper.channel);
-    frontends_release(keeper.frontends);
-    descriptor_store_destroy(keeper.descriptors);
-    *report_fd = keeper.report_fd;
+    close_keeper(&keeper);
     *failure = keeper.outcome.failure;
     return keeper.outcome.error;
+}
+
+int keeper_take_over(int socket_fd, bool is_rehearsal, struct keeper_process *process, struct disk_table **table,
+                     struct failure *failure)
+{
+    struct keeper keeper;
+    init_keeper(&keeper, process);
+    int error = open_loop(&keeper, failure);
+    if (!error)
+        error = keeper_receive(&keeper, socket_fd, is_rehearsal, failure);
+    if (!error && !is_rehearsal)
+        error = frontends_take_leases(keeper.frontends, failure);
+    if (error || is_rehearsal)
+        return error;
+    keeper.has_served = keeper.has_announced = true;
+    keeper.has_inherited_worker = keeper.worker.pid != 0;
+    keep(&keeper);
+    close_keeper(&keeper);
+    *table = keeper.table;
+    return 0;
 }

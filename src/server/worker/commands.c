@@ -161,8 +161,7 @@ static void handle_stop(struct served_disk *served, struct control_client *clien
     }
 }
 
-/* The worker closes nothing and just exits, so every planned restart tests the path that a crash takes. */
-static _Noreturn void exit_for_restart(struct worker *worker)
+_Noreturn void worker_exit_for_restart(struct worker *worker)
 {
     progress_erase(&worker->stop.progress);
     frontends_quiesce(worker->frontends, clock_now_ns() + QUIESCE_TIMEOUT_NS);
@@ -179,7 +178,22 @@ static void handle_restart(struct served_disk *served, struct control_client *cl
     else if (worker->shared->end == END_STOP)
         control_refuse(client, "the disk has stopped");
     else if (control_park(client, CONTROL_AWAITING_RESTART))
-        exit_for_restart(worker);
+        worker_exit_for_restart(worker);
+}
+
+static void handle_set(struct served_disk *served, struct control_client *client, json_t *request)
+{
+    changes_ask(served, CHANGE_SET, client, request);
+}
+
+static void handle_reload(struct served_disk *served, struct control_client *client, json_t *request)
+{
+    changes_ask(served, CHANGE_RELOAD, client, request);
+}
+
+static void handle_upgrade(struct served_disk *served, struct control_client *client, json_t *request)
+{
+    changes_ask(served, CHANGE_UPGRADE, client, request);
 }
 
 /* The snapshot itself is granted over the link that comes with the request. */
@@ -200,7 +214,8 @@ void commands_handle(void *context, struct control_client *client, json_t *reque
         void (*handle)(struct served_disk *served, struct control_client *client, json_t *request);
     } commands[] = {{"status", handle_status},           {"sync", handle_sync}, {"reset", handle_reset},
                     {"check-reset", handle_check_reset}, {"link", handle_link}, {"stop", handle_stop},
-                    {"restart", handle_restart}};
+                    {"restart", handle_restart},         {"set", handle_set},   {"reload", handle_reload},
+                    {"upgrade", handle_upgrade}};
 
     struct served_disk *served = context;
     if (served->is_removed) {

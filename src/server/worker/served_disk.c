@@ -47,6 +47,8 @@ int served_disk_add(struct worker *worker, struct disk_entry *entry, struct fail
         free(served);
         return error;
     }
+    if (!resources_are_inherited(disk_entry_resources(entry)))
+        channel_send(worker->channel, &(struct message){.type = MESSAGE_DISK_OPENED, .disk = disk_entry_id(entry)});
     syncer_init(&served->syncer, worker->loop, served->thread, DISK_SYNC);
     syncer_init(&served->resetter, worker->loop, served->thread, DISK_RESET);
     TAILQ_INSERT_TAIL(&worker->disks, served, link);
@@ -75,6 +77,22 @@ void served_disk_close(struct served_disk *served)
 static void tell_keeper(const struct worker *worker, disk_id id)
 {
     channel_send(worker->channel, &(struct message){.type = MESSAGE_DISK_CLOSED, .disk = id});
+}
+
+bool served_disk_drop_unopened(struct worker *worker, struct disk_entry *entry, const struct failure *cause)
+{
+    SERVING_FOREACH (served, worker)
+        if (served->entry == entry)
+            return false;
+    if (resources_are_inherited(disk_entry_resources(entry)) || disk_table_count_serving(worker->table) == 1)
+        return false;
+    log_warning(disk_entry_name(entry), "did not start: %s", cause->text);
+    disk_id id = disk_entry_id(entry);
+    frontends_release_disk(worker->frontends, id);
+    disk_entry_set_state(entry, DISK_CLOSED);
+    disk_table_forget(worker->table, entry);
+    tell_keeper(worker, id);
+    return true;
 }
 
 /* The worker closes its copies of the descriptors first, so that the keeper's are the last. */

@@ -57,6 +57,13 @@ struct server_stop {
     uint64_t last_backlog_bytes;       /* when extension_timer last expired */
 };
 
+/* The changes that clients have asked for. Only the first is under way. */
+struct changes {
+    TAILQ_HEAD(, change) queue;
+    bool awaits_keeper;
+    struct loop_timer next_timer;
+};
+
 struct worker {
     struct disk_table *table;
     struct frontends *frontends;
@@ -65,6 +72,7 @@ struct worker {
     struct shared_state *shared;
     pid_t keeper_pid;
     unsigned restart_count;
+    struct upgrades upgrades;
 
     struct engine *engine;
     struct loop *loop;
@@ -73,6 +81,7 @@ struct worker {
 
     enum worker_state state;
     struct server_stop stop;
+    struct changes changes;
 };
 
 /* The first disk, from this one on, that has not been removed. */
@@ -93,10 +102,34 @@ static inline struct served_disk *skip_removed(struct served_disk *served)
 /* The handler of a disk's control socket. The context is its struct served_disk. */
 void commands_handle(void *context, struct control_client *client, json_t *request);
 
+/* The worker closes nothing and just exits, so every planned restart tests the path that a crash takes. */
+_Noreturn void worker_exit_for_restart(struct worker *worker);
+
+/* ---- change.c ---- */
+
+enum change_kind { CHANGE_SET, CHANGE_RELOAD, CHANGE_UPGRADE };
+
+/* The client gets its reply when the change has had its turn. */
+void changes_ask(struct served_disk *served, enum change_kind kind, struct control_client *client, json_t *request);
+
+/* Goes on with a change after MESSAGE_CHANGED. */
+void changes_after_keeper(struct worker *worker, struct message *answer);
+
+/* Returns true if the keeper died during an upgrade. The worker then goes on serving. */
+bool changes_after_keepers_death(struct worker *worker);
+
+void changes_close(struct worker *worker);
+
 /* ---- served_disk.c: adding a disk to the worker, and removing it ---- */
 
 /* After a failure the worker must end, and closes whatever is in its list of disks. */
 int served_disk_add(struct worker *worker, struct disk_entry *entry, struct failure *failure);
+
+/*
+ * After that failure, for a disk that a reload has added: if it has never served and nothing of it is open, this
+ * removes it from the server and returns true, and the worker goes on.
+ */
+bool served_disk_drop_unopened(struct worker *worker, struct disk_entry *entry, const struct failure *cause);
 
 /* Frees what this worker has opened for the disk. Either its frontends are idle, or the engine has halted. */
 void served_disk_close(struct served_disk *served);

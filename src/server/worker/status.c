@@ -255,6 +255,32 @@ static void describe_descent(const struct served_disk *served, const struct disk
     json_object_set_new(status, "dependants", dependants_describe(served->dependants));
 }
 
+/* The settings that can change while the disk runs, apart from its size and memory, and where they come from. */
+static void describe_settings(const struct served_disk *served, json_t *status)
+{
+    const struct disk_settings *disk = disk_entry_settings(served->entry);
+    const struct settings *server = disk_table_settings(served->worker->table);
+    json_object_set_new(status, "delay_seconds", json_real(seconds(disk->delay_ns)));
+    json_object_set_new(status, "store_timeout_seconds", json_real(seconds(disk->store_timeout_ns)));
+    json_object_set_new(status, "max_rate_bytes_per_second",
+                        disk->max_rate ? json_integer((json_int_t)disk->max_rate) : json_null());
+    json_object_set_new(status, "config_file",
+                        server->config_path ? json_text(settings_path_from_start(server, server->config_path).text)
+                                            : json_null());
+    json_object_update_new(status, upgrade_describe(&served->worker->upgrades));
+}
+
+/* How near the disk is to refusing writes for want of RAM, from 0 to 1. It is null for one that never will. */
+static json_t *describe_fill(const struct disk_settings *settings, const struct disk_stats *stats)
+{
+    bool is_plain = settings_is_plain(settings);
+    uint64_t room_bytes =
+        is_plain ? stats->memory_bytes : disk_room_for_changes(stats->size_bytes, stats->memory_bytes);
+    if ((!is_plain && !settings_holds_changes(settings)) || room_bytes >= stats->size_bytes)
+        return json_null();
+    return json_real((double)(is_plain ? stats->resident_bytes : stats->own_bytes) / (double)MAX(room_bytes, 1));
+}
+
 json_t *status_describe(const struct served_disk *served)
 {
     const struct disk_thread *thread = served->thread;
@@ -297,6 +323,8 @@ json_t *status_describe(const struct served_disk *served)
     json_object_set_new(object, "tiers", describe_tiers(thread));
     json_object_set_new(object, "spills", json_boolean(settings->spill_path && !settings->overlay));
     describe_descent(served, &stats, object);
+    describe_settings(served, object);
+    json_object_set_new(object, "fill_ratio", describe_fill(settings, &stats));
     json_object_set_new(object, "preload", describe_preload(thread));
     json_object_set_new(object, "warm_start", describe_warm_start(thread));
     object = with_counts(object, counts, COUNT_OF(counts));

@@ -36,13 +36,18 @@ static void message_arrived(struct loop_watch *watch, uint32_t events)
     if (error) {
         loop_remove(worker->loop, watch);
         channel_disconnect(worker->channel);
-        stop_without_keeper(worker);
+        if (!changes_after_keepers_death(worker))
+            stop_without_keeper(worker);
         return;
     }
     if (message.type == MESSAGE_STOP)
         stop_on_signal(worker);
     else if (message.type == MESSAGE_DETACHED)
         stop_after_detach(worker, &message.outcome);
+    else if (message.type == MESSAGE_CHANGED)
+        changes_after_keeper(worker, &message);
+    else if (message.type == MESSAGE_RESTART && worker->shared->end != END_STOP)
+        worker_exit_for_restart(worker);
     passing_close(&message.fds);
 }
 
@@ -64,9 +69,12 @@ static int open_worker(struct worker *worker, bool is_successor, struct failure 
         error = open_loop(worker, failure);
     if (!error)
         error = frontends_open(worker->frontends, worker->engine, is_successor, failure);
-    DISK_TABLE_FOREACH (entry, worker->table)
-        if (!error)
-            error = served_disk_add(worker, entry, failure);
+    for (struct disk_entry *entry = disk_table_first(worker->table), *next; entry && !error; entry = next) {
+        next = disk_table_next(entry);
+        error = served_disk_add(worker, entry, failure);
+        if (error && is_successor && served_disk_drop_unopened(worker, entry, failure))
+            error = 0;
+    }
     if (error)
         return error;
     engine_await_stores(worker->engine, STORES_TIMEOUT_NS);
@@ -98,6 +106,7 @@ static bool close_worker(struct worker *worker)
         control_close(served->control);
         served->control = NULL;
     }
+    changes_close(worker);
     frontends_halt(worker->frontends);
     if (!engine_halt(worker->engine, worker->state == WORKER_FORCED ? FORCED_TIMEOUT_SECONDS : HALT_TIMEOUT_SECONDS)) {
         log_warning(disk_table_server_name(worker->table),
@@ -124,6 +133,8 @@ bool worker_run(const struct worker_options *options)
         .shared = channel_shared_state(options->channel),
         .keeper_pid = options->keeper_pid,
         .restart_count = options->restart_count,
+        .upgrades = options->upgrades,
+        .changes.queue = TAILQ_HEAD_INITIALIZER(worker.changes.queue),
         .signals = {.ready = signal_arrived, .fd = options->signal_fd},
         .messages = {.ready = message_arrived, .fd = channel_fd(options->channel)},
         .disks = TAILQ_HEAD_INITIALIZER(worker.disks),

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "server/control/control.h"
 #include "server/disk_table/disk_table.h"
 #include "server/frontend/frontend.h"
 #include "server/ipc/ipc.h"
@@ -20,6 +21,7 @@ struct worker_options {
     int signal_fd;
     pid_t keeper_pid;
     unsigned restart_count;
+    struct upgrades upgrades;
     bool is_successor;  /* an earlier worker has served */
     bool in_background; /* and still in the folder of the command that started the server */
 };

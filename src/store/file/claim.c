@@ -15,7 +15,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
@@ -347,8 +346,8 @@ static int claim_file(struct source *source, struct failure *failure)
     if (fd < 0)
         return fd;
     source->fd = fd;
-    struct file_memo *memo = mmap(NULL, sizeof *memo, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (memo == MAP_FAILED)
+    struct file_memo *memo = shared_memory_create(sizeof *memo);
+    if (!memo)
         return fail_out_of_memory(failure);
     memo->reader_id = (uint64_t)arc4random() << 24 | arc4random_uniform(1U << 24);
     source->state = memo;
@@ -370,8 +369,13 @@ static int open_file(const struct source *source, struct loop *loop, struct stor
 
 static void release_file(struct source *source)
 {
-    if (source->state)
-        munmap(source->state, sizeof(struct file_memo));
+    shared_memory_free(source->state);
 }
 
-const struct source_kind file_store_kind = {.claim = claim_file, .open = open_file, .release = release_file};
+static void hand_over_file(struct handover *handover, struct source *source)
+{
+    source->state = handover_shared(handover, "memo", source->state, sizeof(struct file_memo));
+}
+
+const struct source_kind file_store_kind = {
+    .claim = claim_file, .open = open_file, .release = release_file, .hand_over = hand_over_file};

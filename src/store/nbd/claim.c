@@ -162,9 +162,20 @@ static void release_export(struct source *source)
     free(remote);
 }
 
+static void hand_over_export(struct handover *handover, struct source *source)
+{
+    struct nbd_remote *remote = source->state = handover_object(handover, source->state, sizeof *remote);
+    if (!remote)
+        return;
+    handover_text(handover, "uri", &remote->uri);
+    HANDOVER_VALUE(handover, "shape", remote->shape);
+    nbd_fence_hand_over(handover, &remote->fence);
+}
+
 const struct source_kind nbd_store_kind = {
     .recognises = is_nbd_uri,
     .claim = claim_export,
     .open = nbd_store_open,
     .release = release_export,
+    .hand_over = hand_over_export,
 };

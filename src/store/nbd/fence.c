@@ -13,7 +13,6 @@
 #include <poll.h>
 #include <stdint.h>
 #include <sys/ioctl.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -33,13 +32,13 @@ enum {
 
 int nbd_fence_create(struct nbd_fence *fence)
 {
-    fence->tracker = mmap(NULL, sizeof *fence->tracker, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (fence->tracker == MAP_FAILED)
+    fence->tracker = shared_memory_create(sizeof *fence->tracker);
+    if (!fence->tracker)
         return -errno;
     if (socketpair(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, fence->ends) == 0)
         return 0;
     int error = -errno;
-    munmap(fence->tracker, sizeof *fence->tracker);
+    shared_memory_free(fence->tracker);
     return error;
 }
 
@@ -47,7 +46,14 @@ void nbd_fence_destroy(struct nbd_fence *fence)
 {
     close(fence->ends[0]);
     close(fence->ends[1]);
-    munmap(fence->tracker, sizeof *fence->tracker);
+    shared_memory_free(fence->tracker);
+}
+
+void nbd_fence_hand_over(struct handover *handover, struct nbd_fence *fence)
+{
+    handover_fd(handover, "fence end 0", &fence->ends[0]);
+    handover_fd(handover, "fence end 1", &fence->ends[1]);
+    fence->tracker = handover_shared(handover, "tracker", fence->tracker, sizeof *fence->tracker);
 }
 
 /* Fails harmlessly on a socket that is not TCP. */

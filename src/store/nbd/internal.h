@@ -33,6 +33,7 @@ struct nbd_fence {
 /* These return 0 or a negative errno. */
 int nbd_fence_create(struct nbd_fence *fence);
 void nbd_fence_destroy(struct nbd_fence *fence);
+void nbd_fence_hand_over(struct handover *handover, struct nbd_fence *fence);
 
 /* Call it before the first request is sent, and after nbd_fence_await has succeeded. */
 int nbd_fence_keep(const struct nbd_fence *fence, struct nbd_handle *handle);

@@ -6,8 +6,8 @@
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/pidfd.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -89,7 +89,7 @@ static int start_supervisor(struct source *source, struct rbd_remote *remote)
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     close(ends[1]);
     if (!error)
-        remote->supervisor_fd = pidfd_open(pid, 0);
+        ((struct rbd_claim *)source->state)->supervisor_fd = pidfd_open(pid, 0);
     return error;
 }
 
@@ -115,15 +115,17 @@ static int await_report(const struct source *source, struct failure *failure)
 
 static int claim_image(struct source *source, struct failure *failure)
 {
-    struct rbd_remote *remote = mmap(NULL, sizeof *remote, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (remote == MAP_FAILED)
+    struct rbd_claim *claim = source->state = malloc(sizeof *claim);
+    if (!claim)
         return fail_out_of_memory(failure);
-    source->state = remote;
+    *claim = (struct rbd_claim){.remote = shared_memory_create(sizeof *claim->remote), .supervisor_fd = -1};
+    struct rbd_remote *remote = claim->remote;
+    if (!remote)
+        return fail_out_of_memory(failure);
     remote->text = source->options.text;
     remote->disk_name = source->options.disk_name;
     remote->read_only = source->options.read_only;
     remote->server_pid = getpid();
-    remote->supervisor_fd = -1;
 
     int error = read_name(remote, failure);
     if (error)
@@ -144,18 +146,29 @@ static int claim_image(struct source *source, struct failure *failure)
 /* Waits, so that the image is free once its server has ended. */
 static void release_image(struct source *source)
 {
-    struct rbd_remote *remote = source->state;
-    if (!remote)
+    struct rbd_claim *claim = source->state;
+    if (!claim)
         return;
     if (source->fd >= 0)
         (void)shutdown(source->fd, SHUT_WR);
-    if (remote->supervisor_fd >= 0) {
+    if (claim->supervisor_fd >= 0) {
         siginfo_t ending;
-        (void)await_readable(remote->supervisor_fd, 2 * RBD_RELEASE_MS);
-        (void)waitid(P_PIDFD, (id_t)remote->supervisor_fd, &ending, WEXITED | WNOHANG);
-        close(remote->supervisor_fd);
+        (void)await_readable(claim->supervisor_fd, 2 * RBD_RELEASE_MS);
+        (void)waitid(P_PIDFD, (id_t)claim->supervisor_fd, &ending, WEXITED | WNOHANG);
+        close(claim->supervisor_fd);
     }
-    munmap(remote, sizeof *remote);
+    shared_memory_free(claim->remote);
+    free(claim);
+}
+
+/* The supervisor and the client go on as the program that claimed the image. */
+static void hand_over_image(struct handover *handover, struct source *source)
+{
+    struct rbd_claim *claim = source->state = handover_object(handover, source->state, sizeof *claim);
+    if (!claim)
+        return;
+    claim->remote = handover_shared(handover, "remote", claim->remote, sizeof *claim->remote);
+    handover_fd(handover, "supervisor", &claim->supervisor_fd);
 }
 
 const struct source_kind rbd_store_kind = {
@@ -163,4 +176,5 @@ const struct source_kind rbd_store_kind = {
     .claim = claim_image,
     .open = rbd_store_open,
     .release = release_image,
+    .hand_over = hand_over_image,
 };

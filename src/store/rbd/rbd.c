@@ -225,7 +225,7 @@ int rbd_store_open(const struct source *source, struct loop *loop, struct store 
                   .max_io_bytes = MIB,
                   .zeroes_cheaply = true},
         .loop = loop,
-        .remote = source->state,
+        .remote = ((const struct rbd_claim *)source->state)->remote,
         .control_fd = source->fd,
         .session = {.ready = session_ready, .fd = -1},
         .advance.run = advance,

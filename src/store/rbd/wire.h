@@ -56,7 +56,7 @@ struct rbd_remote {
     const char *text, *disk_name; /* the second may be NULL */
     struct rbd_name name;
     bool read_only;
-    int server_pid, supervisor_fd;
+    int server_pid;
 
     atomic_bool claimed;
     struct rbd_shape shape;          /* constant once it is claimed */
@@ -64,6 +64,12 @@ struct rbd_remote {
     atomic_int permanent_error;      /* once it is set, the answer to every operation */
 
     char slots[RBD_SLOT_COUNT * RBD_SLOT_BYTES];
+};
+
+/* A source's `state`. */
+struct rbd_claim {
+    struct rbd_remote *remote; /* its two texts mean something only in the supervisor and its clients */
+    int supervisor_fd;         /* a pidfd, or -1 */
 };
 
 static inline char *rbd_slot_data(struct rbd_remote *remote, uint32_t slot)

@@ -54,6 +54,25 @@ int source_claim(struct source *source, const struct source_options *options, st
     return error == -EINVAL ? -EIO : error;
 }
 
+void source_hand_over(struct handover *handover, struct source *source, const char *text, const char *disk_name)
+{
+    if (!text || !kind_of(text)->hand_over) {
+        handover_fail(handover, "a store of this kind cannot be handed over");
+        return;
+    }
+    if (handover_is_reading(handover))
+        *source = (struct source){.options = {.text = text, .disk_name = disk_name}, .kind = kind_of(text)};
+    HANDOVER_VALUE(handover, "read only", source->options.read_only);
+    HANDOVER_VALUE(handover, "discard", source->options.discard);
+    HANDOVER_VALUE(handover, "create bytes", source->options.create_bytes);
+    handover_fd(handover, "claim", &source->fd);
+    HANDOVER_VALUE(handover, "created", source->created);
+    HANDOVER_VALUE(handover, "size", source->size_bytes);
+    HANDOVER_VALUE(handover, "sector", source->sector_bytes);
+    handover_text(handover, "identity", &source->identity);
+    source->kind->hand_over(handover, source);
+}
+
 static int open_spill(const struct stack *stack, struct store **store, struct failure *failure)
 {
     const struct file_options options = {.path = stack->description.spill_path};

@@ -45,6 +45,12 @@ bool source_is_rbd(const char *text);
  */
 int source_claim(struct source *source, const struct source_options *options, struct failure *failure);
 
+/*
+ * Writes a claim to a hand-over, or reads one into a zeroed source. The two texts are as in struct source_options, and
+ * are each side's own.
+ */
+void source_hand_over(struct handover *handover, struct source *source, const char *text, const char *disk_name);
+
 /* The time between two tries to open a store. */
 #define STACK_REOPEN_PERIOD_NS (100 * MILLISECOND_NS)
 
