@@ -508,6 +508,10 @@ static void settle(struct run *run)
     REQUIRE(&run->world, own_bytes(run) == 0, "a reset leaves %" PRIu64 " bytes", own_bytes(run));
     perform(run, DISK_READ, run->size_bytes);
     uint64_t room_bytes = run->spills ? run->size_bytes : disk_room_for_changes(run->size_bytes, run->memory_bytes);
+    /* Random requests seldom zero a whole chunk of the map, which then has no table. */
+    perform(run, DISK_ZERO, run->size_bytes);
+    perform(run, DISK_WRITE, MIN(room_bytes, run->size_bytes) / 2);
+    perform(run, DISK_READ, run->size_bytes);
     uint64_t flushes = run->spill_layer.traffic.submitted[STORE_FLUSH];
     perform(run, DISK_WRITE, MIN(room_bytes, run->size_bytes));
     REQUIRE(&run->world, !run->clients->request.error, "the overlay holds less than it promises");
