@@ -228,6 +228,28 @@ static void overwrites_of_a_spilling_disk_take_the_lock_for_old_pages(void **sta
     machine_destroy(&rig->machine);
 }
 
+/* Pages that were written in order lie in adjacent frames, so a slot learns to guess them. Here one of them moves. */
+static void an_overwrite_checks_the_frame_that_it_guesses(void **state)
+{
+    struct rig *rig = *state;
+    start_memory_disk(rig);
+    struct disk *disk = rig->host->disk;
+    struct cache *cache = disk_cache(disk);
+    for (uint64_t page = 0; page < 4; page++)
+        overwrite_unlocked(disk, page * PAGE);
+    uint32_t guessed = cache_find(cache, 3);
+    assert_true(disk_submit(disk, &(struct disk_request){DISK_TRIM, .offset = 3 * PAGE, .length = PAGE}));
+    overwrite_unlocked(disk, 9 * PAGE);
+    assert_int_equal(cache_find(cache, 9), guessed);
+    for (uint64_t page = 0; page < 3; page++)
+        assert_int_equal(overwrite_unlocked(disk, page * PAGE), page > 0);
+    assert_int_equal(reader_guess(cache_arena(cache), disk->writers.slots[0].guesses, 3), guessed);
+
+    assert_false(overwrite_unlocked(disk, 3 * PAGE));
+    assert_int_not_equal(cache_find(cache, 3), NO_FRAME);
+    machine_destroy(&rig->machine);
+}
+
 /* A reader without the lock takes an equal version for unchanged bytes. This outlasts two of a slot's stocks. */
 static void no_version_comes_twice(void **state)
 {
@@ -260,6 +282,7 @@ int main(void)
         CASE(overwrites_of_unsent_pages_take_no_lock),
         CASE(overwrites_in_the_open_epoch_take_no_lock),
         CASE(overwrites_of_a_spilling_disk_take_the_lock_for_old_pages),
+        CASE(an_overwrite_checks_the_frame_that_it_guesses),
         CASE(no_version_comes_twice),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -219,9 +219,15 @@ static void request_done(struct disk_request *request)
 
 static void request(struct client *client, enum disk_op op, uint64_t first, uint64_t count)
 {
-    const struct iovec segment = {client->pages, sizeof client->pages};
-    client->request = (struct disk_request){
-        .op = op, .offset = first * PAGE_BYTES, .length = count * PAGE_BYTES, .segments = &segment};
+    uint64_t offset = first * PAGE_BYTES, length = count * PAGE_BYTES, done = 0;
+    /* Half of the writes go libweir's way. */
+    if (op == DISK_WRITE && pick(&client->seed, 2))
+        done = disk_overwrite(client->rig->disk, client->pages, length, offset);
+    if (done && done == length)
+        return;
+    const struct iovec segment = {(char *)client->pages + done, sizeof client->pages - done};
+    client->request =
+        (struct disk_request){.op = op, .offset = offset + done, .length = length - done, .segments = &segment};
     client->request.done = request_done;
     if (!disk_submit(client->rig->disk, &client->request))
         (void)TEMP_FAILURE_RETRY(sem_wait(&client->ended));
