@@ -164,6 +164,18 @@ static void a_worker_may_die_with_unfinished_writers(void **state)
     stop(rig);
 }
 
+static void a_write_that_died_unfinished_does_not_age_the_next_epoch(void **state)
+{
+    struct rig *rig = *state;
+    start_deferred(rig);
+    begin(rig, 0, PAGE);
+    machine_kill_worker(&rig->machine);
+    machine_run_for(&rig->machine, 60 * SECOND_NS);
+    submit_now(rig, DISK_WRITE, PAGE, PAGE);
+    assert_in_range(stats_of(rig->host).behind_ns, 0, MOMENT_NS);
+    stop(rig);
+}
+
 /* ---- Overwrites. These go round the oracle, so the machine is not settled. ---- */
 
 /* Returns whether it ended with no need of the disk's lock. */
@@ -278,6 +290,7 @@ int main(void)
         CASE(a_fill_spares_the_sectors_of_an_unfinished_writer),
         CASE(a_closed_epoch_waits_for_its_unfinished_writer),
         CASE(a_worker_may_die_with_unfinished_writers),
+        CASE(a_write_that_died_unfinished_does_not_age_the_next_epoch),
         CASE(overwrites_of_a_memory_disk_take_no_lock),
         CASE(overwrites_of_unsent_pages_take_no_lock),
         CASE(overwrites_in_the_open_epoch_take_no_lock),

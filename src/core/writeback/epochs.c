@@ -89,8 +89,11 @@ static void forecast(struct epochs *epochs)
 void epochs_inherit(struct epochs *epochs, uint32_t number, struct epoch contents)
 {
     bool is_open = number == open_number(epochs);
-    if (is_open && !contents.work.frames && !contents.ranges)
+    if (is_open && !contents.work.frames && !contents.ranges) {
+        /* The dead worker may have begun the epoch with a write that it never finished. */
+        cache_set_epoch_began_ns(epochs->writeback->cache, number, 0);
         return;
+    }
     /* Where the flushes fell in this epoch is not known, so it has to go through the journal. */
     contents.spans_flush = contents.is_inherited = true;
     if (is_open)
