@@ -9,7 +9,11 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-enum { LONG_AHEAD_BYTES = 640 };
+enum {
+    LONG_AHEAD_BYTES = 640,
+    /* On AMD's processors, memcpy is the quicker for more than this. */
+    AMD_MOST_BYTES = 32768,
+};
 
 #define WITH_AVX __attribute__((target("avx")))
 
@@ -52,7 +56,8 @@ WITH_AVX static void copy_in_halves(char *to, const char *from, size_t length)
 
 void cold_copy(void *to, const void *from, size_t length)
 {
-    if (length < (size_t)2 * COLD_AHEAD_BYTES || !__builtin_cpu_supports("avx"))
+    if (length < (size_t)2 * COLD_AHEAD_BYTES || !__builtin_cpu_supports("avx") ||
+        (length > AMD_MOST_BYTES && __builtin_cpu_is("amd")))
         memcpy(to, from, length);
     else if (length < COLD_LONG_BYTES)
         copy_inwards(to, from, length);

@@ -13,8 +13,11 @@ enum {
     BATCH_REQUESTS = 8, /* answered together; few enough that the guest refills the ring while the next are served */
     TURN_BATCHES = 16,  /* then the loop's other work has its turn */
     LOOKS_PER_CLOCK = 16,
-    /* A spin in vain may have kept the guest from this very CPU, so this many pauses then go without one. */
-    SKIPPED_SPINS = 16,
+    /*
+     * A spin in vain may have kept the guest from this very CPU. Each one in a row doubles how many pauses then go
+     * without a spin, up to this many.
+     */
+    MOST_SKIPPED_SPINS = 32,
 };
 
 /*
@@ -166,8 +169,8 @@ static bool serve_batch(struct vhost_queue *queue)
         return false;
     }
     struct vhost_slot *batch[BATCH_REQUESTS];
-    uint64_t read_offsets[BATCH_REQUESTS];
-    size_t count = 0, read_count = 0;
+    uint64_t offsets[BATCH_REQUESTS];
+    size_t count = 0, offset_count = 0;
     while (count < waiting && count < BATCH_REQUESTS) {
         uint16_t head = vhost_ring_take(&queue->ring);
         struct vhost_slot *slot = decode(queue, head);
@@ -175,12 +178,13 @@ static bool serve_batch(struct vhost_queue *queue)
             break;
         if (queue->log && !is_cut_off(queue))
             vhost_log_take(queue->log, head, queue->next_order++);
-        if (slot->for_disk && slot->request.disk.op == DISK_READ)
-            read_offsets[read_count++] = slot->request.disk.offset;
+        if (slot->for_disk && (slot->request.disk.op == DISK_READ || slot->request.disk.op == DISK_WRITE))
+            offsets[offset_count++] = slot->request.disk.offset;
         batch[count++] = slot;
     }
-    if (read_count > 1)
-        disk_expect_reads(queue->shared->block.disk, read_offsets, read_count);
+    /* A write looks up its frames as a read does, so the same hint serves both. */
+    if (offset_count > 1)
+        disk_expect_reads(queue->shared->block.disk, offsets, offset_count);
     for (size_t i = 0; i < count; i++)
         submit(queue, batch[i]);
     publish(queue);
@@ -269,14 +273,17 @@ static bool spin(struct vhost_queue *queue, uint64_t turn_began_ns)
         return false;
     do {
         for (int looks = 0; looks < LOOKS_PER_CLOCK; looks++) {
-            if (vhost_ring_waiting(&queue->ring))
+            if (vhost_ring_waiting(&queue->ring)) {
+                queue->next_spins_to_skip = 0;
                 return true;
+            }
             spin_pause();
         }
         if (loop_has_tasks(queue->loop))
             return false;
     } while (clock_now_ns() - began_ns < SPIN_NS);
-    queue->spins_to_skip = SKIPPED_SPINS;
+    queue->spins_to_skip = queue->next_spins_to_skip;
+    queue->next_spins_to_skip = MIN(MAX(2 * queue->next_spins_to_skip, 1), MOST_SKIPPED_SPINS);
     queue->idle_since_ns = began_ns;
     return false;
 }

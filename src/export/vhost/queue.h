@@ -52,7 +52,7 @@ struct vhost_queue {
     struct loop_task turn;
     struct loop_timer look;
     bool watching, polling_pays;
-    unsigned spins_to_skip;
+    unsigned spins_to_skip, next_spins_to_skip;
     uint64_t idle_since_ns; /* 0 while there is work */
 };
 
