@@ -30,3 +30,12 @@ def device_over_nbd(rig: Rig, server: Server) -> str:
     wait_until(lambda: file.stat().st_size, "nbdfuse to mount")
     rig.callback(run, "umount", "--lazy", file)
     return loop_device(rig, file, "--direct-io=on")
+
+
+def ext4_on_tmpfs(rig: Rig, size_bytes: int) -> tuple[str, Path]:
+    """A loop device with no server behind it, and the folder where a default ext4 on it is mounted."""
+    image = tmpfs(rig) / "disk"
+    run("truncate", "--size", size_bytes, image)
+    device = loop_device(rig, image)
+    run("mkfs.ext4", "-q", "-b", "4096", "-E", "lazy_itable_init=0,lazy_journal_init=0", device)
+    return device, mount_new_folder(rig, device)

@@ -12,10 +12,10 @@ $WEIR names the binary under test. pyproject.toml has the markers, and the time 
 import functools
 import os
 import re
-from pathlib import Path
 
 import pytest
 
+from cgroups import memory_cgroup
 from harness import MIB, WEIR, Rig, run
 
 
@@ -52,18 +52,10 @@ def rig():
 @pytest.fixture
 def small_cgroup(rig):
     """A wrapper that runs a command in a new cgroup of 128 MiB, below the test's own."""
-    memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    version_1 = [path for _, controllers, path in memberships if controllers == "memory"]
-    parent = f"/sys/fs/cgroup/memory{version_1[0]}" if version_1 else f"/sys/fs/cgroup{memberships[-1][2]}"
-    group = Path(parent, rig.folder.name)
     try:
-        group.mkdir()
-        rig.callback(group.rmdir)
-        with (group / ("memory.limit_in_bytes" if version_1 else "memory.max")).open("r+") as limit:
-            limit.write(str(128 * MIB))
+        return memory_cgroup(rig, 128 * MIB)
     except OSError as error:
         pytest.skip(f"cannot make a memory cgroup: {error}")
-    return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"]
 
 
 @pytest.fixture
