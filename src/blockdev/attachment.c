@@ -135,6 +135,17 @@ void attachment_forget(const struct attachment *attachment, const struct run_fol
     }
 }
 
+/* The devices that Weir makes end in a digit, so a partition's name adds a "p" and its number. */
+struct device_path attachment_filesystem_device(const struct attachment *attachment)
+{
+    struct device_path path;
+    if (attachment->partition)
+        (void)snprintf(path.text, sizeof path.text, "%sp%" PRIu32, attachment->device, attachment->partition);
+    else
+        (void)snprintf(path.text, sizeof path.text, "%s", attachment->device);
+    return path;
+}
+
 #define IS_TEXT(field) (memchr((field), '\0', sizeof(field)) != NULL)
 
 static bool is_sound(const struct attachment *record, const char *file_name)

@@ -53,7 +53,15 @@ struct attachment {
     /* The first release's records end here. Add fields only below, and let 0 mean "not known". */
     uint32_t fuse_connection;            /* its number in fusectl */
     char disk_options[DISK_OPTIONS_MAX]; /* as in struct device_settings */
+    uint32_t partition;                  /* the one that has the file system; 0 for the whole device */
 };
+
+struct device_path {
+    char text[48];
+};
+
+/* The device that holds the attachment's file system: its own, or a partition of that. */
+struct device_path attachment_filesystem_device(const struct attachment *attachment);
 
 /* A server's hold on its record. The file is locked until every process that shares this has closed it or ended. */
 struct attachment_file;
@@ -120,6 +128,12 @@ void tuning_apply(const char *device, const struct tuning_limits *limits);
  * removes the partitions together with the device.
  */
 void partitions_add_missing(const char *device);
+
+/*
+ * Checks that the attachment's partition exists. Returns a descriptor to close once the partition is mounted. Until
+ * then udev does not read the table again, which would take the partition away for a moment.
+ */
+int partitions_hold(const struct attachment *attachment, const char *disk_description, struct failure *failure);
 
 /* Replaces the device's partitions with those of the table that it holds now. Nobody has it open. */
 void partitions_read_again(const char *device);

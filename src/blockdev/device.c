@@ -17,6 +17,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
@@ -235,6 +236,40 @@ void partitions_add_missing(const char *device)
     for (int i = 0; table && i < blkid_partlist_numof_partitions(table); i++)
         add_partition(device, probe, blkid_partlist_get_partition(table, i));
     blkid_free_probe(probe);
+}
+
+static bool has_partition(struct attachment *attachment, uint32_t number)
+{
+    attachment->partition = number;
+    return tuning_read(attachment_filesystem_device(attachment).text, "partition").text[0] != '\0';
+}
+
+static int check_partition(struct attachment attachment, const char *disk_description, struct failure *failure)
+{
+    uint32_t wanted = attachment.partition;
+    if (has_partition(&attachment, wanted))
+        return 0;
+    char numbers[256] = "";
+    for (uint32_t number = 1; number <= PARTITION_MAX_NUMBER; number++)
+        if (has_partition(&attachment, number))
+            (void)snprintf(numbers + strlen(numbers), sizeof numbers - strlen(numbers), "%s%" PRIu32,
+                           numbers[0] ? ", " : "", number);
+    if (!numbers[0])
+        return fail(failure, ENXIO, "%s has no partitions; leave --partition out", disk_description);
+    return fail(failure, ENXIO, "%s has no partition %" PRIu32 "; it has %s", disk_description, wanted, numbers);
+}
+
+int partitions_hold(const struct attachment *attachment, const char *disk_description, struct failure *failure)
+{
+    int fd = open(attachment->device, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return fail(failure, EIO, "%s cannot be opened: %s", attachment->device, strerror(errno));
+    (void)TEMP_FAILURE_RETRY(flock(fd, LOCK_SH));
+    partitions_add_missing(attachment->device);
+    int error = check_partition(*attachment, disk_description, failure);
+    if (error)
+        close(fd);
+    return error ? error : fd;
 }
 
 void page_cache_note_loss(struct failure *loss, const char *path, int code)

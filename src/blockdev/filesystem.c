@@ -189,10 +189,10 @@ static const char *advice_to_keep(const struct signature *contents)
     if (contents->kind == SIGNATURE_FILESYSTEM)
         return "leave --mkfs out to mount it";
     if (contents->kind == SIGNATURE_IMAGE)
-        return "a store must be raw, so convert it with \"qemu-img convert -O raw\", or serve it with qemu-nbd and "
-               "name that as the store";
-    return contents->kind == SIGNATURE_PARTITIONS ? "use \"weir attach\" to reach its partitions"
-                                                  : "use \"weir attach\" to reach it";
+        return "put its format before its name, as in qcow2:FILE, or convert it with \"qemu-img convert -O raw\"";
+    return contents->kind == SIGNATURE_PARTITIONS
+               ? "mount one with --partition, or use \"weir attach\" to reach its partitions"
+               : "use \"weir attach\" to reach it";
 }
 
 /* No refusal here advises erasing data that may be somebody's only copy. */
@@ -260,7 +260,8 @@ int filesystem_prepare(struct attachment *attachment, const struct device_settin
                        const struct filesystem_disk *disk, struct failure *failure)
 {
     bool formats = disk->is_new || settings->mkfs;
-    int error = formats ? format(attachment->device, settings, disk, failure) : check_existing(settings, disk, failure);
+    int error = formats ? format(attachment_filesystem_device(attachment).text, settings, disk, failure)
+                        : check_existing(settings, disk, failure);
     if (error)
         return error;
     const char *type = formats ? find_recipe(settings->filesystem)->type : disk->contents->type;
@@ -346,6 +347,10 @@ static int grow_xfs(const struct attachment *attachment, struct failure *failure
 
 int filesystem_grow(const struct attachment *attachment, struct failure *failure)
 {
+    if (attachment->partition)
+        return fail(failure, EIO,
+                    "it lies on partition %u, which has kept its size; grow that, and then the file system",
+                    attachment->partition);
     /* Whatever else is at that path now must not be touched. */
     if (!mounting_is_at(attachment, attachment->directory))
         return fail(failure, EIO,

@@ -55,7 +55,7 @@ int mounting_mount_with(const struct attachment *attachment, const char *last_op
     struct libmnt_context *context = new_context(attachment);
     if (!context)
         return fail_out_of_memory(failure);
-    int result = mnt_context_set_source(context, attachment->device);
+    int result = mnt_context_set_source(context, attachment_filesystem_device(attachment).text);
     if (result == 0)
         result = mnt_context_set_fstype(context, attachment->filesystem);
     if (result == 0)
@@ -76,16 +76,17 @@ int mounting_mount_with(const struct attachment *attachment, const char *last_op
 }
 
 /*
- * Finds a mount of the device on `path`, or anywhere if that is NULL. It compares the source, because btrfs shows a
- * device number of its own.
+ * Finds a mount of the file system on `path`, or anywhere if that is NULL. It compares the source, because btrfs shows
+ * a device number of its own.
  */
-static struct libmnt_fs *find_mount(struct libmnt_table *table, const char *device, const char *path)
+static struct libmnt_fs *find_mount(struct libmnt_table *table, const struct attachment *attachment, const char *path)
 {
+    const struct device_path device = attachment_filesystem_device(attachment);
     struct libmnt_iter *iterator = mnt_new_iter(MNT_ITER_BACKWARD);
     struct libmnt_fs *mount = NULL;
     bool found = false;
     while (iterator && !found && mnt_table_next_fs(table, iterator, &mount) == 0)
-        found = mnt_fs_streq_srcpath(mount, device) && (!path || mnt_fs_streq_target(mount, path));
+        found = mnt_fs_streq_srcpath(mount, device.text) && (!path || mnt_fs_streq_target(mount, path));
     mnt_free_iter(iterator);
     return found ? mount : NULL;
 }
@@ -175,7 +176,7 @@ int mounting_unmount(const struct attachment *attachment, bool force, struct fai
     struct libmnt_table *table = read_mounts();
     if (!table)
         return fail(failure, EIO, "the table of mounts cannot be read: %s", strerror(errno));
-    struct libmnt_fs *mount = find_mount(table, attachment->device, path);
+    struct libmnt_fs *mount = find_mount(table, attachment, path);
     bool covered = mount && is_covered(mount);
     mnt_unref_table(table);
     if (!mount)
@@ -188,14 +189,14 @@ int mounting_unmount(const struct attachment *attachment, bool force, struct fai
         return fail(failure, EBUSY,
                     "%s is busy: a program is using it, or something is mounted inside; see \"fuser -vm %s\", and try "
                     "again",
-                    path, attachment->device);
+                    path, attachment_filesystem_device(attachment).text);
     return error ? fail(failure, EIO, "%s cannot be unmounted: %s", path, strerror(-error)) : 1;
 }
 
 int mounting_check_unused(const struct attachment *attachment, struct failure *failure)
 {
     struct libmnt_table *table = read_mounts();
-    struct libmnt_fs *mount = table ? find_mount(table, attachment->device, NULL) : NULL;
+    struct libmnt_fs *mount = table ? find_mount(table, attachment, NULL) : NULL;
     int error = 0;
     if (mount)
         error = fail(failure, EBUSY, "%s is busy: it is mounted on %s; unmount that first", attachment->device,
@@ -207,7 +208,7 @@ int mounting_check_unused(const struct attachment *attachment, struct failure *f
 bool mounting_is_at(const struct attachment *attachment, const char *real_path)
 {
     struct libmnt_table *table = read_mounts();
-    struct libmnt_fs *mount = table ? find_mount(table, attachment->device, real_path) : NULL;
+    struct libmnt_fs *mount = table ? find_mount(table, attachment, real_path) : NULL;
     bool found = mount && !is_covered(mount);
     mnt_unref_table(table);
     return found;

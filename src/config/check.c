@@ -189,7 +189,7 @@ static void note_mounting(struct settings *settings)
     struct disk_settings *disk = &settings->disks[0];
     disk->is_attached = device != NULL;
     disk->is_mounted = device && device->directory;
-    disk->is_erased = disk->is_mounted && device->mkfs && device->force;
+    disk->is_erased = disk->is_mounted && device->mkfs && device->force && !device->partition;
 }
 
 int check_disks(struct settings *settings, struct failure *failure)

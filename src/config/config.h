@@ -106,7 +106,7 @@ const char *durability_name(enum durability durability);
 #define KEEP_GROUP ((gid_t)-1)
 #define KEEP_MODE ((mode_t)-1)
 
-enum { MOUNT_OPTIONS_MAX = 2048, DISK_OPTIONS_MAX = 8192 };
+enum { MOUNT_OPTIONS_MAX = 2048, DISK_OPTIONS_MAX = 8192, PARTITION_MAX_NUMBER = 255 };
 
 struct device_settings {
     const char *driver;         /* the block driver; NULL: the first that works */
@@ -116,6 +116,7 @@ struct device_settings {
 
     const char *directory;  /* a real path; NULL to attach and not mount */
     const char *filesystem; /* NULL: whatever is there, or ext4 */
+    unsigned partition;     /* the one that has the file system; 0: the whole disk has it */
     bool mkfs, force;
     uint64_t inode_count; /* of a new ext4; 0 is the default */
     uid_t owner;
@@ -126,6 +127,11 @@ struct device_settings {
     /* Weir's own options as they were given, for a remount to compare: "\nNAME=VALUE" for each, and a last newline. */
     char disk_options[DISK_OPTIONS_MAX];
 };
+
+static inline bool device_shows_partitions(const struct device_settings *device)
+{
+    return !device->directory || device->partition;
+}
 
 /* ---- The whole server ---- */
 

@@ -144,14 +144,15 @@ static int check_place(const struct reading *reading, const struct setting *sett
     return 0;
 }
 
-static bool is_relative_path(const struct setting *setting, const char *value)
+/* Where a relative path begins in the value, or NULL if the value has none. */
+static const char *find_relative_path(const struct setting *setting, const char *value)
 {
-    if (!setting->value_name || !*value || *value == '/')
-        return false;
-    if (strcmp(setting->value_name, "STORE") == 0)
-        return source_is_path(value);
-    return !strcmp(setting->value_name, "PATH") || !strcmp(setting->value_name, "DIR") ||
-           !strcmp(setting->value_name, "FILE");
+    const char *kind = setting->value_name ? setting->value_name : "", *path = NULL;
+    if (strcmp(kind, "STORE") == 0)
+        path = source_path_of(value);
+    else if (!strcmp(kind, "PATH") || !strcmp(kind, "DIR") || !strcmp(kind, "FILE"))
+        path = value;
+    return path && *path && *path != '/' ? path : NULL;
 }
 
 static int take_value(struct reading *reading, const struct setting *setting, const char *value,
@@ -161,9 +162,12 @@ static int take_value(struct reading *reading, const struct setting *setting, co
         return fail(failure, EINVAL, "it needs a value; write %s = %s", setting->name, setting->value_name);
     if (reading->settings->overridden & setting_bit(setting))
         return 0;
+    const char *path = value ? find_relative_path(setting, value) : NULL;
+    if (!path)
+        return settings_apply(reading->settings, setting, value ? value : "true", failure);
     char full[PATH_MAX + CONFIG_LINE_MAX];
-    int folder_length = value && is_relative_path(setting, value) ? reading->folder_length : 0;
-    (void)snprintf(full, sizeof full, "%.*s%s", folder_length, reading->settings->config_path, value ? value : "true");
+    (void)snprintf(full, sizeof full, "%.*s%.*s%s", (int)(path - value), value, reading->folder_length,
+                   reading->settings->config_path, path);
     return settings_apply(reading->settings, setting, full, failure);
 }
 

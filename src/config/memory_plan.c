@@ -37,6 +37,7 @@
 #define JOURNAL_BYTES (2 * MIB)     /* a deferred disk's buffers */
 #define CLONE_CACHE_BYTES (8 * MIB) /* what a clone caches beside its changes */
 #define NBD_STORE_BYTES (16 * MIB)
+#define QEMU_NBD_BYTES (48 * MIB)  /* an estimate; its cache of a qcow2 image's tables is at most 32 MiB */
 #define RBD_STORE_BYTES (64 * MIB) /* half for its slots, and half as an estimate for librbd */
 
 /* A block device's requests are received into buffers, and stay there while they wait for a store. */
@@ -53,6 +54,8 @@ static uint64_t store_bytes(const char *text)
 {
     if (source_is_path(text))
         return STORE_BYTES;
+    if (source_path_of(text))
+        return STORE_BYTES + NBD_STORE_BYTES + QEMU_NBD_BYTES;
     return STORE_BYTES + (source_is_rbd(text) ? RBD_STORE_BYTES : NBD_STORE_BYTES);
 }
 

@@ -33,7 +33,7 @@ struct journal_name journal_identity_of_stores(const struct source *stores, unsi
 /* Returns as note_find does. */
 static int read_attribute(const struct source *store, struct journal_name *journal)
 {
-    if (!source_is_path(store->options.text))
+    if (!source_path_of(store->options.text))
         return 0;
     ssize_t length = fgetxattr(store->fd, ATTRIBUTE, journal->text, sizeof journal->text - 1);
     journal->text[MAX(length, 0)] = '\0';
@@ -67,7 +67,7 @@ const struct source *journal_mark_find(const struct source *stores, unsigned cou
 
 int journal_mark_set(const struct source *store, const char *journal, struct failure *failure)
 {
-    if (source_is_path(store->options.text) && !fsetxattr(store->fd, ATTRIBUTE, journal, strlen(journal), 0) &&
+    if (source_path_of(store->options.text) && !fsetxattr(store->fd, ATTRIBUTE, journal, strlen(journal), 0) &&
         !fsync(store->fd))
         return 0;
     struct journal_name path = note_path(journal_identity_of_source(store), NOTE_KIND);

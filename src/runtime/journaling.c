@@ -17,7 +17,7 @@ static bool needs_journal(const struct disk_settings *settings)
 static bool is_file(const struct source *store)
 {
     struct stat file;
-    return source_is_path(store->options.text) && !fstat(store->fd, &file) && S_ISREG(file.st_mode);
+    return source_path_of(store->options.text) && !fstat(store->fd, &file) && S_ISREG(file.st_mode);
 }
 
 /*
@@ -51,7 +51,8 @@ static int choose(struct journaling *journaling, const char **text, struct failu
     if (*text)
         return 0;
     if (is_file(journaling->stores)) {
-        if (asprintf(&journaling->default_path, "%s" DEFAULT_SUFFIX, journaling->stores->identity) < 0) {
+        if (asprintf(&journaling->default_path, "%s" DEFAULT_SUFFIX, source_path_of(journaling->stores->identity)) <
+            0) {
             journaling->default_path = NULL;
             return fail_out_of_memory(failure);
         }

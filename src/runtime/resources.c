@@ -270,6 +270,20 @@ static int find_contents_and_sector(struct resources *resources, const struct la
     return error;
 }
 
+int runtime_find_contents(const char *path, const struct disk_settings *settings, struct signature *contents,
+                          struct failure *failure)
+{
+    struct source source;
+    int error = source_claim(&source, &(struct source_options){.text = path, .read_only = true}, failure);
+    if (error)
+        return error;
+    struct layout layout;
+    layout_init(&layout, &source.size_bytes, 1, 0);
+    error = signature_of_sources(&source, &layout, fast_store_timeout_ns(settings), is_journal, contents, failure);
+    source_release(&source, false);
+    return error;
+}
+
 /* ---- The spill file: a sparse file with no name, which ends with its last descriptor ---- */
 
 /* This does not use O_TMPFILE, which NFS and many FUSE file systems lack. */

@@ -78,6 +78,10 @@ const struct source *resources_source(const struct resources *resources, unsigne
 /* What the disk held at the start. It is examined only for a mount or to choose the sector, and is zeroed otherwise. */
 const struct signature *resources_contents(const struct resources *resources);
 
+/* Finds out the same of a partition of the disk's block device, once that is being served. It blocks. */
+int runtime_find_contents(const char *path, const struct disk_settings *settings, struct signature *contents,
+                          struct failure *failure);
+
 /* What resources_create replayed, and whether that came from the write log and not from the journal. */
 struct recovery_report resources_recovery_report(const struct resources *resources);
 bool resources_replayed_write_log(const struct resources *resources);

@@ -80,6 +80,8 @@ static int check_mounting(const struct device_settings *device, const struct dis
 {
     if (device->force && !device->mkfs && !disk->read_cache && !disk->write_log)
         return fail(failure, EINVAL, "--force only lets --mkfs erase what is there; add --mkfs, or leave --force out");
+    if (device->partition && disk->store_count == 0)
+        return fail(failure, EINVAL, "--partition needs a store, as a memory disk starts with no partitions; name one");
     if (disk->read_only && (disk->store_count == 0 || device->mkfs))
         return fail(failure, EINVAL, "--read-only leaves no way to make a file system; name a store that has one");
     if (disk->read_only && (device->owner != KEEP_OWNER || device->group != KEEP_GROUP || device->mode != KEEP_MODE))
@@ -202,6 +204,14 @@ static int parse_mode(struct device_settings *device, const char *text, struct f
     return 0;
 }
 
+static int parse_partition(struct device_settings *device, const char *text, struct failure *failure)
+{
+    if (!parse_number(text, 10, PARTITION_MAX_NUMBER, &device->partition) || device->partition == 0)
+        return fail(failure, EINVAL, "--partition: " QUOTED " is not the number of a partition; give one from 1 to %d",
+                    text, PARTITION_MAX_NUMBER);
+    return 0;
+}
+
 static int add_mount_options(struct device_settings *device, const char *text, struct failure *failure)
 {
     size_t used = strlen(device->options), room = sizeof device->options - used;
@@ -231,6 +241,7 @@ static const struct device_option {
     int (*parse)(struct device_settings *device, const char *text, struct failure *failure);
 } options[] = {
     {{"via", "DRIVER", "auto (default), ublk, fuse, or kernel (memory disks only)"}, parse_driver},
+    {{"partition", "N", "the file system is on that partition"}, parse_partition},
     {{"fs", "TYPE", "ext4 (default) or xfs"}, parse_filesystem},
     {{"mkfs", NULL, "make a file system on a store that exists"}, allow_mkfs},
     {{"force", NULL, "let --mkfs erase whatever the store holds"}, allow_erasing},

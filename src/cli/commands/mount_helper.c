@@ -105,7 +105,7 @@ static int remount(struct attach_request *request, const struct helper_call *cal
                    struct failure *failure)
 {
     /* Without a line in fstab, mount(8) passes what the table of mounts shows, and that has Weir's own "discard". */
-    bool is_from_table = strcmp(call->line.source, running->device) == 0;
+    bool is_from_table = strcmp(call->line.source, attachment_filesystem_device(running).text) == 0;
     if (!is_from_table && !mount_line_is_memory(&call->line) && mounting_options_discard(request->device.options))
         attach_request_note(request, "discard", "true");
     int error = expect_same_disk(request, running, failure);
@@ -119,11 +119,12 @@ static int remount(struct attach_request *request, const struct helper_call *cal
 /* nofail excuses a store that is absent, and no other failure. With a size, a file would be created instead. */
 static bool is_excused(const struct attach_request *request, const struct helper_call *call)
 {
-    const char *store = call->line.source;
-    if (!mount_line_has(&call->line, "nofail") || mount_line_is_memory(&call->line) || !source_is_path(store))
+    const char *store = call->line.source, *path = source_path_of(store);
+    if (!mount_line_has(&call->line, "nofail") || mount_line_is_memory(&call->line) || !path)
         return false;
-    bool would_create = request->settings.disks[0].size_bytes && strncmp(store, "/dev/", strlen("/dev/")) != 0;
-    return !would_create && access(store, F_OK) < 0 && errno == ENOENT;
+    bool would_create =
+        request->settings.disks[0].size_bytes && source_is_path(store) && strncmp(store, "/dev/", strlen("/dev/")) != 0;
+    return !would_create && access(path, F_OK) < 0 && errno == ENOENT;
 }
 
 static int carry_out(struct attach_request *request, const struct helper_call *call, struct failure *failure)

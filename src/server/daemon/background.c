@@ -199,10 +199,10 @@ bool daemon_has_remote_store(const struct settings *settings)
         const struct disk_settings *disk = &settings->disks[i];
         const char *const others[] = {disk->journal, disk->read_cache, disk->write_log};
         for (size_t other = 0; other < COUNT_OF(others); other++)
-            if (others[other] && !source_is_path(others[other]))
+            if (others[other] && !source_path_of(others[other]))
                 return true;
         for (unsigned store = 0; store < disk->store_count; store++)
-            if (!source_is_path(disk->stores[store]))
+            if (!source_path_of(disk->stores[store]))
                 return true;
     }
     return false;

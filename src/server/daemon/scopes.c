@@ -69,7 +69,7 @@ static bool belongs_to_service(const char *caller)
 static int require_mount_for(struct scope_request *guard, const struct settings *settings, const char *path)
 {
     char real_path[PATH_MAX];
-    if (!path || !source_is_path(path) || !realpath(path, real_path))
+    if (!path || !source_path_of(path) || !realpath(source_path_of(path), real_path))
         return 0;
     const struct device_settings *device = settings->device;
     size_t length = device && device->directory ? strlen(device->directory) : 0;

@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define WHAT_WORKS "\"weir serve\" works without, and serves the disk over NBD"
 
@@ -194,14 +195,16 @@ static bool is_new(const struct resources *resources)
     return true;
 }
 
-static int mount_device(const struct disk_table *table, struct attachment *attachment, struct failure *failure)
+/* `description` and `contents` are those of the disk, or of the partition that is to be mounted. */
+static int mount_filesystem(const struct disk_table *table, struct attachment *attachment, const char *description,
+                            const struct signature *contents, struct failure *failure)
 {
     const struct device_settings *settings = disk_table_settings(table)->device;
     const struct resources *resources = disk_entry_resources(disk_table_first(table));
     bool in_memory = resources_settings(resources)->store_count == 0;
     const struct filesystem_disk disk = {
-        .description = in_memory ? "the memory disk" : resources_settings(resources)->stores[0],
-        .contents = resources_contents(resources),
+        .description = description,
+        .contents = contents,
         .in_memory = in_memory,
         .read_only = resources_settings(resources)->read_only,
         .is_overlay = resources_settings(resources)->overlay,
@@ -221,6 +224,34 @@ static int mount_device(const struct disk_table *table, struct attachment *attac
     if (!error && turns_read_only)
         error = mounting_mount_with(attachment, "remount", failure);
     return error;
+}
+
+static int mount_partition(const struct disk_table *table, struct attachment *attachment, const char *store,
+                           struct failure *failure)
+{
+    int held_fd = partitions_hold(attachment, store, failure);
+    if (held_fd < 0)
+        return held_fd;
+    char description[600];
+    (void)snprintf(description, sizeof description, "partition %u of %.500s", attachment->partition, store);
+    struct signature contents;
+    int error = runtime_find_contents(attachment_filesystem_device(attachment).text,
+                                      disk_entry_settings(disk_table_first(table)), &contents, failure);
+    if (!error)
+        error = mount_filesystem(table, attachment, description, &contents, failure);
+    close(held_fd);
+    return error;
+}
+
+static int mount_device(const struct disk_table *table, struct attachment *attachment, struct failure *failure)
+{
+    const struct resources *resources = disk_entry_resources(disk_table_first(table));
+    const struct disk_settings *disk = resources_settings(resources);
+    const char *description = disk->store_count == 0 ? "the memory disk" : disk->stores[0];
+    attachment->partition = disk_table_settings(table)->device->partition;
+    return attachment->partition
+               ? mount_partition(table, attachment, description, failure)
+               : mount_filesystem(table, attachment, description, resources_contents(resources), failure);
 }
 
 static struct attachment *enter_helper(struct frontend *frontend)

@@ -52,7 +52,7 @@ static int attach_fuse(struct frontend *frontend, const struct disk_entry *entry
         .file_fd = fuse_channel_open_file(frontend->held, attachment->tag, disk->read_only),
         .sector_bytes = resources_sector_bytes(disk_entry_resources(entry)),
         .read_only = disk->read_only,
-        .partitioned = !disk_table_settings(frontend->table)->device->directory,
+        .partitioned = device_shows_partitions(disk_table_settings(frontend->table)->device),
         .direct = true,
         .needs_flushes = !settings_policy(disk).flushes_are_free && !disk->read_only,
         .limits = {.request_bytes = settings_is_plain(disk) ? 0 : FUSE_PARKABLE_REQUEST_BYTES,

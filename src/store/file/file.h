@@ -31,5 +31,15 @@ int file_open(const struct file_options *options, int claim_fd, struct loop *loo
 /* Makes the name of a new file durable. `fd` is that file. Returns 0 or a negative errno. */
 int file_sync_name(const char *path, int fd);
 
+struct descriptor_path {
+    char text[32];
+};
+
+/* A path that opens the very file behind a descriptor, whatever has become of its name. */
+struct descriptor_path file_descriptor_path(int fd);
+
+/* Whether the file goes when its last descriptor closes. Asks no server, so it does not block. */
+bool file_is_deleted(int fd);
+
 /* The kind of any STORE that no other kind recognises. */
 extern const struct source_kind file_store_kind;

@@ -81,18 +81,8 @@ int file_fence_try(const struct file_target *target);
 
 /* What /proc and /sys know about files and devices. */
 
-struct descriptor_path {
-    char text[32];
-};
-
-/* A path that opens the very file behind a descriptor, whatever has become of its name. */
-struct descriptor_path file_descriptor_path(int fd);
-
 /* Reads the short text file at the formatted path, such as one in /sys, and drops its last newline. */
 __attribute__((format(printf, 3, 4))) bool file_read_attribute(char *value, size_t room, const char *format, ...);
-
-/* Whether the file goes when its last descriptor closes. Asks no server, so it does not block. */
-bool file_is_deleted(int fd);
 
 /* The length of a regular file or a block device, or a negative errno. Asks no server, so it does not block. */
 int64_t file_length(int fd, bool device);

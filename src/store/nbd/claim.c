@@ -123,59 +123,90 @@ static int lock_export(struct source *source, struct failure *failure)
                 "cannot open %s: it is in use by another disk; find that with \"weir list\" and stop it", name);
 }
 
-static int claim_export(struct source *source, struct failure *failure)
+static const struct nbd_remote empty_remote = {.socket_fd = -1, .control_fd = -1, .supervisor_fd = -1};
+
+int nbd_remote_create(struct source *source, struct failure *failure)
 {
-    struct nbd_remote *remote = calloc(1, sizeof *remote);
+    struct nbd_remote *remote = malloc(sizeof *remote);
     if (!remote)
         return fail_out_of_memory(failure);
+    *remote = empty_remote;
     int error = nbd_fence_create(&remote->fence);
     if (error) {
         free(remote);
         return fail(failure, -error, "cannot open %s: %s", source->options.text, strerror(-error));
     }
     source->state = remote;
-    remote->uri = make_socket_absolute(source->options.text);
-    if (!remote->uri)
-        return fail_out_of_memory(failure);
-
-    struct nbd_link link;
-    error = nbd_link_dial(&link, source, -1, failure);
-    if (error)
-        return error;
-    remote->shape = link.shape;
-    source->size_bytes = link.shape.size_bytes;
-    source->sector_bytes = link.shape.sector_bytes;
-    source->identity = identify(remote->uri, link.handle);
-    /* A server that takes one client at a time must have let go of this one before the next comes. */
-    (void)nbd_fence_keep(&remote->fence, link.handle);
-    nbd_link_close(&link);
-    return source->identity ? lock_export(source, failure) : fail_out_of_memory(failure);
+    return 0;
 }
 
-static void release_export(struct source *source)
+void nbd_remote_destroy(struct source *source)
 {
     struct nbd_remote *remote = source->state;
     if (!remote)
         return;
     nbd_fence_destroy(&remote->fence);
+    const int fds[] = {remote->socket_fd, remote->control_fd, remote->supervisor_fd};
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        if (fds[i] >= 0)
+            close(fds[i]);
     free(remote->uri);
     free(remote);
 }
 
-static void hand_over_export(struct handover *handover, struct source *source)
+void nbd_remote_hand_over(struct handover *handover, struct source *source)
 {
     struct nbd_remote *remote = source->state = handover_object(handover, source->state, sizeof *remote);
     if (!remote)
         return;
+    if (handover_is_reading(handover))
+        *remote = empty_remote;
     handover_text(handover, "uri", &remote->uri);
     HANDOVER_VALUE(handover, "shape", remote->shape);
     nbd_fence_hand_over(handover, &remote->fence);
+    handover_fd(handover, "socket", &remote->socket_fd);
+    handover_fd(handover, "control", &remote->control_fd);
+    handover_fd(handover, "supervisor", &remote->supervisor_fd);
+    HANDOVER_VALUE(handover, "needs name", remote->needs_name);
+}
+
+int nbd_remote_measure(struct source *source, struct nbd_link *link, struct failure *failure)
+{
+    struct nbd_remote *remote = source->state;
+    int error = nbd_link_dial(link, source, -1, failure);
+    if (error)
+        return error;
+    remote->shape = link->shape;
+    source->size_bytes = link->shape.size_bytes;
+    source->sector_bytes = link->shape.sector_bytes;
+    /* A server that takes one client at a time must have let go of this one before the next comes. */
+    (void)nbd_fence_keep(&remote->fence, link->handle);
+    return 0;
+}
+
+static int claim_export(struct source *source, struct failure *failure)
+{
+    int error = nbd_remote_create(source, failure);
+    if (error)
+        return error;
+    struct nbd_remote *remote = source->state;
+    remote->uri = make_socket_absolute(source->options.text);
+    if (!remote->uri)
+        return fail_out_of_memory(failure);
+
+    struct nbd_link link;
+    error = nbd_remote_measure(source, &link, failure);
+    if (error)
+        return error;
+    source->identity = identify(remote->uri, link.handle);
+    nbd_link_close(&link);
+    return source->identity ? lock_export(source, failure) : fail_out_of_memory(failure);
 }
 
 const struct source_kind nbd_store_kind = {
     .recognises = is_nbd_uri,
     .claim = claim_export,
     .open = nbd_store_open,
-    .release = release_export,
-    .hand_over = hand_over_export,
+    .release = nbd_remote_destroy,
+    .hand_over = nbd_remote_hand_over,
 };

@@ -253,3 +253,12 @@ int nbd_fence_await(const struct nbd_fence *fence, int cancel_fd)
         return -errno;
     return error;
 }
+
+void nbd_fence_hang_up(const struct nbd_fence *fence)
+{
+    char byte;
+    struct passed_fds kept = {0};
+    if (passing_receive(fence->ends[1], &byte, 1, 0, &kept) > 0 && kept.count)
+        (void)shutdown(kept.all[0], SHUT_RDWR);
+    passing_close(&kept);
+}

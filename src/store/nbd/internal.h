@@ -44,6 +44,9 @@ int nbd_fence_keep(const struct nbd_fence *fence, struct nbd_handle *handle);
  */
 int nbd_fence_await(const struct nbd_fence *fence, int cancel_fd);
 
+/* Shuts down the connection that is kept, if any, and waits for nothing. It is for a server that is about to end. */
+void nbd_fence_hang_up(const struct nbd_fence *fence);
+
 /*
  * Whether a kept socket is TCP and its peer has long stopped acknowledging; if so, discards all that is unsent. A peer
  * that acknowledges but does not read is only slow: it may yet perform what it has, so it must be waited for. That is
@@ -64,12 +67,28 @@ struct nbd_shape {
     bool read_only, can_flush, can_fua, can_zero, can_trim, can_extents;
 };
 
+struct nbd_link;
+
 /* A source's `state`; constant once it is claimed. */
 struct nbd_remote {
-    char *uri; /* with a socket's path made absolute */
+    char *uri; /* with a socket's path made absolute; NULL for an image */
     struct nbd_shape shape;
     struct nbd_fence fence;
+
+    /* These are for an image. Each descriptor is otherwise -1. */
+    int socket_fd;     /* an O_PATH descriptor of qemu-nbd's socket, which has no name */
+    int control_fd;    /* the supervisor ends when this is shut down, or its last copy closes */
+    int supervisor_fd; /* a pidfd */
+    bool needs_name;   /* the file is written, so it must not be deleted */
 };
+
+/* Gives the source a `state` that has only its fence, and frees one with all that it holds. */
+int nbd_remote_create(struct source *source, struct failure *failure);
+void nbd_remote_destroy(struct source *source);
+void nbd_remote_hand_over(struct handover *handover, struct source *source);
+
+/* Connects once to learn the export's shape. After a success the caller closes the link. */
+int nbd_remote_measure(struct source *source, struct nbd_link *link, struct failure *failure);
 
 struct nbd_link {
     struct nbd_handle *handle;
@@ -106,3 +125,25 @@ int nbd_dialer_finish(struct nbd_dialer *dialer, struct nbd_link *link);
 
 /* Abandons the attempt, if there is one. */
 void nbd_dialer_cancel(struct nbd_dialer *dialer);
+
+/* The supervisor is a process that keeps one qemu-nbd running for a claimed image. */
+
+struct image_service {
+    const struct source *source;
+    const char *format;
+    const char *path; /* absolute, but with its links kept, since a backing file is sought beside the name */
+    bool is_device;
+    int listening_fd, control_fd;
+};
+
+/* The supervisor's one message, which says whether the first qemu-nbd has opened the image. */
+struct image_report {
+    int error;
+    struct failure failure;
+};
+
+/* How long qemu-nbd has to close its image before it is killed. */
+enum { IMAGE_CLOSE_MS = 5000 };
+
+/* Call it in a new process that has every signal blocked. */
+_Noreturn void image_supervisor_run(const struct image_service *service);

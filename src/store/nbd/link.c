@@ -1,5 +1,6 @@
 /* Connects to an export and learns its shape, either in a call that blocks or on a thread of its own. */
 #include "base/base.h"
+#include "store/file/file.h"
 #include "store/nbd/internal.h"
 
 #include <errno.h>
@@ -83,6 +84,12 @@ static int learn_shape(struct nbd_link *link, const struct source_options *optio
     return 0;
 }
 
+static int begin_connecting(struct nbd_handle *handle, const struct nbd_remote *remote)
+{
+    return remote->uri ? nbd_aio_connect_uri(handle, remote->uri)
+                       : nbd_aio_connect_unix(handle, file_descriptor_path(remote->socket_fd).text);
+}
+
 int nbd_link_dial(struct nbd_link *link, const struct source *source, int cancel_fd, struct failure *failure)
 {
     const struct nbd_remote *remote = source->state;
@@ -93,8 +100,7 @@ int nbd_link_dial(struct nbd_link *link, const struct source *source, int cancel
     int error;
     /* The URI is the user's own, so it may name their TLS keys. */
     if (!handle || nbd_set_uri_allow_local_file(handle, true) < 0 ||
-        nbd_add_meta_context(handle, LIBNBD_CONTEXT_BASE_ALLOCATION) < 0 ||
-        nbd_aio_connect_uri(handle, remote->uri) < 0)
+        nbd_add_meta_context(handle, LIBNBD_CONTEXT_BASE_ALLOCATION) < 0 || begin_connecting(handle, remote) < 0)
         error = explain(name, failure);
     else
         error = negotiate(handle, name, cancel_fd, failure);

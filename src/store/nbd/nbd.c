@@ -6,6 +6,7 @@
  *      +--------------------------+                        fail with the cause while away
  */
 #include "base/base.h"
+#include "store/file/file.h"
 #include "store/nbd/internal.h"
 
 #include <errno.h>
@@ -229,6 +230,7 @@ struct nbd_store {
     uint64_t pause_ns;
     int away_error;
     struct flush_errors flush_errors;
+    int named_fd; /* an image's file that must keep a name, or -1 */
 
     struct send_queue send_queues[QUEUE_COUNT];
     struct nbd_commands spare, sent, ended;
@@ -358,6 +360,12 @@ static void send_waiting(struct nbd_store *nbd, struct send_queue *send_queue)
         fail_all(nbd, &send_queue->waiting);
 }
 
+static int permanent_error(const struct store *store)
+{
+    const struct nbd_store *nbd = CONTAINER_OF(store, struct nbd_store, store);
+    return nbd->named_fd >= 0 && file_is_deleted(nbd->named_fd) ? STORE_DELETED : 0;
+}
+
 /* Completes the commands that have ended. Any that end during this call wait for the next turn of the loop. */
 static void complete_ended(struct nbd_store *nbd)
 {
@@ -369,6 +377,8 @@ static void complete_ended(struct nbd_store *nbd)
             lose_connection(nbd, -ENOTCONN);
         bool finished = command_finish(command, &nbd->link);
         command_move(command, finished ? &nbd->spare : &command->send_queue->waiting);
+        if (command->io->op == STORE_FLUSH && !command->error)
+            command->error = permanent_error(&nbd->store);
         if (finished)
             flush_errors_complete(&nbd->flush_errors, command->io, command->error);
     }
@@ -412,7 +422,8 @@ static void close_store(struct store *store)
     free(nbd);
 }
 
-static const struct store_ops nbd_ops = {.kind = "nbd", .submit = submit, .close = close_store};
+static const struct store_ops nbd_ops = {
+    .kind = "nbd", .submit = submit, .close = close_store, .permanent_error = permanent_error};
 
 static void init_queues(struct nbd_store *nbd, char *slots)
 {
@@ -445,12 +456,13 @@ int nbd_store_open(const struct source *source, struct loop *loop, struct store 
     nbd->store = (struct store){
         .ops = &nbd_ops,
         .name = source->options.text,
-        .method = "nbd",
+        .method = remote->uri ? "nbd" : "qemu-nbd",
         .size_bytes = shape->size_bytes,
         .block_bytes = shape->block_bytes,
         .max_io_bytes = shape->max_io_bytes,
     };
     nbd->loop = loop;
+    nbd->named_fd = remote->needs_name ? source->fd : -1;
     nbd->tracker = remote->fence.tracker;
     nbd->socket = (struct loop_watch){.ready = socket_ready, .fd = -1};
     nbd->peer_check.expired = check_peer;

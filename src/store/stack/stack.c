@@ -27,16 +27,23 @@ struct stack {
 
 static const struct source_kind *kind_of(const char *text)
 {
-    static const struct source_kind *const remote_kinds[] = {&nbd_store_kind, &rbd_store_kind};
-    for (size_t i = 0; i < COUNT_OF(remote_kinds); i++)
-        if (remote_kinds[i]->recognises(text))
-            return remote_kinds[i];
+    static const struct source_kind *const kinds[] = {&nbd_store_kind, &rbd_store_kind, &image_store_kind};
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (kinds[i]->recognises(text))
+            return kinds[i];
     return &file_store_kind;
 }
 
 bool source_is_path(const char *text)
 {
     return kind_of(text) == &file_store_kind;
+}
+
+const char *source_path_of(const char *text)
+{
+    if (kind_of(text) == &image_store_kind)
+        return strchr(text, ':') + 1;
+    return source_is_path(text) ? text : NULL;
 }
 
 bool source_is_rbd(const char *text)

@@ -33,8 +33,12 @@
 #include "store/store.h"
 #include "store/write_log/write_log.h"
 
-/* Whether a STORE, as the user writes it, names a file or a block device, and not a remote store. */
+/* Whether a STORE, as the user writes it, is only the path of a file or a block device, which is then raw. */
 bool source_is_path(const char *text);
+
+/* The file or device that a STORE lies in, in any format: `text` less a prefix such as "qcow2:". NULL if it is remote.
+ */
+const char *source_path_of(const char *text);
 
 /* Whether it names a Ceph image. */
 bool source_is_rbd(const char *text);

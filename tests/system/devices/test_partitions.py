@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from devices import attach, mount, partition_table, what_is_missing
+from devices import attach, loop_devices, mount, mount_entry, partition_table, unique_name, what_is_missing
 from harness import MIB, run, weir
 
 pytestmark = pytest.mark.skipif(what_is_missing() is not None, reason=str(what_is_missing()))
@@ -82,3 +82,41 @@ def test_buffered_writes_to_a_partition_are_synced(rig):
         assert image.read_bytes()[MIB : MIB + 4096] == b"p" * 4096
         assert "is busy" in weir("stop", disk.name, status=1).stderr
     disk.stop()
+
+
+def test_a_partition_is_formatted_mounted_and_reset_by_itself(rig):
+    before = bytearray(partition_table(16 * MIB, *SPANS))
+    before[12 * MIB :] = random.Random(1).randbytes(4 * MIB)
+    image, qcow2 = rig.image("disk.img", before), rig.folder / "disk.qcow2"
+    disk = mount(rig, image, "--partition", 1, "--mkfs")
+    assert mount_entry(disk.directory)["source"] == f"{disk.device}p1"
+    (disk.directory / "file").write_text("base")
+    disk.stop()
+    after = image.read_bytes()
+    assert after[:MIB] == before[:MIB] and after[9 * MIB :] == before[9 * MIB :]
+
+    run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", image, qcow2)
+    disk = mount(rig, f"qcow2:{qcow2}", "--overlay", "--partition", 1)
+    with (disk.directory / "file").open("r+") as file:
+        file.write("busy")
+        assert "is busy" in weir("stop", disk.directory, status=1).stderr
+    weir("reset", disk.directory)
+    assert (disk.directory / "file").read_text() == "base"
+    weir("stop", disk.directory)
+    assert not mount_entry(disk.directory) and not loop_devices(disk.name)
+
+
+def test_a_partition_that_cannot_be_mounted_is_refused(rig):
+    before = partition_table(16 * MIB, *SPANS)[: 12 * MIB] + random.Random(1).randbytes(4 * MIB)
+    image, name = rig.image("disk.img", before), unique_name(rig)
+    for arguments, status, words in [
+        ([image], 1, "mount one with --partition"),
+        ([image, "--partition", 3], 1, "has no partition 3; it has 1, 2"),
+        ([image, "--partition", 1], 1, f"partition 1 of {image} is blank"),
+        ([image, "--partition", 2, "--mkfs"], 1, f"partition 2 of {image} already holds data"),
+        ([rig.image("blank.img", MIB), "--partition", 1, "--mkfs"], 1, "has no partitions"),
+        ([image, "--partition", 0], 2, "from 1 to 255"),
+        (["--size", "8M", "--partition", 1], 2, "needs a store"),
+    ]:
+        assert words in weir("mount", "--name", name, *arguments, rig.folder / name, status=status).stderr
+    assert image.read_bytes() == before and not loop_devices(name)
