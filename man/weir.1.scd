@@ -18,6 +18,10 @@ A _STORE_ is where a cached disk's bytes rest: a file, a block device, an NBD
 URI, or *rbd:*_POOL_/_IMAGE_ with the Ceph module. Several make a stripe. With
 none, *--size* makes a memory disk, whose contents end with its server.
 
+A file or a device is raw, unless its name follows a format: *qcow2:*_FILE_, or
+with *--overlay* or *--read-only* also *vmdk:*, *vhdx:*, *vdi:* or *vpc:*. Weir
+runs *qemu-nbd*(8) for these. A format is never guessed.
+
 A _SIZE_ is bytes, or takes K, M, G or T, always powers of 1024. A _TIME_ takes
 ms, s, m or h. Where a command takes the _NAME_ of a running disk, its mount
 point or device will do, written with a slash.
@@ -67,6 +71,9 @@ takes the *DISK OPTIONS*, and:
 Attaches a disk and mounts it with discard. It formats only a memory disk or a
 file that it has just created, unless it is given *--mkfs*. If a step fails, the
 earlier ones are undone. It takes the options of *weir attach*, and:
+
+*--partition* _N_
+	The file system is on that partition. *--mkfs* then formats only that.
 
 *--fs* _TYPE_
 	What to make: *ext4* (default) or *xfs*.

@@ -51,8 +51,8 @@ const struct command command_serve = {
     .examples = "  weir serve --size 1G                  a memory disk\n"
                 "  weir serve disk.img --memory 256M     a write-back cache before a file\n",
     .details = "Runs in the foreground, and prints the disk's NBD URI once it listens. STORE is\n"
-               "a file or a block device; with none, --size makes a memory disk. Ctrl-C or\n"
-               "SIGTERM stops it once everything is durable. Sizes take K, M, G or T.\n",
+               "a file, a block device or qcow2:FILE; with none, --size makes a memory disk.\n"
+               "Ctrl-C or SIGTERM stops it once everything is durable. Sizes take K, M, G or T.\n",
     .run = run_serve,
 };
 
