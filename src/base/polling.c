@@ -34,17 +34,34 @@ static bool is_trial(const struct polling *polling)
     return polling->batches == 1U << polling->trials_agreed;
 }
 
+/*
+ * Beside busy tasks, each poll can lose a time slice, so the wrong way must not last for a whole batch. A trial ends as
+ * soon as it has lost. Any other batch ends once it has taken twice as long as the last, or this long.
+ */
+#define LONGEST_BATCH_NS (32 * MILLISECOND_NS)
+
+static bool is_batch_over(const struct polling *polling)
+{
+    uint64_t limit_ns = is_trial(polling) ? polling->last_batch_ns : 2 * polling->last_batch_ns;
+    return polling->waits == WAITS_PER_BATCH || polling->batch_ns >= LONGEST_BATCH_NS ||
+           (limit_ns > 0 && polling->batch_ns >= limit_ns);
+}
+
 static void end_batch(struct polling *polling)
 {
-    if (!is_trial(polling)) {
-        polling->batches++;
-    } else {
-        bool trial_won = polling->batch_ns < polling->last_batch_ns;
+    uint64_t whole_ns = polling->batch_ns * WAITS_PER_BATCH / polling->waits;
+    if (is_trial(polling)) {
+        bool trial_won = whole_ns < polling->last_batch_ns;
         polling->sleep_is_quicker ^= trial_won;
         polling->trials_agreed = trial_won ? 0 : MIN(polling->trials_agreed + 1, MOST_DOUBLINGS);
         polling->batches = 0;
+        polling->last_batch_ns = MIN(whole_ns, polling->last_batch_ns);
+    } else {
+        /* Polling that has suddenly grown slow is put on trial at once. */
+        bool has_slowed = !polling->sleep_is_quicker && whole_ns > 2 * polling->last_batch_ns;
+        polling->batches = has_slowed ? 1U << polling->trials_agreed : polling->batches + 1;
+        polling->last_batch_ns = whole_ns;
     }
-    polling->last_batch_ns = polling->batch_ns;
     polling->batch_ns = 0;
     polling->waits = 0;
 }
@@ -67,6 +84,7 @@ void polling_note_event(struct polling *polling, enum loop_peer peer, bool caugh
     /* The time from event to event includes the answer, which is dearer when it has to wake an idle CPU. */
     polling->batch_ns += MIN(now_ns - polling->last_event_ns, LONGEST_GAP_NS);
     polling->last_event_ns = now_ns;
-    if (++polling->waits == WAITS_PER_BATCH)
+    polling->waits++;
+    if (is_batch_over(polling))
         end_batch(polling);
 }

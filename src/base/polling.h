@@ -2,8 +2,8 @@
  * Decides whether an event loop polls before it sleeps. Polling saves a peer the cost of waking the loop, and wastes a
  * CPU if the peer does not ask again soon. These rules read no clock, and a zeroed struct polling is ready for use.
  *
- * A *wait* lasts from an answer to the peer until the next event. A *batch* is a fixed number of waits, which either
- * all may poll or all sleep.
+ * A *wait* lasts from an answer to the peer until the next event. A *batch* is a run of waits, which either all may
+ * poll or all sleep.
  */
 #pragma once
 
@@ -16,7 +16,8 @@ struct polling {
     unsigned trials_agreed; /* how many trials in a row have found that */
     unsigned batches;       /* since the last trial */
     unsigned waits;         /* in this batch */
-    uint64_t batch_ns, last_batch_ns;
+    uint64_t batch_ns;
+    uint64_t last_batch_ns; /* scaled to a whole batch, if that one ended early */
     uint64_t last_event_ns;
 };
 

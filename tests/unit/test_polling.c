@@ -76,6 +76,23 @@ static void the_loop_follows_a_machine_that_grows_busy_and_idle_again(void **sta
     }
 }
 
+static void polls_that_each_lose_a_time_slice_cost_little(void **state)
+{
+    (void)state;
+    for (unsigned busy_from = 0; busy_from < 10000; busy_from += 333) {
+        struct scene scene = {.peer = LOOP_PEER_KERNEL};
+        percent_polled(&scene, busy_from + 1, 60, 100);
+        const uint64_t busy_ns = scene.now_ns, waits = 20000, sleeping_ns = 40 * MICROSECOND_NS;
+        for (unsigned i = 0; i < waits; i++) {
+            bool polls = polling_window_ns(&scene.polling, scene.peer) > 0;
+            uint64_t start_ns = scene.now_ns;
+            scene.now_ns += polls ? 3 * MILLISECOND_NS : sleeping_ns;
+            polling_note_event(&scene.polling, scene.peer, polls, start_ns, scene.now_ns);
+        }
+        assert_in_range(scene.now_ns - busy_ns, waits * sleeping_ns, waits * sleeping_ns * 5 / 4);
+    }
+}
+
 static void an_idle_hour_does_not_decide_a_trial(void **state)
 {
     (void)state;
@@ -97,6 +114,7 @@ int main(void)
         cmocka_unit_test(the_long_pauses_within_a_commit_do_not_end_the_polling),
         cmocka_unit_test(sparse_requests_after_a_burst_cost_under_a_millisecond),
         cmocka_unit_test(the_loop_follows_a_machine_that_grows_busy_and_idle_again),
+        cmocka_unit_test(polls_that_each_lose_a_time_slice_cost_little),
         cmocka_unit_test(an_idle_hour_does_not_decide_a_trial),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
