@@ -15,7 +15,7 @@ SSD_LATENCY_SECONDS = 0.0001
 MEMORY_BYTES = 32 * MIB
 
 
-def _image_in_ram(rig: Rig, size_bytes: int) -> Path:
+def image_in_ram(rig: Rig, size_bytes: int) -> Path:
     """An image on which no real disk's speed shows."""
     image = os.memfd_create("model")
     rig.callback(os.close, image)
@@ -25,11 +25,11 @@ def _image_in_ram(rig: Rig, size_bytes: int) -> Path:
 
 def model(rig: Rig, size_bytes: int, share: float = 1) -> Server:
     """A disk with that share of the model's bandwidth."""
-    return rig.model_disk(_image_in_ram(rig, size_bytes), share * MODEL_BYTES_PER_SECOND, MODEL_LATENCY_SECONDS)
+    return rig.model_disk(image_in_ram(rig, size_bytes), share * MODEL_BYTES_PER_SECOND, MODEL_LATENCY_SECONDS)
 
 
 def model_ssd(rig: Rig, size_bytes: int) -> Server:
-    return rig.model_disk(_image_in_ram(rig, size_bytes), SSD_BYTES_PER_SECOND, SSD_LATENCY_SECONDS)
+    return rig.model_disk(image_in_ram(rig, size_bytes), SSD_BYTES_PER_SECOND, SSD_LATENCY_SECONDS)
 
 
 def weir_cache(rig: Rig, store: Server) -> WeirServer:

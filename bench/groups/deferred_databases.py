@@ -44,17 +44,22 @@ def sqlite_commits_per_second(place: Path, syncs: bool, seconds: float) -> float
         return count / (time.monotonic() - start)
 
 
-def postgres(program: str, *arguments: str | Path) -> str:
+def postgres(program: str, *arguments: str | Path, status: int | None = 0) -> str:
     programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
-    return run(programs / program, *arguments, user="nobody", cwd="/", timeout=300).stdout
+    return run(programs / program, *arguments, user="nobody", cwd="/", timeout=300, status=status).stdout
+
+
+def start_postgres(place: Path, syncs: bool) -> Path:
+    """Listens only on a socket in its own folder, which it returns. It ends by itself if its disk fails."""
+    folder = place / "postgres"
+    options = f"-c listen_addresses= -k {folder} -c fsync={'on' if syncs else 'off'} -c max_wal_size=128MB"
+    postgres("pg_ctl", "-D", folder, "-l", folder / "log", "-o", f"{options} -c restart_after_crash=off", "start")
+    return folder
 
 
 @contextlib.contextmanager
 def running_postgres(place: Path, syncs: bool) -> Iterator[Path]:
-    """Listens only on a socket in its own folder, which it yields."""
-    folder = place / "postgres"
-    options = f"-c listen_addresses= -k {folder} -c fsync={'on' if syncs else 'off'} -c max_wal_size=128MB"
-    postgres("pg_ctl", "-D", folder, "-l", folder / "log", "-o", options, "start")
+    folder = start_postgres(place, syncs)
     try:
         yield folder
     finally:
