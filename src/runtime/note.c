@@ -123,11 +123,16 @@ int note_write(struct journal_name path, const char *text)
 int note_clear(const struct source *store, const char *kind, struct journal_name *path)
 {
     struct journal_name note;
-    int error = 0;
     while (note_find(store, kind, path, &note)) {
         if (unlink(path->text))
             return -errno;
-        error = sync_folder(*path) ?: error;
+        /* If the removal cannot be made durable, the note is put back, so that the next try does not take it for done.
+         */
+        int error = sync_folder(*path);
+        if (error) {
+            (void)!symlink(note.text, path->text);
+            return error;
+        }
     }
-    return error;
+    return 0;
 }
