@@ -192,6 +192,10 @@ static void report_loss(const struct client *client, const json_t *reply)
                  client->name.text);
     if (json_is_null(json_object_get(reply, "discarded_bytes")))
         log_line("discarded whatever changes to \"%s\" were unwritten", client->name.text);
+    if (report_count(reply, "undrained_bytes") > 0)
+        log_line("%s of \"%s\" is only in its write log; start the disk or run \"weir recover --write-log\" before "
+                 "anything else opens the store",
+                 report_size(reply, "undrained_bytes").text, client->name.text);
 }
 
 /*

@@ -135,11 +135,19 @@ static void handle_forced_stop(struct served_disk *served, struct control_client
 {
     struct disk *disk = disk_thread_disk(served->thread);
     disk_hold_writes(disk, true);
-    struct progress_left backlog = status_backlog(served->thread);
-    uint64_t lost_bytes = backlog.data_bytes + backlog.zeroing_bytes;
-    if (!control_reply(client, json_pack("{sI}", "discarded_bytes", (json_int_t)lost_bytes)))
+    struct disk_stats stats;
+    uint64_t logged_bytes = disk_thread_get_stats(served->thread, &stats);
+    uint64_t lost_bytes = stats.dirty_bytes + stats.zeroing_bytes;
+    json_t *logged = logged_bytes ? json_integer((json_int_t)logged_bytes) : NULL;
+    if (!control_reply(client,
+                       json_pack("{sI so*}", "discarded_bytes", (json_int_t)lost_bytes, "undrained_bytes", logged))) {
         disk_hold_writes(disk, stop_holds_writes(served));
-    else if (served_disk_is_last(served))
+        return;
+    }
+    if (logged_bytes > 0)
+        log_warning(disk_thread_name(served->thread), "%s stays in the write log, which the store needs until a replay",
+                    units_format_size(logged_bytes).text);
+    if (served_disk_is_last(served))
         stop_by_force(served->worker, lost_bytes);
     else
         served_disk_remove_by_force(served, lost_bytes);

@@ -380,7 +380,7 @@ json_t *stop_report_force(const char *name, uint64_t lost_bytes)
     if (lost_bytes > 0)
         log_warning(name, "stopped by force, discarding %s of unwritten changes", units_format_size(lost_bytes).text);
     else
-        log_event(name, "stopped by force, with nothing left to write");
+        log_event(name, "stopped by force, discarding nothing");
     return control_error(report.text);
 }
 

@@ -131,7 +131,8 @@ def test_a_forced_stop_keeps_what_was_flushed(rig):
     disk = server.connect()
     after = commit_twice(disk)
     disk.flush()
-    weir("stop", "--force", server.name)
+    message = weir("stop", "--force", server.name).stderr
+    assert "is only in its write log" in message and "discarded" not in message
     server.wait()
     assert "without its write log" in weir("serve", image, status=1).stderr
     assert rig.serve(image, "--write-log", log).connect().pread(len(after), 0) == after
