@@ -39,6 +39,10 @@ struct disk_thread {
 
     _Atomic uint64_t saving_until_ns; /* while it saves the read cache: when it will have taken its next step */
 
+    /* The engine's owner sets these, and then posts the task. */
+    _Atomic uint64_t delay_ns, store_timeout_ns, max_rate;
+    struct loop_task retune_task;
+
     /* These belong to the engine's owner. */
     pthread_t id;
     bool is_running; /* it has not been joined yet */
@@ -102,6 +106,13 @@ static void poll_disk(struct loop_task *task)
 static void poll_is_due(struct loop_timer *timer)
 {
     poll_disk(&CONTAINER_OF(timer, struct disk_thread, poll_timer)->poll_task);
+}
+
+static void retune_stack(struct loop_task *task)
+{
+    struct disk_thread *thread = CONTAINER_OF(task, struct disk_thread, retune_task);
+    stack_retune(thread->stack,
+                 (struct write_log_tuning){thread->delay_ns, thread->store_timeout_ns, thread->max_rate});
 }
 
 static bool is_clean(const struct disk_thread *thread)
@@ -241,6 +252,7 @@ int disk_thread_start(const struct disk_thread_config *config, struct disk_threa
         .host.before_commit = host_before_commit,
         .poll_task.run = poll_disk,
         .retire_task.run = retire_disk,
+        .retune_task.run = retune_stack,
         .poll_timer.expired = poll_is_due,
     };
     (void)snprintf(thread->name.text, sizeof thread->name.text, "%s", config->name);
@@ -259,6 +271,16 @@ void disk_thread_await_stores(struct disk_thread *thread, const struct timespec 
     /* Post it again, so that a later call does not wait for this disk. */
     if (TEMP_FAILURE_RETRY(sem_timedwait(&thread->stores_tried, deadline)) == 0)
         sem_post(&thread->stores_tried);
+}
+
+void disk_thread_retune(struct disk_thread *thread)
+{
+    const struct disk_settings *settings = thread->resources->settings;
+    disk_retune(thread->disk, settings->delay_ns, settings->max_rate, settings->store_timeout_ns);
+    thread->delay_ns = settings->delay_ns;
+    thread->store_timeout_ns = settings->store_timeout_ns;
+    thread->max_rate = settings->max_rate;
+    loop_post(thread->loop, &thread->retune_task);
 }
 
 void disk_thread_retire(struct disk_thread *thread)

@@ -138,7 +138,8 @@ void engine_close_disk(struct engine *engine, struct disk_thread *thread)
 void engine_apply_settings(struct engine *engine, const struct disk_thread *thread)
 {
     const struct disk_settings *settings = disk_thread_settings(thread);
-    struct disk_pool *pool = find_disk(engine, thread)->pool;
+    struct engine_disk *engine_disk = find_disk(engine, thread);
+    struct disk_pool *pool = engine_disk->pool;
     if (pool->bytes != settings->share.pool_bytes)
         budget_resize(pool->budget, settings->share.pool_bytes);
     pool->bytes = settings->share.pool_bytes;
@@ -146,7 +147,7 @@ void engine_apply_settings(struct engine *engine, const struct disk_thread *thre
     struct disk *disk = disk_thread_disk(thread);
     struct failure impossible; /* any more wired memory has been reserved */
     (void)disk_set_memory(disk, live_memory_bytes(settings, disk_size(disk)), &impossible);
-    disk_retune(disk, settings->delay_ns, settings->max_rate, settings->store_timeout_ns);
+    disk_thread_retune(engine_disk->thread);
 }
 
 void engine_await_stores(struct engine *engine, uint64_t timeout_ns)

@@ -165,6 +165,9 @@ int disk_thread_start(const struct disk_thread_config *config, struct disk_threa
 /* Waits until the thread has tried once to open the stores, or until the deadline (see clock_join_deadline). */
 void disk_thread_await_stores(struct disk_thread *thread, const struct timespec *deadline);
 
+/* Gives the disk and its stack the delay, the rate and the timeout that its settings have now. */
+void disk_thread_retune(struct disk_thread *thread);
+
 /* Ends the thread. Returns false if a store has not closed by the deadline, and then nothing may be freed. */
 bool disk_thread_halt(struct disk_thread *thread, const struct timespec *deadline);
 

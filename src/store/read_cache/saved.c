@@ -360,7 +360,7 @@ static int load(struct job *job, uint64_t stamp)
     const struct written_header header = *(struct written_header *)job->buffer;
     enum read_cache_finding finding = judge_header(&header, job->index.geometry, stamp);
     if (finding != READ_CACHE_WARM)
-        return finding;
+        return (int)finding;
     uint64_t heads_checksum;
     error = sum_heads(job, &heads_checksum);
     if (error)

@@ -238,6 +238,13 @@ uint64_t stack_prepare(struct stack *stack, stack_observer *observe, void *conte
     return pause_ns;
 }
 
+void stack_retune(struct stack *stack, struct write_log_tuning tuning)
+{
+    stack->description.write_log.tuning = tuning;
+    if (stack->write_log.log)
+        write_log_retune(stack->write_log.log, tuning);
+}
+
 bool stack_is_ready(const struct stack *stack)
 {
     return stack->is_ready;

@@ -99,6 +99,9 @@ typedef void stack_observer(void *context, const struct store *store, int error)
  */
 uint64_t stack_prepare(struct stack *stack, stack_observer *observe, void *context);
 
+/* On the loop's thread: gives the write log, if there is one, new values of its options. */
+void stack_retune(struct stack *stack, struct write_log_tuning tuning);
+
 /* These five are for any thread. */
 
 /* Whether I/O may be submitted: every store is open, and no earlier process has I/O at any. */

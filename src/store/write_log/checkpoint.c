@@ -23,7 +23,7 @@ int checkpoint_open(struct write_log *log)
     struct checkpoint *checkpoint = &log->checkpoint;
     /* What an earlier worker left is of unknown age, so it is due. */
     checkpoint->goal = log->buffer.head;
-    checkpoint->aged_ns = NEVER_NS;
+    checkpoint->aging_since_ns = NEVER_NS;
     checkpoint->changes = calloc(batch_blocks(log) + LOG_MAX_ENTRIES, sizeof *checkpoint->changes);
     return checkpoint->changes ? 0 : -ENOMEM;
 }
@@ -306,6 +306,12 @@ static void end_checkpoint(struct write_log *log, uint64_t now_ns)
         health_recover(&member->health, member->below);
 }
 
+static uint64_t aged_ns(const struct write_log *log)
+{
+    uint64_t since_ns = log->checkpoint.aging_since_ns;
+    return since_ns == NEVER_NS ? NEVER_NS : since_ns + log->tuning.delay_ns;
+}
+
 /* Raises the goal for changes that are --delay old, and for all of them once the log is given up. */
 static void review_goal(struct write_log *log, uint64_t now_ns)
 {
@@ -313,11 +319,11 @@ static void review_goal(struct write_log *log, uint64_t now_ns)
     struct buffer *buffer = &log->buffer;
     if (buffer->state->log_error)
         checkpoint_await(log, buffer->head);
-    if (checkpoint->aged_ns == NEVER_NS && buffer->head > checkpoint->goal)
-        checkpoint->aged_ns = now_ns + log->tuning.delay_ns;
-    if (now_ns >= checkpoint->aged_ns) {
+    if (checkpoint->aging_since_ns == NEVER_NS && buffer->head > checkpoint->goal)
+        checkpoint->aging_since_ns = now_ns;
+    if (now_ns >= aged_ns(log)) {
         checkpoint->goal = buffer->head;
-        checkpoint->aged_ns = NEVER_NS;
+        checkpoint->aging_since_ns = NEVER_NS;
     }
     if (checkpoint->goal > buffer->state->sealed)
         buffer_seal(buffer);
@@ -336,7 +342,7 @@ uint64_t checkpoint_run(struct write_log *log, const struct log_demand *demand, 
     review_goal(log, now_ns);
     if (checkpoint->is_running && has_ended(log))
         end_checkpoint(log, now_ns);
-    uint64_t next_ns = checkpoint->aged_ns;
+    uint64_t next_ns = aged_ns(log);
     if (!checkpoint->is_running && is_due(log)) {
         if (now_ns >= checkpoint->retry_ns)
             begin_checkpoint(log, demand, now_ns);

@@ -199,6 +199,13 @@ int write_log_open(const struct write_log_config *config, struct write_log **res
     return 0;
 }
 
+void write_log_retune(struct write_log *log, struct write_log_tuning tuning)
+{
+    log->tuning = tuning;
+    log->health_config.timeout_ns = tuning.store_timeout_ns;
+    log_wake(log);
+}
+
 void write_log_close(struct write_log *log)
 {
     if (!log)

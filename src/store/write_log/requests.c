@@ -236,7 +236,7 @@ static enum step log_change(struct round *round, struct request *request)
             .page = (io->offset + at) / LOG_BLOCK_BYTES,
             .length = (uint16_t)MIN(LOG_BLOCK_BYTES, io->length - at),
             .member = (uint8_t)request->member->index,
-            .kind = kind_of(io),
+            .kind = (uint8_t)kind_of(io),
         };
         buffer_append(&log->buffer, entry, io->op == STORE_WRITE ? page_at(request, at) : NULL);
         request->logged_bytes += entry.length;

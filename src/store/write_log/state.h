@@ -85,8 +85,8 @@ struct checkpoint {
     size_t change_count;
 
     uint64_t goal,
-        awaited_goal; /* checkpoints follow each other until `stored` is here; a request waits for the second */
-    uint64_t aged_ns; /* when the changes after the goal are due because of their age */
+        awaited_goal;        /* checkpoints follow each other until `stored` is here; a request waits for the second */
+    uint64_t aging_since_ns; /* when the oldest change after the goal came, or NEVER_NS */
     uint64_t retry_ns;
     double block_cost_ns; /* how long checkpoints have lately taken for each block */
 };

@@ -113,6 +113,9 @@ struct store *write_log_attach(struct write_log *log, unsigned member, struct st
  */
 uint64_t write_log_poll(struct write_log *log);
 
+/* A new delay also applies to the changes that the log already holds. */
+void write_log_retune(struct write_log *log, struct write_log_tuning tuning);
+
 /* Writes nothing. Close the members' stores first. NULL is allowed. */
 void write_log_close(struct write_log *log);
 

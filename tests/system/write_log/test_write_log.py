@@ -132,6 +132,25 @@ def test_an_ssd_that_fails_takes_nothing_with_it(rig, image, fault):
     assert rig.serve(image).connect().pread(DISK_BYTES, 0) == model
 
 
+def test_the_log_goes_on_through_an_upgrade_and_follows_new_settings(rig, image):
+    ssd, model = rig.model_disk(rig.image("log", 8 * MIB)), bytearray(DISK_BYTES)
+    options = "--write-log", ssd.uri, "--memory", "16M", "--delay", "1h", "--store-timeout", "1h"
+    server = rig.serve(image, *options)
+    commit(server.connect(), model, 5)
+    weir("restart", server.name, "--upgrade")
+    assert server.connect().pread(DISK_BYTES, 0) == model
+    wait_until(lambda: server.status()["undrained_bytes"] == 0, "the new worker to write out what it found")
+
+    commit(server.connect(), model, 5, seed=2)
+    assert server.status()["undrained_bytes"] > 0
+    weir("set", server.name, "--delay", "0", "--store-timeout", "2s", "--memory", "32M")
+    wait_until(lambda: image.read_bytes() == model, "the new delay to apply")
+    assert (tier(server)["capacity_bytes"], server.status()["memory_bytes"]) == (4 * MIB, 28 * MIB)
+    ssd.set_fault("hung")
+    commit(server.connect(), model, 1, seed=3)
+    assert tier(server)["health"] == "failing"
+
+
 def test_a_deleted_log_is_given_up(rig, image):
     log, model = rig.image("log", 4 * MIB), bytearray(DISK_BYTES)
     server = rig.serve(image, "--write-log", log, "--delay", "1h")
