@@ -85,15 +85,29 @@ static uint64_t bandwidth_of(const struct cost_model *model, const struct work_s
     return (uint64_t)(bytes_of(sample) * SECOND_NS / MAX(moving_ns, busy_ns / 2)) + 1;
 }
 
-static void learn_seek(struct cost_model *model, const struct work_sample *sample)
+static double seek_ns_in(const struct cost_model *model, struct work_per_seek work)
+{
+    double moving_ns = work.bytes * SECOND_NS / (double)model->bandwidth;
+    return MAX(work.busy_ns - work.requests * model->request_ns - moving_ns, 0);
+}
+
+/*
+ * Scattered writes alone cannot tell slow seeks from a low bandwidth. So their work is kept as it was seen, and the cost
+ * of a seek is worked out from it again whenever more is known of the other two.
+ */
+static void learn_scattered(struct cost_model *model, const struct work_sample *sample)
 {
     model->bandwidth = MAX(model->bandwidth, sample_bytes_per_second(sample));
-    double moving_ns = bytes_of(sample) * SECOND_NS / (double)model->bandwidth;
-    double seeking_ns = (double)sample->busy_ns - requests_of(sample) * model->request_ns - moving_ns;
-    double seek_ns = MAX(seeking_ns, 0) / sample->seeks;
+    struct work_per_seek *known = &model->scattered;
+    struct work_per_seek seen = {(double)sample->busy_ns / sample->seeks, bytes_of(sample) / sample->seeks,
+                                 requests_of(sample) / sample->seeks};
     /* A store that was short of work may have spent its time on latency, so it can show only that seeks cost less. */
-    if (sample->was_full || seek_ns < model->seek_ns)
-        model->seek_ns += (seek_ns - model->seek_ns) / 4;
+    if (!sample->was_full && seek_ns_in(model, seen) >= model->seek_ns)
+        return;
+    double weight = known->busy_ns > 0 ? 0.25 : 1;
+    known->busy_ns += weight * (seen.busy_ns - known->busy_ns);
+    known->bytes += weight * (seen.bytes - known->bytes);
+    known->requests += weight * (seen.requests - known->requests);
 }
 
 /* Whether two samples in a row found the store saturated at one speed, so that a trial can be compared with them. */
@@ -116,9 +130,10 @@ bool cost_learn(struct cost_model *model, const struct work_sample *sample, uint
     }
     model->reads_per_write += (reads_of(sample) / sample->writes - model->reads_per_write) / 4;
     if (is_scattered(sample))
-        learn_seek(model, sample);
+        learn_scattered(model, sample);
     else
         model->bandwidth = cost_follow_rate(model->bandwidth, bandwidth_of(model, sample), sample->was_full);
+    model->seek_ns = seek_ns_in(model, model->scattered);
 
     bool was_steady = is_steady(&model->latest, sample);
     model->latest = *sample;
@@ -173,4 +188,5 @@ void cost_learn_from_trial(struct cost_model *model, const struct work_sample *t
         model->next_trial_ns = now_ns;
     if (!is_scattered(&usual))
         model->bandwidth = bandwidth_of(model, &usual);
+    model->seek_ns = seek_ns_in(model, model->scattered);
 }

@@ -30,6 +30,10 @@ struct work_sample {
 struct cost_model {
     uint64_t bandwidth; /* in bytes a second, if requests and seeks were free */
     double request_ns, seek_ns;
+    /* What scattered writes have lately come to, for each seek. seek_ns is what the other costs leave of that time. */
+    struct work_per_seek {
+        double busy_ns, bytes, requests;
+    } scattered;
     double reads_per_write;    /* lately; at most 1 */
     double doubted_request_ns; /* what the last trial found, if the next has still to confirm it */
     bool has_request_cost;
