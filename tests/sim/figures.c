@@ -22,6 +22,14 @@ static void print_pageout(uint64_t seed)
     }
 }
 
+static void print_mixed(uint64_t seed)
+{
+    puts("trace\tread_bytes\tlru_read_bytes");
+    for (enum mixed_trace trace = 0; trace < MIXED_TRACES; trace++)
+        printf("%s\t%" PRIu64 "\t%" PRIu64 "\n", mixed_trace_name(trace),
+               mixed_trace_replay(trace, (struct disk_config){0}, seed), mixed_trace_replay(trace, PLAIN_LRU, seed));
+}
+
 static void print_stores(uint64_t seed)
 {
     const struct store_timing models[] = {USB_STICK,    DISTANT_DISK,  CLOUD_DISK, UNSTEADY_DISK,
@@ -76,7 +84,7 @@ int main(int count, char **words)
     static const struct {
         const char *name;
         void (*print)(uint64_t seed);
-    } tables[] = {{"pageout", print_pageout}, {"devices", print_stores},  {"volumes", print_volumes},
+    } tables[] = {{"pageout", print_pageout}, {"mixed", print_mixed}, {"devices", print_stores},  {"volumes", print_volumes},
                   {"credit", print_credit},   {"commits", print_commits}, {"isolation", print_isolation}};
     for (size_t at = 0; count == 3 && at < COUNT_OF(tables); at++) {
         if (!strcmp(words[1], tables[at].name)) {
@@ -84,6 +92,6 @@ int main(int count, char **words)
             return 0;
         }
     }
-    fputs("usage: figures pageout|devices|volumes|credit|commits|isolation SEED\n", stderr);
+    fputs("usage: figures pageout|mixed|devices|volumes|credit|commits|isolation SEED\n", stderr);
     return 2;
 }
