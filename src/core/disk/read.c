@@ -64,13 +64,28 @@ static uint64_t enough_ahead_pages(const struct disk *disk)
     return bytes / FRAME_BYTES;
 }
 
+/*
+ * A stream's reader takes each mark as it passes. So a read beyond a mark that is still there has only happened to fall
+ * in the stream's window. If it counted as progress, random reads would keep a stream going that nobody reads.
+ */
+static bool skips_a_mark(const struct disk *disk, struct span pages)
+{
+    for (struct span gap = readahead_gap_before(&disk->readahead, pages); gap.start < gap.end; gap.start++) {
+        uint32_t frame = cache_find(disk->cache, gap.start);
+        if (frame != NO_FRAME && cache_tag(disk->cache, frame).flags & TAG_AHEAD)
+            return true;
+    }
+    return false;
+}
+
 /* Tells read-ahead, once for each request, that it has missed or has reached a marked page. */
 static void read_ahead(struct disk *disk, struct disk_request *request, bool is_absent, uint64_t now_ns)
 {
     if (request->op != DISK_READ || request->progress.advised || disk->config.never_reads_ahead)
         return;
     request->progress.advised = true;
-    struct stream *stream = readahead_observe(&disk->readahead, request_pages(request), is_absent);
+    struct span pages = request_pages(request);
+    struct stream *stream = skips_a_mark(disk, pages) ? NULL : readahead_observe(&disk->readahead, pages, is_absent);
     if (!stream) {
         if (is_absent)
             fill_saw_lone_miss(disk, request_fragment(request).page, now_ns);

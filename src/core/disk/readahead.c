@@ -123,12 +123,25 @@ static uint64_t worth_keeping(const struct stream *stream)
     return stream->heard_at + (stream->most_pages ? MIN(RUNNING_EVENTS + read_pages, STREAM_LIFE_EVENTS) : 0);
 }
 
+static bool is_within_reach(const struct stream *stream, struct span pages)
+{
+    return stream->heard_at && pages.start >= stream->last.start && pages.start <= stream->ahead_end;
+}
+
+struct span readahead_gap_before(const struct readahead *readahead, struct span pages)
+{
+    for (const struct stream *stream = readahead->streams; stream < readahead->streams + READAHEAD_STREAMS; stream++)
+        if (is_within_reach(stream, pages))
+            return (struct span){MIN(stream->last.end, pages.start), pages.start};
+    return (struct span){pages.start, pages.start};
+}
+
 struct stream *readahead_observe(struct readahead *readahead, struct span pages, bool is_absent)
 {
     struct stream *spare = readahead->streams;
     readahead->events++;
     for (struct stream *stream = readahead->streams; stream < readahead->streams + READAHEAD_STREAMS; stream++) {
-        if (stream->heard_at && pages.start >= stream->last.start && pages.start <= stream->ahead_end) {
+        if (is_within_reach(stream, pages)) {
             stream->heard_at = readahead->events;
             if (pages.end > stream->last.end)
                 advance(readahead, stream, pages, is_absent);

@@ -36,6 +36,9 @@ struct readahead {
     } lengths[READAHEAD_LENGTHS];
 };
 
+/* The pages between this read and the last that was heard of in the stream which it would carry on. They may be none. */
+struct span readahead_gap_before(const struct readahead *readahead, struct span pages);
+
 /*
  * Tells read-ahead of a read. `is_absent` says that the read has met a page that is neither cached nor on its way.
  * Returns the stream that the read belongs to, or NULL if it follows no other read.
