@@ -36,7 +36,7 @@
 
 enum {
     STORE_MAX_IN_FLIGHT = 256,
-    STORE_MAX_SEGMENTS = 256,
+    STORE_MAX_SEGMENTS = 512,
     STORE_MAX_BELOW = 4, /* the stores directly below one layer */
 };
 

@@ -84,8 +84,9 @@ int main(int count, char **words)
     static const struct {
         const char *name;
         void (*print)(uint64_t seed);
-    } tables[] = {{"pageout", print_pageout}, {"mixed", print_mixed}, {"devices", print_stores},  {"volumes", print_volumes},
-                  {"credit", print_credit},   {"commits", print_commits}, {"isolation", print_isolation}};
+    } tables[] = {{"pageout", print_pageout},    {"mixed", print_mixed},   {"devices", print_stores},
+                  {"volumes", print_volumes},    {"credit", print_credit}, {"commits", print_commits},
+                  {"isolation", print_isolation}};
     for (size_t at = 0; count == 3 && at < COUNT_OF(tables); at++) {
         if (!strcmp(words[1], tables[at].name)) {
             tables[at].print(strtoull(words[2], NULL, 10));

@@ -51,7 +51,7 @@ testbed = declare_dependency(
     dependencies: checked_core),
   link_args: '-Wl,--wrap=pacer_admit_bytes', dependencies: [sim, cc.find_library('m')])
 executable('figures', 'figures.c', dependencies: testbed)
-foreach name : ['pacing', 'pageout', 'lag']
+foreach name : ['pacing', 'cost', 'speculation', 'pageout', 'lag']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, testbed]),
     suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 300)
 endforeach

@@ -9,7 +9,8 @@
  *
  * Writes of one length cannot tell a store that is short of requests from one that is short of bandwidth. So now and
  * then there is a *trial*: one sample of shorter writes. The line through the two points gives the cost of a request.
- * Between trials, the rest of a sample's time is put down to its seeks if most of its writes seek, or else to its bytes.
+ * Between trials, the rest of a sample's time is put down to its seeks if most of its writes seek, or else to its
+ * bytes.
  */
 #include "store/pacing/cost.h"
 
@@ -92,8 +93,8 @@ static double seek_ns_in(const struct cost_model *model, struct work_per_seek wo
 }
 
 /*
- * Scattered writes alone cannot tell slow seeks from a low bandwidth. So their work is kept as it was seen, and the cost
- * of a seek is worked out from it again whenever more is known of the other two.
+ * Scattered writes alone cannot tell slow seeks from a low bandwidth. So their work is kept as it was seen, and the
+ * cost of a seek is worked out from it again whenever more is known of the other two.
  */
 static void learn_scattered(struct cost_model *model, const struct work_sample *sample)
 {
@@ -121,8 +122,8 @@ static bool is_steady(const struct work_sample *before, const struct work_sample
 bool cost_learn(struct cost_model *model, const struct work_sample *sample, uint64_t latency_ns, uint64_t now_ns)
 {
     /*
-     * Trials take a while on a store that allows few requests. So unless a reader would suffer, the first guess is high:
-     * writes are long at once, and trials shorten them if they can.
+     * Trials take a while on a store that allows few requests. So unless a reader would suffer, the first guess is
+     * high: writes are long at once, and trials shorten them if they can.
      */
     if (!model->has_request_cost && sample->was_full && !sample->reads) {
         model->request_ns = MIN(ns_per_request(sample), (double)latency_ns) / 2;
@@ -173,7 +174,8 @@ static bool learn_request(struct cost_model *model, double seen_ns, double negli
     return seen_ns < known_ns / 2 && model->request_ns > negligible_ns / 2;
 }
 
-void cost_learn_from_trial(struct cost_model *model, const struct work_sample *trial, uint64_t jitter_ns, uint64_t now_ns)
+void cost_learn_from_trial(struct cost_model *model, const struct work_sample *trial, uint64_t jitter_ns,
+                           uint64_t now_ns)
 {
     const struct work_sample usual = model->latest;
     model->rate_at_trial = sample_bytes_per_second(&usual);

@@ -35,7 +35,8 @@
 #define LONGEST_WRITE_ALONE_NS (40 * MILLISECOND_NS)
 #define LONGEST_WRITE_WITH_READERS_NS (12 * MILLISECOND_NS)
 
-/* Even where requests are free for the store they cost CPU time, so a write is a part of the window, in these bounds. */
+/* Even where requests are free for the store they cost CPU time, so a write is a part of the window, in these bounds.
+ */
 #define SHORT_WRITE_BYTES (64 * KIB)
 #define LONG_WRITE_BYTES MIB
 /* Beside readers, a store that needs over this time for a short write is sent shorter ones still. */
@@ -148,14 +149,23 @@ static bool wants_probe(const struct pacer *pacer, uint64_t now_ns)
     return now_ns >= pacer->latency_expires_ns && !is_in_trial(pacer, now_ns);
 }
 
+/* Short scattered writes are few bytes but much work, which the measured rate does not show until some have ended. */
+static bool has_enough_seeks(const struct pacer *pacer, uint64_t now_ns)
+{
+    double each_ns = pacer->cost.request_ns + pacer->cost.seek_ns;
+    return pacer->seeks_in_flight > 1 && (pacer->seeks_in_flight - 1) * each_ns > lead_ns(pacer, now_ns);
+}
+
 uint64_t pacer_admit_bytes(struct pacer *pacer, uint64_t now_ns)
 {
     if (pacer->probing || wants_probe(pacer, now_ns))
         return pacer->in_flight_writes ? 0 : PROBE_BYTES;
-    /* A trial has as many bytes in flight as usual, or it would take a store that idles for one with costly requests. */
+    /* A trial has as many bytes in flight as usual, or it would take a store that idles for one with costly requests.
+     */
     uint64_t usual_bytes = usual_write_bytes(pacer, now_ns);
     uint64_t bytes = is_in_trial(pacer, now_ns) ? MIN(pacer->trial_bytes, usual_bytes) : usual_bytes;
-    if (pacer->in_flight_bytes + bytes <= lead_bytes(pacer, now_ns) + usual_bytes ||
+    bool fits = pacer->in_flight_bytes + bytes <= lead_bytes(pacer, now_ns) + usual_bytes;
+    if ((fits && !has_enough_seeks(pacer, now_ns)) ||
         (pacer->in_flight_writes == 1 && now_ns >= second_write_ns(pacer, now_ns)))
         return bytes;
     pacer->sample.was_full = true;

@@ -65,7 +65,7 @@ struct pacer {
     uint32_t in_flight_writes;
     uint64_t last_latency_ns, last_write_bytes;
     uint64_t jitter_ns; /* the mean change in latency from one write to the next */
-    double slack;                        /* the share by which the window is widened, because latency varies */
+    double slack;       /* the share by which the window is widened, because latency varies */
 
     uint64_t latency_expires_ns, readers_until_ns;
     uint64_t doubted_latency_ns;    /* what the last probe found, if the next has still to confirm it */
@@ -80,7 +80,7 @@ struct pacer {
     uint32_t seeks_in_flight;
 
     uint64_t trial_bytes, trial_expires_ns; /* while the sample is a trial, the length of its writes; otherwise 0 */
-    uint32_t writes_to_skip;  /* in flight since before a trial began or ended, so in no sample */
+    uint32_t writes_to_skip;                /* in flight since before a trial began or ended, so in no sample */
 };
 
 /* Lets writes be up to this long, if the store's cost calls for it. Without this call they are at most 1 MiB. */

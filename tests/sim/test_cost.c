@@ -1,0 +1,125 @@
+/* The model of a store's cost and what follows from it, on the virtual clock. No case sets anything for its store. */
+#include "expect.h"
+#include "flood.h"
+
+static struct bed_disk *one_disk(uint64_t memory_bytes, struct store_timing model, struct disk_config config)
+{
+    return testbed_add_disk(testbed_create(memory_bytes, 1, 1), model, config);
+}
+
+static void a_stream_fills_a_volume_that_is_short_of_requests(void **state)
+{
+    (void)state;
+    const uint64_t limits[] = {100, 16000};
+    for (size_t at = 0; at < COUNT_OF(limits); at++)
+        EXPECT_WITHIN("its share", flood_volume_share(METERED_VOLUME(limits[at]), 1), 0.9, 1.01);
+}
+
+static void the_model_follows_a_volume_whose_credit_runs_out(void **state)
+{
+    (void)state;
+    const struct store_timing models[] = {REQUEST_CREDIT_VOLUME, BYTE_CREDIT_VOLUME};
+    for (size_t at = 0; at < COUNT_OF(models); at++) {
+        struct credit_result result = flood_past_credit(models[at], 1);
+        EXPECT_WITHIN(models[at].name, result.share_before, 0.9, 1.01);
+        EXPECT_WITHIN(models[at].name, result.share_after, 0.9, 1.01);
+        EXPECT_WITHIN(models[at].name, result.longest_write_ns, 0, 20 * MILLISECOND_NS);
+        EXPECT_WITHIN(models[at].name, result.forecast_over_sync, 0.8, 1.25);
+    }
+}
+
+/* Writes 4 MiB, one page in every `stride`, and syncs. Returns the disk's forecast for the sync over what it took. */
+static double forecast_over_sync(struct bed_disk *disk, uint64_t stride)
+{
+    for (uint64_t page = 0; page < 4 * MIB / PAGE; page++)
+        testbed_perform(disk, DISK_WRITE, page * stride * PAGE, PAGE);
+    double forecast_ns = (double)testbed_stats(disk).writing_ns;
+    return forecast_ns / (double)testbed_perform(disk, DISK_SYNC, 0, 0);
+}
+
+static void the_time_left_depends_on_how_scattered_the_data_is(void **state)
+{
+    (void)state;
+    const struct store_timing models[] = {SEEKING_DISK, METERED_VOLUME(500)};
+    for (size_t at = 0; at < COUNT_OF(models); at++) {
+        struct bed_disk *disk = one_disk(64 * MIB, models[at], (struct disk_config){0});
+        testbed_perform(disk, DISK_WRITE, GIB, PAGE);
+        assert_int_equal(testbed_stats(disk).writing_ns, NEVER_NS);
+        forecast_over_sync(disk, 8);
+        for (uint64_t offset = 0; offset < 128 * MIB; offset += MIB)
+            testbed_perform(disk, DISK_WRITE, GIB + offset, MIB);
+        testbed_perform(disk, DISK_SYNC, 0, 0);
+        /* Each forecast follows writes of the other kind, whose rate is a hundred times higher or lower. */
+        EXPECT_WITHIN(models[at].name, forecast_over_sync(disk, 8), 0.7, 1.4);
+        EXPECT_WITHIN(models[at].name, forecast_over_sync(disk, 1), 0.5, 2);
+        testbed_destroy(disk->bed);
+    }
+}
+
+static void commits_do_not_wait_for_a_cache_full_of_a_stream(void **state)
+{
+    (void)state;
+    const struct {
+        struct store_timing model;
+        uint64_t stripe_bytes, pause_ns;
+    } cases[] = {{USB_STICK, 0, 0}, {SEEKING_DISK, 0, 0}, {DISTANT_DISK, 64 * KIB, 0}, {CLOUD_DISK, 0, SECOND_NS}};
+    for (size_t at = 0; at < COUNT_OF(cases); at++) {
+        struct disk_config config = {.stripe_bytes = cases[at].stripe_bytes};
+        struct commit_result result = flood_beside_commits(cases[at].model, config, cases[at].pause_ns, 1);
+        EXPECT_WITHIN(cases[at].model.name, result.longest_commit_ns, 0, 500 * MILLISECOND_NS);
+        EXPECT_WITHIN(cases[at].model.name, result.share, 0.85, 1.05);
+        assert_int_equal(result.burst_wait_ns, 0);
+    }
+}
+
+static void commits_do_not_wait_for_a_cache_full_of_seeks(void **state)
+{
+    (void)state;
+    struct bed_disk *disk = one_disk(64 * MIB, SEEKING_DISK, (struct disk_config){0});
+    forecast_over_sync(disk, 8);
+    struct load committer = {disk, DISK_WRITE, PAGE, .start = 32 * GIB, .commits = true};
+    struct load scatterer = {disk, DISK_WRITE, PAGE, .random_bytes = 16 * GIB};
+    load_start(&committer);
+    testbed_run_for(disk->bed, SECOND_NS);
+    load_start(&scatterer);
+    testbed_run_for(disk->bed, 5 * SECOND_NS);
+    load_stop(&scatterer);
+    uint64_t done_bytes = committer.done_bytes;
+    while (committer.done_bytes == done_bytes)
+        testbed_step(disk->bed);
+    EXPECT_WITHIN("longest commit", load_wait_ns(&committer, 1), 0, 500 * MILLISECOND_NS);
+    assert_in_range(scatterer.done_bytes / PAGE, 500, 700);
+    load_stop(&committer);
+    testbed_destroy(disk->bed);
+}
+
+static void a_file_systems_own_commits_leave_bursts_alone(void **state)
+{
+    (void)state;
+    struct bed_disk *disk = one_disk(64 * MIB, USB_STICK, (struct disk_config){0});
+    for (int commits = 0; commits < 4; commits++) {
+        for (int flushes = 0; flushes < 3; flushes++) {
+            testbed_perform(disk, DISK_WRITE, GIB, PAGE);
+            testbed_perform(disk, DISK_FLUSH, 0, 0);
+        }
+        for (uint64_t offset = 0; offset < 16 * MIB; offset += MIB)
+            assert_int_equal(testbed_perform(disk, DISK_WRITE, offset, MIB), 0);
+        testbed_run_for(disk->bed, 2 * SECOND_NS);
+        testbed_perform(disk, DISK_SYNC, 0, 0);
+        testbed_run_for(disk->bed, 2 * SECOND_NS);
+    }
+    testbed_destroy(disk->bed);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_stream_fills_a_volume_that_is_short_of_requests),
+        cmocka_unit_test(the_model_follows_a_volume_whose_credit_runs_out),
+        cmocka_unit_test(the_time_left_depends_on_how_scattered_the_data_is),
+        cmocka_unit_test(commits_do_not_wait_for_a_cache_full_of_a_stream),
+        cmocka_unit_test(commits_do_not_wait_for_a_cache_full_of_seeks),
+        cmocka_unit_test(a_file_systems_own_commits_leave_bursts_alone),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
