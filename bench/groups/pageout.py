@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 
 from bench import simulator
-from bench.figures import Bench, Figure
+from bench.figures import Bench, Figure, at_most, geometric_mean as mean_of, ratio
+from harness import MIB
 
 DEFAULT = "s3-fifo"
 MOST_SEEDS = 2
@@ -20,7 +21,17 @@ def counts(rows: list[simulator.Row], disk: str, column: str) -> dict[str, dict[
     return found
 
 
+def mixed_traces(seeds: range) -> Iterator[Figure]:
+    figures = []
+    for rows in zip(*(simulator.table("mixed", seed) for seed in seeds)):
+        ours, theirs = ([int(row[column]) / MIB for row in rows] for column in ("read_bytes", "lru_read_bytes"))
+        figures.append(ratio(f"Bytes read, {rows[0]['trace']}: over plain LRU", ours, theirs, "MiB", at_most(1)))
+    yield from figures
+    yield mean_of("Bytes read, the mean of those four", figures, at_most(1))
+
+
 def measure(bench: Bench) -> Iterator[Figure]:
+    yield from mixed_traces(range(1, min(bench.rounds, MOST_SEEDS) + 1))
     tables = [simulator.table("pageout", seed) for seed in range(1, min(bench.rounds, MOST_SEEDS) + 1)]
     for disk in "cache", "spill":
         for column in "misses", "writes":

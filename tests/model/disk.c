@@ -2,7 +2,8 @@
  * A modelled disk, as an nbdkit plugin over an image file.
  *
  * Transfers queue for a fixed bandwidth, and idle time earns no burst. Each request then takes one latency, and
- * latencies overlap. A flush, a zero and a trim cost one latency.
+ * latencies overlap. A flush, a zero and a trim cost one latency. Under a limit on requests a second as well, even a
+ * short transfer takes a whole turn.
  *
  * With a volatile cache, killing the server is a power cut. The fate of a write is drawn when it arrives: the image
  * gets all of it, none, or some of its sectors, while clients see a private copy that a flush writes to the image.
@@ -30,7 +31,7 @@ enum fate { FATE_KEEP, FATE_DROP, FATE_TEAR, FATE_MIXED, FATE_NO_CACHE };
 /* nbdkit gives a plugin no context of its own. */
 static struct {
     const char *path, *switch_path;
-    uint64_t bytes_per_second, latency_us;
+    uint64_t bytes_per_second, requests_per_second, latency_us;
     enum fate fate;
     unsigned seed;
 
@@ -56,6 +57,8 @@ static int model_config(const char *key, const char *value)
 {
     if (strcmp(key, "rate") == 0)
         return nbdkit_parse_uint64_t(key, value, &disk.bytes_per_second);
+    if (strcmp(key, "requests") == 0)
+        return nbdkit_parse_uint64_t(key, value, &disk.requests_per_second);
     if (strcmp(key, "latency-us") == 0)
         return nbdkit_parse_uint64_t(key, value, &disk.latency_us);
     if (strcmp(key, "seed") == 0)
@@ -112,8 +115,10 @@ static uint64_t book(uint64_t bytes)
 {
     uint64_t due_ns = clock_now_ns();
     if (bytes && disk.bytes_per_second) {
+        uint64_t turn_ns = disk.requests_per_second ? SECOND_NS / disk.requests_per_second : 0;
+        uint64_t busy_ns = MAX(turn_ns, bytes * SECOND_NS / disk.bytes_per_second);
         pthread_mutex_lock(&disk.lock);
-        due_ns = disk.busy_until_ns = MAX(due_ns, disk.busy_until_ns) + bytes * SECOND_NS / disk.bytes_per_second;
+        due_ns = disk.busy_until_ns = MAX(due_ns, disk.busy_until_ns) + busy_ns;
         pthread_mutex_unlock(&disk.lock);
     }
     return due_ns + disk.latency_us * MICROSECOND_NS;

@@ -195,13 +195,13 @@ static uint64_t time_to_sync_ns(const struct disk_stats *stats, uint64_t undrain
     uint64_t data_bytes = stats->dirty_bytes + undrained_bytes;
     if (data_bytes == 0 && stats->zeroing_bytes == 0)
         return 0;
-    if (is_failing(stats) || (data_bytes > 0 && bytes_per_second == 0))
+    if (is_failing(stats) || stats->writing_ns == NEVER_NS || (data_bytes > 0 && bytes_per_second == 0))
         return NEVER_NS;
     for (unsigned i = 0; i < stats->store_count; i++)
         latency_ns = MAX(latency_ns, stats->stores[i].latency_ns);
     uint64_t journal_rate = stats->journal.bytes_per_second ? stats->journal.bytes_per_second : bytes_per_second;
-    return transfer_ns(data_bytes, bytes_per_second) + transfer_ns(stats->unjournaled_bytes, journal_rate) +
-           stats->zeroing_ns + latency_ns;
+    return stats->writing_ns + transfer_ns(undrained_bytes, bytes_per_second) +
+           transfer_ns(stats->unjournaled_bytes, journal_rate) + stats->zeroing_ns + latency_ns;
 }
 
 static json_t *describe_time_to_sync(const struct disk_thread *thread, uint64_t sync_ns)

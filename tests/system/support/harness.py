@@ -323,6 +323,7 @@ class Rig(contextlib.ExitStack):
         bytes_per_second: float = 0,
         latency_seconds: float = 0,
         *,
+        requests_per_second: int = 0,
         volatile: str | None = None,
         seed: int = 1,
         socket: Path | None = None,
@@ -334,6 +335,7 @@ class Rig(contextlib.ExitStack):
         switch = self.folder / f"switch{next(self._numbers)}"
         arguments: list[Word] = ["--threads=64", WEIR.parent / "tests/model/model-disk.so", f"file={image}"]
         arguments += [f"rate={bytes_per_second:.0f}", f"latency-us={latency_seconds * 1e6:.0f}", f"switch={switch}"]
+        arguments += [f"requests={requests_per_second}"]
         arguments += [f"volatile={volatile}", f"seed={seed}"] if volatile else []
         disk = self._nbdkit(ModelDisk, arguments, socket)
         disk.switch = switch
