@@ -34,9 +34,8 @@ static int set_marks(const struct write_logging *logging, uint64_t run, struct f
     return error;
 }
 
-static int clear_marks(const void *context)
+static int clear_marks(const struct write_logging *logging)
 {
-    const struct write_logging *logging = context;
     int error = 0;
     for (unsigned member = 0; member < logging->settings->store_count && !error; member++)
         error = journal_mark_clear(&logging->stores[member]);
@@ -192,6 +191,14 @@ static void note_log(void *log, const char *name, int error)
     health_log_note_write_log(log, name, error);
 }
 
+/* The disk reports a failure as its store's, so the true cause is logged as a topic of its own. */
+static int clear_marks_and_note(const void *logging, void *log)
+{
+    int error = clear_marks(logging);
+    health_log_note(log, "clearing the stores' marks, so that the failed write log is never replayed,", error);
+    return error;
+}
+
 struct write_log_description write_logging_describe(const struct write_logging *logging, struct health_log *log)
 {
     const struct disk_settings *settings = logging->settings;
@@ -205,7 +212,7 @@ struct write_log_description write_logging_describe(const struct write_logging *
         .health_changed = note_member,
         .log_failed = note_log,
         .observer = log,
-        .clear_marks = clear_marks,
+        .clear_marks = clear_marks_and_note,
         .marks = logging,
     };
 }

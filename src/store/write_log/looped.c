@@ -32,7 +32,7 @@ static void host_log_failed(struct write_log_host *host, int error)
 static int host_clear_marks(struct write_log_host *host)
 {
     const struct write_log_description *description = looped_of(host)->description;
-    return description->clear_marks(description->marks);
+    return description->clear_marks(description->marks, description->observer);
 }
 
 static void poll_log(struct loop_task *task)

@@ -132,7 +132,7 @@ struct write_log_description {
     void (*health_changed)(void *observer, const struct store *member, int error);
     void (*log_failed)(void *observer, const char *name, int error);
     void *observer;
-    int (*clear_marks)(const void *marks);
+    int (*clear_marks)(const void *marks, void *observer);
     const void *marks;
 };
 

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 
+import nbd
 import pytest
 
 from devices import unique_name, what_is_missing
@@ -149,6 +150,23 @@ def test_the_log_goes_on_through_an_upgrade_and_follows_new_settings(rig, image)
     ssd.set_fault("hung")
     commit(server.connect(), model, 1, seed=3)
     assert tier(server)["health"] == "failing"
+
+
+def test_no_flush_succeeds_while_a_failed_log_could_still_be_replayed(rig, image):
+    store, ssd = rig.model_disk(image), rig.model_disk(rig.image("log", MIB))
+    server = rig.serve(store.uri, "--write-log", ssd.uri, "--store-timeout", "200ms")
+    (mark,) = rig.run_dir.glob("*.journal-mark")
+    mark.unlink()
+    mark.mkdir()
+    ssd.kill()
+    disk = server.connect()
+    disk.pwrite(b"x" * 4096, MIB)
+    with pytest.raises(nbd.Error):
+        disk.flush()
+    wait_until(lambda: "clearing the stores' marks" in server.log, "a line in the log")
+    mark.rmdir()
+    wait_until(lambda: weir("sync", server.name, status=None).returncode == 0, "a sync")
+    assert image.read_bytes()[MIB : MIB + 4096] == b"x" * 4096
 
 
 def test_a_deleted_log_is_given_up(rig, image):
