@@ -152,7 +152,7 @@ static int refuse_damage(const struct recovery *recovery, uint64_t offset)
  */
 static int survey(struct recovery *recovery)
 {
-    struct log_record record;
+    struct log_record record = {0};
     uint64_t position = recovery->header.tail, hole = UINT64_MAX;
     size_t vouched_count = 0;
     while (position < reach_end(recovery)) {
@@ -423,7 +423,9 @@ static int recover(struct recovery *recovery)
     if (error)
         return error;
     recovery->changes = calloc(recovery->header.reach_blocks, sizeof *recovery->changes);
-    error = recovery->changes ? survey(recovery) : fail_out_of_memory(recovery->failure);
+    if (!recovery->changes)
+        return fail_out_of_memory(recovery->failure);
+    error = survey(recovery);
     if (!error)
         error = check_geometry(recovery);
     if (!error && recovery->change_count && !permission->force)

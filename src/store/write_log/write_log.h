@@ -104,10 +104,10 @@ struct write_log;
 int write_log_open(const struct write_log_config *config, struct write_log **result, struct failure *failure);
 
 /*
- * Returns the store that stands for one member, whose blocks are 4 KiB. Closing it closes `below`. The layer works
- * only while every member is attached, and has passed its fence.
+ * Returns the store that stands for the member of that index, with blocks of 4 KiB. Closing it closes `below`. The
+ * layer works only while every member is attached, and has passed its fence.
  */
-struct store *write_log_attach(struct write_log *log, unsigned member, struct store *below);
+struct store *write_log_attach(struct write_log *log, unsigned index, struct store *below);
 
 /* Does all the layer's work, and returns when it next wants to run, or NEVER_NS. Call it then, and after each `wake`.
  */
