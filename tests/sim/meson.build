@@ -23,6 +23,12 @@ test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '250' 
 test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1500' : '300'],
   suite: 'sim', timeout: 300)
 
+# The same runs, with snapshots.c around them.
+test('snapshot seeds',
+  executable('snapshot_seeds', 'main.c', 'snapshots.c', 'workload.c', dependencies: sim,
+    link_args: '-Wl,--wrap=host_open,--wrap=host_reboot,--wrap=workload_run'),
+  args: ['1', get_option('b_sanitize') == 'none' ? '200' : '50'], suite: 'sim', timeout: 300)
+
 foreach name : ['rules', 'corners', 'epochs', 'journal', 'recovery', 'writers']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, sim]),
     suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
