@@ -122,6 +122,13 @@ static int plan_held_changes(struct settings *settings, uint64_t size_bytes, str
                     "--memory, or take the risk with --overcommit",
                     units_format_size(size_bytes).text, disk->stores[0],
                     units_format_size(settings->memory_bytes).text);
+    uint64_t left_bytes = quota_room_pages(quota) * FRAME_BYTES;
+    if (settings->device && !disk->overcommit && left_bytes < size_bytes)
+        return fail(failure, EINVAL,
+                    "changes to all of the %s of \"%s\" would not fit in the %s that is left for its clones, and a "
+                    "file system loses data when its device runs out of room; add --spill DIR, or take the risk with "
+                    "--overcommit",
+                    units_format_size(size_bytes).text, disk->stores[0], units_format_size(left_bytes).text);
     uint64_t most_bytes = MIN(size_bytes, round_down(quota_limit_bytes(quota), FRAME_BYTES));
     settings->memory_bytes = MAX(MIN(settings->memory_bytes ?: most_bytes, most_bytes), DISK_MIN_MEMORY_BYTES);
     return 0;

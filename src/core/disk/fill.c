@@ -85,7 +85,7 @@ static void retry_waiters(struct disk *disk, struct fill *fill, uint64_t now_ns)
         if (!progress->failing_since_ns)
             progress->failing_since_ns = MAX(1, now_ns);
         uint64_t failing_ns = now_ns - MIN(progress->failing_since_ns, record->failing_since_ns);
-        if (failing_ns >= disk->config.store_timeout_ns) {
+        if (failing_ns >= disk->config.store_timeout_ns || snapshot_error_is_final(record->error)) {
             request_end(disk, request, record->error);
             continue;
         }

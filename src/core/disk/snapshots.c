@@ -8,7 +8,7 @@
 
 #include <errno.h>
 
-/* How often a request looks whether a snapshot's reader has made room. */
+/* How often the waiting requests look, all together, whether a snapshot's reader has made room. */
 #define SPILL_POLL_NS (250 * MICROSECOND_NS)
 
 enum {
@@ -71,7 +71,7 @@ static enum step await_keeping(struct disk *disk, struct disk_request *request, 
                                uint64_t now_ns)
 {
     if (need == NEEDS_SLOT) {
-        request->progress.retry_ns = now_ns + SPILL_POLL_NS;
+        request->progress.retry_ns = round_up(now_ns + 1, SPILL_POLL_NS);
         return request_park(disk, request, WAIT_RETRY);
     }
     request->progress.old_page_end = pages.start + 1;

@@ -83,12 +83,19 @@ int snapshot_open(int fd, struct snapshot **result);
 /* NULL is allowed. */
 void snapshot_close(struct snapshot *snapshot);
 
-/* These five are for any thread of any process. */
+/* These are for any thread of any process. */
 
 const struct snapshot_shape *snapshot_shape(const struct snapshot *snapshot);
 
 /* 0, or why the snapshot has failed. */
 int snapshot_error(const struct snapshot *snapshot);
+
+/* Whether a store's error says that a snapshot, or one that it rests on, can never give those bytes again. */
+static inline bool snapshot_error_is_final(int error)
+{
+    return error == STORE_SNAPSHOT_FULL || error == STORE_SNAPSHOT_STALLED || error == STORE_SNAPSHOT_UNREAD ||
+           error == STORE_SOURCE_ENDED || error == STORE_SOURCE_RESET;
+}
 
 /* Only the first failure counts. */
 void snapshot_fail(struct snapshot *snapshot, int error);
