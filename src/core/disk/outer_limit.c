@@ -5,7 +5,7 @@ enum {
     /* How many frames are taken from the limit at a time. */
     BATCH_FRAMES = 64,
     /* The clone's source caches the same pages, so a clone keeps only enough for its reads to go ahead. */
-    MOST_CLEAN_FRAMES = 8 * MIB / FRAME_BYTES,
+    MOST_CLEAN_FRAMES = 2 * MIB / FRAME_BYTES,
     MEMORY_PER_CLEAN_FRAME = 8,
 };
 

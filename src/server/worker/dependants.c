@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 /* How often to give back the memory of failed snapshots, of dead dependants, and of holes that readers have touched. */
@@ -20,7 +21,10 @@
 /* What the keeper holds for each dependant. The source holds the share too, since it counts kept pages against it. */
 enum role { ROLE_SOCKET, ROLE_SNAPSHOT, ROLE_QUOTA, ROLE_SPILL, ROLES };
 
-/* A label's serial tells the share and the role. The descriptors of the quota's promise count as one more share's. */
+/* The descriptors of the quota's promise, and the freezer's note, are labelled as if they were two more shares. */
+enum { SHARE_OF_PROMISE = QUOTA_SHARES, SHARE_OF_NOTE };
+
+/* A label's serial tells the share and the role. */
 static struct descriptor_label label_of(unsigned share, unsigned role)
 {
     return (struct descriptor_label){share * PASSING_MAX_FDS + role, DESCRIPTOR_OF_DEPENDANT};
@@ -97,7 +101,7 @@ static int create_quota(struct dependants *all)
     int fd = error ? error : quota_create(limit_bytes);
     if (fd < 0)
         return fd;
-    tell_keeper(all, MESSAGE_KEEP_DESCRIPTOR, QUOTA_SHARES, all->promise.all, all->promise.count);
+    tell_keeper(all, MESSAGE_KEEP_DESCRIPTOR, SHARE_OF_PROMISE, all->promise.all, all->promise.count);
     error = quota_open(fd, &all->quota);
     close(fd);
     return error;
@@ -105,7 +109,7 @@ static int create_quota(struct dependants *all)
 
 static void drop_quota(struct dependants *all)
 {
-    tell_keeper(all, MESSAGE_DROP_DESCRIPTOR, QUOTA_SHARES, all->promise.all, all->promise.count);
+    tell_keeper(all, MESSAGE_DROP_DESCRIPTOR, SHARE_OF_PROMISE, all->promise.all, all->promise.count);
     passing_close(&all->promise);
     if (!all->base) {
         quota_close(all->quota);
@@ -362,6 +366,20 @@ static int match_attachment(const struct attachment *attachment, bool abandoned,
     return 1;
 }
 
+static int run_freezer(struct dependants *all, int (*start)(struct freezer *freezer, const char *device))
+{
+    struct freezer *freezer = &all->freezer;
+    if (freezer->note_fd < 0) {
+        freezer->note_fd = memfd_create("weir-freeze", MFD_CLOEXEC);
+        if (freezer->note_fd < 0)
+            return -errno;
+        tell_keeper(all, MESSAGE_KEEP_DESCRIPTOR, SHARE_OF_NOTE, &freezer->note_fd, 1);
+    }
+    struct device_search search = {.name = disk_name_of(all)};
+    attachment_walk(disk_table_folder(all->served->worker->table), match_attachment, &search);
+    return search.device[0] ? start(freezer, search.device) : -ENODEV;
+}
+
 /* All who wait share one freeze. Those who come after its moment wait for the next. */
 static void serve_waiting(struct dependants *all)
 {
@@ -376,9 +394,7 @@ static void serve_waiting(struct dependants *all)
         answer_wishes(all, &outcome);
         return;
     }
-    struct device_search search = {.name = disk_name_of(all)};
-    attachment_walk(disk_table_folder(all->served->worker->table), match_attachment, &search);
-    int error = search.device[0] ? freezer_start(&all->freezer, search.device) : -ENODEV;
+    int error = run_freezer(all, freezer_start);
     if (!error)
         return;
     outcome.error = fail(&outcome.failure, EIO, "its device cannot be frozen: %s; try again", strerror(-error));
@@ -496,16 +512,23 @@ static int inherit(struct dependants *all, struct descriptor_store *descriptors)
     for (int fd;
          (fd = descriptor_store_claim_dependant(descriptors, disk_entry_id(all->served->entry), &label)) >= 0;) {
         unsigned share = (unsigned)(label.serial / PASSING_MAX_FDS), role = label.serial % PASSING_MAX_FDS;
-        ASSERT(share == QUOTA_SHARES || (share < QUOTA_SHARES && role < ROLES));
-        *(share < QUOTA_SHARES ? &fds[share][role] : &all->promise.all[role]) = fd;
-        if (share == QUOTA_SHARES)
+        if (share == SHARE_OF_NOTE) {
+            all->freezer.note_fd = fd;
+        } else if (share == SHARE_OF_PROMISE) {
+            all->promise.all[role] = fd;
             all->promise.count = MAX(all->promise.count, role + 1);
+        } else {
+            ASSERT(share < QUOTA_SHARES && role < ROLES);
+            fds[share][role] = fd;
+        }
     }
     int error = 0;
     for (unsigned share = 0; share < QUOTA_SHARES && !error; share++)
         error = inherit_link(all, share, fds[share]);
     if (!error && all->count == 0)
         drop_quota(all);
+    if (!error && freezer_has_frozen(&all->freezer) && run_freezer(all, freezer_clear_up) < 0)
+        log_warning(disk_name_of(all), "its file system may be frozen; run \"fsfreeze -u\" on it");
     return error;
 }
 
@@ -535,7 +558,7 @@ int dependants_open(struct served_disk *served, struct descriptor_store *descrip
         .base = base,
         .list = TAILQ_HEAD_INITIALIZER(all->list),
         .quota = base ? snapshot_link_quota(base) : NULL,
-        .freezer = {.loop = served->worker->loop, .frozen = take_snapshots, .thawed = thawed},
+        .freezer = {.loop = served->worker->loop, .note_fd = -1, .frozen = take_snapshots, .thawed = thawed},
         .tidy_timer.expired = tidy,
     };
     if (base)
@@ -550,6 +573,8 @@ void dependants_close(struct dependants *all)
     if (!all)
         return;
     freezer_close(&all->freezer);
+    if (all->freezer.note_fd >= 0)
+        close(all->freezer.note_fd);
     loop_set_timer(all->served->worker->loop, &all->tidy_timer, NEVER_NS);
     for (struct dependant *dependant = TAILQ_FIRST(&all->list), *next; dependant; dependant = next) {
         next = TAILQ_NEXT(dependant, link);

@@ -218,6 +218,19 @@ def test_a_clone_outlives_a_memory_disk(rig, end):
     assert read(copy) == OLD and copy.status()["state"] == "serving"
 
 
+def test_an_upgrade_of_either_server_keeps_the_link_between_them(rig):
+    source = serve(rig, "safe")
+    copy = clone(rig, source.name)
+    copy.connect().pwrite(b"mine", 0)
+    source.connect().pwrite(NEW[:MIB], 0)
+    for disk in source, copy:
+        weir("restart", disk.name, "--upgrade")
+    source.connect().pwrite(NEW[:MIB], MIB)
+    assert read(copy) == b"mine" + OLD[4:] and source.status()["dependants"] == [copy.name]
+    copy.stop()
+    weir("stop", source.name)
+
+
 def test_a_read_of_a_clone_waits_for_the_next_worker_of_its_source(rig):
     source = serve(rig, "safe")
     copy = clone(rig, source.name).connect()

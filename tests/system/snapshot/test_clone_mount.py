@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from harness import MIB, WEIR, run, wait_until, weir
 from workers import kill, worker_of
 
 pytestmark = pytest.mark.skipif(what_is_missing() is not None, reason=str(what_is_missing()))
+
+FIFREEZE = 0xC0045877
 
 
 def is_frozen(disk):
@@ -63,20 +66,27 @@ def freezer_of(worker):
     return None
 
 
-@pytest.mark.parametrize("victim", ["command", "worker", "freezer"])
-def test_a_mount_is_thawed_whoever_is_killed(rig, victim):
-    """The freeze is caught while it waits for a store that hangs."""
-    store = rig.model_disk(rig.image("disk.img", 32 * MIB))
-    gold = mount(rig, store.uri, "--mkfs")
-    rig.callback(store.set_fault, None)
+def is_in_call(pid, argument):
+    """Whether the process waits in a system call with that among its arguments."""
+    return hex(argument) in Path(f"/proc/{pid}/syscall").read_text().split()[1:7]
+
+
+@pytest.mark.parametrize("victims", ["command", "worker", "freezer", "worker freezer"])
+def test_a_mount_is_thawed_whoever_is_killed(rig, victims):
+    """A freeze waits for writers, and cannot be interrupted. So it ends in success, even if its caller is killed."""
+    gold = mount(rig, "--size", "32M")
     (gold.directory / "file").write_text("gold")
+    script = "import os, sys; os.splice(os.pipe()[0], os.open(sys.argv[1], os.O_WRONLY), 12345)"
+    writer = rig.spawn(sys.executable, "-c", script, gold.directory / "file")
+    wait_until(lambda: is_in_call(writer.pid, 12345), "the writer to wait for its empty pipe")
     worker = worker_of(gold)
-    store.set_fault("hung")
     command = rig.spawn(WEIR, "snapshot", gold.name, unique_name(rig))
-    freezer = wait_until(lambda: freezer_of(worker), "the freeze to begin")
-    os.kill({"command": command.pid, "worker": worker, "freezer": freezer}[victim], signal.SIGKILL)
-    store.set_fault(None)
-    assert command.wait() == {"command": -signal.SIGKILL, "worker": 0, "freezer": 1}[victim]
+    freezer = wait_until(lambda: freezer_of(worker), "the freezer to start")
+    wait_until(lambda: is_in_call(freezer, FIFREEZE), "the freeze to begin")
+    for victim in victims.split():
+        os.kill({"command": command.pid, "worker": worker, "freezer": freezer}[victim], signal.SIGKILL)
+    writer.kill()
+    assert command.wait() == {"command": -signal.SIGKILL, "freezer": 1}.get(victims, 0)
     wait_until(lambda: not freezer_of(worker_of(gold)), "the freeze to end")
     assert not is_frozen(gold)
     assert (mount_clone(rig, gold.name).directory / "file").read_text() == "gold"
