@@ -52,12 +52,14 @@ _weir() {
         _weir_value "$prev" "${BASH_REMATCH[1]}"
     elif [[ $cur == -* ]]; then
         _weir_offer < <(sed -n 's/^  \(--[a-z-]*\).*/\1/p' <<<"$help")
+    elif [[ $usage =~ (NAME|SOURCE)\ \[?(FILE|DIR|SNAPSHOT) ]] && ((cword == 3)) && [[ ${words[2]} != -* ]]; then
+        [[ ${BASH_REMATCH[2]} == SNAPSHOT ]] || _weir_value "" "${BASH_REMATCH[2]}"
     else
         # Beside names, paths are offered only once one has been begun.
-        if [[ $usage == *STORE* || ($usage =~ DIR|TARGET && $cur == [./~]*) ]]; then
+        if [[ $usage == *STORE* || ($usage =~ DIR|FILE|TARGET && $cur == [./~]*) ]]; then
             _filedir
         fi
-        if [[ $usage =~ NAME|TARGET ]]; then
+        if [[ $usage =~ NAME|SOURCE|TARGET ]]; then
             _weir_offer < <("$weir" list 2>/dev/null | sed '1d; s/ .*//')
         fi
     fi
