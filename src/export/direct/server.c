@@ -4,6 +4,8 @@
  */
 #include "export/direct/direct.h"
 
+#include "core/snapshot/snapshot.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -121,7 +123,8 @@ static void read_again(struct direct_connection *connection)
 /* A client that awaits each reply always has room in its socket for the next. One that has no room is dropped. */
 static void answer(struct direct_connection *connection, int error)
 {
-    const struct direct_reply reply = {error};
+    /* A snapshot's errors borrow numbers that would mean something else to a client. */
+    const struct direct_reply reply = {snapshot_error_is_final(error) ? -EIO : error};
     if (send(connection->watch.fd, &reply, sizeof reply, MSG_DONTWAIT | MSG_NOSIGNAL) != sizeof reply) {
         hang_up(connection);
         return;

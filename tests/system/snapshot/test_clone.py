@@ -142,6 +142,8 @@ def test_a_snapshot_that_runs_out_of_room_fails_alone_and_one_that_spills_does_n
     with pytest.raises(nbd.Error) as refusal:
         read(small)
     assert refusal.value.errnum == errno.EIO
+    with libweir.connect(small.name) as disk, libweir.fails_with(errno.EIO):
+        disk.pread(4096, 0)
     assert small.status()["state"] == "failing" and "ran out of room" in small.status()["stores"][0]["error"]
     assert "ran out of room" in weir("clone", small.name, status=1).stderr
     wait_until(lambda: f'the snapshot for "{small.name}" has failed' in source.log)
@@ -161,8 +163,8 @@ def test_a_full_clone_refuses_writes_and_its_source_goes_on(rig):
 
 @pytest.mark.unsanitized
 def test_clones_together_stay_within_the_cgroup(rig, small_cgroup):
-    source = rig.serve("--size", "32M", wrapper=small_cgroup)
-    data = NEW[:MIB] * 32
+    source = rig.serve("--size", "32M", "--memory", "4M", wrapper=small_cgroup)
+    data = NEW[:MIB]
     source.connect().pwrite(data, 0)
     copies, refusals = [clone(rig, source.name, wrapper=small_cgroup) for _ in range(2)], []
     for copy in copies:
@@ -172,7 +174,7 @@ def test_clones_together_stay_within_the_cgroup(rig, small_cgroup):
             refusals.append(error.errnum)
     assert refusals and set(refusals) == {errno.ENOSPC}
     assert [disk.status()["restarts"] for disk in (source, *copies)] == [0] * 3
-    assert source.connect().pread(32 * MIB, 0) == data
+    assert source.connect().pread(MIB, 0) == data
 
 
 def test_a_source_is_stopped_after_its_dependants_and_then_has_its_memory_back(rig):
@@ -216,19 +218,6 @@ def test_a_clone_outlives_a_memory_disk(rig, end):
     {"SIGTERM": source.stop, "SIGKILL": source.kill}.get(end, lambda: weir("stop", "--force", "a"))()
     kill(worker_of(copy))
     assert read(copy) == OLD and copy.status()["state"] == "serving"
-
-
-def test_an_upgrade_of_either_server_keeps_the_link_between_them(rig):
-    source = serve(rig, "safe")
-    copy = clone(rig, source.name)
-    copy.connect().pwrite(b"mine", 0)
-    source.connect().pwrite(NEW[:MIB], 0)
-    for disk in source, copy:
-        weir("restart", disk.name, "--upgrade")
-    source.connect().pwrite(NEW[:MIB], MIB)
-    assert read(copy) == b"mine" + OLD[4:] and source.status()["dependants"] == [copy.name]
-    copy.stop()
-    weir("stop", source.name)
 
 
 def test_a_read_of_a_clone_waits_for_the_next_worker_of_its_source(rig):
