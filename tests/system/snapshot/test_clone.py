@@ -163,16 +163,20 @@ def test_a_full_clone_refuses_writes_and_its_source_goes_on(rig):
 
 @pytest.mark.unsanitized
 def test_clones_together_stay_within_the_cgroup(rig, small_cgroup):
-    source = rig.serve("--size", "32M", "--memory", "4M", wrapper=small_cgroup)
+    group = small_cgroup[-1].parent
+    next(path for path in (group / "memory.max", group / "memory.limit_in_bytes") if path.exists()).write_text("288M")
+    source = rig.serve("--size", "128M", "--memory", "4M", wrapper=small_cgroup)
     data = NEW[:MIB]
     source.connect().pwrite(data, 0)
     copies, refusals = [clone(rig, source.name, wrapper=small_cgroup) for _ in range(2)], []
     for copy in copies:
         try:
-            copy.connect().pwrite(OLD[:MIB] * 32, 0)
+            handle = copy.connect()
+            for offset in range(0, 96 * MIB, MIB):
+                handle.pwrite(OLD[:MIB], offset)
         except nbd.Error as error:
             refusals.append(error.errnum)
-    assert refusals and set(refusals) == {errno.ENOSPC}
+    assert refusals == [errno.ENOSPC]
     assert [disk.status()["restarts"] for disk in (source, *copies)] == [0] * 3
     assert source.connect().pread(MIB, 0) == data
 
