@@ -586,20 +586,26 @@ void dependants_close(struct dependants *all)
     free(all);
 }
 
+/* A snapshot disk has its own source share the snapshot, so that no chain grows. If that has ended, it serves itself.
+ */
+static bool passes_on(const struct dependants *all, int socket_fd)
+{
+    return disk_entry_settings(all->served->entry)->is_snapshot && snapshot_link_share(all->base, socket_fd) == 0;
+}
+
 int dependants_admit(struct dependants *all, int socket_fd, struct failure *failure)
 {
     const struct device_settings *device = disk_table_settings(all->served->worker->table)->device;
-    int error = 0;
+    int error = 0, lost = all->base ? store_permanent_error(disk_thread_store(all->served->thread, 0)) : 0;
     if (device && device->alone)
         error = fail(failure, EOPNOTSUPP,
                      "cannot take a snapshot of \"%s\": under --via %s the kernel holds its data, and not Weir; start "
                      "it without that option",
                      disk_name_of(all), device->driver);
-    else if (!disk_entry_settings(all->served->entry)->is_snapshot)
+    else if (snapshot_error_is_final(lost))
+        error = fail(failure, EIO, "cannot take a snapshot of \"%s\": %s", disk_name_of(all), store_error_text(lost));
+    else if (!passes_on(all, socket_fd))
         return add_link(all, socket_fd) ? 0 : fail(failure, EIO, "the server is out of descriptors or memory");
-    else if (snapshot_link_share(all->base, socket_fd) < 0)
-        error = fail(failure, EIO, "cannot use \"%s\": the disk that it was taken of has ended, or does not answer",
-                     disk_name_of(all));
     if (socket_fd >= 0)
         close(socket_fd);
     return error;

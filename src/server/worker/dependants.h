@@ -22,13 +22,13 @@ int dependants_open(struct served_disk *served, struct descriptor_store *descrip
                     struct failure *failure);
 
 /* Call it once the disk thread has ended. The snapshots stay true, since the disk changes no more. NULL is allowed. */
-void dependants_close(struct dependants *dependants);
+void dependants_close(struct dependants *all);
 
 /* Takes the source's end of a new link. Returns a negative errno if the dependant is turned away. */
-int dependants_admit(struct dependants *dependants, int socket_fd, struct failure *failure);
+int dependants_admit(struct dependants *all, int socket_fd, struct failure *failure);
 
 /* Returns -EBUSY, and names them, if the disk has dependants. `verb` is what cannot be done to it, such as "stop". */
-int dependants_check_none(const struct dependants *dependants, const char *verb, struct failure *failure);
+int dependants_check_none(const struct dependants *all, const char *verb, struct failure *failure);
 
 /* Their names. */
-json_t *dependants_describe(const struct dependants *dependants);
+json_t *dependants_describe(const struct dependants *all);

@@ -119,7 +119,7 @@ static int lock_note(struct failure *failure)
 int worker_run_freezer(const char *device)
 {
     (void)prctl(PR_SET_NAME, WORKER_FREEZER_NAME);
-    char only_thaws;
+    uint8_t only_thaws;
     if (recv(STDIN_FILENO, &only_thaws, 1, 0) != 1)
         return EXIT_FAILURE;
     struct freeze_report report = {.step = FREEZE_ENDED};
@@ -175,7 +175,7 @@ static int start_helper(struct freezer *freezer)
         return -errno;
     freezer->watch = (struct loop_watch){.ready = report_arrived, .fd = ends[0]};
     freezer->report = (struct freeze_report){0};
-    bool is_told = send(ends[0], &(char){freezer->only_thaws}, 1, MSG_NOSIGNAL) == 1;
+    bool is_told = send(ends[0], &(uint8_t){freezer->only_thaws}, 1, MSG_NOSIGNAL) == 1;
     int error = is_told ? loop_add(freezer->loop, &freezer->watch, EPOLLIN) : -errno;
     if (!error && (error = spawn(freezer, ends[1])) < 0)
         loop_remove(freezer->loop, &freezer->watch);

@@ -209,6 +209,7 @@ def test_sigterm_drains_a_source_and_its_clone_then_fails_rather_than_show_later
     with pytest.raises(nbd.Error):
         read(copy)
     assert "source has ended" in copy.status()["stores"][0]["error"]
+    assert "source has ended" in weir("clone", copy.name, status=1).stderr
     copy.stop()
 
 
@@ -217,11 +218,13 @@ def test_a_clone_outlives_a_memory_disk(rig, end):
     config = rig.image("weir.conf", f"[disk a]\nsize = {SIZE}B\n".encode() + b"[disk b]\nsize = 1M\n" * ("two" in end))
     source = rig.serve("--config", config)
     source.connect("a").pwrite(OLD, 0)
-    copy = clone(rig, "a")
+    copy, frozen = clone(rig, "a"), snapshot(rig, "a")
     source.connect("a").pwrite(NEW[:MIB], 0)
     {"SIGTERM": source.stop, "SIGKILL": source.kill}.get(end, lambda: weir("stop", "--force", "a"))()
     kill(worker_of(copy))
     assert read(copy) == OLD and copy.status()["state"] == "serving"
+    weir("save", frozen.name, rig.folder / "saved.img")
+    assert (rig.folder / "saved.img").read_bytes() == OLD
 
 
 def test_a_read_of_a_clone_waits_for_the_next_worker_of_its_source(rig):

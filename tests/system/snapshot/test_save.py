@@ -1,9 +1,11 @@
 """`weir save`: the image, and the name that it gets only when it is whole."""
 
 import os
+import pty
 import random
 import signal
 import stat
+import subprocess
 
 import pytest
 
@@ -52,6 +54,14 @@ def test_a_stored_disk_of_odd_size_its_snapshot_and_its_clone_are_saved(rig, out
     for disk, word in (source, b"source"), (copy, b"cloned"), *[(frozen, DATA[MIB : MIB + 6])] * 2:
         weir("save", disk.name, out, "--force")
         assert out.read_bytes() == DATA[:MIB] + word + DATA[MIB + 6 :]
+
+
+def test_a_terminal_gets_a_progress_bar(rig, out):
+    source = rig.serve(rig.image("disk.img", DATA[:MIB]))
+    master, slave = pty.openpty()
+    with open(master, "rb", buffering=0) as screen, open(slave, "wb"):
+        subprocess.run([WEIR, "save", source.name, out], stderr=slave, check=True)
+        assert b"0% [" in screen.read(4096)
 
 
 def test_only_force_replaces_a_file_and_nothing_replaces_a_store_in_use(rig, out):
