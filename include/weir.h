@@ -88,7 +88,7 @@ int weir_flush(struct weir_disk *disk);
 /* Like `weir sync`: returns when those writes are durable, whatever the mode. */
 int weir_sync(struct weir_disk *disk);
 
-/* In bytes. It never changes. */
+/* In bytes. It never changes: if the disk grows, only handles that are opened later have the new size. */
 int64_t weir_size(const struct weir_disk *disk);
 
 /* Later versions add fields only at the end. */

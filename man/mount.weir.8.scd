@@ -31,8 +31,9 @@ is an error.
 	Also opens a store read-only, so the mount cannot be remounted *rw*.
 
 *remount*
-	Changes the options of the file system. Weir's own, such as *size*, must be
-	those that the disk started with.
+	Changes the options of the file system. A larger *size* grows the disk and
+	its file system, as *weir set* does. Weir's other options must be those that
+	the disk started with.
 
 *discard*
 	Also lets trims make holes in an image file that was preallocated.

@@ -81,6 +81,11 @@ void settings_change_end(struct settings_change *change, const struct settings *
 
 /* ---- weir set ---- */
 
+static uint64_t budget_for_size(const struct disk_settings *disk)
+{
+    return clamp(disk->size_bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES);
+}
+
 int settings_change_set(struct settings_change *change, unsigned index, const char *key, const char *value,
                         struct failure *failure)
 {
@@ -89,11 +94,14 @@ int settings_change_set(struct settings_change *change, unsigned index, const ch
     if (!setting || !setting_is_live(setting))
         return fail(failure, EINVAL, "--%.200s cannot change while a disk runs; see \"weir set --help\"", key);
     struct settings one = {.disks = &change->wanted.disks[index], .disk_count = 1};
+    bool budget_follows = one.disks->budget_is_size && change->wanted.wanted_memory_bytes == budget_for_size(one.disks);
     int error = settings_set(&one, key, value, failure);
     if (error)
         return error;
     if (one.memory_bytes)
         change->wanted.wanted_memory_bytes = one.memory_bytes;
+    else if (budget_follows)
+        change->wanted.wanted_memory_bytes = budget_for_size(one.disks);
     change->needs_plan |= one.memory_bytes || setting == settings_find("size");
     return check_disk_alone(one.disks, failure);
 }

@@ -44,6 +44,7 @@ struct disk_settings {
     uint64_t stripe_bytes; /* 0: that of the labels, or the default */
     uint32_t sector_bytes; /* 0: the store's own, if its contents allow */
     bool size_is_share;    /* --size was a percentage of the memory limit */
+    bool budget_is_size;   /* the budget was not given, but made as large as the disk, as for a tmpfs */
     bool force;
     enum durability durability;
     enum pageout_policy pageout;

@@ -40,6 +40,7 @@ void settings_hand_over_disk(struct handover *handover, struct disk_settings *di
     hand_over_options(handover, SETTING_DISK, disk);
     hand_over_stores(handover, disk);
     HANDOVER_VALUE(handover, "size is share", disk->size_is_share);
+    HANDOVER_VALUE(handover, "budget is size", disk->budget_is_size);
     HANDOVER_VALUE(handover, "config line", disk->config_line);
     HANDOVER_VALUE(handover, "is attached", disk->is_attached);
     HANDOVER_VALUE(handover, "is mounted", disk->is_mounted);

@@ -173,7 +173,7 @@ static uint64_t known_size(const struct disk_settings *disk)
         bool is_file = stat(disk->stores[i], &file) == 0 && S_ISREG(file.st_mode);
         if (!is_file && !disk->size_bytes)
             return DISK_MAX_MEMORY_BYTES;
-        bytes += is_file ? (uint64_t)file.st_size : disk->size_bytes;
+        bytes += MAX(is_file ? (uint64_t)file.st_size : 0, disk->size_bytes);
     }
     return MIN(bytes, DISK_MAX_MEMORY_BYTES);
 }

@@ -37,6 +37,7 @@ struct disk_thread {
     bool is_retired;
     bool has_ended_clean; /* the stores had all of the disk when it stopped serving */
 
+    struct store_growth growth;
     _Atomic uint64_t saving_until_ns; /* while it saves the read cache: when it will have taken its next step */
 
     /* The engine's owner sets these, and then posts the task. */
@@ -151,7 +152,7 @@ static int open_disk(struct disk_thread *thread, struct failure *failure)
         .host = &thread->host,
         .budget = thread->budget,
         .arena_fd = resources->arena_fd,
-        .memory_bytes = live_memory_bytes(settings, disk_arena_size(resources->arena_fd)),
+        .memory_bytes = live_memory_bytes(settings, MAX(disk_arena_size(resources->arena_fd), settings->size_bytes)),
         .wired = settings->wired,
         .policy = settings_policy(settings),
         .pageout = settings->pageout,
@@ -168,7 +169,9 @@ static int open_disk(struct disk_thread *thread, struct failure *failure)
     ASSERT(config.policy.orders_writes == (config.journal != NULL));
     if (config.journal)
         arc4random_buf(&config.run_id, sizeof config.run_id);
-    return disk_open(&config, &thread->disk, failure);
+    error = disk_open(&config, &thread->disk, failure);
+    /* The last worker may have died after the keeper had taken a new size. */
+    return error ? error : disk_thread_follow_size(thread, failure);
 }
 
 static int start_loader(struct disk_thread *thread, struct failure *failure)
@@ -326,6 +329,21 @@ void disk_thread_free(struct disk_thread *thread)
     loop_destroy(thread->loop);
     sem_destroy(&thread->stores_tried);
     free(thread);
+}
+
+/* ---- Growing its store ---- */
+
+bool disk_thread_begin_growth(struct disk_thread *thread, uint64_t size_bytes)
+{
+    bool is_needed = stack_member_count(thread->stack) > 0 && stack_members(thread->stack)[0]->size_bytes < size_bytes;
+    if (is_needed)
+        store_growth_begin(&thread->growth, thread->loop, thread->stack, size_bytes);
+    return is_needed;
+}
+
+int disk_thread_growth_result(const struct disk_thread *thread)
+{
+    return thread->growth.result;
 }
 
 /* ---- Describing it ---- */

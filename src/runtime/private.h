@@ -150,6 +150,21 @@ void health_log_free(struct health_log *log);
 /* The most data that a disk of this size may hold under these settings. */
 uint64_t live_memory_bytes(const struct disk_settings *settings, uint64_t size_bytes);
 
+/* ---- growth.c ---- */
+
+/* The growing of a stack's only member. It starts out zeroed, and lasts as long as the loop. */
+struct store_growth {
+    atomic_int result; /* -EAGAIN while it goes on, and then the rest belongs to the loop's thread */
+    struct loop *loop;
+    struct stack *stack;
+    uint64_t size_bytes;
+    struct loop_task task;
+    struct loop_timer timer;
+};
+
+/* It does nothing while an earlier growth goes on. */
+void store_growth_begin(struct store_growth *growth, struct loop *loop, struct stack *stack, uint64_t size_bytes);
+
 /* ---- disk_thread.c ---- */
 
 struct disk_thread_config {

@@ -45,12 +45,14 @@ static int claim_stores(struct resources *resources, struct failure *failure)
     return 0;
 }
 
+/* A single store may have been grown since the line that starts it was written. */
 static int check_sizes(const struct resources *resources, struct failure *failure)
 {
     uint64_t wanted_bytes = resources->settings->size_bytes;
     for (const struct source *source = resources->sources; source < resources->sources + resources->source_count;
          source++)
-        if (wanted_bytes && wanted_bytes != source->size_bytes)
+        if (resources->source_count == 1 ? wanted_bytes > source->size_bytes
+                                         : wanted_bytes && wanted_bytes != source->size_bytes)
             return fail(failure, EINVAL,
                         "%s already has %" PRIu64 " bytes, not the %" PRIu64 " of --size; leave --size out to serve it",
                         source->options.text, source->size_bytes, wanted_bytes);

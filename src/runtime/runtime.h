@@ -204,6 +204,22 @@ uint64_t disk_thread_get_stats(const struct disk_thread *thread, struct disk_sta
 /* Whether a store or the journal is failing now. */
 bool disk_thread_is_failing(const struct disk_thread *thread);
 
+/*
+ * The engine's owner grows a disk in these steps, so that a death or a power cut after any of them does no harm:
+ *
+ * 1. disk_thread_check_growth refuses a disk that cannot have that size.
+ * 2. disk_thread_begin_growth returns false if there is no store, or if that is large enough. Otherwise the store
+ *    grows, durably, and disk_thread_growth_result is -EAGAIN until then. After a success, do this step again, since
+ *    the result may be that of an earlier call.
+ * 3. Every process that has the resources puts the size in their settings, and calls resources_follow_size.
+ * 4. disk_thread_follow_size grows the disk. It fails only for want of memory. A new worker does this by itself.
+ */
+int disk_thread_check_growth(const struct disk_thread *thread, uint64_t size_bytes, struct failure *failure);
+bool disk_thread_begin_growth(struct disk_thread *thread, uint64_t size_bytes);
+int disk_thread_growth_result(const struct disk_thread *thread);
+void resources_follow_size(struct resources *resources);
+int disk_thread_follow_size(const struct disk_thread *thread, struct failure *failure);
+
 /* How far --preload or --warm-start has come. */
 struct load_progress {
     bool is_loading;

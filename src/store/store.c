@@ -23,6 +23,21 @@ struct store_status store_get_status(const struct store *store)
     return status;
 }
 
+int store_try_grow(struct store *store, uint64_t size_bytes)
+{
+    if (store->size_bytes >= size_bytes)
+        return 0;
+    return store->ops->grow ? store->ops->grow(store, size_bytes) : -EOPNOTSUPP;
+}
+
+int store_grow_layer(struct store *layer, struct store *below, uint64_t size_bytes)
+{
+    int result = store_try_grow(below, size_bytes);
+    if (result == 0)
+        layer->size_bytes = size_bytes;
+    return result;
+}
+
 const char *store_pressure_name(enum store_pressure pressure)
 {
     static const char *const names[] = {
@@ -39,6 +54,8 @@ const char *store_error_text(int error)
         return "It was deleted or replaced, so copy the disk out while it runs, with nbdcopy or from its device";
     case STORE_SHRUNK:
         return "It has become smaller than it was at start, so give it its old size again";
+    case STORE_TOO_SMALL:
+        return "It is not that large itself, so grow it first, with a tool such as lvextend or rbd resize";
     case STORE_UNFENCED:
         return "Writes of its last connection are unanswered and cannot be fenced, so restart its server if that is "
                "stalled";

@@ -48,6 +48,7 @@ enum {
     STORE_LOCK_LOST = -ENOLCK,
     STORE_DELETED = -EIDRM,        /* the file can still be read and written, but goes when it is closed */
     STORE_SHRUNK = -ERANGE,        /* the file or device is shorter than it was, until somebody mends that */
+    STORE_TOO_SMALL = -EDOM,       /* it cannot grow by itself, and what it stands on has not grown */
     STORE_UNFENCED = -EINPROGRESS, /* changes sent over an earlier connection may still land */
 
     /* Why a snapshot can no longer be read. */
@@ -172,6 +173,12 @@ struct store_ops {
      * nothing is submitted before.
      */
     int (*fence)(struct store *store);
+    /*
+     * Optional, and never blocks. Makes the store durably as large as this, or finds that it has become so, while other
+     * operations go on. Both sizes are whole pages, and the fence has passed. It returns -EAGAIN, and is then called
+     * again with the same size, until it returns an error, or 0 with size_bytes raised. A layer calls store_grow_layer.
+     */
+    int (*grow)(struct store *store, uint64_t size_bytes);
 
     /* The rest are optional, may be called from any thread, and never block. */
 
@@ -188,12 +195,12 @@ struct store_ops {
     bool (*peek)(const struct store *store, uint64_t offset, uint32_t length, void *to);
 };
 
-/* Each kind of store embeds this. It does not change once the store is in use. */
+/* Each kind of store embeds this. Only its size changes once the store is in use. */
 struct store {
     const struct store_ops *ops;
     const char *name;   /* as the user gave it */
     const char *method; /* how it does I/O, for status: "io_uring, direct" */
-    uint64_t size_bytes;
+    _Atomic uint64_t size_bytes;
     uint32_t block_bytes;  /* a power of two from 512 to 4096 */
     uint32_t max_io_bytes; /* the longest read or write; a multiple of 4096 */
     bool zeroes_cheaply;   /* STORE_ZERO writes no data, so trims are sent as zeroes */
@@ -220,6 +227,12 @@ static inline bool store_fence(struct store *store)
 {
     return store_try_fence(store) == 0;
 }
+
+/* Returns as `grow` does, or -EOPNOTSUPP. A store that is large enough already stays as it is. */
+int store_try_grow(struct store *store, uint64_t size_bytes);
+
+/* The `grow` of a layer that is as large as the one store below it. */
+int store_grow_layer(struct store *layer, struct store *below, uint64_t size_bytes);
 
 static inline int store_permanent_error(const struct store *store)
 {

@@ -239,6 +239,17 @@ def test_a_shrunken_image_takes_no_more_writes(rig, ceph):
     wait_until(lambda: store_error(server) == "Wrong medium type", "the disk to notice")
 
 
+def test_a_grown_image_is_followed(rig, ceph):
+    image = ceph.create(SIZE)
+    server = rig.serve(f"rbd:{image}")
+    ceph.tool("rbd", "resize", "--no-progress", "--size=24M", image)
+    weir("set", server.name, "--size", "24M")
+    weir("restart", server.name)
+    model = scribble(server.connect(), bytearray(24 * MIB), 14)
+    server.stop()
+    assert same(ceph.export(image), model)
+
+
 def test_images_are_members_of_a_stripe(rig, ceph):
     first, second = ceph.create(SIZE), ceph.create(SIZE)
     stores = f"rbd:{first}", rig.image("member.img", SIZE), f"rbd:{second}"

@@ -32,6 +32,10 @@ done
 echo "write through" >$disk/cache_type
 touch switched
 until test -e restarted; do sleep 0.1; done
+dd if=/dev/vda of=/dev/null count=1 iflag=direct status=none
+touch resumed
+until test "$(cat $disk/size)" = 163840; do sleep 0.1; done
+dd if=/tmp/payload of=/dev/vda bs=1M seek=76 oflag=direct
 cp /tmp/payload /mnt/last
 umount /mnt
 mount /dev/vda /mnt
@@ -50,7 +54,7 @@ def kill_worker(server):
     wait_until(lambda: server.status()["vhost_user"]["connected"], "QEMU to reconnect")
 
 
-def test_ext4_in_a_guest_survives_worker_kills(rig, boot):
+def test_ext4_in_a_guest_survives_worker_kills_and_its_disk_grows(rig, boot):
     payload = random.Random(1).randbytes(4 * MIB)
     image, sockets = rig.image("system.img", 64 * MIB), [rig.folder / "system.sock", rig.folder / "media.sock"]
     server = rig.serve(image, "--memory", "4M", "--vhost-user", sockets[0], name="system")
@@ -69,6 +73,8 @@ def test_ext4_in_a_guest_survives_worker_kills(rig, boot):
     guest.await_file("switched")
     kill_worker(server)
     (guest.folder / "restarted").touch()
+    guest.await_file("resumed")
+    weir("set", server.name, "--size", "80M")
     guest.await_file("verified")
     status = server.status()
     assert status["vhost_user"]["write_through"] and status["dirty_bytes"] == 0
@@ -77,6 +83,7 @@ def test_ext4_in_a_guest_survives_worker_kills(rig, boot):
 
     assert "vhost-user" not in server.log
     weir("stop", server.name)
+    assert image.read_bytes()[76 * MIB :] == payload
     run("e2fsck", "-fn", image)
     run("debugfs", "-R", f"dump last {rig.folder / 'last'}", image)
     assert (rig.folder / "last").read_bytes() == payload

@@ -32,6 +32,8 @@ int change_settings(const char *target, json_t *options, struct failure *failure
         return error;
     json_t *reply;
     error = client_await_request(client, json_pack("{ss sO}", "command", "set", "options", options), &reply, failure);
+    if (!error && json_object_get(reply, "trouble"))
+        error = fail(failure, EIO, "%s", report_text(reply, "trouble"));
     json_decref(reply);
     client_close(client);
     return error;

@@ -94,11 +94,28 @@ static int expect_same_disk(const struct attach_request *request, const struct a
         return 0;
     }
     for (const char *entry = wanted, *end; (end = strchr(entry + 1, '\n')); entry = end)
-        if (!memmem(running->disk_options, strlen(running->disk_options), entry, (size_t)(end + 1 - entry)))
+        if (strncmp(entry, "\nsize=", strlen("\nsize=")) != 0 &&
+            !memmem(running->disk_options, strlen(running->disk_options), entry, (size_t)(end + 1 - entry)))
             return fail(failure, ENOTSUP,
                         "cannot remount %s: its %.*s cannot change while the disk runs; unmount it and mount it again",
                         request->directory, (int)strcspn(entry + 1, "="), entry + 1);
     return 0;
+}
+
+/* The size that the disk started with is still in fstab after it has grown, so that one asks for nothing. */
+static int grow_if_asked(const struct attach_request *request, const struct attachment *running,
+                         struct failure *failure)
+{
+    uintmax_t size_bytes = request->settings.disks[0].size_bytes;
+    char text[48];
+    (void)snprintf(text, sizeof text, "\nsize=%ju\n", size_bytes);
+    if (!size_bytes || !running->disk_options[0] || strstr(running->disk_options, text))
+        return 0;
+    (void)snprintf(text, sizeof text, "%juB", size_bytes);
+    json_t *options = json_pack("{ss}", "size", text);
+    int error = options ? change_settings(running->name.text, options, failure) : fail_out_of_memory(failure);
+    json_decref(options);
+    return error;
 }
 
 static int remount(struct attach_request *request, const struct helper_call *call, struct attachment *running,
@@ -113,7 +130,12 @@ static int remount(struct attach_request *request, const struct helper_call *cal
         return error;
     memcpy(running->directory, request->directory, sizeof running->directory);
     memcpy(running->options, request->device.options, sizeof request->device.options);
-    return mounting_mount(running, failure);
+    /* A file system can grow only while it is writable. */
+    bool grows_first = mounting_options_are_read_only(running->options);
+    error = grows_first ? grow_if_asked(request, running, failure) : 0;
+    if (!error)
+        error = mounting_mount(running, failure);
+    return error || grows_first ? error : grow_if_asked(request, running, failure);
 }
 
 /* nofail excuses a store that is absent, and no other failure. With a size, a file would be created instead. */

@@ -269,7 +269,7 @@ int mount_line_take_options(const struct mount_line *line, struct attach_request
 
 static int take_memory_defaults(const struct mount_line *line, struct attach_request *request, struct failure *failure)
 {
-    const struct disk_settings *disk = &request->settings.disks[0];
+    struct disk_settings *disk = &request->settings.disks[0];
     if (request->settings.config_path || disk->store_count > 0)
         return 0;
     int error = 0;
@@ -278,7 +278,8 @@ static int take_memory_defaults(const struct mount_line *line, struct attach_req
     if (!error && disk->size_bytes == 0)
         error = attach_request_set(request, "size", "50%", failure);
     /* As with tmpfs, the disk may take as much memory as its size, with no further option. */
-    if (!error && request->settings.memory_bytes == 0 && !disk->spill_path)
+    disk->budget_is_size = request->settings.memory_bytes == 0 && !disk->spill_path;
+    if (!error && disk->budget_is_size)
         error = set_bytes(request, "memory", clamp(disk->size_bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES),
                           failure);
     return error;

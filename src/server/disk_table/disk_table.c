@@ -140,8 +140,11 @@ void disk_table_commit(struct disk_table *table, struct settings *wanted, const 
     settings_take_plan(&table->settings, wanted);
     for (unsigned i = 0; i < wanted->disk_count; i++) {
         struct disk_entry *entry = disk_table_find(table, ids[i]);
-        if (entry)
-            settings_take_live(&entry->settings, &wanted->disks[i]);
+        if (!entry)
+            continue;
+        settings_take_live(&entry->settings, &wanted->disks[i]);
+        if (entry->resources)
+            resources_follow_size(entry->resources);
     }
     table_gather_settings(table);
 }

@@ -107,6 +107,9 @@ disk_id disk_entry_id(const struct disk_entry *entry);
 const char *disk_entry_name(const struct disk_entry *entry);
 const struct disk_settings *disk_entry_settings(const struct disk_entry *entry);
 const struct resources *disk_entry_resources(const struct disk_entry *entry);
+
+/* The size of a memory disk or of a single store. For a stripe, it is only what the settings say. */
+uint64_t disk_entry_size_bytes(const struct disk_entry *entry);
 int disk_entry_control_fd(const struct disk_entry *entry);
 
 /* Writes the log's line for the disk's start. The cause completes "started ...". */

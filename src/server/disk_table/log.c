@@ -42,6 +42,14 @@ static void log_value(const char *name, const char *option, uint64_t before, uin
         log_event(name, "%s changed from %s to %s, %s", option, format(before).text, format(after).text, cause);
 }
 
+/* The settings of a disk with a store may have no size, or one that is smaller than the store's. */
+uint64_t disk_entry_size_bytes(const struct disk_entry *entry)
+{
+    const struct disk_settings *settings = disk_entry_settings(entry);
+    return settings->store_count == 1 ? resources_source(disk_entry_resources(entry), 0)->size_bytes
+                                      : settings->size_bytes;
+}
+
 void disk_table_log_change(const struct disk_table *table, const struct settings *wanted, const disk_id *ids,
                            const char *cause)
 {
@@ -51,6 +59,8 @@ void disk_table_log_change(const struct disk_table *table, const struct settings
             continue;
         const char *name = disk_entry_name(entry);
         const struct disk_settings *before = disk_entry_settings(entry), *after = &wanted->disks[i];
+        if (after->size_bytes > disk_entry_size_bytes(entry))
+            log_value(name, "size", disk_entry_size_bytes(entry), after->size_bytes, units_format_size, cause);
         log_value(name, "memory", before->share.most_bytes, after->share.most_bytes, units_format_size, cause);
         log_value(name, "delay", before->delay_ns, after->delay_ns, units_format_duration, cause);
         log_value(name, "max-rate", before->max_rate, after->max_rate, format_rate, cause);

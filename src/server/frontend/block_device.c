@@ -318,6 +318,34 @@ static int detach_device(struct frontend *frontend, bool for_good, struct failur
     return result;
 }
 
+static int check_device_growth(const struct frontend *frontend, struct failure *failure)
+{
+    const struct device_held *held = frontend->held;
+    return held->driver->ops->check_growth ? held->driver->ops->check_growth(&held->inner, failure) : 0;
+}
+
+static int grow_device(struct frontend *frontend, struct failure *failure)
+{
+    struct device_held *held = frontend->held;
+    const struct attachment *attachment = enter_helper(frontend);
+    /* A pending stop may have taken the device or the mount away. */
+    if (!attachment->device[0])
+        return 0;
+    const struct disk_entry *entry = disk_table_first(frontend->table);
+    uint64_t size_bytes = disk_entry_settings(entry)->size_bytes;
+    int error = held->driver->ops->grow(&held->inner,
+                                        round_down(size_bytes, resources_sector_bytes(disk_entry_resources(entry))));
+    if (error)
+        return fail(failure, EIO, "the disk \"%s\" has grown to %s, but %s has not: %s; run the command again",
+                    attachment->name.text, units_format_size(size_bytes).text, attachment->device, strerror(-error));
+    struct failure cause;
+    if (!attachment->directory[0] || filesystem_grow(attachment, &cause) == 0)
+        return 0;
+    return fail(failure, EIO, "the disk \"%s\" and %s have grown to %s, but the file system on %.200s has not: %.600s",
+                attachment->name.text, attachment->device, units_format_size(size_bytes).text, attachment->directory,
+                cause.text);
+}
+
 static void halt_device(struct frontend *frontend)
 {
     struct device_held *held = frontend->held;
@@ -362,6 +390,8 @@ const struct frontend_ops frontend_block_device = {
     .describe = describe_device,
     .quiesce = quiesce_device,
     .detach = detach_device,
+    .check_growth = check_device_growth,
+    .grow = grow_device,
     .halt = halt_device,
     .close_disk = close_device_disk,
     .release = release_device,

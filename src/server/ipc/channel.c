@@ -128,6 +128,7 @@ static size_t packet_bytes(enum message_type type)
     case MESSAGE_SET:
     case MESSAGE_RELOAD:
     case MESSAGE_UPGRADE:
+    case MESSAGE_GROW:
         break;
     }
     return header_bytes;

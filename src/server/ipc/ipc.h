@@ -38,7 +38,7 @@ enum message_type {
     /* From the keeper to the worker. */
     MESSAGE_DETACHED, /* `outcome` is that of the helper process */
     MESSAGE_STOP,     /* a signal has asked the server to stop */
-    MESSAGE_CHANGED,  /* `outcome` answers one of the last three below; the descriptor is a hand-over of new disks */
+    MESSAGE_CHANGED,  /* `outcome` answers a set, a reload or an upgrade; the descriptor is a hand-over of new disks */
     MESSAGE_RESTART,  /* the keeper is a new program, so make way for a new worker */
 
     /* From the worker to the keeper. */
@@ -46,6 +46,7 @@ enum message_type {
     MESSAGE_SET,         /* commit the settings in the hand-over that the descriptor is */
     MESSAGE_RELOAD,      /* the same, from the config file */
     MESSAGE_UPGRADE,
+    MESSAGE_GROW, /* the disk has its new size, so grow its block device; MESSAGE_CHANGED answers this too */
 };
 
 /* Tells apart the stored descriptors of one disk. */

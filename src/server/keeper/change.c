@@ -68,6 +68,9 @@ static int make_change(struct keeper *keeper, struct settings *wanted, const dis
         return fd;
     }
     disk_table_log_change(keeper->table, wanted, ids, cause);
+    if (frontends_need_helper(keeper->frontends))
+        keeper->device_must_grow |=
+            wanted->disks[0].size_bytes > disk_entry_size_bytes(disk_table_first(keeper->table));
     disk_table_commit(keeper->table, wanted, ids);
     return fd;
 }

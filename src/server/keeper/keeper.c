@@ -75,20 +75,41 @@ static void prepare_helper(struct helper *helper)
     leave_keeper(keeper);
 }
 
+static void start_next_helper(struct keeper *keeper);
+
 static void detached(struct helper *helper, const struct outcome *outcome)
 {
     struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
-    if (!keeper->worker.awaits_detach)
-        return;
+    if (keeper->worker.awaits_detach)
+        channel_send(keeper->channel, &(struct message){.type = MESSAGE_DETACHED, .outcome = *outcome});
     keeper->worker.awaits_detach = false;
-    channel_send(keeper->channel, &(struct message){.type = MESSAGE_DETACHED, .outcome = *outcome});
+    start_next_helper(keeper);
 }
 
-/* One helper process runs at a time, so a detach may have to wait for the attach. */
-static void detach_if_awaited(struct keeper *keeper)
+static void grown(struct helper *helper, const struct outcome *outcome)
 {
-    if (keeper->worker.awaits_detach && !helper_is_running(&keeper->helper))
+    struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
+    if (outcome->error)
+        log_warning(disk_table_server_name(keeper->table), "%s", outcome->failure.text);
+    /* If the device must grow again, this helper process was started for an earlier worker. */
+    if (keeper->worker.awaits_growth && !keeper->device_must_grow) {
+        keeper->worker.awaits_growth = false;
+        channel_send(keeper->channel, &(struct message){.type = MESSAGE_CHANGED, .outcome = *outcome});
+    }
+    start_next_helper(keeper);
+}
+
+/* One helper process runs at a time, so a job may have to wait for another. */
+static void start_next_helper(struct keeper *keeper)
+{
+    if (helper_is_running(&keeper->helper))
+        return;
+    if (keeper->device_must_grow) {
+        keeper->device_must_grow = false;
+        helper_start(&keeper->helper, frontends_grow, grown);
+    } else if (keeper->worker.awaits_detach) {
         helper_start(&keeper->helper, worker_detach_job(keeper->shared), detached);
+    }
 }
 
 static void announce(struct keeper *keeper)
@@ -120,7 +141,7 @@ static void attached(struct helper *helper, const struct outcome *outcome)
         return;
     }
     announce(keeper);
-    detach_if_awaited(keeper);
+    start_next_helper(keeper);
 }
 
 /* ---- Removing one disk of several ---- */
@@ -167,8 +188,10 @@ static void worker_is_ready(struct keeper *keeper)
     fallback_control_close(&keeper->fallback);
     if (!keeper->has_inherited_worker)
         keeper_confirm_upgrade(keeper);
-    if (keeper->has_served)
+    if (keeper->has_served) {
+        start_next_helper(keeper); /* the last worker may have died before it could ask for its device to grow */
         return;
+    }
     keeper->has_served = true;
     helper_start(&keeper->helper, frontends_attach, attached);
 }
@@ -198,7 +221,11 @@ static void handle_message(struct keeper *keeper, struct message *message)
         break;
     case MESSAGE_DETACH:
         keeper->worker.awaits_detach = true;
-        detach_if_awaited(keeper);
+        start_next_helper(keeper);
+        break;
+    case MESSAGE_GROW:
+        keeper->worker.awaits_growth = keeper->device_must_grow = true;
+        start_next_helper(keeper);
         break;
     case MESSAGE_DISK_CLOSED:
         disk_is_closed(keeper, message->disk);
@@ -291,7 +318,7 @@ static void worker_ended(struct keeper *keeper, int status)
     receive_messages(keeper);
     disconnect(keeper);
     loop_set_timer(keeper->loop, &keeper->liveness_timer, NEVER_NS);
-    keeper->worker.awaits_detach = false;
+    keeper->worker.awaits_detach = keeper->worker.awaits_growth = false;
     if (keeper->is_finished || keeper->shared->end == END_STOP)
         finish(keeper);
     else

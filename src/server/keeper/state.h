@@ -15,6 +15,7 @@ struct worker_record {
     struct outcome start; /* has an error if it could not start */
     bool has_died;        /* the liveness lock says so, though waitpid does not yet */
     bool awaits_detach;   /* it has sent MESSAGE_DETACH, and has had no answer */
+    bool awaits_growth;   /* the same for MESSAGE_GROW */
 };
 
 struct keeper {
@@ -45,6 +46,7 @@ struct keeper {
     struct loop_timer resume_timer;
 
     struct helper helper;
+    bool device_must_grow;  /* the disk has a new size, and no helper process has been started for that */
     bool has_served;        /* some worker has been ready */
     bool has_announced;     /* the world has been told that the server is ready */
     bool is_finished;       /* no other worker is to be started */

@@ -8,6 +8,8 @@
  * The keeper's copy of the settings is the one that the next worker starts with. So the worker changes nothing that it
  * would have to take back until the keeper has committed, and if it dies after that, its successor has the change. The
  * client then asks again, and each request does no harm if it is repeated.
+ *
+ * A larger size adds two waits. The store grows before the commit, and the block device after it, in a helper process.
  */
 #include "server/worker/state.h"
 
@@ -15,6 +17,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+/* How often the worker looks at a store that is growing, and the least time that it gives the store. */
+#define GROWTH_PERIOD_NS (2 * MILLISECOND_NS)
+#define LEAST_GROWTH_TIMEOUT_NS (15 * SECOND_NS)
 
 struct change {
     struct worker *worker;
@@ -26,6 +32,11 @@ struct change {
 
     struct settings_change settings;
     disk_id ids[SETTINGS_MAX_DISKS]; /* of the running disks among those settings */
+    bool grows[SETTINGS_MAX_DISKS];  /* which of them are given a size */
+
+    disk_id growing_disk; /* whose store the change is waiting for, or 0 */
+    uint64_t growth_deadline_ns;
+    json_t *reply; /* once the change is committed, while it waits for the block device */
 };
 
 static struct served_disk *find_serving(const struct worker *worker, disk_id id)
@@ -47,6 +58,7 @@ static void end_change(struct change *change, json_t *reply)
     settings_change_end(&change->settings, disk_table_settings(worker->table));
     TAILQ_REMOVE(&worker->changes.queue, change, link);
     json_decref(change->request);
+    json_decref(change->reply);
     free(change);
     worker->changes.awaits_keeper = false;
     loop_set_timer(worker->loop, &worker->changes.next_timer, clock_now_ns());
@@ -72,11 +84,26 @@ static int take_options(struct change *change, struct failure *failure)
     return 0;
 }
 
-static int check_disk(const struct served_disk *served, const struct disk_settings *wanted, struct failure *failure)
+/* A `set` of the size that the disk already has counts too, so that it can finish what an earlier one left undone. */
+static bool is_given_size(const struct change *change, const struct served_disk *served,
+                          const struct disk_settings *wanted)
 {
-    if (wanted->size_bytes != disk_entry_settings(served->entry)->size_bytes)
-        return fail(failure, ENOTSUP, "its size cannot change while it runs");
-    return disk_thread_check_settings(served->thread, wanted, failure);
+    if (change->kind == CHANGE_SET)
+        return disk_entry_id(served->entry) == change->disk &&
+               json_object_get(json_object_get(change->request, "options"), "size");
+    uint64_t size_bytes = disk_entry_size_bytes(served->entry);
+    return wanted->store_count == 1 ? wanted->size_bytes > size_bytes : wanted->size_bytes != size_bytes;
+}
+
+static int check_disk(struct change *change, unsigned index, struct failure *failure)
+{
+    const struct served_disk *served = find_serving(change->worker, change->ids[index]);
+    const struct disk_settings *wanted = &change->settings.wanted.disks[index];
+    change->grows[index] = is_given_size(change, served, wanted);
+    int error = change->grows[index] ? disk_thread_check_growth(served->thread, wanted->size_bytes, failure) : 0;
+    if (!error && change->grows[index])
+        error = frontends_check_growth(change->worker->frontends, failure);
+    return error ? error : disk_thread_check_settings(served->thread, wanted, failure);
 }
 
 /* Memory disks that share a pool must also fit in it together. */
@@ -115,7 +142,7 @@ static int work_out_settings(struct change *change, struct failure *failure)
         error = settings_change_plan(&change->settings, current, disk_table_folder(table)->path, failure);
     for (unsigned i = 0; i < count && !error; i++) {
         const struct disk_settings *wanted = &change->settings.wanted.disks[i];
-        error = check_disk(find_serving(change->worker, change->ids[i]), wanted, failure);
+        error = check_disk(change, i, failure);
         if (error && count > 1)
             config_blame_disk(current, wanted, error, failure);
     }
@@ -151,6 +178,43 @@ static void refuse(struct change *change, const struct failure *cause)
     end_change(change, control_error(failure.text));
 }
 
+/* ---- Growing the stores ---- */
+
+/*
+ * Begins to grow the first store that is too small, and returns whether there is one. Disks may stop while it grows, so
+ * the settings are dropped, and worked out again afterwards.
+ */
+static bool begin_growth(struct change *change)
+{
+    for (unsigned i = 0; i < change->settings.running_count; i++) {
+        const struct disk_settings *wanted = &change->settings.wanted.disks[i];
+        if (!change->grows[i] ||
+            !disk_thread_begin_growth(find_serving(change->worker, change->ids[i])->thread, wanted->size_bytes))
+            continue;
+        change->growing_disk = change->ids[i];
+        change->growth_deadline_ns = clock_now_ns() + MAX(wanted->store_timeout_ns, LEAST_GROWTH_TIMEOUT_NS);
+        settings_change_end(&change->settings, disk_table_settings(change->worker->table));
+        return true;
+    }
+    return false;
+}
+
+/* Returns -EAGAIN while the store is growing. */
+static int follow_growth(struct change *change, struct failure *failure)
+{
+    const struct served_disk *served = find_serving(change->worker, change->growing_disk);
+    int result = served ? disk_thread_growth_result(served->thread) : 0;
+    if (result == -EAGAIN && clock_now_ns() < change->growth_deadline_ns)
+        return result;
+    change->growing_disk = 0;
+    if (result == 0)
+        return 0;
+    const struct disk_settings *settings = disk_entry_settings(served->entry);
+    return fail(failure, EIO, "cannot grow %.500s: %s", settings->store_count ? settings->stores[0] : "its spill file",
+                result == -EAGAIN ? "It has not answered in time, and may yet grow; try again"
+                                  : store_error_text(result));
+}
+
 /* ---- Asking the keeper ---- */
 
 static int propose(struct change *change, struct failure *failure)
@@ -184,7 +248,24 @@ static int begin(struct change *change, struct failure *failure)
     int error = work_out_settings(change, failure);
     if (!error)
         error = reserve_wired(change, failure);
-    return error ? error : propose(change, failure);
+    if (error)
+        return error;
+    return begin_growth(change) ? 0 : propose(change, failure);
+}
+
+static void advance(struct change *change)
+{
+    struct changes *changes = &change->worker->changes;
+    struct failure failure;
+    int error = change->growing_disk ? follow_growth(change, &failure) : 0;
+    if (!error)
+        error = begin(change, &failure);
+    if (change->growing_disk)
+        loop_set_timer(change->worker->loop, &changes->next_timer, clock_now_ns() + GROWTH_PERIOD_NS);
+    else if (error)
+        refuse(change, &failure);
+    else
+        changes->awaits_keeper = true;
 }
 
 static void begin_next(struct loop_timer *timer)
@@ -193,15 +274,12 @@ static void begin_next(struct loop_timer *timer)
     struct change *change = TAILQ_FIRST(&worker->changes.queue);
     if (!change || worker->changes.awaits_keeper)
         return;
-    struct failure failure;
-    if (!change->client)
+    if (!change->client && !change->growing_disk)
         end_change(change, NULL);
     else if (change->kind == CHANGE_UPGRADE && !upgrade_is_requested(&worker->upgrades, change->request))
         end_change(change, upgrade_describe(&worker->upgrades));
-    else if (begin(change, &failure) < 0)
-        refuse(change, &failure);
     else
-        worker->changes.awaits_keeper = true;
+        advance(change);
 }
 
 static void forget_client(void *change)
@@ -289,12 +367,40 @@ static void receive_new_disks(struct worker *worker, int socket_fd)
     }
 }
 
+/* Returns whether any disk was given a size. If one cannot grow, this worker makes way for one that starts with it. */
+static bool grow_disks(const struct change *change)
+{
+    struct worker *worker = change->worker;
+    bool has_grown = false;
+    for (unsigned i = 0; i < change->settings.running_count; i++) {
+        const struct served_disk *served = find_serving(worker, change->ids[i]);
+        if (!served || !change->grows[i])
+            continue;
+        struct failure failure;
+        if (disk_thread_follow_size(served->thread, &failure) < 0) {
+            log_warning(disk_entry_name(served->entry), "cannot take its new size: %s", failure.text);
+            worker_exit_for_restart(worker);
+        }
+        frontends_announce_size(worker->frontends, change->ids[i]);
+        has_grown = true;
+    }
+    return has_grown;
+}
+
+static void end_after_device(struct change *change, const struct outcome *outcome)
+{
+    if (outcome->error)
+        json_object_set_new(change->reply, "trouble", json_text(outcome->failure.text));
+    end_change(change, json_incref(change->reply));
+}
+
 static void follow_commit(struct change *change, struct passed_fds *fds)
 {
     struct worker *worker = change->worker;
     struct settings *wanted = &change->settings.wanted;
     disk_id last_known_id = disk_table_last_id(worker->table);
     disk_table_commit(worker->table, wanted, change->ids);
+    bool has_grown = grow_disks(change);
     apply_settings(worker);
     if (wanted->disk_count > change->settings.running_count)
         receive_new_disks(worker, fds->count > 0 ? passing_take(fds, 0) : -1);
@@ -306,7 +412,12 @@ static void follow_commit(struct change *change, struct passed_fds *fds)
     if (open_new_disks(worker, last_known_id, started, &failure) < 0)
         json_object_set_new(reply, "trouble", json_text(failure.text));
     json_decref(started);
-    end_change(change, reply);
+    if (reply && has_grown && frontends_need_helper(worker->frontends)) {
+        change->reply = reply;
+        channel_send(worker->channel, &(struct message){.type = MESSAGE_GROW});
+    } else {
+        end_change(change, reply);
+    }
 }
 
 void changes_after_keeper(struct worker *worker, struct message *answer)
@@ -314,7 +425,9 @@ void changes_after_keeper(struct worker *worker, struct message *answer)
     struct change *change = TAILQ_FIRST(&worker->changes.queue);
     if (!worker->changes.awaits_keeper)
         return;
-    if (answer->outcome.error)
+    if (change->reply)
+        end_after_device(change, &answer->outcome);
+    else if (answer->outcome.error)
         refuse(change, &answer->outcome.failure);
     else
         follow_commit(change, &answer->fds);

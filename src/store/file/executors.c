@@ -149,7 +149,8 @@ static void *work(void *argument)
     struct file_threads *threads = argument;
     (void)pthread_setname_np(pthread_self(), "weir-file");
     for (struct file_request *request; (request = await_request(threads));) {
-        request->error = file_perform(threads->target, request->io, request->done_bytes);
+        request->error = request->io ? file_perform(threads->target, request->io, request->done_bytes)
+                                     : file_extend(threads->target, request->grown_bytes);
         pthread_mutex_lock(&threads->lock);
         STAILQ_INSERT_TAIL(&threads->finished, request, link);
         pthread_mutex_unlock(&threads->lock);

@@ -38,6 +38,10 @@ struct file_store {
     struct file_requests waiting_flushes;
     struct flush_errors flush_errors;
 
+    struct file_memo *memo;     /* or NULL */
+    struct file_request growth; /* its grown_bytes are 0 unless the store is growing */
+    bool has_extended;          /* that request has ended */
+
     struct file_requests spare;
     struct file_request requests[STORE_MAX_IN_FLIGHT];
     char name[];
@@ -75,6 +79,10 @@ static void file_submit(struct store *store, struct store_io *io)
 
 static void complete(struct file_store *file, struct file_request *request)
 {
+    if (request == &file->growth) {
+        file->has_extended = true;
+        return;
+    }
     if (request->io->op == STORE_FLUSH)
         start_next_flush(file);
     STAILQ_INSERT_HEAD(&file->spare, request, link);
@@ -119,6 +127,28 @@ static int file_fence(struct store *store)
     return file_fence_try(&CONTAINER_OF(store, struct file_store, store)->target);
 }
 
+static int file_grow(struct store *store, uint64_t size_bytes)
+{
+    struct file_store *file = CONTAINER_OF(store, struct file_store, store);
+    if (!file->growth.grown_bytes) {
+        file->growth.grown_bytes = size_bytes;
+        file_threads_submit(file->threads, &file->growth);
+    }
+    if (!file->has_extended)
+        return -EAGAIN;
+    ASSERT(file->growth.grown_bytes == size_bytes);
+    file->growth.grown_bytes = 0;
+    file->has_extended = false;
+    if (file->growth.error)
+        return file->growth.error == -EAGAIN ? -EIO : file->growth.error;
+    store->size_bytes = file->target.size_bytes = size_bytes;
+    if (file->target.direct)
+        file->target.direct_bytes = size_bytes;
+    if (file->memo)
+        file->memo->size_bytes = size_bytes;
+    return 0;
+}
+
 static int file_permanent_error(const struct store *store)
 {
     return file_target_permanent_error(&CONTAINER_OF(store, const struct file_store, store)->target);
@@ -128,6 +158,7 @@ static const struct store_ops file_ops = {.kind = "file",
                                           .submit = file_submit,
                                           .close = file_close,
                                           .fence = file_fence,
+                                          .grow = file_grow,
                                           .permanent_error = file_permanent_error};
 
 static const char *method_of(const struct file_store *file)
@@ -170,6 +201,7 @@ int file_open(const struct file_options *options, int claim_fd, struct loop *loo
     if (!file)
         return fail(failure, ENOMEM, "cannot open %s: out of memory", options->path);
     memcpy(file->name, options->path, name_bytes);
+    file->memo = options->memo;
     int error = file_target_open(&file->target, options, claim_fd, failure);
     if (error) {
         free(file);

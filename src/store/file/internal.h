@@ -11,7 +11,7 @@
 struct file_memo {
     /* Set when the store is claimed. */
     uint64_t reader_id;   /* random, so that no other claim has it, in this process or in another container */
-    uint64_t size_bytes;  /* the store keeps this size even if the file grows; 0 takes the file's length */
+    uint64_t size_bytes;  /* the store keeps this size until its `grow`; 0 takes the file's length */
     bool needs_name;      /* flushes fail once the file has been deleted */
     bool keeps_allocated; /* the file was preallocated, and gets no holes */
 
@@ -21,7 +21,7 @@ struct file_memo {
 };
 
 /*
- * An open file or device, and what it can do. It is constant once open, so any thread may use it. The *tail* is the
+ * An open file or device, and what it can do. Only its size changes, so any thread may use it. The *tail* is the
  * last page of a file whose length is no multiple of the block: O_DIRECT cannot serve it.
  */
 struct file_target {
@@ -32,8 +32,8 @@ struct file_target {
      * `fd`.
      */
     int cached_fd;
-    uint64_t size_bytes;
-    uint64_t direct_bytes; /* O_DIRECT serves this much from the start, and the page cache the rest */
+    _Atomic uint64_t size_bytes;
+    _Atomic uint64_t direct_bytes; /* O_DIRECT serves this much from the start, and the page cache the rest */
     uint32_t block_bytes, page_bytes;
     uint64_t reader_id;
     bool read_only, device, direct;
@@ -44,7 +44,8 @@ struct file_target {
 };
 
 struct file_request {
-    struct store_io *io;
+    struct store_io *io;  /* NULL for the request that makes the file longer */
+    uint64_t grown_bytes; /* the length that such a request asks for */
     uint64_t done_bytes;
     int error;
     STAILQ_ENTRY(file_request) link;
@@ -72,6 +73,9 @@ bool file_is_direct_transfer(const struct file_target *target, const struct stor
 
 /* Does any operation, from done_bytes on, and waits for it. Returns 0 or a negative errno. */
 int file_perform(const struct file_target *target, struct store_io *io, uint64_t done_bytes);
+
+/* Makes a file at least this long, durably, or checks that a device is. It waits, and returns as `grow` does. */
+int file_extend(const struct file_target *target, uint64_t size_bytes);
 
 /* A writer's claim locks the bytes before this one, and its fence may lock this one. No store is so long. */
 #define FILE_FENCE_BYTE ((int64_t)1 << 62)

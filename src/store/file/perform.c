@@ -187,3 +187,35 @@ int file_perform(const struct file_target *target, struct store_io *io, uint64_t
     }
     return -EINVAL;
 }
+
+/* The room comes before the length, so that a file for which there is no room stays as it was. */
+static int lengthen(const struct file_target *target, off_t length, off_t wanted)
+{
+    bool lacks_room = target->keeps_allocated &&
+                      TEMP_FAILURE_RETRY(fallocate(target->fd, FALLOC_FL_KEEP_SIZE, length, wanted - length)) < 0 &&
+                      errno != EOPNOTSUPP;
+    if (!lacks_room && ftruncate(target->fd, wanted) == 0)
+        return 0;
+    int error = -errno;
+    if (target->keeps_allocated)
+        (void)!ftruncate(target->fd, length); /* frees the room that was taken beyond the end */
+    return error;
+}
+
+int file_extend(const struct file_target *target, uint64_t size_bytes)
+{
+    int64_t length = file_length(target->fd, target->device);
+    if (length < 0)
+        return (int)length;
+    /* If a file that was cut short grew again, the lost part would read as zeroes. */
+    if ((uint64_t)length < target->size_bytes)
+        return STORE_SHRUNK;
+    bool is_short = (uint64_t)length < size_bytes;
+    if (target->device)
+        return is_short ? STORE_TOO_SMALL : 0;
+    int error = is_short ? lengthen(target, length, (off_t)size_bytes) : 0;
+    /* A sync of the other description hides no lost write from the next flush. */
+    if (!error && fsync(target->cached_fd) < 0)
+        error = -errno;
+    return error ? error : file_target_permanent_error(target);
+}

@@ -79,6 +79,11 @@ static int lazy_fence(struct store *store)
     return result;
 }
 
+static int lazy_grow(struct store *store, uint64_t size_bytes)
+{
+    return store_grow_layer(store, lazy_of(store)->real, size_bytes);
+}
+
 static int lazy_permanent_error(const struct store *store)
 {
     const struct store *real = lazy_of(store)->real;
@@ -110,6 +115,7 @@ static const struct store_ops lazy_ops = {
     .submit = lazy_submit,
     .close = lazy_close,
     .fence = lazy_fence,
+    .grow = lazy_grow,
     .permanent_error = lazy_permanent_error,
     .pressure = lazy_pressure,
     .describe = lazy_describe,

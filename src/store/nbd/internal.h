@@ -111,6 +111,7 @@ struct nbd_dialer {
     /* The caller sets these and zeroes the rest. */
     const struct source *source;
     struct loop *loop;
+    uint64_t least_bytes;   /* the store's size; it may be raised between attempts */
     struct loop_task ended; /* posted when it is time for nbd_dialer_finish */
 
     bool running;

@@ -121,9 +121,9 @@ void nbd_link_close(struct nbd_link *link)
     link->handle = NULL;
 }
 
-static bool can_replace(const struct nbd_shape *found, const struct nbd_shape *claimed)
+static bool can_replace(const struct nbd_shape *found, const struct nbd_shape *claimed, uint64_t least_bytes)
 {
-    return found->size_bytes >= claimed->size_bytes && found->block_bytes <= claimed->block_bytes &&
+    return found->size_bytes >= least_bytes && found->block_bytes <= claimed->block_bytes &&
            found->max_io_bytes >= claimed->max_io_bytes;
 }
 
@@ -136,8 +136,9 @@ static int attempt(struct nbd_dialer *dialer)
         error = nbd_link_dial(&dialer->link, dialer->source, dialer->cancel_fd, &ignored);
     if (error)
         return error;
-    error = can_replace(&dialer->link.shape, &remote->shape) ? nbd_fence_keep(&remote->fence, dialer->link.handle)
-                                                             : -EMEDIUMTYPE;
+    error = can_replace(&dialer->link.shape, &remote->shape, dialer->least_bytes)
+                ? nbd_fence_keep(&remote->fence, dialer->link.handle)
+                : -EMEDIUMTYPE;
     if (error)
         nbd_link_close(&dialer->link);
     return error;

@@ -217,6 +217,12 @@ static bool command_finish(struct nbd_command *command, struct nbd_link *link)
 
 enum { QUEUE_READS, QUEUE_OTHERS, QUEUE_COUNT };
 
+/*
+ * A server states its size only in the handshake, so the store must connect anew to grow. It first holds new commands
+ * back, lets the others end, and flushes. The change of connection then loses nothing, and fails no flush.
+ */
+enum growth { GROWTH_NONE, GROWTH_QUIETING, GROWTH_FLUSHING, GROWTH_REDIALED };
+
 struct nbd_store {
     struct store store;
     struct loop *loop;
@@ -231,6 +237,11 @@ struct nbd_store {
     int away_error;
     struct flush_errors flush_errors;
     int named_fd; /* an image's file that must keep a name, or -1 */
+
+    enum growth growth;
+    struct nbd_command own_flush; /* no caller knows of it, so it stays out of flush_errors */
+    struct store_io own_io;
+    struct nbd_change own_change;
 
     struct send_queue send_queues[QUEUE_COUNT];
     struct nbd_commands spare, sent, ended;
@@ -266,6 +277,8 @@ static void go_away(struct nbd_store *nbd, int error)
 {
     hang_up(nbd);
     nbd->away_error = error;
+    if (nbd->growth == GROWTH_QUIETING)
+        nbd->growth = GROWTH_REDIALED;
     fail_all(nbd, &nbd->sent);
     nbd->pause_ns = backoff_next_ns(nbd->pause_ns, FIRST_PAUSE_NS, LONGEST_PAUSE_NS);
     loop_set_timer(nbd->loop, &nbd->pause, clock_now_ns() + nbd->pause_ns);
@@ -366,12 +379,46 @@ static int permanent_error(const struct store *store)
     return nbd->named_fd >= 0 && file_is_deleted(nbd->named_fd) ? STORE_DELETED : 0;
 }
 
+static bool is_quieting(const struct nbd_store *nbd)
+{
+    return nbd->growth == GROWTH_QUIETING || nbd->growth == GROWTH_FLUSHING;
+}
+
+static void send_own_flush(struct nbd_store *nbd)
+{
+    nbd->growth = GROWTH_FLUSHING;
+    nbd->own_io = (struct store_io){.op = STORE_FLUSH};
+    nbd->own_flush = (struct nbd_command){.io = &nbd->own_io, .ended = &nbd->ended, .change = &nbd->own_change};
+    command_move(&nbd->own_flush, &nbd->sent);
+    command_send(&nbd->own_flush, &nbd->link);
+    follow_link(nbd);
+}
+
+static void end_own_flush(struct nbd_store *nbd)
+{
+    TAILQ_REMOVE(&nbd->ended, &nbd->own_flush, link);
+    nbd->growth = GROWTH_REDIALED;
+    /* A connection that has been lost meanwhile is already being replaced. */
+    if (!nbd->link.handle)
+        return;
+    if (nbd->own_flush.error) {
+        lose_connection(nbd, nbd->own_flush.error);
+        return;
+    }
+    hang_up(nbd);
+    dial(&nbd->pause);
+}
+
 /* Completes the commands that have ended. Any that end during this call wait for the next turn of the loop. */
 static void complete_ended(struct nbd_store *nbd)
 {
     const struct nbd_command *last = TAILQ_LAST(&nbd->ended, nbd_commands);
     for (struct nbd_command *command = NULL; command != last;) {
         command = TAILQ_FIRST(&nbd->ended);
+        if (command == &nbd->own_flush) {
+            end_own_flush(nbd);
+            continue;
+        }
         /* A server that is shutting down waits for its clients to leave. */
         if (command->error == -ESHUTDOWN && nbd->link.handle)
             lose_connection(nbd, -ENOTCONN);
@@ -388,8 +435,10 @@ static void advance(struct loop_task *task)
 {
     struct nbd_store *nbd = CONTAINER_OF(task, struct nbd_store, advance);
     complete_ended(nbd);
-    for (struct send_queue *send_queue = nbd->send_queues; send_queue < nbd->send_queues + QUEUE_COUNT; send_queue++)
-        send_waiting(nbd, send_queue);
+    for (size_t i = 0; i < QUEUE_COUNT && !is_quieting(nbd); i++)
+        send_waiting(nbd, &nbd->send_queues[i]);
+    if (nbd->growth == GROWTH_QUIETING && TAILQ_EMPTY(&nbd->sent) && TAILQ_EMPTY(&nbd->ended))
+        send_own_flush(nbd);
     if (!TAILQ_EMPTY(&nbd->ended))
         loop_post(nbd->loop, &nbd->advance);
 }
@@ -411,6 +460,26 @@ static void submit(struct store *store, struct store_io *io)
     loop_post(nbd->loop, &nbd->advance);
 }
 
+static int grow(struct store *store, uint64_t size_bytes)
+{
+    struct nbd_store *nbd = CONTAINER_OF(store, struct nbd_store, store);
+    if (is_quieting(nbd) || (!nbd->link.handle && !nbd->away_error))
+        return -EAGAIN;
+    bool fits = nbd->link.handle && nbd->link.shape.size_bytes >= size_bytes;
+    if (nbd->link.handle && !fits && nbd->growth == GROWTH_NONE) {
+        nbd->growth = GROWTH_QUIETING;
+        loop_post(nbd->loop, &nbd->advance);
+        return -EAGAIN;
+    }
+    nbd->growth = GROWTH_NONE;
+    if (!nbd->link.handle)
+        return nbd->away_error == -EAGAIN ? -EIO : nbd->away_error;
+    if (!fits)
+        return STORE_TOO_SMALL;
+    store->size_bytes = nbd->dialer.least_bytes = size_bytes;
+    return 0;
+}
+
 static void close_store(struct store *store)
 {
     struct nbd_store *nbd = CONTAINER_OF(store, struct nbd_store, store);
@@ -423,7 +492,7 @@ static void close_store(struct store *store)
 }
 
 static const struct store_ops nbd_ops = {
-    .kind = "nbd", .submit = submit, .close = close_store, .permanent_error = permanent_error};
+    .kind = "nbd", .submit = submit, .close = close_store, .grow = grow, .permanent_error = permanent_error};
 
 static void init_queues(struct nbd_store *nbd, char *slots)
 {
@@ -457,7 +526,7 @@ int nbd_store_open(const struct source *source, struct loop *loop, struct store 
         .ops = &nbd_ops,
         .name = source->options.text,
         .method = remote->uri ? "nbd" : "qemu-nbd",
-        .size_bytes = shape->size_bytes,
+        .size_bytes = source->size_bytes,
         .block_bytes = shape->block_bytes,
         .max_io_bytes = shape->max_io_bytes,
     };
@@ -468,7 +537,8 @@ int nbd_store_open(const struct source *source, struct loop *loop, struct store 
     nbd->peer_check.expired = check_peer;
     nbd->pause.expired = dial;
     nbd->advance.run = advance;
-    nbd->dialer = (struct nbd_dialer){.source = source, .loop = loop, .ended.run = dial_ended};
+    nbd->dialer =
+        (struct nbd_dialer){.source = source, .loop = loop, .least_bytes = source->size_bytes, .ended.run = dial_ended};
     dial(&nbd->pause);
     *store = &nbd->store;
     return 0;

@@ -37,6 +37,7 @@ struct rbd_store {
     struct loop_watch session;
     struct loop_task advance;
     bool greeted;
+    uint64_t growth_deadline_ns; /* while it waits for the client to see a larger image */
     struct flush_errors flush_errors;
 
     struct send_queue queues[QUEUE_COUNT];
@@ -208,8 +209,24 @@ static void close_store(struct store *store)
     free(rbd);
 }
 
+/* The image may have been resized a moment ago, so the client is given the time to look at it twice more. */
+static int grow(struct store *store, uint64_t size_bytes)
+{
+    struct rbd_store *rbd = CONTAINER_OF(store, struct rbd_store, store);
+    if (!rbd->growth_deadline_ns)
+        rbd->growth_deadline_ns = clock_now_ns() + 3 * MILLISECOND_NS * RBD_CHECK_MS;
+    int result = rbd->remote->permanent_error;
+    if (!result && rbd->remote->seen_bytes < size_bytes)
+        result = clock_now_ns() < rbd->growth_deadline_ns ? -EAGAIN : STORE_TOO_SMALL;
+    if (result != -EAGAIN)
+        rbd->growth_deadline_ns = 0;
+    if (result == 0)
+        store->size_bytes = rbd->remote->grown_bytes = size_bytes;
+    return result;
+}
+
 static const struct store_ops rbd_ops = {
-    .kind = "rbd", .submit = submit, .close = close_store, .permanent_error = permanent_error_of};
+    .kind = "rbd", .submit = submit, .close = close_store, .grow = grow, .permanent_error = permanent_error_of};
 
 int rbd_store_open(const struct source *source, struct loop *loop, struct store **store, struct failure *failure)
 {

@@ -25,7 +25,7 @@
 #include <stdbool.h>
 
 /* Changes with any structure or rule in this file, so that a module of another version is not found. */
-#define RBD_MODULE_ENTRY weir_rbd_client_1
+#define RBD_MODULE_ENTRY weir_rbd_client_2
 
 #define RBD_SLOT_BYTES (256 * KIB)
 
@@ -35,6 +35,7 @@ enum {
     RBD_PART_BYTES = 256,
     RBD_ADDRESS_BYTES = 128,
     RBD_TIMEOUT_SECONDS = 10,
+    RBD_CHECK_MS = 1000, /* how often the client looks at the lock and at the image's size */
 };
 
 struct rbd_name {
@@ -61,6 +62,8 @@ struct rbd_remote {
     atomic_bool claimed;
     struct rbd_shape shape;          /* constant once it is claimed */
     char address[RBD_ADDRESS_BYTES]; /* of the client that last took the lock */
+    _Atomic uint64_t seen_bytes;     /* the image's size when the client last looked */
+    _Atomic uint64_t grown_bytes;    /* the size that an opener has grown the store to, or 0 */
     atomic_int permanent_error;      /* once it is set, the answer to every operation */
 
     char slots[RBD_SLOT_COUNT * RBD_SLOT_BYTES];

@@ -298,6 +298,11 @@ static int layer_fence(struct store *store)
     return store_try_fence(layer_of(store)->below);
 }
 
+static int layer_grow(struct store *store, uint64_t size_bytes)
+{
+    return store_grow_layer(store, layer_of(store)->below, size_bytes);
+}
+
 static int layer_permanent_error(const struct store *store)
 {
     return store_permanent_error(layer_of(store)->below);
@@ -335,6 +340,7 @@ static const struct store_ops layer_ops = {
     .submit = layer_submit,
     .close = layer_close,
     .fence = layer_fence,
+    .grow = layer_grow,
     .permanent_error = layer_permanent_error,
     .pressure = layer_pressure,
     .describe = layer_describe,

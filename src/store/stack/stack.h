@@ -18,7 +18,8 @@
  *
  * To add a layer:
  * 1. Give it a folder beside this one. It includes store.h, is handed the stores below it, and closes them when it is
- *    closed. It forwards `fence`, `permanent_error`, `pressure`, drains and `needs_drain`, and fills in `describe`.
+ *    closed. It forwards `fence`, `grow`, `permanent_error`, `pressure`, drains and `needs_drain`, and fills in
+ * `describe`.
  * 2. Add what it needs to struct stack_description. What must outlast a worker is a source or a descriptor.
  * 3. Open it in open_column, in stack.c, at its place in the order above.
  * 4. Add it to the kinds in tests/unit/subject.c, against each of which the contract test runs.

@@ -33,6 +33,11 @@ static int member_fence(struct store *store)
     return result;
 }
 
+static int member_grow(struct store *store, uint64_t size_bytes)
+{
+    return store_grow_layer(store, member_of(store)->below, size_bytes);
+}
+
 static int member_permanent_error(const struct store *store)
 {
     return store_permanent_error(member_of(store)->below);
@@ -82,6 +87,7 @@ static const struct store_ops member_ops = {
     .submit = member_submit,
     .close = member_close,
     .fence = member_fence,
+    .grow = member_grow,
     .permanent_error = member_permanent_error,
     .pressure = member_pressure,
     .describe = member_describe,

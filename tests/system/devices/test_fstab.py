@@ -119,9 +119,23 @@ def test_a_remount_refuses_what_cannot_change(line):
     line.mount("disk.img", "size=8M,durability=safe")
     line.mount("disk.img", "remount,size=8192k,durability=safe,noexec")
     assert "noexec" in mount_entry(line.place)["options"]
-    for option in "size=16M", "durability=through", "memory=4M", "mode=700", "discard":
+    for option in "durability=through", "memory=4M", "mode=700", "discard":
         said = line.mount("disk.img", f"remount,ro,size=8M,{option}", status=FAILURE).stderr
         assert f"{option.partition('=')[0]} cannot change" in said and not line.is_read_only()
+
+
+@pytest.mark.parametrize("source", ["tmpfs", "disk.img"])
+def test_a_remount_grows_the_disk(line, source):
+    """mount(8) puts the options of fstab before those of the command."""
+    line.mount(source, "size=320M,fs=xfs")
+    line.mount(source, "remount,size=320M,fs=xfs,size=640M")
+    room = os.statvfs(line.place)
+    assert room.f_blocks * room.f_frsize > 500 * MIB
+    assert source != "tmpfs" or status_of(line.name)["memory_bytes"] == 640 * MIB
+    assert "cannot shrink" in line.mount(source, "remount,ro,size=400M", status=FAILURE).stderr
+    assert not line.is_read_only()
+    line.mount(source, "remount,ro,size=320M,fs=xfs")
+    assert line.is_read_only() and status_of(line.name)["size_bytes"] == 640 * MIB
 
 
 @pytest.mark.parametrize("source", ["none", "disk.img"])

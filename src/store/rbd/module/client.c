@@ -10,8 +10,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { LOCK_CHECK_MS = 1000 };
-
 struct operation {
     struct client *client;
     uint32_t slot;
@@ -143,6 +141,12 @@ static void serve(struct client *client)
     }
 }
 
+static uint64_t least_bytes_of(const struct rbd_remote *remote)
+{
+    uint64_t grown_bytes = remote->grown_bytes;
+    return MAX(grown_bytes, remote->shape.size_bytes);
+}
+
 /*
  * A thread that watches for two things which librbd does not report: a lock that was broken without a blocklisting,
  * and an image that has shrunk, at whose new end librbd would cut a write short.
@@ -152,12 +156,16 @@ static void *guard(void *argument)
     struct client *client = argument;
     struct rbd_remote *remote = client->image.remote;
     struct pollfd control = {.fd = client->control_fd, .events = POLLRDHUP};
-    while (!remote->read_only && !remote->permanent_error && poll(&control, 1, LOCK_CHECK_MS) <= 0) {
-        uint64_t size_bytes;
-        if (lock_is_lost(&client->image))
+    while (!remote->read_only && !remote->permanent_error && poll(&control, 1, RBD_CHECK_MS) <= 0) {
+        /* This comes first, since the store may grow while the image is being measured. */
+        uint64_t least_bytes = least_bytes_of(remote), size_bytes;
+        if (lock_is_lost(&client->image)) {
             remote->permanent_error = STORE_LOCK_LOST;
-        else if (rbd_get_size(client->image.handle, &size_bytes) == 0 && size_bytes < remote->shape.size_bytes)
-            remote->permanent_error = -EMEDIUMTYPE;
+        } else if (rbd_get_size(client->image.handle, &size_bytes) == 0) {
+            remote->seen_bytes = size_bytes;
+            if (size_bytes < least_bytes)
+                remote->permanent_error = -EMEDIUMTYPE;
+        }
     }
     return NULL;
 }
@@ -186,7 +194,7 @@ static int take_over(struct client *client)
     int error = image_open(&client->image, &shape, &ignored);
     if (error)
         return error;
-    bool is_same = shape.size_bytes >= remote->shape.size_bytes && !strcmp(shape.identity, remote->shape.identity);
+    bool is_same = shape.size_bytes >= least_bytes_of(remote) && !strcmp(shape.identity, remote->shape.identity);
     error = is_same ? lock_inherit(&client->image) : -EMEDIUMTYPE;
     if (error == STORE_LOCK_LOST || error == -EMEDIUMTYPE)
         remote->permanent_error = error;
