@@ -35,7 +35,7 @@
 #define STORE_BYTES (512 * KIB)     /* write-back's tables, and a ring or threads */
 #define OVERLAY_BYTES (2 * MIB)     /* its operations, and the map of a store of some gigabytes */
 #define JOURNAL_BYTES (2 * MIB)     /* a deferred disk's buffers */
-#define CLONE_CACHE_BYTES (8 * MIB) /* what a clone caches beside its changes */
+#define CLONE_CACHE_BYTES (4 * MIB) /* what a clone caches beside its changes */
 #define NBD_STORE_BYTES (16 * MIB)
 #define QEMU_NBD_BYTES (48 * MIB)  /* an estimate; its cache of a qcow2 image's tables is at most 32 MiB */
 #define RBD_STORE_BYTES (64 * MIB) /* half for its slots, and half as an estimate for librbd */

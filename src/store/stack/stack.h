@@ -6,14 +6,12 @@
  * journal. From the top, a column is:
  *
  *     lazy            in a worker that took over from another; it stands in for all that is below it
- *     (copy aside)    for snapshots
  *     write log       with --write-log; one log serves the layers of all the members
  *     overlay         with --overlay; the file of --spill is then beside what lies below
  *     read cache      with --read-cache; one cache serves the layers of all the members
  *     the leaf        a file, a device, an NBD export or a Ceph image; or the file of --spill
  *
- * The layers in brackets do not exist yet. Their order matters. Old data must be copied aside before a write is logged,
- * since a logged write may be replayed. The read cache holds only what the leaf holds, so it lies below the log. A
+ * Their order matters. The read cache holds only what the leaf holds, so it lies below the log. A
  * compressed store takes the place of the leaf.
  *
  * To add a layer:
