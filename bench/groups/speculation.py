@@ -37,8 +37,8 @@ def stream_share(server: WeirServer) -> float:
     return STREAM_BYTES / (time.monotonic() - start) / MODEL_BYTES_PER_SECOND
 
 
-def median_miss_ms(rig: Rig, store: Server, *options: str) -> float:
-    server = rig.serve(store.uri, "--memory", "512M", *options)
+def median_miss_ms(rig: Rig, *options: str) -> float:
+    server = rig.serve(model(rig, STORE_BYTES).uri, "--memory", "512M", *options)
     disk, waits = server.connect(), []
     for offset in random.Random(1).sample(range(GIB, STORE_BYTES, 8 * KIB), MISS_COUNT):
         start = time.monotonic()
@@ -61,19 +61,20 @@ def hot_set_missed_percent(rig: Rig, store: Server, hot: list[int]) -> float:
 
 def measure(bench: Bench) -> Iterator[Figure]:
     rig, rounds = bench.rig, range(min(bench.rounds, MOST_ROUNDS))
-    store = model(rig, STORE_BYTES)
+    # Debian's nbdkit aborts when a client leaves with reads in flight, so each server that may do so has its own.
     excesses, shares = [], []
     for seed in rounds:
-        server = rig.serve(store.uri, "--memory", "128M")
+        server = rig.serve(model(rig, STORE_BYTES).uri, "--memory", "128M")
         excesses.append(short_runs_excess(server, random.Random(seed)))
         shares.append(stream_share(server))
         server.stop()
     yield Figure("Short sequential runs: store reads over client reads", excesses, "x", at_most(1.25))
     yield Figure("A long stream after them: share of the bandwidth", shares, "x", at_least(0.95))
 
-    busy, idle = partial(median_miss_ms, rig, store, "--preload"), partial(median_miss_ms, rig, store)
+    busy, idle = partial(median_miss_ms, rig, "--preload"), partial(median_miss_ms, rig)
     yield bench.compare("A miss beside --preload, over one at the idle store", busy, idle, "ms", at_most(2))
 
+    store = model(rig, STORE_BYTES)
     hot = random.Random(1).sample(range(0, STORE_BYTES, HOT_REQUEST_BYTES), HOT_COUNT)
     yield Figure("The hot set that misses 1.5 s after a cold start", [hot_set_missed_percent(rig, store, hot)], "%")
     missed = [hot_set_missed_percent(rig, store, hot) for _ in rounds]
