@@ -113,7 +113,7 @@ static void set_whole_chunk(struct map *map, uint64_t chunk, enum page_state sta
 {
     uint8_t old = load(&map->chunks[chunk]);
     if (old != state)
-        store(map, &map->chunks[chunk], state);
+        store(map, &map->chunks[chunk], (uint8_t)state);
     /* This only saves memory. A table that stays is filled in afresh before its next use. */
     if (old == CHUNK_HAS_TABLE)
         (void)madvise((void *)&map->tables[chunk * TABLE_BYTES], TABLE_BYTES, MADV_REMOVE);
