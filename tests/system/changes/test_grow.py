@@ -162,6 +162,25 @@ def test_an_nbd_export_is_followed_under_a_writer(rig):
     assert image.read_bytes() == model[:OLD] + DATA[OLD:]
 
 
+def test_a_reload_grows_a_disk_and_a_snapshot_keeps_its_size(rig):
+    config = rig.folder / "weir.conf"
+    text = "[disk ram]\nsize = {0}\n[disk file]\nstore = {1}\nsize = {0}\n"
+    config.write_text(text.format(OLD, rig.folder / "disk.img"))
+    server = rig.serve("--config", config)
+    server.connect("ram").pwrite(DATA[:OLD], 0)
+    weir("snapshot", "ram", "before")
+    config.write_text(text.format(NEW, rig.folder / "disk.img"))
+    weir("reload", "ram")
+    for name in "ram", "file":
+        server.connect(name).pwrite(DATA[::-1], 0)
+    weir("restart", "ram")
+    assert all(server.connect(name).pread(NEW, 0) == DATA[::-1] for name in ("ram", "file"))
+    assert server.log.count("size changed from 4 MiB to 12 MiB, by a reload") == 2
+    with libweir.connect("before") as snapshot:
+        assert snapshot.call("size") == OLD and snapshot.pread(OLD, 0) == DATA[:OLD]
+    assert "snapshot" in weir("set", "before", "--size", NEW, status=1).stderr
+
+
 def test_what_cannot_grow(rig):
     image = rig.image("disk.img", OLD)
     server = rig.serve(image)
