@@ -300,7 +300,8 @@ static void get_attributes(fuse_req_t req, fuse_ino_t inode, struct fuse_file_in
 }
 
 /* Nothing can be set. A truncation only makes the kernel take the disk's size from the answer: see loopdev_grow. */
-static void set_attributes(fuse_req_t req, fuse_ino_t inode, struct stat *wanted, int which, struct fuse_file_info *file)
+static void set_attributes(fuse_req_t req, fuse_ino_t inode, struct stat *wanted, int which,
+                           struct fuse_file_info *file)
 {
     (void)wanted;
     (void)which;

@@ -455,8 +455,10 @@ bool changes_after_keepers_death(struct worker *worker)
 
 void changes_close(struct worker *worker)
 {
-    while (!TAILQ_EMPTY(&worker->changes.queue))
-        end_change(TAILQ_FIRST(&worker->changes.queue), NULL);
+    for (struct change *change = TAILQ_FIRST(&worker->changes.queue), *next; change; change = next) {
+        next = TAILQ_NEXT(change, link);
+        end_change(change, NULL);
+    }
     if (worker->loop)
         loop_set_timer(worker->loop, &worker->changes.next_timer, NEVER_NS);
 }
