@@ -129,10 +129,27 @@ It also clears up after a server that was killed.
 	Stop at once, and *discard* what is not yet written. A server that does not
 	answer is killed, unless it has other disks.
 
-## weir restart NAME
+## weir set NAME [options]
+
+Changes a running disk's *--size*, *--memory*, *--delay*, *--max-rate* or
+*--store-timeout*. A disk can only grow, and its device and file system grow
+with it. A change that is refused changes nothing.
+
+## weir reload NAME|FILE
+
+Reads the config file of the disk's server again. New disks start, changed
+settings apply, and disks that have left the file are drained and stopped; but a
+memory disk or an overlay runs on, and is named. A mistake in the file changes
+nothing.
+
+## weir restart NAME [options]
 
 Puts a new worker process under a live disk. Nothing is lost. Mounts carry on,
 and NBD clients must reconnect.
+
+*--upgrade*
+	Go on under the program that is now at the path from which the server was
+	started. One that cannot take over leaves the old one serving.
 
 ## weir snapshot NAME SNAPSHOT [options]
 
@@ -290,7 +307,7 @@ or a block device, and is only read unless you give *--write*.
 	blank.
 
 *--max-rate* _SIZE_
-	Cap background writing, per second and per store.
+	Cap background writing, per second and per store; or *off*.
 
 *--durability* _MODE_
 	With *safe*, the default, a flush returns when the store has everything.

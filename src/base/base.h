@@ -429,7 +429,10 @@ bool handover_is_reading(const struct handover *handover);
 bool handover_has_failed(const struct handover *handover);
 void handover_fail(struct handover *handover, const char *cause);
 
-/* Whether this descriptor has been written to it. */
+/* In a writer: notes that the reader does not need this descriptor, because it opens its own. */
+void handover_leave_out_fd(struct handover *handover, int fd);
+
+/* Whether this descriptor has been written to it, or left out on purpose. */
 bool handover_has_fd(const struct handover *handover, int fd);
 
 /* The keys between these two calls lie in a group of that name. Groups nest. */

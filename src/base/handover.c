@@ -193,6 +193,13 @@ static uint32_t add_fd(struct handover *handover, int fd)
     return (uint32_t)handover->fd_count;
 }
 
+/* It travels with the others, but no key names it, so the reader closes it. */
+void handover_leave_out_fd(struct handover *handover, int fd)
+{
+    ASSERT(!handover->is_reading);
+    (void)add_fd(handover, fd);
+}
+
 void handover_fd(struct handover *handover, const char *key, int *fd)
 {
     uint32_t place = handover->is_reading ? 0 : add_fd(handover, *fd);

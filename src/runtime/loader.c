@@ -235,15 +235,10 @@ static bool await_next_save(struct loader *loader)
 
 /* ---- The thread ---- */
 
-static uint64_t preload_goal_bytes(const struct loader *loader)
-{
-    return MIN(disk_size(loader->disk), loader->settings->share.preload_bytes);
-}
-
 /* A preload can take hours, so the list is saved meanwhile. */
 static void preload(struct loader *loader)
 {
-    uint64_t goal_bytes = preload_goal_bytes(loader);
+    uint64_t goal_bytes = loader->status.preload.goal_bytes;
     begin_load(loader, &loader->status.preload, goal_bytes);
     for (uint64_t offset = 0; offset < goal_bytes; offset += REQUEST_BYTES) {
         if (!load_span(loader, (struct span){offset, MIN(offset + REQUEST_BYTES, goal_bytes)}, 0))
@@ -293,7 +288,7 @@ int loader_start(const struct resources *resources, struct disk *disk, const cha
         .status.preload.is_loading = settings->preload,
         .status.list_path = loader->list_path.text,
     };
-    loader->status.preload.goal_bytes = preload_goal_bytes(loader);
+    loader->status.preload.goal_bytes = MIN(disk_size(disk), settings->share.preload_bytes);
     for (struct load_request *load = loader->requests; load < loader->requests + REQUESTS; load++) {
         load->loader = loader;
         SLIST_INSERT_HEAD(&loader->idle, load, link);

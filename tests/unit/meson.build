@@ -16,6 +16,7 @@ unit_tests = {
   'file': subjects,
   'file_claim': store_rig,
   'file_faults': [store_rig, faulty_calls],
+  'handover': base,
   'latency': checked_core,
   'layout': store,
   'log': [base, scratch],

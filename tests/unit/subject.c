@@ -50,6 +50,7 @@ static const struct subject_kind kinds[] = {
 /* Plays the process that would talk to a Ceph cluster. Its writes are lost with it, unless they were flushed. */
 struct rbd_client {
     struct rbd_remote remote;
+    struct rbd_claim claim;
     int control_fd, session_fd, image_fd;
     size_t bytes;
     char cache[SUBJECT_BYTES];
@@ -203,12 +204,13 @@ static void start_client(struct subject *subject)
     client->session_fd = -1;
     client->image_fd = open(subject->image, O_RDWR | O_CLOEXEC);
     client->bytes = subject->bytes;
+    client->claim.remote = &client->remote;
     subject->parts->client = client;
     subject->parts->source = (struct source){.options.text = "rbd:pool/image",
                                              .kind = &rbd_store_kind,
                                              .fd = ends[0],
                                              .size_bytes = subject->bytes,
-                                             .state = &client->remote};
+                                             .state = &client->claim};
     subject->parts->client_pid = fork();
     assert_true(subject->parts->client_pid >= 0);
     if (subject->parts->client_pid == 0) {

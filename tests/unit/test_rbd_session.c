@@ -12,6 +12,7 @@
 struct scene {
     struct rig rig;
     struct source source;
+    struct rbd_claim claim;
     int control[2], session_fd;
     struct rig_io first, flush;
 };
@@ -22,7 +23,8 @@ static int set_up(void **state)
     if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, scene->control) < 0 || loop_create(&scene->rig.loop))
         return -1;
     scene->rig.claim_fd = scene->control[0];
-    scene->source = (struct source){.fd = scene->control[0], .state = calloc(1, sizeof(struct rbd_remote))};
+    scene->claim.remote = calloc(1, sizeof *scene->claim.remote);
+    scene->source = (struct source){.fd = scene->control[0], .state = &scene->claim};
     return rbd_store_open(&scene->source, scene->rig.loop, &scene->rig.store, &(struct failure){""});
 }
 
@@ -32,7 +34,7 @@ static int tear_down(void **state)
     rig_close(&scene->rig);
     close(scene->control[1]);
     close(scene->session_fd);
-    free(scene->source.state);
+    free(scene->claim.remote);
     free(scene);
     return 0;
 }

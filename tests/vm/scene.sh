@@ -61,7 +61,11 @@ survives_kills() {
     load=$!
     for ((round = 0; round < $2; round++)); do
         await_progress "$1"
-        if ((round % 3 == 2)); then weir restart "$1"; else kill_worker "$1"; fi
+        case $((round % 6)) in
+        2) weir restart "$1" --upgrade ;;
+        5) weir restart "$1" ;;
+        *) kill_worker "$1" ;;
+        esac
     done
     await_progress "$1"
     touch enough

@@ -54,6 +54,11 @@ int quota_open(int fd, struct quota **result)
     return error;
 }
 
+int quota_own_fd(const struct quota *quota)
+{
+    return quota->fd;
+}
+
 void quota_close(struct quota *quota)
 {
     if (!quota)

@@ -42,6 +42,9 @@ int quota_open(int fd, struct quota **result);
 /* NULL is allowed. */
 void quota_close(struct quota *quota);
 
+/* The descriptor that quota_open made for itself. It holds no share. */
+int quota_own_fd(const struct quota *quota);
+
 /* Returns a descriptor of the quota that holds a new share until its last copy closes, or -EUSERS if none is left. */
 int quota_join(struct quota *quota, unsigned *share);
 

@@ -138,6 +138,8 @@ void snapshot_link_hand_over(struct handover *handover, struct snapshot_link **l
     handover_fd(handover, "socket", &(*link)->socket_fd);
     for (unsigned at = 0; at < GRANT_FDS; at++)
         handover_fd(handover, keys[at], &(*link)->fds[at]);
+    if (!handover_is_reading(handover))
+        handover_leave_out_fd(handover, quota_own_fd((*link)->quota));
     HANDOVER_VALUE(handover, "grant", (*link)->grant);
     handover_leave(handover);
     struct failure failure;

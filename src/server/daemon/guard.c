@@ -21,6 +21,7 @@
 #include <string.h>
 #include <sys/pidfd.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 /* For an instant between two of systemd's jobs none is running, so the guard waits for several quiet polls in a row. */
@@ -36,7 +37,8 @@ struct guard {
     const struct guard_config *config;
     struct run_folder folder; /* with an absolute path, since the guard leaves the current folder */
     int server_fd;            /* a pipe that hangs up when the server's last process ends */
-    int keeper_fd;            /* a pidfd */
+    pid_t keeper_pid;
+    int keeper_fd; /* a pidfd */
 };
 
 static bool becomes_readable(int fd, int timeout_ms)
@@ -155,11 +157,29 @@ static bool secure_disk(const struct guard *guard, const char *name)
     return false;
 }
 
+/* A socket's peer is the process that began to listen on it, so this needs no answer from a server that may hang. */
+static bool is_our_disk(const struct guard *guard, const char *name)
+{
+    int fd = listener_connect_unix(run_folder_path(&guard->folder, name, CONTROL_SUFFIX).text, SOCK_NONBLOCK);
+    struct ucred peer;
+    if (fd < 0)
+        return false;
+    bool is_ours =
+        getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 && peer.pid == guard->keeper_pid;
+    close(fd);
+    return is_ours;
+}
+
+/* The disks are looked for only now, since some may have been added, and others' names may have been taken again. */
 static void secure_disks(const struct guard *guard)
 {
+    struct disk_name *names = NULL;
+    int count = run_folder_list(&guard->folder, &names, &(struct failure){""});
     bool any_refused = false;
-    for (unsigned i = 0; i < guard->config->disk_count; i++)
-        any_refused |= !secure_disk(guard, guard->config->names[i].text);
+    for (int i = 0; i < count; i++)
+        if (is_our_disk(guard, names[i].text))
+            any_refused |= !secure_disk(guard, names[i].text);
+    free(names);
     if (guard->config->only_syncs)
         return;
 
@@ -197,7 +217,7 @@ static _Noreturn void run_guard(const struct guard *guard)
 
 int guard_fork(const struct guard_config *config, pid_t *pid, int *server_fd, struct failure *failure)
 {
-    struct guard guard = {.config = config, .folder = *config->folder};
+    struct guard guard = {.config = config, .folder = *config->folder, .keeper_pid = getpid()};
     char folder[PATH_MAX];
     if (realpath(guard.folder.path, folder) && strlen(folder) < sizeof guard.folder.path)
         memcpy(guard.folder.path, folder, strlen(folder) + 1);

@@ -66,7 +66,15 @@ static void hand_over_keeper(struct handover *handover, struct keeper *keeper, i
         frontends_hand_over_disks(handover, keeper->frontends, keeper->table, 0);
 }
 
-/* A file or a device that is not handed over would close at the exec, and its data or its lock would go with it. */
+/* Whether the exec would close the descriptor, and so might lose a device, a lock, or the last way to a file. */
+static bool holds_something(int fd)
+{
+    struct statx file;
+    return fcntl(fd, F_GETFD) & FD_CLOEXEC &&
+           statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &file) == 0 &&
+           (S_ISREG(file.stx_mode) || S_ISBLK(file.stx_mode) || S_ISCHR(file.stx_mode));
+}
+
 static int check_nothing_is_left(const struct handover *handover, int program_fd, struct failure *failure)
 {
     DIR *folder = opendir("/proc/self/fd");
@@ -76,11 +84,7 @@ static int check_nothing_is_left(const struct handover *handover, int program_fd
     /* NOLINTNEXTLINE(concurrency-mt-unsafe): the stream is private */
     for (const struct dirent *entry; !error && (entry = readdir(folder));) {
         int fd = (int)strtol(entry->d_name, NULL, 10);
-        struct statx file;
-        if (fd <= STDERR_FILENO || fd == program_fd || handover_has_fd(handover, fd) ||
-            !(fcntl(fd, F_GETFD) & FD_CLOEXEC) ||
-            statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &file) < 0 ||
-            !(S_ISREG(file.stx_mode) || S_ISBLK(file.stx_mode) || S_ISCHR(file.stx_mode)))
+        if (fd <= STDERR_FILENO || fd == program_fd || handover_has_fd(handover, fd) || !holds_something(fd))
             continue;
         char path[PATH_MAX] = "";
         (void)!readlinkat(dirfd(folder), entry->d_name, path, sizeof path - 1);

@@ -24,3 +24,10 @@ systemctl start weir@unit.socket
 nbdcopy /payload 'nbd+unix:///unit?socket=/run/weir/unit.socket'
 test "$(unit_of "$(key unit keeper_pid)")" = weir@unit.service
 test "$(key unit dirty_bytes)" = "$(stat -c %s /payload)"
+
+# The service is the same one after a reload and an upgrade, and its data is still unwritten.
+printf '[disk added]\nsize = 1M\n' >>/etc/weir/unit.conf
+systemctl reload weir@unit
+weir restart added --upgrade
+test "$(systemctl show --value --property=MainPID weir@unit)" = "$(key added keeper_pid)"
+test "$(key unit dirty_bytes)" = "$(stat -c %s /payload)"
