@@ -78,7 +78,7 @@ static bool take_share(struct quota *quota, int fd, unsigned share)
 {
     if (!set_lock(fd, share, F_WRLCK))
         return false;
-    for (int use = 0; use < QUOTA_USES; use++)
+    for (enum quota_use use = 0; use < QUOTA_USES; use++)
         quota_note(quota, share, use, 0);
     return true;
 }
