@@ -131,9 +131,22 @@ It also clears up after a server that was killed.
 
 ## weir set NAME [options]
 
-Changes a running disk's *--size*, *--memory*, *--delay*, *--max-rate* or
-*--store-timeout*. A disk can only grow, and its device and file system grow
-with it. A change that is refused changes nothing.
+Changes a running disk. A change that is refused changes nothing.
+
+*--size* _SIZE_
+	Grow the disk, and its device and file system.
+
+*--memory* _SIZE_
+	The budget of its server. A smaller one gives the RAM back.
+
+*--delay* _TIME_
+	The age at which data is written.
+
+*--max-rate* _SIZE_
+	The cap on background writing, or *off*.
+
+*--store-timeout* _TIME_
+	How long a store may fail before requests do.
 
 ## weir reload NAME|FILE
 
