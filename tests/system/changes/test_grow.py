@@ -169,6 +169,7 @@ def test_a_reload_grows_a_disk_and_a_snapshot_keeps_its_size(rig):
     server = rig.serve("--config", config)
     server.connect("ram").pwrite(DATA[:OLD], 0)
     weir("snapshot", "ram", "before")
+    rig.callback(weir, "stop", "--force", "before", status=None)
     config.write_text(text.format(NEW, rig.folder / "disk.img"))
     weir("reload", "ram")
     for name in "ram", "file":
