@@ -22,7 +22,8 @@ def stream_share(requests_per_second: int) -> float:
             image, VOLUME_BYTES_PER_SECOND, VOLUME_LATENCY_SECONDS, requests_per_second=requests_per_second
         )
         disk = rig.serve(volume.uri, "--memory", "64M").connect()
-        return clients.write_stream(disk, STREAM_BYTES, 64 * KIB)[0] / VOLUME_BYTES_PER_SECOND
+        rate, _ = clients.write_stream(disk, STREAM_BYTES, 64 * KIB)
+    return rate / VOLUME_BYTES_PER_SECOND
 
 
 def commit_for(disk: Any, seconds: float) -> list[float]:
