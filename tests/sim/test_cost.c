@@ -111,6 +111,69 @@ static void a_file_systems_own_commits_leave_bursts_alone(void **state)
     testbed_destroy(disk->bed);
 }
 
+/* Appends for a second, with a flush after each 4 MiB. Returns the bytes a second. */
+static double append_and_flush(struct bed_disk *disk, uint64_t start)
+{
+    uint64_t began_ns = disk->bed->world.now_ns, bytes = 0;
+    while (disk->bed->world.now_ns - began_ns < SECOND_NS) {
+        testbed_perform(disk, DISK_WRITE, start + bytes, 64 * KIB);
+        bytes += 64 * KIB;
+        if (bytes % (4 * MIB) == 0)
+            testbed_perform(disk, DISK_FLUSH, 0, 0);
+    }
+    return (double)bytes * SECOND_NS / (double)(disk->bed->world.now_ns - began_ns);
+}
+
+#define STALL_NS (15 * SECOND_NS)
+
+/* A store stalls once, `at_ns` into a commit of one page in every `stride`, and a client then appends. */
+struct stall {
+    struct store_timing model;
+    uint64_t stride, at_ns;
+    bool appends_elsewhere; /* and not where the store's last write ended */
+    bool has_rival;         /* another client commits meanwhile */
+};
+
+static double rate_after_stall(struct stall stall)
+{
+    struct bed_disk *disk = one_disk(64 * MIB, stall.model, (struct disk_config){0});
+    struct load committer = {disk, DISK_WRITE, PAGE, .start = GIB, .commits = true, .total_bytes = PAGE};
+    for (uint64_t page = 0; page < 64; page++)
+        testbed_perform(disk, DISK_WRITE, page * stall.stride * PAGE, PAGE);
+    load_start(&committer);
+    testbed_run_for(disk->bed, stall.at_ns);
+    disk->stores[0].busy_until_ns = disk->bed->world.now_ns + STALL_NS;
+    testbed_run_for(disk->bed, STALL_NS);
+    load_stop(&committer);
+    for (int flushes = 0; flushes < 10; flushes++) {
+        testbed_perform(disk, DISK_FLUSH, 0, 0);
+        testbed_run_for(disk->bed, 100 * MILLISECOND_NS);
+    }
+    struct load rival = {disk, DISK_WRITE, PAGE, .start = 2 * GIB, .commits = true, .pause_ns = 50 * MILLISECOND_NS};
+    if (stall.has_rival)
+        load_start(&rival);
+    double rate = append_and_flush(disk, stall.appends_elsewhere ? 32 * GIB : disk->stores[0].write_end);
+    if (stall.has_rival)
+        load_stop(&rival);
+    testbed_destroy(disk->bed);
+    return rate;
+}
+
+static void one_stall_of_the_store_does_not_starve_later_writers(void **state)
+{
+    (void)state;
+    const struct stall stalls[] = {
+        {SEEKING_DISK, 1, 400 * MICROSECOND_NS, .appends_elsewhere = true},
+        {SEEKING_DISK, 8, 450 * MILLISECOND_NS, .appends_elsewhere = false},
+        {CLOUD_DISK, 8, 6400 * MICROSECOND_NS, .appends_elsewhere = true},
+        {USB_STICK, 8, 1600 * MICROSECOND_NS, .appends_elsewhere = true, .has_rival = true},
+    };
+    for (size_t at = 0; at < COUNT_OF(stalls); at++) {
+        double share = rate_after_stall(stalls[at]) / (double)stalls[at].model.bytes_per_second;
+        EXPECT_WITHIN(stalls[at].model.name, share, 0.8, 1.25);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -120,6 +183,7 @@ int main(void)
         cmocka_unit_test(commits_do_not_wait_for_a_cache_full_of_a_stream),
         cmocka_unit_test(commits_do_not_wait_for_a_cache_full_of_seeks),
         cmocka_unit_test(a_file_systems_own_commits_leave_bursts_alone),
+        cmocka_unit_test(one_stall_of_the_store_does_not_starve_later_writers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -64,6 +64,10 @@ uint64_t backlog_ns(const struct pipeline *pipeline, uint64_t now_ns)
     const struct writeback *writeback = pipeline->writeback;
     uint64_t runs =
         writeback->epochs ? epochs_runs(writeback->epochs) / writeback->pipeline_count : pipeline->unsent_runs;
+    /* A run that follows on from the last write needs no seek. Nor would it ever correct a seek's cost. */
+    if (!writeback->epochs && runs &&
+        pipeline_unsent_frame(pipeline, pipeline->last_write_end / FRAME_BYTES) != NO_FRAME)
+        runs--;
     uint64_t frames = pipeline->unsent.count;
     return pacer_forecast_ns(&pipeline->pacer, frames * FRAME_BYTES, MIN(runs, frames), now_ns);
 }
@@ -79,8 +83,23 @@ void writeback_saw_client_flush(struct writeback *writeback, uint64_t now_ns)
     series->is_frequent = now_ns - series->began_ns >= SHORTEST_SERIES_NS;
 }
 
+/*
+ * The delays for a backlog come from a forecast, which one stall of a store can make far too long. Only more writes can
+ * correct it, so what is left of those delays is dropped as soon as the stores have nothing to write.
+ */
+static void release_writers_if_idle(struct writeback *writeback, uint64_t now_ns)
+{
+    if (!backlog_is_bounded(writeback, now_ns) || writeback->dirty_frames > writeback->marks.throttle_frames)
+        return;
+    for (unsigned member = 0; member < writeback->pipeline_count; member++)
+        if (writeback->pipelines[member].unsent.count || writeback->pipelines[member].writing_frames)
+            return;
+    writeback->writers_resume_ns = MIN(writeback->writers_resume_ns, now_ns);
+}
+
 void backlog_follow_flushes(struct writeback *writeback, uint64_t now_ns)
 {
+    release_writers_if_idle(writeback, now_ns);
     /* The gap counts from the end of a flush, as its client could not send another sooner. */
     struct flush_series *series = &writeback->flush_series;
     if (writeback->first_ticket_ns && now_ns < series->ends_ns)
