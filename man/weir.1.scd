@@ -180,8 +180,8 @@ and its source change afterwards. With _DIR_ it mounts the copy, and with
 *--via* alone it prints a block device. Otherwise it needs no root, and prints
 an NBD URI. Snapshots and clones end at *weir stop* or a reboot, and their
 source cannot be stopped before them without *--force*. It takes the options of
-*weir snapshot*, and *--name*, *--overcommit*, *--via*, *--owner*, *--mode* and
-*--options*.
+*weir snapshot*, and *--name*, *--overcommit*, *--via*, *--owner*, *--mode*,
+*--options* and *--partition*, which defaults to that of a mounted source.
 
 ## weir save NAME FILE [options]
 

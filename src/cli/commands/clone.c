@@ -26,7 +26,7 @@ enum { QUOTA_PER_SPILLING_CLONE = 64 };
 /* The options of both commands, and then those that only a clone has. */
 static const char *const option_names[] = {
     "memory",   "spill", "store-timeout", "socket", "listen", "vhost-user", "tls-certificates", "tls-psk",
-    "insecure", "name",  "overcommit",    "via",    "owner",  "mode",       "options",
+    "insecure", "name",  "overcommit",    "via",    "owner",  "mode",       "options",          "partition",
 };
 enum { SNAPSHOT_OPTION_COUNT = 9 };
 
@@ -171,6 +171,14 @@ static int start(struct derivation *derivation, struct failure *failure)
     return error ? error : server_start_in_background(settings, failure);
 }
 
+/* A mounted clone has its file system where its source has, unless --partition says otherwise. */
+static void inherit_partition(struct device_settings *device, const struct client *source)
+{
+    struct attached found;
+    if (device->directory && !device->partition && client_find_device(source, &found))
+        device->partition = found.record.partition;
+}
+
 static int derive(struct derivation *derivation, struct failure *failure)
 {
     struct client *client;
@@ -180,6 +188,7 @@ static int derive(struct derivation *derivation, struct failure *failure)
     struct settings *settings = &derivation->request.settings;
     struct snapshot_wish wish = {.ceiling_bytes = settings->memory_bytes};
     (void)snprintf(wish.name.text, sizeof wish.name.text, "%s", settings->disks->name ?: "weir clone");
+    inherit_partition(&derivation->request.device, client);
     error = settings_set(settings, "store", client_name(client), failure);
     if (!error)
         error = derive_take_snapshot(client, settings, wish, &settings->disks->base, failure);
@@ -230,8 +239,10 @@ static int choose_device(struct attach_request *request, const char *directory, 
                     device->driver);
     if (directory)
         return attach_request_set_directory(request, directory, failure);
-    if (device->owner != KEEP_OWNER || device->group != KEEP_GROUP || device->mode != KEEP_MODE || device->options[0])
-        return fail(failure, EINVAL, "--owner, --mode and -o are for a mount; name a folder, or leave them out");
+    if (device->owner != KEEP_OWNER || device->group != KEEP_GROUP || device->mode != KEEP_MODE || device->options[0] ||
+        device->partition)
+        return fail(failure, EINVAL,
+                    "--owner, --mode, --partition and -o are for a mount; name a folder, or leave them out");
     if (!strstr(device->disk_options, "\nvia="))
         request->settings.device = NULL;
     return 0;

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from clones import mount_clone
 from devices import attach, loop_devices, mount, mount_entry, partition_table, unique_name, what_is_missing
 from harness import MIB, run, weir
 
@@ -91,6 +92,9 @@ def test_a_partition_is_formatted_mounted_and_reset_by_itself(rig):
     disk = mount(rig, image, "--partition", 1, "--mkfs")
     assert mount_entry(disk.directory)["source"] == f"{disk.device}p1"
     (disk.directory / "file").write_text("base")
+    copy = mount_clone(rig, disk.name)
+    assert (copy.directory / "file").read_text() == "base"
+    copy.stop()
     disk.stop()
     after = image.read_bytes()
     assert after[:MIB] == before[:MIB] and after[9 * MIB :] == before[9 * MIB :]
