@@ -249,7 +249,14 @@ static const struct read_cache_description *make_read_cache(struct subject_parts
     return &parts->read_cache;
 }
 
-/* Neither the leaf nor the log fails in these tests, so the layer needs nobody to report to. */
+static void ignore_health(void *observer, const struct store *member, int error)
+{
+    (void)observer;
+    (void)member;
+    (void)error;
+}
+
+/* The log never fails in these tests, so the layer has no marks to clear. */
 static struct write_log_description begin_write_log(struct subject *subject)
 {
     struct subject_parts *parts = subject->parts;
@@ -270,6 +277,7 @@ static struct write_log_description begin_write_log(struct subject *subject)
         .source = &parts->log,
         .buffer_fd = parts->log_buffer_fd,
         .tuning = {.delay_ns = 600 * SECOND_NS, .store_timeout_ns = 600 * SECOND_NS},
+        .health_changed = ignore_health,
     };
 }
 

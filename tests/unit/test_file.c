@@ -70,11 +70,16 @@ static void fails_once_the_file_has_shrunk(void **state)
     scratch_resize(subject.image, left);
     assert_int_equal(rig_do(&subject.rig, STORE_READ, 0, MIB, subject.buffer), 0);
     assert_int_equal(rig_do(&subject.rig, STORE_READ, MIB / 2, MIB, subject.buffer), STORE_SHRUNK);
+    /* A log takes the write, as it does for any store that fails, so only a drain can tell. */
     assert_int_equal(rig_do(&subject.rig, STORE_WRITE, SUBJECT_BYTES - PAGE_BYTES, PAGE_BYTES, subject.expected),
-                     STORE_SHRUNK);
+                     subject.store->needs_drain ? 0 : STORE_SHRUNK);
     assert_int_equal(rig_do(&subject.rig, STORE_READ, MIB + MIB / 2, PAGE_BYTES, subject.buffer), STORE_SHRUNK);
     assert_int_equal(rig_do(&subject.rig, STORE_EXTENT, MIB + MIB / 2, PAGE_BYTES, NULL), STORE_SHRUNK);
-    assert_int_equal(rig_do(&subject.rig, STORE_FLUSH, 0, 0, NULL), STORE_SHRUNK);
+    struct rig_io drain;
+    rig_prepare(&subject.rig, &drain, STORE_FLUSH, 0, 0, NULL);
+    drain.io.drain = true;
+    rig_submit(&drain);
+    assert_int_equal(rig_await(&drain), STORE_SHRUNK);
     struct stat status;
     assert_int_equal(stat(subject.image, &status), 0);
     assert_int_equal(status.st_size, left);
