@@ -329,6 +329,21 @@ static void nothing_passes_until_the_marks_are_cleared(void **state)
     assert_true(log_rig_is_stored(rig, 0, PLAIN_PAGE));
 }
 
+/* A replay would take such a write to a witness for another program's, and advise going on without the log. */
+static void what_the_log_never_got_is_not_written_while_it_is_needed(void **state)
+{
+    struct log_rig *rig = start(state);
+    commit(rig, PLAIN_PAGE);
+    rig->mark_error = -EROFS;
+    make_fail(rig->ssd, ~0U, -EIO);
+    assert_int_equal(perform(rig, WRITE, 0, 1), 0);
+    assert_int_equal(perform(rig, FLUSH, 0, 0), -EROFS);
+    assert_true(log_rig_is_stored(rig, 0, PLAIN_PAGE));
+    log_rig_cut_power(rig);
+    rig->ssd->fault.until_ns = 0;
+    assert_int_equal(log_rig_replay(rig, as_marked(rig)), 0);
+}
+
 /* ---- Rule 7: a worker's death ---- */
 
 static void a_new_worker_fills_the_hole_that_the_last_one_left(void **state)
@@ -490,6 +505,7 @@ int main(void)
         CASE(a_dead_ssd_takes_nothing_with_it),
         CASE(a_hung_ssd_is_given_up_before_the_timeout),
         CASE(nothing_passes_until_the_marks_are_cleared),
+        CASE(what_the_log_never_got_is_not_written_while_it_is_needed),
         CASE(a_new_worker_fills_the_hole_that_the_last_one_left),
         CASE(a_good_record_after_a_hole_is_normal),
         CASE(a_hole_that_a_later_record_vouches_for_is_damage),

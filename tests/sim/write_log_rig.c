@@ -468,14 +468,10 @@ static bool try_to_start(struct log_rig *rig)
     int error = log_rig_replay(rig, (struct write_log_permission){.needed_run = rig->marked_run});
     if (rig->was_cut)
         return false;
-    /* The user does as the refusal says: a log that was given up is wiped, and one that was being given up is forced.
-     */
-    if (error == -ESTALE && rig->log_error) {
+    /* The user does as the refusal says, and wipes a log that was given up. */
+    if (error == -ESTALE && rig->was_given_up) {
         rig->tally.stale_logs++;
-        if (rig->was_given_up)
-            medium_erase(&rig->ssd->model->medium);
-        else
-            log_rig_replay(rig, (struct write_log_permission){.needed_run = rig->marked_run, .force = true});
+        medium_erase(&rig->ssd->model->medium);
         return false;
     }
     REQUIRE(&rig->world, !error, "a log that only crashes have touched is refused: %s", rig->failure.text);

@@ -137,10 +137,16 @@ static unsigned count_calls(const struct log_rig *rig)
     return count;
 }
 
-static void end_run(struct log_rig *rig)
+static void end_run(struct log_rig *rig, const struct habits *habits)
 {
     struct world *world = &rig->world;
     uint64_t ending = random_below(world, 10);
+    /* Giving up takes so little time that few cuts would fall into it by chance. */
+    if (ending < 4 && habits->ssd_fails) {
+        rig->is_ssd_gone = true;
+        log_rig_kill_worker(rig);
+        log_rig_run_for(rig, random_scale(world, 20000) * MICROSECOND_NS);
+    }
     if (ending < 7) {
         log_rig_cut_power(rig);
         return;
@@ -171,7 +177,7 @@ static void simulate(struct log_rig *rig)
                 submit_one(rig, &habits);
             log_rig_run_for(rig, random_below(world, habits.pause_ns));
         }
-        end_run(rig);
+        end_run(rig, &habits);
         perhaps_grow(rig, 10);
     }
     log_rig_start(rig);

@@ -214,10 +214,11 @@ static uint64_t send_transfers(struct member *member, uint64_t now_ns)
 
 /* ---- Checkpoints ---- */
 
-/* Only what a replay would find may go to the members, unless the log has been given up. */
-static uint64_t writable_end(const struct buffer_state *state)
+/* Only what a replay would find may go to the members, for as long as there may be one. */
+static uint64_t writable_end(const struct write_log *log)
 {
-    return state->log_error ? state->sealed : state->flushed;
+    const struct buffer_state *state = log->buffer.state;
+    return log->writer.has_cleared_marks ? state->sealed : MAX(state->flushed, state->stored);
 }
 
 /*
@@ -227,7 +228,7 @@ static uint64_t writable_end(const struct buffer_state *state)
 static bool is_superseded(const struct write_log *log, const struct buffer_slot *slot, const struct log_demand *demand)
 {
     const struct log_entry *entry = &slot->change.entry;
-    uint64_t limit = MIN(writable_end(log->buffer.state), demand->first_drain);
+    uint64_t limit = MIN(writable_end(log), demand->first_drain);
     if (log_witness_of(entry->member, entry->page) < LOG_WITNESSES)
         limit = 0;
     return slot->successor && slot->successor < MAX(limit, log->checkpoint.end);
@@ -237,7 +238,7 @@ static void begin_checkpoint(struct write_log *log, const struct log_demand *dem
 {
     struct checkpoint *checkpoint = &log->checkpoint;
     const struct buffer *buffer = &log->buffer;
-    uint64_t start = buffer->state->stored, limit = MIN(writable_end(buffer->state), start + batch_blocks(log));
+    uint64_t start = buffer->state->stored, limit = MIN(writable_end(log), start + batch_blocks(log));
     for (checkpoint->end = start; checkpoint->end < limit;)
         checkpoint->end = buffer_record_end(buffer, checkpoint->end);
     checkpoint->change_count = 0;
@@ -332,7 +333,7 @@ static void review_goal(struct write_log *log, uint64_t now_ns)
 static bool is_due(const struct write_log *log)
 {
     const struct buffer_state *state = log->buffer.state;
-    uint64_t ready_blocks = writable_end(state) - state->stored;
+    uint64_t ready_blocks = writable_end(log) - state->stored;
     return ready_blocks > 0 && (state->stored < log->checkpoint.goal || ready_blocks >= batch_blocks(log));
 }
 

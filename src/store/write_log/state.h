@@ -63,7 +63,8 @@ struct writer {
 
     /* These are for a log that has been given up. */
     uint64_t retry_ns;
-    bool is_emptied; /* its header says that it holds nothing */
+    bool has_cleared_marks; /* so the members may get the records that it never flushed */
+    bool is_emptied;        /* its header says that it holds nothing */
 
     _Atomic uint64_t written_bytes, errors;
 };

@@ -213,21 +213,26 @@ static bool is_usable(struct writer *writer)
 }
 
 /*
- * Rule 6: the members get all that the buffer holds, and then their marks are cleared. Only that lets the tail move,
- * since the fast store may come back at the next boot with every record intact.
+ * Rule 6: the members get all that the log has flushed, then their marks are cleared, and then they get the rest. Until
+ * the marks are gone the fast store may come back at the next boot, and its replay must explain all that it finds.
  */
 static uint64_t abandon(struct write_log *log, const struct log_demand *demand, uint64_t now_ns)
 {
     struct buffer_state *state = log->buffer.state;
-    if (state->stored < state->sealed || demand->tail_limit < state->sealed)
+    struct writer *writer = &log->writer;
+    if (state->stored < state->flushed)
         return NEVER_NS;
-    if (now_ns < log->writer.retry_ns)
-        return log->writer.retry_ns;
-    log->wait_error = log->host->clear_marks(log->host);
-    if (log->wait_error) {
-        log->writer.retry_ns = now_ns + store_retry_period_ns(log->tuning.store_timeout_ns);
+    if (!writer->has_cleared_marks) {
+        if (now_ns < writer->retry_ns)
+            return writer->retry_ns;
+        log->wait_error = log->host->clear_marks(log->host);
+        writer->has_cleared_marks = !log->wait_error;
+        if (log->wait_error)
+            writer->retry_ns = now_ns + store_retry_period_ns(log->tuning.store_timeout_ns);
         return now_ns;
     }
+    if (state->stored < state->sealed || demand->tail_limit < state->sealed)
+        return NEVER_NS;
     buffer_retire(&log->buffer, state->sealed);
     state->are_marks_cleared = true;
     return now_ns;
