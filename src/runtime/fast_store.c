@@ -43,6 +43,19 @@ static int check_size(const struct source *source, const struct fast_store_reque
     return 0;
 }
 
+/* A store whose data is still in its journal or its log may look blank. */
+static int check_unmarked(const struct source *source, const struct fast_store_request *request,
+                          struct failure *failure)
+{
+    int marked = journal_mark_read(source, &(struct journal_name){""}, failure);
+    if (marked <= 0)
+        return marked;
+    return fail(failure, EMEDIUMTYPE,
+                "%s: %s is the store of a disk that was not stopped cleanly; give another store, or run \"weir "
+                "recover\" on it first",
+                request->option, request->text);
+}
+
 static int examine(struct sync_store *store, const struct fast_store_request *request,
                    enum fast_store_contents *contents, struct failure *failure)
 {
@@ -106,6 +119,8 @@ int fast_store_claim(struct source *source, const struct fast_store_request *req
     int error = source_claim(source, &options, failure);
     if (!error)
         error = check_size(source, request, failure);
+    if (!error)
+        error = check_unmarked(source, request, failure);
     if (!error)
         error = find_contents(source, request, contents, failure);
     if (error)

@@ -140,6 +140,23 @@ static int open_log(struct open_log *open, const struct write_logging *logging, 
     return error;
 }
 
+static uint64_t new_run(void)
+{
+    uint64_t run = 0;
+    while (!run)
+        arc4random_buf(&run, sizeof run);
+    return run;
+}
+
+/* A copy of a store has its mark too, and must not take the emptied log for one that had nothing to replay. */
+static int end_replayed_run(const struct open_log *open, struct failure *failure)
+{
+    int fd = write_log_begin(&open->stores, new_run(), WRITE_LOG_LEAST_BUFFER_BYTES, failure);
+    if (fd >= 0)
+        close(fd);
+    return MIN(fd, 0);
+}
+
 int write_logging_replay(struct write_logging *logging, const struct stack *stack, struct loop *loop,
                          struct failure *failure)
 {
@@ -153,17 +170,19 @@ int write_logging_replay(struct write_logging *logging, const struct stack *stac
     if (error)
         return error;
     error = write_log_replay(&open.stores, permission, &logging->report, failure);
+    if (!error && logging->needed_run)
+        error = clear_marks_or_explain(logging, failure);
+    if (!error && logging->report.replayed)
+        error = end_replayed_run(&open, failure);
     store_close(open.stores.log);
-    return error || !logging->needed_run ? error : clear_marks_or_explain(logging, failure);
+    return error;
 }
 
 int write_logging_begin(struct write_logging *logging, const struct stack *stack, struct loop *loop,
                         struct failure *failure)
 {
     const struct disk_settings *settings = logging->settings;
-    uint64_t run = 0;
-    while (!run)
-        arc4random_buf(&run, sizeof run);
+    uint64_t run = new_run();
     struct open_log open;
     int error = logging->is_foreign ? fast_store_erase(&logging->source, settings, failure) : 0;
     if (!error)

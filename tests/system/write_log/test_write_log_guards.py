@@ -90,6 +90,28 @@ def test_a_copy_from_an_earlier_run_is_stale(rig, crash):
     assert "it is stale, as" in crash.refused("--write-log", old)
 
 
+def test_a_log_that_was_replayed_into_a_copy_is_not_taken_for_empty(rig, crash):
+    copy = rig.folder / "copy.img"
+    shutil.copy2(crash.image, copy)
+    if not os.listxattr(copy):
+        pytest.skip("this file system has no extended attributes")
+    weir("recover", copy, "--write-log", crash.log)
+    assert copy.read_bytes() == crash.after
+    assert f"it belongs to another disk, {copy}" in crash.refused("--write-log", crash.log)
+
+
+@pytest.mark.parametrize("option", ["--write-log", "--read-cache"])
+def test_a_store_that_needs_its_log_is_not_taken_for_a_blank_ssd(rig, option):
+    image = rig.image("disk.img", 4 * MIB)
+    server = rig.serve(image, "--write-log", rig.image("log", MIB), "--delay", "1h")
+    disk = server.connect()
+    disk.pwrite(b"x" * 4096, 0)
+    disk.flush()
+    server.kill()
+    message = weir("serve", rig.image("other.img", MIB), option, image, "--force", status=1, timeout=5).stderr
+    assert "was not stopped cleanly" in message and image.read_bytes() == bytes(4 * MIB)
+
+
 def test_a_log_that_was_given_up_is_stale_until_it_is_wiped(crash):
     weir("recover", "--force", crash.image)
     assert "has gone on without it" in crash.refused("--write-log", crash.log)
