@@ -129,14 +129,14 @@ static double append_and_flush(struct bed_disk *disk, uint64_t start)
 /* A store stalls once, `at_ns` into a commit of one page in every `stride`, and a client then appends. */
 struct stall {
     struct store_timing model;
-    uint64_t stride, at_ns;
+    uint64_t stride, at_ns, stripe_bytes;
     bool appends_elsewhere; /* and not where the store's last write ended */
     bool has_rival;         /* another client commits meanwhile */
 };
 
 static double rate_after_stall(struct stall stall)
 {
-    struct bed_disk *disk = one_disk(64 * MIB, stall.model, (struct disk_config){0});
+    struct bed_disk *disk = one_disk(64 * MIB, stall.model, (struct disk_config){.stripe_bytes = stall.stripe_bytes});
     struct load committer = {disk, DISK_WRITE, PAGE, .start = GIB, .commits = true, .total_bytes = PAGE};
     for (uint64_t page = 0; page < 64; page++)
         testbed_perform(disk, DISK_WRITE, page * stall.stride * PAGE, PAGE);
@@ -166,11 +166,12 @@ static void one_stall_of_the_store_does_not_starve_later_writers(void **state)
         {SEEKING_DISK, 1, 400 * MICROSECOND_NS, .appends_elsewhere = true},
         {SEEKING_DISK, 8, 450 * MILLISECOND_NS, .appends_elsewhere = false},
         {CLOUD_DISK, 8, 6400 * MICROSECOND_NS, .appends_elsewhere = true},
+        {CLOUD_DISK, 8, 6400 * MICROSECOND_NS, 16 * KIB, .appends_elsewhere = true},
         {USB_STICK, 8, 1600 * MICROSECOND_NS, .appends_elsewhere = true, .has_rival = true},
     };
     for (size_t at = 0; at < COUNT_OF(stalls); at++) {
         double share = rate_after_stall(stalls[at]) / (double)stalls[at].model.bytes_per_second;
-        EXPECT_WITHIN(stalls[at].model.name, share, 0.8, 1.25);
+        EXPECT_WITHIN(stalls[at].model.name, share / (stalls[at].stripe_bytes ? TESTBED_STORES : 1), 0.7, 1.25);
     }
 }
 

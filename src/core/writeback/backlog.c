@@ -85,16 +85,17 @@ void writeback_saw_client_flush(struct writeback *writeback, uint64_t now_ns)
 
 /*
  * The delays for a backlog come from a forecast, which one stall of a store can make far too long. Only more writes can
- * correct it, so what is left of those delays is dropped as soon as the stores have nothing to write.
+ * correct it, so what is left of those delays is dropped as soon as the stores idle and the backlog is low.
  */
 static void release_writers_if_idle(struct writeback *writeback, uint64_t now_ns)
 {
     if (!backlog_is_bounded(writeback, now_ns) || writeback->dirty_frames > writeback->marks.throttle_frames)
         return;
     for (unsigned member = 0; member < writeback->pipeline_count; member++)
-        if (writeback->pipelines[member].unsent.count || writeback->pipelines[member].writing_frames)
+        if (writeback->pipelines[member].writing_frames)
             return;
-    writeback->writers_resume_ns = MIN(writeback->writers_resume_ns, now_ns);
+    if (backlog_level(writeback, now_ns) == BACKLOG_LOW)
+        writeback->writers_resume_ns = MIN(writeback->writers_resume_ns, now_ns);
 }
 
 void backlog_follow_flushes(struct writeback *writeback, uint64_t now_ns)
