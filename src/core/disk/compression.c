@@ -1,0 +1,127 @@
+/*
+ * A disk over a compressed store: dividing one amount of memory between the two, and sending idle frames there.
+ *
+ *   |<------------------------------ memory ------------------------------>|
+ *   | held by the store | frames that may be dirty -->|<----- reserve ---->|
+ *   |                   | all frames -------------------------->|
+ *
+ * Compressing a frame adds at most about its own size to the store, and lowers the cache's limit by as much. So all
+ * that a writer was allowed to dirty will fit. Half of the reserve is clean frames, so that reads always find one. The
+ * other half is for frames that have been compressed and not yet evicted.
+ */
+#include "core/disk/state.h"
+
+#define LEAST_RESERVE_BYTES (256 * KIB)
+#define MOST_RESERVE_BYTES (256 * MIB)
+#define LEAST_AGING_PERIOD_NS (100 * MILLISECOND_NS)
+
+enum {
+    MEMORY_PER_RESERVE = 16,
+    /* With a spill file, the store leaves this part of the memory to frames. */
+    MEMORY_PER_RAW_PART = 4,
+    LEAST_FRAMES = DISK_MIN_MEMORY_BYTES / FRAME_BYTES,
+    /* One round looks at this many frames, which takes a fraction of a millisecond if it evicts them all. */
+    AGING_SLICE_FRAMES = 2048,
+};
+
+static uint64_t less(uint64_t bytes, uint64_t taken_bytes)
+{
+    return bytes - MIN(bytes, taken_bytes);
+}
+
+static uint64_t reserve_bytes(uint64_t memory_bytes)
+{
+    return clamp(memory_bytes / MEMORY_PER_RESERVE, LEAST_RESERVE_BYTES, MOST_RESERVE_BYTES);
+}
+
+uint64_t disk_room_for_compressed(uint64_t memory_bytes)
+{
+    return less(memory_bytes, reserve_bytes(memory_bytes));
+}
+
+uint64_t disk_memory_to_compress(uint64_t size_bytes)
+{
+    uint64_t most_bytes = compress_most_bytes(size_bytes);
+    uint64_t bytes = most_bytes + reserve_bytes(most_bytes + most_bytes / (MEMORY_PER_RESERVE - 1) + FRAME_BYTES);
+    return clamp(round_up(bytes, MIB), DISK_MIN_COMPRESSING_BYTES, DISK_MAX_MEMORY_BYTES);
+}
+
+/* ---- Dividing the memory ---- */
+
+/* A clone has only as much as it can get of the limit that it shares. */
+static uint64_t usable_bytes(struct disk *disk)
+{
+    uint64_t bytes = disk->config.memory_bytes;
+    return disk->config.outer_limit ? MIN(bytes, outer_limit_most_frames(disk) * FRAME_BYTES) : bytes;
+}
+
+uint32_t compression_divide_memory(struct disk *disk)
+{
+    struct compress_gauge *gauge = disk->config.gauge;
+    uint64_t whole_bytes = disk->config.memory_bytes, held_bytes = gauge->held_bytes;
+    bool may_fill = disk->config.policy.may_fill;
+    gauge->limit_bytes = whole_bytes - (may_fill ? reserve_bytes(whole_bytes) / 4 : whole_bytes / MEMORY_PER_RAW_PART);
+
+    uint64_t bytes = disk->compression.usable_bytes = usable_bytes(disk);
+    uint64_t frames = less(bytes, held_bytes + reserve_bytes(bytes) / 2) / FRAME_BYTES;
+    /* Dirty frames cannot be evicted, so a read needs some frames beyond those, however many there are. */
+    frames = MAX(frames, writeback_dirty_frames(disk->writeback) + LEAST_FRAMES);
+    struct failure impossible; /* the memory is not wired */
+    (void)cache_set_limit(disk->cache, (uint32_t)frames, &impossible);
+    return (uint32_t)MAX(less(disk_room_for_compressed(bytes), held_bytes) / FRAME_BYTES, LEAST_FRAMES);
+}
+
+bool compression_is_full(const struct disk *disk, uint64_t page)
+{
+    uint64_t bytes = disk->compression.usable_bytes, held_bytes = disk->config.gauge->held_bytes;
+    if (!disk->config.policy.may_fill || held_bytes < disk_room_for_compressed(bytes))
+        return false;
+    /* An overwrite may well free as much as it takes, so it may use a part of the reserve. */
+    return held_bytes >= disk_room_for_compressed(bytes) + reserve_bytes(bytes) / 4 ||
+           !compress_holds(disk->config.gauge, page * FRAME_BYTES);
+}
+
+/* Dirty frames are expected to compress as the data before them did. */
+double compression_fill_ratio(const struct disk *disk)
+{
+    const struct compress_gauge *gauge = disk->config.gauge;
+    double held_bytes = (double)gauge->held_bytes, data_bytes = (double)gauge->data_bytes;
+    double room_bytes = (double)MAX(disk_room_for_compressed(disk->compression.usable_bytes), 1);
+    /* A small sample is mostly the store's own overhead, and says little. */
+    double cost = MIN(1, held_bytes / MAX(data_bytes, room_bytes / MEMORY_PER_RESERVE));
+    double dirty_bytes = (double)writeback_dirty_frames(disk->writeback) * FRAME_BYTES;
+    return MIN(1, (held_bytes + cost * dirty_bytes) / room_bytes);
+}
+
+/* ---- Aging ---- */
+
+/* An overlay goes on caching the pages of its base, which may be slow to read again. A clone's source caches those. */
+static bool is_cheap_to_read(const struct disk *disk, uint32_t frame)
+{
+    return !disk->config.policy.is_overlay || disk->config.outer_limit ||
+           compress_holds(disk->config.gauge, cache_tag(disk->cache, frame).page * FRAME_BYTES);
+}
+
+uint64_t compression_age_frames(struct disk *disk, uint64_t now_ns)
+{
+    struct compression_state *state = &disk->compression;
+    struct cache *cache = disk->cache;
+    if (state->next_frame == 0) {
+        uint64_t due_ns = state->pass_began_ns + MAX(disk->config.delay_ns / CACHE_IDLE_PASSES, LEAST_AGING_PERIOD_NS);
+        if (cache_used_frames(cache) == 0)
+            return NEVER_NS;
+        if (now_ns < due_ns)
+            return due_ns;
+        state->pass_began_ns = now_ns;
+        cache_begin_aging(cache);
+    }
+    uint32_t end = MIN(state->next_frame + AGING_SLICE_FRAMES, cache_frames_end(cache));
+    for (uint32_t frame = state->next_frame; frame < end; frame++) {
+        if (cache_age(cache, frame) && is_cheap_to_read(disk, frame)) {
+            cache_drop(cache, frame);
+            disk_release_soon(disk, now_ns);
+        }
+    }
+    state->next_frame = end < cache_frames_end(cache) ? end : 0;
+    return now_ns;
+}

@@ -1,0 +1,441 @@
+/* Keeps the pool's slots dense and its map true, and rebuilds the rest from the map. pool.h has the picture. */
+#include "store/compress/pool.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* A worker of another version may inherit the pool, so any change to its layout needs a new number here. */
+#define POOL_FORMAT "WEIRZIP1"
+#define NO_UNIT UINT64_MAX
+
+struct pool_header {
+    char format[8];
+    uint64_t slab_count;
+};
+
+/* ---- Classes: steps of 16 bytes up to 1 KiB, and then 32 steps to each doubling ---- */
+
+enum { FINEST_STEP_BYTES = 16, STEPS = 32 };
+
+size_t class_payload_bytes(unsigned size_class)
+{
+    unsigned doublings = size_class <= 2 * STEPS ? 0 : (size_class - 1) / STEPS - 1;
+    return (size_t)(size_class - doublings * STEPS) * FINEST_STEP_BYTES << doublings;
+}
+
+unsigned class_of(const struct record *record)
+{
+    unsigned steps = (unsigned)divide_up(record->payload_bytes, FINEST_STEP_BYTES), doublings = 0;
+    for (; steps > 2 * STEPS; steps = (steps + 1) / 2)
+        doublings++;
+    return doublings * STEPS + steps;
+}
+
+static size_t slot_bytes(unsigned size_class)
+{
+    return sizeof(struct record) + class_payload_bytes(size_class);
+}
+
+static unsigned slots_per_slab(unsigned size_class)
+{
+    return (unsigned)(SLAB_BYTES / slot_bytes(size_class));
+}
+
+/* ---- Sizes ---- */
+
+uint64_t compress_most_bytes(uint64_t size_bytes)
+{
+    /* Headers, entries and the end of each slab take under 1%. Each class may also have a page that is partly used. */
+    uint64_t classes = MIN(divide_up(size_bytes, COMPRESS_UNIT_BYTES) + 1, CLASS_COUNT);
+    return round_up(size_bytes + size_bytes / 128, UNIT_PAGE_BYTES) + classes * UNIT_PAGE_BYTES +
+           2 * COMPRESS_UNIT_BYTES;
+}
+
+int compress_create_pool(uint64_t ceiling_bytes, struct failure *failure)
+{
+    /* A slab of large slots has no memory behind its end, and each class has a slab that is partly used. */
+    const struct pool_header header = {POOL_FORMAT, (ceiling_bytes + ceiling_bytes / 16) / SLAB_BYTES + CLASS_COUNT + 8};
+    int fd = memfd_create("weir-compressed", MFD_CLOEXEC);
+    if (fd >= 0 && ftruncate(fd, (off_t)(header.slab_count * SLAB_BYTES)) == 0 &&
+        pwrite(fd, &header, sizeof header, 0) == sizeof header)
+        return fd;
+    int code = errno;
+    if (fd >= 0)
+        close(fd);
+    return fail(failure, ENOMEM, "--compress: cannot make memory for compressed data: %s", strerror(code));
+}
+
+static uint64_t slot_offset(union entry entry)
+{
+    return (uint64_t)entry.slab * SLAB_BYTES + entry.slot * slot_bytes(entry.size_class);
+}
+
+static uint64_t leaf_offset(const struct pool *pool, uint64_t leaf)
+{
+    return (uint64_t)pool->slab_count * SLAB_BYTES + leaf * LEAF_BYTES;
+}
+
+static uint64_t backed_bytes(const struct slab *slab)
+{
+    return round_up(slab->used * slot_bytes(slab->size_class), UNIT_PAGE_BYTES);
+}
+
+/* ---- The map ---- */
+
+static void before_store(const struct pool *pool)
+{
+    if (pool->before_store)
+        pool->before_store(pool->context);
+}
+
+static void punch(const struct pool *pool, uint64_t start, uint64_t end)
+{
+    if (start >= end)
+        return;
+    before_store(pool);
+    (void)fallocate(pool->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)(end - start));
+}
+
+static void publish(struct pool *pool, uint64_t unit, union entry entry)
+{
+    before_store(pool);
+    /* Release: the record's bytes come before the entry that names them. */
+    atomic_store_explicit(&pool->map[unit], entry.word, memory_order_release);
+}
+
+union entry pool_get(const struct pool *pool, uint64_t unit)
+{
+    /* Reading an empty leaf would allocate it. */
+    bool is_empty = pool->leaves[unit / LEAF_UNITS].entries == 0;
+    return (union entry){.word = is_empty ? 0 : atomic_load_explicit(&pool->map[unit], memory_order_relaxed)};
+}
+
+const struct record *pool_record(const struct pool *pool, union entry entry)
+{
+    ASSERT(entry_has_slot(entry));
+    return (const void *)(pool->memory + slot_offset(entry));
+}
+
+uint64_t pool_next(const struct pool *pool, uint64_t first, uint64_t end, bool needs_slot)
+{
+    while (first < end) {
+        const struct leaf *leaf = &pool->leaves[first / LEAF_UNITS];
+        if (!(needs_slot ? leaf->slots : leaf->entries))
+            first = round_down(first, LEAF_UNITS) + LEAF_UNITS;
+        else if (needs_slot ? entry_has_slot(pool_get(pool, first)) : pool_get(pool, first).word != 0)
+            return first;
+        else
+            first++;
+    }
+    return end;
+}
+
+/* Adds an entry to the counts of its leaf and of the gauge, or with a `sign` of -1 takes it away. */
+static void count_entry(struct pool *pool, uint64_t unit, union entry entry, int sign)
+{
+    if (!entry.word)
+        return;
+    struct compress_gauge *gauge = pool->gauge;
+    struct leaf *leaf = &pool->leaves[unit / LEAF_UNITS];
+    uint64_t times = (uint64_t)(int64_t)sign, data_bytes = (uint64_t)page_set_count(entry.pages) * UNIT_PAGE_BYTES;
+    if (leaf->entries == (sign < 0))
+        gauge->held_bytes += times * LEAF_BYTES;
+    leaf->entries = (uint16_t)(leaf->entries + sign);
+    if (entry.is_spilled) {
+        gauge->spilled_data_bytes += times * data_bytes;
+        gauge->spilled_bytes += times * entry_spilled_bytes(entry);
+    } else if (entry.size_class) {
+        leaf->slots = (uint16_t)(leaf->slots + sign);
+        gauge->data_bytes += times * data_bytes;
+    }
+}
+
+/* ---- Slots ---- */
+
+static void set_used(struct pool *pool, struct slab *slab, unsigned used)
+{
+    uint64_t before_bytes = backed_bytes(slab);
+    slab->used = (uint16_t)used;
+    pool->gauge->held_bytes += backed_bytes(slab) - before_bytes;
+}
+
+static bool take_slab(struct slab *slab, unsigned size_class)
+{
+    slab->units = malloc(slots_per_slab(size_class) * sizeof *slab->units);
+    slab->size_class = (uint8_t)size_class;
+    return slab->units;
+}
+
+static void push(struct pool *pool, uint32_t *stack, uint32_t slab)
+{
+    pool->slabs[slab].below = *stack;
+    *stack = slab;
+}
+
+/* Frees the last slot of a class, and returns its memory. */
+static void drop_last_slot(struct pool *pool, unsigned size_class)
+{
+    uint32_t number = pool->tops[size_class];
+    struct slab *top = &pool->slabs[number];
+    uint64_t start = (uint64_t)number * SLAB_BYTES, end = start + backed_bytes(top);
+    set_used(pool, top, top->used - 1U);
+    punch(pool, start + backed_bytes(top), end);
+    if (top->used)
+        return;
+    free(top->units);
+    top->units = NULL;
+    pool->tops[size_class] = top->below;
+    push(pool, &pool->free_slabs, number);
+}
+
+int pool_add(struct pool *pool, uint64_t unit, const struct record *record, union entry *entry)
+{
+    unsigned size_class = class_of(record);
+    uint32_t *top = &pool->tops[size_class];
+    if (!*top || pool->slabs[*top].used == slots_per_slab(size_class)) {
+        uint32_t number = pool->free_slabs ? pool->free_slabs : pool->touched_slabs;
+        if (number == pool->slab_count)
+            return -ENOSPC;
+        if (!take_slab(&pool->slabs[number], size_class))
+            return -ENOMEM;
+        if (pool->free_slabs)
+            pool->free_slabs = pool->slabs[number].below;
+        else
+            pool->touched_slabs++;
+        push(pool, top, number);
+    }
+    struct slab *slab = &pool->slabs[*top];
+    *entry = (union entry){.pages = record->pages, .size_class = size_class, .slot = slab->used, .slab = *top};
+    slab->units[slab->used] = unit;
+    set_used(pool, slab, slab->used + 1U);
+
+    /* This is quicker than faulting the pages in, and a lack of memory is an error and not a signal. */
+    size_t bytes = sizeof *record + record->payload_bytes;
+    before_store(pool);
+    if (pwrite(pool->fd, record, bytes, (off_t)slot_offset(*entry)) == (ssize_t)bytes)
+        return 0;
+    drop_last_slot(pool, size_class);
+    return -ENOMEM;
+}
+
+/* Moves the last record of the class into a slot that no entry names, unless that slot is itself the last. */
+static void fill_hole(struct pool *pool, union entry hole)
+{
+    const struct slab *top = &pool->slabs[pool->tops[hole.size_class]];
+    if (top != &pool->slabs[hole.slab] || hole.slot != top->used - 1U) {
+        uint64_t unit = top->units[top->used - 1];
+        union entry moved = pool_get(pool, unit);
+        before_store(pool);
+        memcpy(pool->memory + slot_offset(hole), pool_record(pool, moved), slot_bytes(hole.size_class));
+        moved.slab = hole.slab;
+        moved.slot = hole.slot;
+        publish(pool, unit, moved);
+        pool->slabs[hole.slab].units[hole.slot] = unit;
+    }
+    drop_last_slot(pool, hole.size_class);
+}
+
+void pool_set(struct pool *pool, uint64_t unit, union entry entry)
+{
+    if (!entry.pages)
+        entry = (union entry){.lost = entry.lost};
+    union entry old = pool_get(pool, unit);
+    if (old.word == entry.word)
+        return;
+    publish(pool, unit, entry);
+    count_entry(pool, unit, entry, 1);
+    count_entry(pool, unit, old, -1);
+    if (entry_has_slot(old) && !(entry_has_slot(entry) && slot_offset(entry) == slot_offset(old)))
+        fill_hole(pool, old);
+    uint64_t leaf = unit / LEAF_UNITS;
+    if (!pool->leaves[leaf].entries)
+        punch(pool, leaf_offset(pool, leaf), leaf_offset(pool, leaf + 1));
+}
+
+/* ---- Opening ---- */
+
+/* Notes that the entry's slot is the unit's. Returns -EIO if that cannot be so. `used` counts such slots for now. */
+static int adopt_slot(struct pool *pool, uint64_t unit, union entry entry)
+{
+    if (entry.size_class >= CLASS_COUNT || !entry.size_class != !entry.pages)
+        return -EIO;
+    if (!entry_has_slot(entry))
+        return 0;
+    if (!entry.slab || entry.slab >= pool->slab_count || entry.slot >= slots_per_slab(entry.size_class))
+        return -EIO;
+    struct slab *slab = &pool->slabs[entry.slab];
+    if (!slab->units) {
+        if (!take_slab(slab, entry.size_class))
+            return -ENOMEM;
+        for (unsigned slot = 0; slot < slots_per_slab(entry.size_class); slot++)
+            slab->units[slot] = NO_UNIT;
+        pool->touched_slabs = MAX(pool->touched_slabs, entry.slab + 1U);
+    }
+    if (slab->size_class != entry.size_class || slab->units[entry.slot] != NO_UNIT)
+        return -EIO;
+    slab->units[entry.slot] = unit;
+    slab->used++;
+    return 0;
+}
+
+static int read_leaf(struct pool *pool, uint64_t leaf)
+{
+    for (uint64_t unit = leaf * LEAF_UNITS; unit < (leaf + 1) * LEAF_UNITS; unit++) {
+        union entry entry = {.word = pool->map[unit]};
+        int error = adopt_slot(pool, unit, entry);
+        if (error == -ENOMEM)
+            return error;
+        if (error) {
+            entry = (union entry){.lost = (page_set)~0U};
+            publish(pool, unit, entry);
+        }
+        count_entry(pool, unit, entry, 1);
+    }
+    if (!pool->leaves[leaf].entries)
+        punch(pool, leaf_offset(pool, leaf), leaf_offset(pool, leaf + 1));
+    return 0;
+}
+
+static int read_map(struct pool *pool)
+{
+    int error = 0;
+    for (uint64_t leaf = 0; leaf < pool->leaf_count && !error; leaf++) {
+        off_t found = lseek(pool->fd, (off_t)leaf_offset(pool, leaf), SEEK_DATA);
+        if (found < 0)
+            return errno == ENXIO ? 0 : -errno;
+        leaf = ((uint64_t)found - leaf_offset(pool, 0)) / LEAF_BYTES;
+        error = leaf < pool->leaf_count ? read_leaf(pool, leaf) : 0;
+    }
+    return error;
+}
+
+/* Puts each slab in its class's stack, with the emptiest on top. */
+static void stack_slabs(struct pool *pool)
+{
+    for (uint32_t number = pool->touched_slabs - 1; number > 0; number--) {
+        const struct slab *slab = &pool->slabs[number];
+        uint32_t *stack = slab->units ? &pool->tops[slab->size_class] : &pool->free_slabs;
+        bool goes_below = slab->units && *stack && pool->slabs[*stack].used < slab->used;
+        push(pool, goes_below ? &pool->slabs[*stack].below : stack, number);
+    }
+}
+
+/* Takes the free slots at the end of a class out of use. */
+static void drop_free_end(struct pool *pool, unsigned size_class)
+{
+    for (const struct slab *top; (top = &pool->slabs[pool->tops[size_class]])->units;) {
+        if (top->units[top->used - 1] != NO_UNIT)
+            return;
+        drop_last_slot(pool, size_class);
+    }
+}
+
+/* A worker that died while it added or moved a record has left a hole, or memory behind slots that are free. */
+static void compact(struct pool *pool)
+{
+    for (uint32_t number = 1; number < pool->touched_slabs; number++) {
+        struct slab *slab = &pool->slabs[number];
+        unsigned used = slab->units ? slots_per_slab(slab->size_class) : 0;
+        while (used && pool->tops[slab->size_class] == number && slab->units[used - 1] == NO_UNIT)
+            used--;
+        slab->used = 0;
+        set_used(pool, slab, used);
+        punch(pool, (uint64_t)number * SLAB_BYTES + backed_bytes(slab), (number + UINT64_C(1)) * SLAB_BYTES);
+    }
+    punch(pool, (uint64_t)pool->touched_slabs * SLAB_BYTES, leaf_offset(pool, 0));
+
+    for (uint32_t number = 1; number < pool->touched_slabs; number++) {
+        const struct slab *slab = &pool->slabs[number];
+        for (unsigned slot = 0; slot < slab->used; slot++) {
+            if (slab->units[slot] != NO_UNIT)
+                continue;
+            fill_hole(pool, (union entry){.size_class = slab->size_class, .slot = slot, .slab = number});
+            drop_free_end(pool, slab->size_class);
+        }
+    }
+}
+
+/* Makes a mapping, or enlarges one. Returns NULL if it cannot, and leaves the old one as it was. */
+static void *map_more(void *old, size_t old_bytes, size_t bytes, int fd, uint64_t offset)
+{
+    int flags = MAP_NORESERVE | (fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
+    void *memory = old ? mremap(old, old_bytes, bytes, MREMAP_MAYMOVE)
+                       : mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, fd, (off_t)offset);
+    if (memory == MAP_FAILED)
+        return NULL;
+    madvise(memory, bytes, MADV_NOHUGEPAGE);
+    return memory;
+}
+
+int pool_grow(struct pool *pool, uint64_t unit_count)
+{
+    struct stat file;
+    if (fstat(pool->fd, &file) < 0)
+        return -errno;
+    /* The map is the larger if a worker died half way through growing the disk. */
+    uint64_t end = MAX(leaf_offset(pool, divide_up(unit_count, LEAF_UNITS)), (uint64_t)file.st_size);
+    uint64_t count = (end - leaf_offset(pool, 0)) / LEAF_BYTES, old_count = pool->leaf_count;
+    if (count == old_count)
+        return 0;
+    if (ftruncate(pool->fd, (off_t)end) < 0)
+        return -errno;
+    void *map = map_more(NULL, 0, count * LEAF_BYTES, pool->fd, leaf_offset(pool, 0));
+    struct leaf *leaves = map ? map_more(pool->leaves, old_count * sizeof *leaves, count * sizeof *leaves, -1, 0) : NULL;
+    if (!leaves) {
+        if (map)
+            munmap(map, count * LEAF_BYTES);
+        return -ENOMEM;
+    }
+    if (pool->map)
+        munmap((void *)pool->map, old_count * LEAF_BYTES);
+    pool->map = map;
+    pool->leaves = leaves;
+    pool->leaf_count = count;
+    return 0;
+}
+
+int pool_open(struct pool *pool, uint64_t unit_count)
+{
+    struct pool_header header;
+    if (pread(pool->fd, &header, sizeof header, 0) != sizeof header ||
+        memcmp(header.format, POOL_FORMAT, sizeof header.format) != 0)
+        return -EPROTO;
+    pool->slab_count = (uint32_t)header.slab_count;
+    pool->memory = map_more(NULL, 0, leaf_offset(pool, 0), pool->fd, 0);
+    pool->slabs = calloc(pool->slab_count, sizeof *pool->slabs);
+    if (!pool->memory || !pool->slabs)
+        return -ENOMEM;
+    pool->touched_slabs = 1;
+
+    /* The cache goes by held_bytes all the while, so the count from an earlier worker is taken off only at the end. */
+    struct compress_gauge *gauge = pool->gauge;
+    uint64_t inherited_bytes = gauge->held_bytes;
+    gauge->data_bytes = gauge->spilled_bytes = gauge->spilled_data_bytes = 0;
+    int error = pool_grow(pool, unit_count);
+    if (!error)
+        error = read_map(pool);
+    if (error) {
+        gauge->held_bytes = inherited_bytes;
+        return error;
+    }
+    stack_slabs(pool);
+    compact(pool);
+    gauge->held_bytes -= inherited_bytes;
+    return 0;
+}
+
+void pool_close(struct pool *pool)
+{
+    for (uint32_t number = 0; number < pool->touched_slabs; number++)
+        free(pool->slabs[number].units);
+    free(pool->slabs);
+    if (pool->memory)
+        munmap(pool->memory, leaf_offset(pool, 0));
+    if (pool->map) {
+        munmap((void *)pool->map, pool->leaf_count * LEAF_BYTES);
+        munmap(pool->leaves, pool->leaf_count * sizeof *pool->leaves);
+    }
+}
