@@ -1,11 +1,16 @@
 store_needs = [base, dependency('liburing'), dependency('mount'), dependency('libnbd'), dependency('libxxhash'),
-  dependency('blkid')]
+  dependency('blkid'), dependency('liblz4'), dependency('libzstd')]
 rbd_module_folder = get_option('prefix') / get_option('libdir') / 'weir'
 configure_file(output: 'rbd_paths.h', configuration: {'RBD_MODULE_FOLDER': '"@0@"'.format(rbd_module_folder)})
 rbd_module_sources = files('rbd/module/client.c', 'rbd/module/image.c', 'rbd/module/lock.c')
 
 store_library = static_library('store',
   files(
+    'compress/layer.c',
+    'compress/operations.c',
+    'compress/pool.c',
+    'compress/record.c',
+    'compress/spill.c',
     'contents/contents.c',
     'contents/formats.c',
     'file/claim.c',

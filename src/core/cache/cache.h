@@ -107,7 +107,8 @@ struct frame_use {
         uint32_t previous, next;
     } links[2];                 /* indexed by enum frame_chain */
     uint32_t ahead_pages : 8;   /* see cache_set_ahead_mark */
-    uint32_t pins : 24;         /* see cache_pin */
+    uint32_t idle_passes : 2;   /* see cache_age */
+    uint32_t pins : 22;         /* see cache_pin */
     uint8_t stage;              /* see cache_stage */
     uint8_t queue;              /* the page-out queue that the frame is on */
     uint8_t fill;               /* see cache_fill_mark */
@@ -516,6 +517,18 @@ void cache_take_laundry(struct cache *cache, uint32_t frame);
 
 /* Says that write-back has to send the frame again. If it was taken from the laundry, it may be put there again. */
 void cache_redirtied(struct cache *cache, uint32_t frame);
+
+/* ---- Aging. A pass is cache_begin_aging, and then cache_age for each frame below cache_frames_end. ---- */
+
+enum { CACHE_IDLE_PASSES = 3 };
+
+void cache_begin_aging(struct cache *cache);
+
+/*
+ * A frame is *idle* once CACHE_IDLE_PASSES passes in a row have found it unused. If it is dirty, it then goes to the
+ * laundry. Returns whether it is idle and could be dropped now. The frame may be free.
+ */
+bool cache_age(struct cache *cache, uint32_t frame);
 
 /* ---- Memory ---- */
 

@@ -185,7 +185,7 @@ void free_frames_put(struct free_frames *frames, uint32_t frame)
     struct frame_use *use = &frames->uses[frame];
     ASSERT(!use->pins && !bitset_has(&frames->spare, frame));
     use->dirtied_ns = use->stage = use->queue = use->fill = 0;
-    use->ahead_pages = 0;
+    use->ahead_pages = use->idle_passes = 0;
     atomic_store_explicit(&use->references, 0, memory_order_relaxed);
     bitset_add(&frames->spare, frame);
     frames->used--;

@@ -135,6 +135,12 @@ void pageout_redirtied(struct pageout *pageout, uint32_t frame)
         move(pageout, frame, QUEUE_INACTIVE);
 }
 
+void pageout_launder(struct pageout *pageout, uint32_t frame)
+{
+    if (pageout->uses[frame].queue < QUEUE_LAUNDRY)
+        move(pageout, frame, QUEUE_LAUNDRY);
+}
+
 void pageout_promote(struct pageout *pageout, uint32_t frame)
 {
     if (pageout->uses[frame].queue == QUEUE_INACTIVE && pageout->policy != PAGEOUT_LRU)

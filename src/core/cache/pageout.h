@@ -58,6 +58,9 @@ void pageout_cleaned(struct pageout *pageout, uint32_t frame);
 /* See cache_redirtied. */
 void pageout_redirtied(struct pageout *pageout, uint32_t frame);
 
+/* Puts a dirty frame in the laundry, unless it is there or has been taken from there. */
+void pageout_launder(struct pageout *pageout, uint32_t frame);
+
 /* See cache_promote. */
 void pageout_promote(struct pageout *pageout, uint32_t frame);
 

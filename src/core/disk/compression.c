@@ -71,13 +71,17 @@ uint32_t compression_divide_memory(struct disk *disk)
     return (uint32_t)MAX(less(disk_room_for_compressed(bytes), held_bytes) / FRAME_BYTES, LEAST_FRAMES);
 }
 
-bool compression_is_full(const struct disk *disk, uint64_t page)
+bool compression_is_full(struct disk *disk, uint64_t page)
 {
-    uint64_t bytes = disk->compression.usable_bytes, held_bytes = disk->config.gauge->held_bytes;
-    if (!disk->config.policy.may_fill || held_bytes < disk_room_for_compressed(bytes))
+    uint64_t held_bytes = disk->config.gauge->held_bytes;
+    if (held_bytes < disk_room_for_compressed(disk->compression.usable_bytes))
+        return false;
+    /* Other clones may have given memory back since the last poll. */
+    uint64_t bytes = usable_bytes(disk), room_bytes = disk_room_for_compressed(bytes);
+    if (held_bytes < room_bytes)
         return false;
     /* An overwrite may well free as much as it takes, so it may use a part of the reserve. */
-    return held_bytes >= disk_room_for_compressed(bytes) + reserve_bytes(bytes) / 4 ||
+    return room_bytes == 0 || held_bytes >= room_bytes + reserve_bytes(bytes) / 4 ||
            !compress_holds(disk->config.gauge, page * FRAME_BYTES);
 }
 

@@ -8,23 +8,28 @@
 
 struct disk_policy disk_policy_for(struct disk_mode mode)
 {
-    ASSERT(mode.overlay ? mode.has_store : !(mode.has_store && mode.spills));
+    bool has_own_store = mode.spills || mode.compresses;
+    ASSERT(mode.overlay ? mode.has_store : !(mode.has_store && has_own_store));
     if (mode.overlay)
         return (struct disk_policy){
             .export_is_read_only = mode.read_only,
             .store_is_read_only = true,
             .is_overlay = true,
-            .holds_changes = !mode.spills,
+            .holds_changes = !has_own_store,
             .flushes_are_free = true,
             .writes_lazily = true,
+            .compresses = mode.compresses,
+            .may_fill = mode.compresses && !mode.spills,
         };
     bool is_deferred = mode.durability == DURABILITY_DEFERRED && mode.has_store && !mode.read_only;
     return (struct disk_policy){
         .export_is_read_only = mode.read_only,
         .store_is_read_only = mode.read_only && mode.has_store,
-        .store_starts_blank = mode.spills,
+        .store_starts_blank = has_own_store,
         .flushes_are_free = !mode.has_store,
-        .writes_lazily = mode.spills,
+        .writes_lazily = has_own_store,
+        .compresses = mode.compresses,
+        .may_fill = mode.compresses && !mode.spills,
         .writes_through = mode.durability == DURABILITY_THROUGH && mode.has_store,
         .orders_writes = is_deferred,
         .flush_does_not_wait = is_deferred,
@@ -113,6 +118,7 @@ static int open_stores(struct disk *disk, struct failure *failure)
         .holds_changes = policy->holds_changes,
         .flushes_are_free = policy->flushes_are_free,
         .writes_lazily = policy->writes_lazily,
+        .compresses = policy->compresses,
         .orders_writes = policy->orders_writes,
         .journal = disk->config.journal,
         .run_id = disk->config.run_id,
@@ -159,6 +165,7 @@ int disk_open(const struct disk_config *config, struct disk **result, struct fai
     const struct disk_policy *policy = &config->policy;
     ASSERT(config->store_count <= LAYOUT_MAX_MEMBERS);
     ASSERT(config->store_count || !(policy->orders_writes || policy->writes_lazily));
+    ASSERT(policy->compresses ? config->gauge && config->memory_bytes && !config->wired : !config->gauge);
     /* There is nowhere else for changes to go. */
     ASSERT(policy->export_is_read_only || !policy->store_is_read_only || policy->is_overlay);
     struct disk *disk = *result = aligned_alloc(_Alignof(struct disk), sizeof *disk);
@@ -262,6 +269,9 @@ int disk_set_memory(struct disk *disk, uint64_t memory_bytes, struct failure *fa
 {
     disk_lock(disk);
     int error = cache_set_limit(disk->cache, frames_for(MAX(memory_bytes, DISK_MIN_MEMORY_BYTES)), failure);
+    disk->config.memory_bytes = memory_bytes;
+    if (disk->config.gauge)
+        disk_review_memory(disk, disk_now_ns(disk));
     disk->release_ns = 0;
     disk->wants_poll = true;
     disk_unlock(disk);
@@ -358,6 +368,11 @@ static void add_writeback_stats(const struct disk *disk, struct disk_stats *stat
     }
 }
 
+double disk_fill_ratio(const struct disk *disk)
+{
+    return disk->compression.fill_ratio;
+}
+
 void disk_get_stats(struct disk *disk, struct disk_stats *stats)
 {
     disk_lock(disk);
@@ -368,6 +383,7 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
         .size_bytes = disk_size(disk),
         .memory_bytes = bytes_of(cache_limit_frames(disk->cache)),
         .resident_bytes = bytes_of(cache_used_frames(disk->cache)),
+        .raw_bytes = bytes_of(cache_used_frames(disk->cache)),
         .available_bytes = bytes_of(disk->available_frames),
         .hit_bytes = disk->hits.total.hit_bytes,
         .miss_bytes = disk->hits.total.miss_bytes,
@@ -377,6 +393,10 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats)
         .store_count = disk->config.store_count,
         .journal_store = disk->config.journal,
     };
+    if (disk->config.gauge) {
+        stats->memory_bytes = disk->config.memory_bytes;
+        stats->resident_bytes += disk->config.gauge->held_bytes;
+    }
     /* Write-back's figures depend on the stores, which a retired disk's thread may have closed and freed. */
     if (disk_has_store(disk) && !disk->is_retired)
         add_writeback_stats(disk, stats, now_ns);

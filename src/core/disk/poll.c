@@ -8,13 +8,15 @@ uint32_t disk_review_memory(struct disk *disk, uint64_t now_ns)
 {
     struct writeback *writeback = disk->writeback;
     bool is_dirty = writeback && writeback_dirty_frames(writeback);
+    uint32_t most_frames = disk->config.policy.compresses ? compression_divide_memory(disk) : UINT32_MAX;
     struct allowance allowance =
         cache_review_budget(disk->cache, is_dirty, writeback ? writeback_drain_rate(writeback) : 0, now_ns);
     disk->available_frames = allowance.available_frames;
     if (!writeback)
         return allowance.keep_frames;
     /* Invariant 6: a disk on a slow store may dirty only its share, so it cannot tie up the memory of the others. */
-    uint32_t limit_frames = writeback_set_memory(writeback, MIN(allowance.available_frames, allowance.share_frames));
+    most_frames = MIN(most_frames, MIN(allowance.available_frames, allowance.share_frames));
+    uint32_t limit_frames = writeback_set_memory(writeback, most_frames);
     /* Memory goes back no faster than the dirty limit falls, or writers and readers would run out of frames. */
     uint32_t needed_frames = limit_frames + limit_frames / 32;
     return MAX(allowance.keep_frames, MIN(needed_frames, cache_granted_frames(disk->cache)));
@@ -127,6 +129,7 @@ static uint64_t run_round(struct disk *disk, uint64_t now_ns)
     cache_forget_short_scan(disk->cache);
     store_queue_restart_clocks(&disk->store_queue, now_ns);
     store_queue_finish_completed(&disk->store_queue, now_ns);
+    uint64_t aging_ns = disk->config.policy.compresses ? compression_age_frames(disk, now_ns) : NEVER_NS;
     uint64_t memory_ns = manage_memory(disk, now_ns);
     if (disk->config.outer_limit && outer_limit_give_back(disk))
         memory_ns = now_ns;
@@ -145,7 +148,9 @@ static uint64_t run_round(struct disk *disk, uint64_t now_ns)
     uint64_t store_ns = disk_has_store(disk) ? run_stores(disk, now_ns) : NEVER_NS;
     uint64_t reset_ns = reset_run(disk, now_ns);
     uint64_t resume_ns = MIN(next_resume_ns(disk, now_ns), reset_ns);
-    return MIN(MIN(memory_ns, disk->release_ns), MIN(store_ns, resume_ns));
+    if (disk->config.policy.may_fill)
+        disk->compression.fill_ratio = compression_fill_ratio(disk);
+    return MIN(MIN(MIN(memory_ns, aging_ns), disk->release_ns), MIN(store_ns, resume_ns));
 }
 
 uint64_t disk_poll(struct disk *disk)

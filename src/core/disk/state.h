@@ -6,6 +6,7 @@
  *   submit.c                     running a request, a slice at a time
  *   reset.c                      making an overlay forget its changes
  *   read.c, write.c, extents.c   one slice of each kind of request
+ *   compression.c                the memory of a disk over a compressed store, and its idle frames
  *   snapshots.c, outer_limit.c   keeping old pages for snapshots; the memory of a clone
  *   fill.c                       reading from the stores
  *   readahead.c, read_pacer.c    what to read before it is asked for, and how much of that at a time
@@ -117,6 +118,13 @@ struct snapshots {
     struct snapshot *all[DISK_MAX_SNAPSHOTS];
 };
 
+struct compression_state {
+    uint64_t usable_bytes;     /* the memory that the frames and the store share now */
+    uint64_t pass_began_ns;    /* of the latest pass of aging */
+    uint32_t next_frame;       /* of that pass; 0 between passes */
+    _Atomic double fill_ratio; /* it is read without the lock */
+};
+
 struct disk {
     /* These are read without the lock, apart from the layout and what disk_retune changes in `config`. */
     struct disk_config config;
@@ -150,6 +158,7 @@ struct disk {
     struct reset reset;
     uint32_t outer_frames; /* what it has told config.outer_limit that it has */
     struct snapshots snapshots;
+    struct compression_state compression;
 };
 
 static inline bool disk_has_store(const struct disk *disk)
@@ -301,11 +310,28 @@ void snapshots_fail_all(struct disk *disk, int error);
 
 /* ---- outer_limit.c ---- */
 
-/* Whether a disk with holds_changes may have one more dirty frame. */
+/* How many frames' worth the disk could have in all. */
+uint64_t outer_limit_most_frames(struct disk *disk);
+
+/* Whether the disk may have one more dirty frame. */
 bool outer_limit_admits_frame(struct disk *disk);
 
 /* On the disk thread of a disk that has such a limit. Returns whether it could do more at once. */
 bool outer_limit_give_back(struct disk *disk);
+
+/* ---- compression.c, for a disk whose policy compresses ---- */
+
+/* Sets the limits of the cache and of the store. Returns the frames that write-back is to set its marks by. */
+uint32_t compression_divide_memory(struct disk *disk);
+
+/* With may_fill: whether a write to this page must be refused for want of memory. */
+bool compression_is_full(struct disk *disk, uint64_t page);
+
+/* See disk_fill_ratio. */
+double compression_fill_ratio(const struct disk *disk);
+
+/* Sends idle frames to the laundry, or evicts them. Returns when to do more. */
+uint64_t compression_age_frames(struct disk *disk, uint64_t now_ns);
 
 /* ---- read.c, write.c and extents.c ---- */
 

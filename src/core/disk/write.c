@@ -48,6 +48,24 @@ static enum step lack_room(struct disk *disk, struct disk_request *request, bool
     return request_park(disk, request, WAIT_ROOM);
 }
 
+/*
+ * Says whether a write may dirty one more frame of a disk that compresses, with STEP_AGAIN. The edge of a zero or a trim
+ * always may, so that a full disk can be emptied.
+ */
+static enum step admit_to_compress(struct disk *disk, struct disk_request *request, uint64_t page)
+{
+    if (request->op != DISK_WRITE)
+        return STEP_AGAIN;
+    bool is_full = compression_is_full(disk, page);
+    /* A trim that has been acknowledged frees its memory only when it reaches the store. */
+    if (is_full && !cache_range_count(disk->cache))
+        return request_fail(request, -ENOSPC);
+    if (!is_full && outer_limit_admits_frame(disk))
+        return STEP_AGAIN;
+    disk->wants_poll = true;
+    return request_park(disk, request, WAIT_ROOM);
+}
+
 /* Gives the writer a frame of its own in place of one that must not change. Returns NO_FRAME if there is no room. */
 static uint32_t copy_for_writer(struct disk *disk, uint32_t original, uint64_t now_ns)
 {
@@ -121,6 +139,10 @@ static enum step write_fragment(struct disk *disk, struct disk_request *request,
     if (disk->config.policy.holds_changes && adds_dirty_frame &&
         (writeback_is_at_limit(disk->writeback) || !outer_limit_admits_frame(disk)))
         return request_fail(request, -ENOSPC);
+    enum step step =
+        disk->config.policy.may_fill && adds_dirty_frame ? admit_to_compress(disk, request, fragment.page) : STEP_AGAIN;
+    if (step != STEP_AGAIN)
+        return step;
     if (disk_has_store(disk) && (adds_dirty_frame || is_late(disk, now_ns)) &&
         must_wait_to_dirty(disk, request, now_ns))
         return request_park(disk, request, WAIT_THROTTLE);

@@ -399,8 +399,9 @@ uint32_t writeback_set_memory(struct writeback *writeback, uint32_t memory_frame
         writeback->marks = (struct dirty_marks){limit, limit, limit, limit, 1};
         return limit;
     }
-    writeback->marks =
-        throttle_marks(&writeback->marks, memory_frames, writeback->dirty_frames, writeback->config.writes_lazily);
+    /* A compressed store has already taken the memory that the cache loses, so there the limit falls at once. */
+    uint32_t dirty_frames = writeback->config.compresses ? 0 : writeback->dirty_frames;
+    writeback->marks = throttle_marks(&writeback->marks, memory_frames, dirty_frames, writeback->config.writes_lazily);
     return writeback->marks.limit_frames;
 }
 

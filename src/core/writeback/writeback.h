@@ -26,6 +26,7 @@ struct writeback_config {
 
     /* These are as in `struct disk_policy`. A disk that writes lazily has one store. */
     bool store_is_read_only, flushes_are_free, writes_lazily, holds_changes, orders_writes;
+    bool compresses;
     struct store *journal; /* with orders_writes */
     uint64_t run_id;       /* with orders_writes: random, and new for each worker */
 

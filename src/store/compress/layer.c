@@ -116,6 +116,20 @@ static int layer_fence(struct store *store)
     return spill ? store_try_fence(spill) : 0;
 }
 
+static int layer_grow(struct store *store, uint64_t size_bytes)
+{
+    struct compress_layer *layer = layer_of(store);
+    int error = layer->config.spill ? store_try_grow(layer->config.spill, compress_spill_bytes(size_bytes)) : 0;
+    if (error)
+        return error;
+    pthread_mutex_lock(&layer->lock);
+    error = pool_grow(&layer->pool, divide_up(size_bytes, COMPRESS_UNIT_BYTES));
+    pthread_mutex_unlock(&layer->lock);
+    if (!error)
+        store->size_bytes = size_bytes;
+    return error;
+}
+
 static enum store_pressure layer_pressure(const struct store *store)
 {
     const struct store *spill = layer_of(store)->config.spill;
@@ -133,6 +147,7 @@ static const struct store_ops layer_ops = {
     .submit = layer_submit,
     .close = layer_close,
     .fence = layer_fence,
+    .grow = layer_grow,
     .pressure = layer_pressure,
     .describe = layer_describe,
     .peek = layer_peek,

@@ -350,7 +350,8 @@ static bool overlay_peek(const struct store *store, uint64_t offset, uint32_t le
     enum page_state state = map_get(&overlay->map, offset / MAP_PAGE_BYTES);
     if (state == PAGE_ZERO)
         memset(to, 0, length);
-    return state == PAGE_ZERO || (state == PAGE_BASE && store_peek(overlay->config.base, offset, length, to));
+    return state == PAGE_ZERO ||
+           store_peek(state == PAGE_BASE ? overlay->config.base : overlay->config.spill, offset, length, to);
 }
 
 static const struct store_ops overlay_ops = {
@@ -391,7 +392,7 @@ int overlay_open(const struct overlay_config *config, struct store **store, stru
     TAILQ_INIT(&overlay->ended);
     /* A message about this store may be about either of the two below it. */
     (void)snprintf(overlay->name, sizeof overlay->name, "%s%s%s", config->base->name,
-                   config->spill ? " with its spill file in " : "", config->spill ? config->spill->name : "");
+                   config->spill ? " with its changes in " : "", config->spill ? config->spill->name : "");
     overlay->store = (struct store){
         .ops = &overlay_ops,
         .name = overlay->name,

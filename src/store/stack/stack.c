@@ -110,6 +110,30 @@ static void cancel_on_loop(void *loop, struct loop_task *task)
     loop_cancel(loop, task);
 }
 
+/* Whether the disk keeps what does not stay in its frames in a store of its own, which ends with it. */
+static bool has_own_store(const struct stack_description *description)
+{
+    return description->spill_path || description->compression;
+}
+
+static int open_own_store(const struct stack *stack, struct store **store, struct failure *failure)
+{
+    const struct stack_description *description = &stack->description;
+    if (!description->compression)
+        return open_spill(stack, store, failure);
+    struct compress_config config = {
+        .compression = description->compression,
+        .pool_fd = description->pool_fd,
+        .size_bytes = description->size_bytes,
+        .gauge = description->gauge,
+        .post = post_to_loop,
+        .cancel = cancel_on_loop,
+        .context = stack->loop,
+    };
+    int error = description->spill_path ? open_spill(stack, &config.spill, failure) : 0;
+    return error ? error : compress_open(&config, store, failure);
+}
+
 static int open_overlay(struct stack *stack, struct store **store, struct failure *failure)
 {
     const struct stack_description *description = &stack->description;
@@ -123,7 +147,7 @@ static int open_overlay(struct stack *stack, struct store **store, struct failur
     int error = open_source(stack, 0, &config.base, failure);
     if (error)
         return error;
-    error = description->spill_path ? open_spill(stack, &config.spill, failure) : 0;
+    error = has_own_store(description) ? open_own_store(stack, &config.spill, failure) : 0;
     if (error) {
         store_close(config.base);
         return error;
@@ -136,8 +160,8 @@ static int open_member_leaf(struct stack *stack, unsigned member, struct store *
     const struct stack_description *description = &stack->description;
     if (description->is_overlay)
         return open_overlay(stack, store, failure);
-    if (description->spill_path)
-        return open_spill(stack, store, failure);
+    if (has_own_store(description))
+        return open_own_store(stack, store, failure);
     return open_source(stack, member, store, failure);
 }
 
@@ -187,7 +211,7 @@ int stack_open(const struct stack_description *description, struct loop *loop, s
 {
     ASSERT(description->source_count <= LAYOUT_MAX_MEMBERS);
     ASSERT(description->is_overlay ? description->source_count == 1
-                                   : !description->spill_path || description->source_count == 0);
+                                   : !has_own_store(description) || description->source_count == 0);
     struct stack *made = calloc(1, sizeof *made);
     if (!made)
         return fail_out_of_memory(failure);
@@ -196,7 +220,7 @@ int stack_open(const struct stack_description *description, struct loop *loop, s
     made->read_cache = (struct looped_read_cache){
         .loop = loop, .health_changed = description->read_cache_changed, .context = description->context};
     made->write_log = (struct looped_write_log){.description = &made->description.write_log, .loop = loop};
-    made->member_count = description->spill_path ? 1 : description->source_count;
+    made->member_count = has_own_store(description) ? 1 : description->source_count;
     made->column_count = made->member_count + (description->journal != NULL);
     int error = description->is_lazy && made->column_count > 0 ? open_lazily(made, failure) : open_now(made, failure);
     if (error) {
@@ -243,6 +267,8 @@ void stack_retune(struct stack *stack, struct write_log_tuning tuning)
     stack->description.write_log.tuning = tuning;
     if (stack->write_log.log)
         write_log_retune(stack->write_log.log, tuning);
+    if (stack->description.compression)
+        compress_review_limit(stack->description.gauge);
 }
 
 bool stack_is_ready(const struct stack *stack)

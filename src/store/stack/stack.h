@@ -11,8 +11,8 @@
  *     read cache      with --read-cache; one cache serves the layers of all the members
  *     the leaf        a file, a device, an NBD export or a Ceph image; or the file of --spill
  *
- * Their order matters. The read cache holds only what the leaf holds, so it lies below the log. A
- * compressed store takes the place of the leaf.
+ * Their order matters. The read cache holds only what the leaf holds, so it lies below the log. With --compress, a
+ * compressed store takes the place of the file of --spill, and has that file, if there is one, below it.
  *
  * To add a layer:
  * 1. Give it a folder beside this one. It includes store.h, is handed the stores below it, and closes them when it is
@@ -27,6 +27,7 @@
 #pragma once
 
 #include "base/base.h"
+#include "store/compress/compress.h"
 #include "store/lazy/lazy.h"
 #include "store/read_cache/read_cache.h"
 #include "store/store.h"
@@ -68,6 +69,10 @@ struct stack_description {
     unsigned source_count;  /* two or more are a stripe that stripe_assemble has accepted; their labels are hidden */
     const char *spill_path; /* the folder of --spill, as a name for its file; NULL for none */
     int spill_fd;
+    enum compression compression;
+    int pool_fd; /* this and the next two are for a compressed store */
+    uint64_t size_bytes;
+    struct compress_gauge *gauge;
     bool is_overlay; /* over the one source */
     int overlay_map_fd;
     const struct read_cache_description *read_cache; /* NULL for none */
@@ -106,7 +111,7 @@ void stack_retune(struct stack *stack, struct write_log_tuning tuning);
 /* Whether I/O may be submitted: every store is open, and no earlier process has I/O at any. */
 bool stack_is_ready(const struct stack *stack);
 
-/* The top store of each member. The file of --spill counts as a member. */
+/* The top store of each member. The file of --spill, or a compressed store, counts as a member. */
 struct store *const *stack_members(const struct stack *stack);
 unsigned stack_member_count(const struct stack *stack);
 
