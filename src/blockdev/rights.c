@@ -62,5 +62,5 @@ void rights_plan_without_shield(struct settings *settings, struct device_setting
         return;
     struct disk_settings *disk = &settings->disks[0];
     device->dirty_limit_bytes = settings->page_cache_bytes / page_cache_per_dirty();
-    disk->wired |= disk->store_count > 0 || disk->spill_path;
+    disk->wired |= (disk->store_count > 0 || disk->spill_path) && !disk->compression;
 }

@@ -83,7 +83,7 @@ void settings_change_end(struct settings_change *change, const struct settings *
 
 static uint64_t budget_for_size(const struct disk_settings *disk)
 {
-    return clamp(disk->size_bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES);
+    return settings_memory_to_hold(disk, disk->size_bytes);
 }
 
 int settings_change_set(struct settings_change *change, unsigned index, const char *key, const char *value,

@@ -60,6 +60,13 @@ static int check_memory_options(const struct disk_settings *disk, struct failure
     if (disk->spill_path && disk->store_count > 0 && !disk->overlay)
         return fail(failure, EINVAL,
                     "--spill is for a memory disk or an --overlay, and a cache already has its store; leave one out");
+    if (disk->compression && disk->store_count > 0 && !disk->overlay)
+        return fail(failure, EINVAL,
+                    "--compress is for a memory disk or an --overlay, and a cache keeps its data raw; leave it out");
+    if (disk->compression && disk->wired)
+        return fail(failure, EINVAL,
+                    "--wired cannot work with --compress, which moves memory between raw and compressed data; leave "
+                    "one out");
     if (disk->preload && disk->store_count == 0)
         return fail(failure, EINVAL, "--preload needs a store to read; name one");
     if (disk->warm_start && disk->store_count == 0)

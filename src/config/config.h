@@ -55,6 +55,7 @@ struct disk_settings {
     bool discard;
     bool overlay;    /* the store is only read, and changes are held as a memory disk's are */
     bool overcommit; /* a block device may be larger than what the disk can hold */
+    enum compression compression;
     char *spill_path;
     char *read_cache;
     uint64_t read_cache_bytes; /* of a file to create; 0: whatever the store has */
@@ -86,13 +87,26 @@ struct disk_settings {
 /* A plain memory disk has nowhere to write: it evicts nothing, parks nothing, and when full can only refuse a write. */
 static inline bool settings_is_plain(const struct disk_settings *disk)
 {
-    return disk->store_count == 0 && !disk->spill_path;
+    return disk->store_count == 0 && !disk->spill_path && !disk->compression;
+}
+
+/* A disk that compresses and has no spill file can write and evict only until its memory is used up. */
+static inline bool settings_may_fill(const struct disk_settings *disk)
+{
+    return disk->compression && !disk->spill_path;
+}
+
+/* The least budget in which a disk without a spill file holds this much data of any kind. */
+static inline uint64_t settings_memory_to_hold(const struct disk_settings *disk, uint64_t size_bytes)
+{
+    return disk->compression ? disk_memory_to_compress(size_bytes)
+                             : clamp(size_bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES);
 }
 
 /* An overlay without a spill file has nowhere to write either, but it also caches its store. */
 static inline bool settings_holds_changes(const struct disk_settings *disk)
 {
-    return disk->overlay && !disk->spill_path;
+    return disk->overlay && !disk->spill_path && !disk->compression;
 }
 
 /* How the disk treats its clients and its stores. Ask this, and do not work it out from the options again. */

@@ -104,6 +104,8 @@ static uint64_t disk_bytes(const struct disk_settings *disk)
     if (settings_is_plain(disk))
         return DISK_BYTES;
     uint64_t bytes = DISK_BYTES + FILL_BYTES + (disk->spill_path ? STORE_BYTES : 0);
+    if (disk->compression)
+        bytes += STORE_BYTES + COMPRESS_BUFFER_BYTES;
     for (unsigned i = 0; i < disk->store_count; i++)
         bytes += store_bytes(disk->stores[i]);
     if (disk->read_cache)
@@ -154,6 +156,25 @@ static uint64_t footprint_bytes(const struct settings *settings, uint64_t budget
 /* The page cache above a device gets an eighth of what other servers have left if that fits, and at least 16 MiB. */
 #define LEAST_PAGE_CACHE_BYTES (16 * MIB)
 enum { LEFT_PER_PAGE_CACHE = 8 };
+
+static uint64_t least_bytes_of(const struct disk_settings *disk)
+{
+    return disk->compression ? DISK_MIN_COMPRESSING_BYTES : DISK_MIN_MEMORY_BYTES;
+}
+
+static uint64_t least_budget(const struct settings *settings)
+{
+    uint64_t bytes = 0;
+    for (unsigned i = 0; i < settings->disk_count; i++)
+        bytes += least_bytes_of(&settings->disks[i]);
+    return bytes;
+}
+
+/* Such a disk is planned as a plain memory disk is, whether it compresses or not. Any other is planned as a cache. */
+static bool is_in_ram_alone(const struct disk_settings *disk)
+{
+    return disk->store_count == 0 && !disk->spill_path;
+}
 
 /* What the server asks for, apart from the size of its budget. */
 struct demand {
@@ -252,7 +273,7 @@ static int refuse_budget(const struct demand *demand, const struct room *room, u
     if (level->others_bytes)
         (void)snprintf(others, sizeof others, ", of which other Weir servers have %s",
                        units_format_size(level->others_bytes).text);
-    uint64_t least = demand->settings->disk_count * DISK_MIN_MEMORY_BYTES;
+    uint64_t least = least_budget(demand->settings);
     if (room->most_budget_bytes < least)
         return fail(failure, ENOMEM, "not enough memory: this server needs at least %s, and %s is %s%s; %s",
                     units_format_size(need_in_cgroup(demand, round_up(least, MIB))).text, level->limit.source,
@@ -289,11 +310,14 @@ static int choose_budget(struct settings *settings, struct demand *demand, struc
 {
     demand->page_cache_bytes = needs_page_cache_room(settings) ? LEAST_PAGE_CACHE_BYTES : 0;
     struct room room = measure_room(demand, settings->promise);
-    uint64_t least = settings->disk_count * DISK_MIN_MEMORY_BYTES;
+    uint64_t least = least_budget(settings);
     uint64_t budget =
         settings->wanted_memory_bytes ? settings->wanted_memory_bytes : MAX(default_budget(demand, &room), least);
     if (!demand->has_caches)
         budget = MIN(budget, demand->plain_bytes);
+    if (budget < least && settings->disk_count == 1 && settings->disks->compression)
+        return fail(failure, EINVAL, "--memory: %s is too small for --compress; give at least %s",
+                    units_format_size(budget).text, units_format_size(least).text);
     if (budget < least)
         return fail(failure, EINVAL, "--memory: %s is too small for %u disks; give at least %s",
                     units_format_size(budget).text, settings->disk_count, units_format_size(least).text);
@@ -336,10 +360,9 @@ static int promise_budget(struct settings *settings, struct demand *demand, cons
  */
 static uint64_t weight_of(const struct disk_settings *disk)
 {
-    if (!settings_is_plain(disk))
+    if (!is_in_ram_alone(disk))
         return 1;
-    return clamp(round_up(disk->size_bytes, PAGE_BYTES), DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES) -
-           DISK_MIN_MEMORY_BYTES;
+    return settings_memory_to_hold(disk, round_up(disk->size_bytes, PAGE_BYTES)) - least_bytes_of(disk);
 }
 
 struct kind {
@@ -352,19 +375,19 @@ static struct kind survey(const struct settings *settings, bool plain)
 {
     struct kind kind = {.plain = plain};
     for (unsigned i = 0; i < settings->disk_count; i++) {
-        if (settings_is_plain(&settings->disks[i]) == plain) {
+        if (is_in_ram_alone(&settings->disks[i]) == plain) {
             kind.count++;
-            kind.least_bytes += DISK_MIN_MEMORY_BYTES;
+            kind.least_bytes += least_bytes_of(&settings->disks[i]);
             kind.weight += weight_of(&settings->disks[i]);
         }
     }
     return kind;
 }
 
-/* Neither a wired disk nor an overlay that is full of changes can give memory back to others. */
+/* A wired disk, an overlay that is full of changes and a compressed store cannot give memory back to others. */
 static bool needs_own_pool(const struct disk_settings *disk)
 {
-    return disk->wired || settings_holds_changes(disk);
+    return disk->wired || settings_holds_changes(disk) || disk->compression;
 }
 
 /* The disks of a kind that need no pool of their own share one, which gets all that is left. */
@@ -375,11 +398,11 @@ static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
     unsigned preloading_count = 0;
     for (unsigned i = settings->disk_count; i-- > 0;) {
         struct disk_settings *disk = &settings->disks[i];
-        if (settings_is_plain(disk) != kind.plain)
+        if (is_in_ram_alone(disk) != kind.plain)
             continue;
         if (needs_own_pool(disk)) {
             uint64_t pages = (uint64_t)((unsigned __int128)spare_pages * weight_of(disk) / MAX(kind.weight, 1));
-            uint64_t part = DISK_MIN_MEMORY_BYTES + pages * PAGE_BYTES;
+            uint64_t part = least_bytes_of(disk) + pages * PAGE_BYTES;
             disk->share = (struct memory_share){POOL_OWN, 1, part, part, part};
             shared.pool_bytes -= part;
         } else {
@@ -390,7 +413,7 @@ static void divide(struct settings *settings, struct kind kind, uint64_t bytes)
     shared.preload_bytes = round_down(shared.pool_bytes / MAX(preloading_count, 1), PAGE_BYTES);
     for (unsigned i = 0; i < settings->disk_count; i++) {
         struct disk_settings *disk = &settings->disks[i];
-        if (settings_is_plain(disk) != kind.plain || needs_own_pool(disk))
+        if (is_in_ram_alone(disk) != kind.plain || needs_own_pool(disk))
             continue;
         disk->share = shared;
         disk->share.most_bytes =

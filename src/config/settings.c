@@ -197,6 +197,17 @@ static int parse_pageout(void *field, const char *text, struct failure *failure)
     return fail(failure, EINVAL, QUOTED " is not a policy; choose s3-fifo, one-pass or second-lap", text);
 }
 
+static int parse_compression(void *field, const char *text, struct failure *failure)
+{
+    for (enum compression compression = 0; compression < COMPRESSION_KINDS; compression++) {
+        if (strcasecmp(text, compression_name(compression)) == 0) {
+            *(enum compression *)field = compression;
+            return 0;
+        }
+    }
+    return fail(failure, EINVAL, QUOTED " is not an algorithm; choose lz4, zstd or off", text);
+}
+
 static int parse_socket_path(void *field, const char *text, struct failure *failure)
 {
     if (!*text)
@@ -255,6 +266,7 @@ const struct setting settings_table[] = {
     {"memory", "SIZE", OF_SERVER(memory_bytes), parse_memory, "the most data to hold in RAM, such as 2G or 25%"},
     {"wired", NULL, OF_DISK(wired), parse_switch, "allocate and lock the memory now"},
     {"overlay", NULL, OF_DISK(overlay), parse_switch, "only read the store, and hold changes in memory"},
+    {"compress", "ALGORITHM", OF_DISK(compression), parse_compression, "lz4 or zstd, for held data that goes idle"},
     {"spill", "DIR", OF_DISK(spill_path), parse_any_path, "let what is held outgrow --memory, into this folder"},
     {"overcommit", NULL, OF_DISK(overcommit), parse_switch, "allow a device or mount that can run out of RAM"},
     {"preload", NULL, OF_DISK(preload), parse_switch, "read the store in at start, as far as it fits"},
@@ -306,6 +318,7 @@ struct disk_policy settings_policy(const struct disk_settings *disk)
         .durability = disk->durability,
         .has_store = disk->store_count > 0,
         .spills = disk->spill_path != NULL,
+        .compresses = disk->compression != COMPRESSION_NONE,
         .overlay = disk->overlay,
         .read_only = disk->read_only,
     });

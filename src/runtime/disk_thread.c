@@ -16,6 +16,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* The log warns that a disk is nearly full once, and again only after it has been emptier than this. */
+#define CLEAR_FILL_RATIO 0.8
+
 struct disk_thread {
     /* These do not change once disk_thread_start has returned. */
     struct disk_name name;
@@ -27,7 +30,8 @@ struct disk_thread {
     struct disk *disk;
     struct loader *loader; /* NULL without --warm-start and --preload */
     struct disk_host host;
-    sem_t stores_tried; /* posted after the first try to open the stores */
+    struct compress_gauge gauge; /* with --compress */
+    sem_t stores_tried;          /* posted after the first try to open the stores */
 
     /* These belong to the thread itself. */
     struct loop_task poll_task, retire_task;
@@ -35,6 +39,8 @@ struct disk_thread {
     uint64_t next_try_ns; /* when to try again to open and fence the stores */
     bool is_marked;       /* the stores are marked as needing the journal */
     bool is_retired;
+    bool is_nearly_full; /* the log has said so */
+    struct log_limit fill_log_limit;
     bool has_ended_clean; /* the stores had all of the disk when it stopped serving */
 
     struct store_growth growth;
@@ -89,6 +95,20 @@ static void note_store_tried(void *health_log, const struct store *store, int er
     health_log_note_store(health_log, store, error);
 }
 
+static void warn_of_filling(struct disk_thread *thread)
+{
+    double ratio = disk_fill_ratio(thread->disk);
+    if (ratio < CLEAR_FILL_RATIO)
+        thread->is_nearly_full = false;
+    if (ratio < NEARLY_FULL_RATIO || thread->is_nearly_full || !thread->health_log || !disk_thread_may_fill(thread) ||
+        !log_limit_allows(&thread->fill_log_limit))
+        return;
+    thread->is_nearly_full = true;
+    log_warning(thread->name.text,
+                "memory is nearly full (%.0f%%), and writes will fail once it is; delete or trim some data%s",
+                100 * ratio, thread->resources->settings->base ? "" : ", or raise it with \"weir set --memory\"");
+}
+
 static void poll_disk(struct loop_task *task)
 {
     struct disk_thread *thread = CONTAINER_OF(task, struct disk_thread, poll_task);
@@ -102,6 +122,7 @@ static void poll_disk(struct loop_task *task)
     /* Only disk_poll submits to the stores, so none of our writes can overlap one of a dead worker (invariant 4). */
     loop_set_timer(thread->loop, &thread->poll_timer,
                    stack_is_ready(thread->stack) ? disk_poll(thread->disk) : thread->next_try_ns);
+    warn_of_filling(thread);
 }
 
 static void poll_is_due(struct loop_timer *timer)
@@ -145,9 +166,13 @@ static int open_disk(struct disk_thread *thread, struct failure *failure)
 {
     const struct resources *resources = thread->resources;
     const struct disk_settings *settings = resources->settings;
-    int error = resources_open_stack(resources, thread->loop, thread->health_log, &thread->stack, failure);
+    struct compress_gauge *gauge = settings->compression ? &thread->gauge : NULL;
+    if (gauge)
+        compress_gauge_init(gauge, resources->pool_fd);
+    int error = resources_open_stack(resources, thread->loop, thread->health_log, gauge, &thread->stack, failure);
     if (error)
         return error;
+    bool is_clone_in_ram = settings->base && settings->overlay && !settings->spill_path;
     struct disk_config config = {
         .host = &thread->host,
         .budget = thread->budget,
@@ -156,7 +181,8 @@ static int open_disk(struct disk_thread *thread, struct failure *failure)
         .wired = settings->wired,
         .policy = settings_policy(settings),
         .pageout = settings->pageout,
-        .outer_limit = settings->base && settings_holds_changes(settings) ? snapshot_link_limit(settings->base) : NULL,
+        .outer_limit = is_clone_in_ram ? snapshot_link_limit(settings->base) : NULL,
+        .gauge = gauge,
         .store_count = stack_member_count(thread->stack),
         .stripe_bytes = resources->stripe_bytes,
         .journal = stack_journal(thread->stack),
@@ -428,6 +454,22 @@ uint64_t disk_thread_get_stats(const struct disk_thread *thread, struct disk_sta
     if (stats->has_journal && store_permanent_error(stats->journal_store))
         stats->journal.error = store_permanent_error(stats->journal_store);
     return undrained_bytes;
+}
+
+const struct compress_gauge *disk_thread_gauge(const struct disk_thread *thread)
+{
+    return thread->resources->settings->compression ? &thread->gauge : NULL;
+}
+
+bool disk_thread_may_fill(const struct disk_thread *thread)
+{
+    const struct disk_settings *settings = thread->resources->settings;
+    if (!settings_may_fill(settings))
+        return false;
+    struct disk_stats stats;
+    disk_get_stats(thread->disk, &stats);
+    /* A clone shares its limit with others, so it can run out whatever its own. */
+    return settings->base || stats.memory_bytes < disk_memory_to_compress(stats.size_bytes);
 }
 
 bool disk_thread_is_failing(const struct disk_thread *thread)

@@ -95,6 +95,10 @@ void resources_hand_over(struct handover *handover, const struct disk_settings *
     handover_fd(handover, "arena", &resources->arena_fd);
     handover_fd(handover, "spill", &resources->spill_fd);
     handover_fd(handover, "overlay map", &resources->overlay_map_fd);
+    /* A writer that does not know of compression leaves this alone. */
+    if (handover_is_reading(handover))
+        resources->pool_fd = -1;
+    handover_fd(handover, "compressed pool", &resources->pool_fd);
     HANDOVER_VALUE(handover, "stripe", resources->stripe_bytes);
     HANDOVER_VALUE(handover, "sector", resources->sector_bytes);
     resources->shapes = handover_shared(handover, "shapes", resources->shapes, sizeof *resources->shapes);

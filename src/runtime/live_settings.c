@@ -12,7 +12,7 @@ uint64_t live_memory_bytes(const struct disk_settings *settings, uint64_t size_b
     return settings->wired ? MIN(settings->share.most_bytes, size_bytes) : settings->share.most_bytes;
 }
 
-/* A cache can always write and evict, but these two kinds of disk have nowhere to put what they hold. */
+/* A cache can always write and evict, but these kinds of disk have nowhere else to put what they hold. */
 static int check_data_fits(struct disk *disk, const struct disk_settings *wanted, struct failure *failure)
 {
     struct disk_stats stats;
@@ -21,6 +21,14 @@ static int check_data_fits(struct disk *disk, const struct disk_settings *wanted
     if (settings_is_plain(wanted) && stats.resident_bytes > budget_bytes)
         return fail(failure, ENOSPC, "its %s of data would not fit in %s; give more --memory, or trim some data first",
                     units_format_size(stats.resident_bytes).text, units_format_size(budget_bytes).text);
+    /* Only the dirty frames have yet to be compressed, and they may not get any smaller. */
+    uint64_t compressed_bytes = stats.resident_bytes - stats.raw_bytes + stats.own_bytes;
+    if (settings_may_fill(wanted) && budget_bytes < stats.memory_bytes &&
+        compressed_bytes > disk_room_for_compressed(budget_bytes))
+        return fail(failure, ENOSPC,
+                    "its %s of data, as compressed so far, would not fit in %s beside its reserve; give more --memory, "
+                    "or trim some data first",
+                    units_format_size(compressed_bytes).text, units_format_size(budget_bytes).text);
     if (settings_holds_changes(wanted) && stats.own_bytes > disk_room_for_changes(stats.size_bytes, budget_bytes))
         return fail(failure, ENOSPC, "its %s of changes would not fit in %s beside its cache; give more --memory",
                     units_format_size(stats.own_bytes).text, units_format_size(budget_bytes).text);

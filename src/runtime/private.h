@@ -104,6 +104,7 @@ struct resources {
     int arena_fd;       /* negative until there is an arena */
     int spill_fd;       /* negative without --spill */
     int overlay_map_fd; /* negative without --overlay */
+    int pool_fd;        /* negative without --compress */
     struct source sources[LAYOUT_MAX_MEMBERS];
     unsigned source_count;
     uint64_t stripe_bytes; /* 0 with fewer than two stores */
@@ -117,9 +118,12 @@ struct resources {
 
 struct health_log;
 
-/* Opens the disk's stores and its journal on `loop`. For inherited resources the stack is lazy. The log may be NULL. */
+/*
+ * Opens the disk's stores and its journal on `loop`. For inherited resources the stack is lazy. The log may be NULL,
+ * and so may the gauge unless the disk compresses.
+ */
 int resources_open_stack(const struct resources *resources, struct loop *loop, struct health_log *log,
-                         struct stack **stack, struct failure *failure);
+                         struct compress_gauge *gauge, struct stack **stack, struct failure *failure);
 
 /* ---- health_log.c. Every call but the first accepts NULL, for a disk that logs nothing. ---- */
 

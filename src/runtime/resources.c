@@ -125,9 +125,16 @@ static void note_read_cache(void *log, const char *name, int error)
 }
 
 int resources_open_stack(const struct resources *resources, struct loop *loop, struct health_log *log,
-                         struct stack **stack, struct failure *failure)
+                         struct compress_gauge *gauge, struct stack **stack, struct failure *failure)
 {
     struct stack_description description = describe_stack(resources);
+    if (resources->pool_fd >= 0) {
+        description.compression = resources->settings->compression;
+        description.pool_fd = resources->pool_fd;
+        description.gauge = gauge;
+        /* The shape is the larger if a worker died half way through growing the disk. */
+        description.size_bytes = MAX(disk_arena_size(resources->arena_fd), resources->shapes->all[0].size_bytes);
+    }
     description.read_cache_changed = note_read_cache;
     description.context = log;
     description.write_log = write_logging_describe(&resources->write_logging, log);
@@ -150,7 +157,7 @@ static int run_on_bare_stack(struct resources *resources, bare_stack_job *job, s
     if (error)
         return fail(failure, -error, "cannot make an event loop: %s", strerror(-error));
     struct stack *stack;
-    error = resources_open_stack(resources, loop, NULL, &stack, failure);
+    error = resources_open_stack(resources, loop, NULL, NULL, &stack, failure);
     if (!error) {
         error = job(resources, stack, loop, failure);
         stack_close(stack);
@@ -348,6 +355,8 @@ static int create_memory(struct resources *resources, uint64_t size_bytes, uint6
     if (fd < 0)
         return fd;
     resources->arena_fd = fd;
+    if (settings->compression && (resources->pool_fd = compress_create_pool(budget_bytes, failure)) < 0)
+        return resources->pool_fd;
 
     resources->shapes = shared_memory_create(sizeof *resources->shapes);
     return resources->shapes ? 0 : fail_out_of_memory(failure);
@@ -365,6 +374,12 @@ int runtime_check_room(const struct disk_settings *settings, uint64_t size_bytes
                     "a memory disk of %s does not fit its budget of %s, and " NO_ROOM
                     "; lower --size, raise --memory, add --spill DIR, or take the risk with --overcommit",
                     units_format_size(size_bytes).text, units_format_size(budget_bytes).text);
+    if (settings_may_fill(settings) && !settings->read_only && budget_bytes < disk_memory_to_compress(size_bytes))
+        return fail(failure, EINVAL,
+                    "%s of data that does not compress would not fit in a budget of %s, and " NO_ROOM
+                    "; add --spill DIR, raise --memory to %juM, or take the risk with --overcommit",
+                    units_format_size(size_bytes).text, units_format_size(budget_bytes).text,
+                    (uintmax_t)(disk_memory_to_compress(size_bytes) / MIB));
     if (settings_holds_changes(settings) && !settings->read_only &&
         disk_room_for_changes(size_bytes, budget_bytes) < size_bytes)
         return fail(failure, EINVAL,
@@ -400,7 +415,8 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
     struct resources *resources = *result = malloc(sizeof *resources);
     if (!resources)
         return fail_out_of_memory(failure);
-    *resources = (struct resources){.settings = settings, .arena_fd = -1, .spill_fd = -1, .overlay_map_fd = -1};
+    *resources =
+        (struct resources){.settings = settings, .arena_fd = -1, .spill_fd = -1, .overlay_map_fd = -1, .pool_fd = -1};
 
     struct layout layout = {.size_bytes = settings->size_bytes};
     bool has_own_stores = settings->store_count > 0 && !settings->base;
@@ -425,7 +441,8 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
         error = create_overlay(resources, layout.size_bytes, failure);
     if (error || !settings->spill_path)
         return error;
-    resources->spill_fd = runtime_create_spill_file(settings->spill_path, layout.size_bytes, failure);
+    uint64_t spill_bytes = settings->compression ? compress_spill_bytes(layout.size_bytes) : layout.size_bytes;
+    resources->spill_fd = runtime_create_spill_file(settings->spill_path, spill_bytes, failure);
     return MIN(resources->spill_fd, 0);
 }
 
@@ -457,6 +474,8 @@ void resources_destroy(struct resources *resources, bool undo)
         close(resources->spill_fd);
     if (resources->overlay_map_fd >= 0)
         close(resources->overlay_map_fd);
+    if (resources->pool_fd >= 0)
+        close(resources->pool_fd);
     if (resources->arena_fd >= 0)
         close(resources->arena_fd);
     shared_memory_free(resources->shapes);

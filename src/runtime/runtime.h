@@ -201,6 +201,12 @@ struct store_trouble disk_thread_trouble(const struct disk_thread *thread);
  */
 uint64_t disk_thread_get_stats(const struct disk_thread *thread, struct disk_stats *stats);
 
+/* NULL unless the disk compresses. */
+const struct compress_gauge *disk_thread_gauge(const struct disk_thread *thread);
+
+/* Whether the disk compresses, and would run out of RAM if it were filled with data that does not compress. */
+bool disk_thread_may_fill(const struct disk_thread *thread);
+
 /* Whether a store or the journal is failing now. */
 bool disk_thread_is_failing(const struct disk_thread *thread);
 

@@ -25,8 +25,9 @@ enum { QUOTA_PER_SPILLING_CLONE = 64 };
 
 /* The options of both commands, and then those that only a clone has. */
 static const char *const option_names[] = {
-    "memory",   "spill", "store-timeout", "socket", "listen", "vhost-user", "tls-certificates", "tls-psk",
-    "insecure", "name",  "overcommit",    "via",    "owner",  "mode",       "options",          "partition",
+    "memory",  "spill",    "store-timeout", "socket",     "listen",   "vhost-user", "tls-certificates",
+    "tls-psk", "insecure", "name",          "overcommit", "compress", "via",        "owner",
+    "mode",    "options",  "partition",
 };
 enum { SNAPSHOT_OPTION_COUNT = 9 };
 
@@ -140,6 +141,8 @@ static int plan_memory(struct derivation *derivation, struct failure *failure)
     const struct disk_settings *disk = settings->disks;
     uint64_t size_bytes = round_up(snapshot_shape(snapshot_link_snapshot(disk->base))->size_bytes, FRAME_BYTES);
     uint64_t given_bytes = settings->memory_bytes;
+    if (disk->compression)
+        size_bytes = disk_memory_to_compress(size_bytes);
     if (!derivation->is_clone)
         return reserve_cache(settings, MIN(given_bytes / MEMORY_PER_CACHE ?: UINT64_MAX, SNAPSHOT_CACHE_BYTES),
                              failure);

@@ -280,8 +280,7 @@ static int take_memory_defaults(const struct mount_line *line, struct attach_req
     /* As with tmpfs, the disk may take as much memory as its size, with no further option. */
     disk->budget_is_size = request->settings.memory_bytes == 0 && !disk->spill_path;
     if (!error && disk->budget_is_size)
-        error = set_bytes(request, "memory", clamp(disk->size_bytes, DISK_MIN_MEMORY_BYTES, DISK_MAX_MEMORY_BYTES),
-                          failure);
+        error = set_bytes(request, "memory", settings_memory_to_hold(disk, disk->size_bytes), failure);
     return error;
 }
 

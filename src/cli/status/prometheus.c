@@ -70,6 +70,16 @@ static const struct metric warm_start_metrics[] = {
     {"warm_start_saved_bytes", "saved_bytes", "Data that the list of --warm-start named when it was last saved."},
 };
 
+static const struct metric compression_metrics[] = {
+    {"compression_raw_bytes", "raw_bytes", "RAM that holds data as it is, on a disk that compresses."},
+    {"compression_compressed_bytes", "compressed_bytes", "RAM that holds compressed data, with its map."},
+    {"compression_original_bytes", "original_bytes", "What the compressed data in RAM expands to."},
+    {"compression_ratio", "ratio", "Original bytes for each compressed byte; absent while there are none."},
+    {"compression_spilled_bytes", "spilled_bytes", "Compressed data in the spill file."},
+    {"compression_spilled_original_bytes", "spilled_original_bytes", "What the spilled data expands to."},
+    {"compression_checksum_errors_total", "checksum_errors", "Times that compressed data failed its checksum."},
+};
+
 struct label {
     const char *name, *value;
 };
@@ -159,13 +169,13 @@ static void print_for_tiers(const struct metric *metric, const json_t *statuses)
     }
 }
 
-static void print_for_warm_start(const struct metric *metric, const json_t *statuses)
+static void print_for_part(const struct metric *metric, const char *part, const json_t *statuses)
 {
     size_t i;
     const json_t *status;
     print_metric_heading(metric);
     json_array_foreach (statuses, i, status)
-        print_sample(metric->name, status, NULL, json_object_get(json_object_get(status, "warm_start"), metric->key));
+        print_sample(metric->name, status, NULL, json_object_get(json_object_get(status, part), metric->key));
 }
 
 static void print_latency(const json_t *status, const char *operation)
@@ -200,7 +210,9 @@ void prometheus_print(const json_t *statuses)
     for (const struct metric *metric = tier_metrics; metric < tier_metrics + COUNT_OF(tier_metrics); metric++)
         print_for_tiers(metric, statuses);
     for (size_t at = 0; at < COUNT_OF(warm_start_metrics); at++)
-        print_for_warm_start(&warm_start_metrics[at], statuses);
+        print_for_part(&warm_start_metrics[at], "warm_start", statuses);
+    for (size_t at = 0; at < COUNT_OF(compression_metrics); at++)
+        print_for_part(&compression_metrics[at], "compression", statuses);
     print_heading("request_seconds", "summary", "How long requests take inside the disk.");
     json_array_foreach (statuses, i, status)
         for (size_t operation = 0; operation < COUNT_OF(report_operations); operation++)

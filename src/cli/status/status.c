@@ -110,6 +110,8 @@ static void add_disk(struct table *table, const json_t *status)
     add_fact(table, "  oldest", words_for_age(status));
     add_fact(table, "stop", words_for_stop(status));
     add_fact(table, "memory", words_for_memory(status));
+    add_fact(table, "  held as", words_for_compression(status));
+    add_fact(table, "  warning", words_for_filling(status));
     add_fact(table, "  preload", words_for_preload(status));
     add_fact(table, "  warm start", words_for_warm_start(status));
     table_row(table, "size");

@@ -27,6 +27,8 @@ struct words words_for_memory(const json_t *status);
 struct words words_for_stop(const json_t *status);
 struct words words_for_age(const json_t *status);
 struct words words_for_hit_ratio(const json_t *status);
+struct words words_for_compression(const json_t *status);
+struct words words_for_filling(const json_t *status);
 struct words words_for_preload(const json_t *status);
 struct words words_for_warm_start(const json_t *status);
 struct words words_for_latency(const json_t *status, const char *operation);

@@ -2,6 +2,7 @@
 #include "cli/status/status.h"
 
 #include "cli/client/client.h"
+#include "core/disk/disk.h"
 
 #include <stdarg.h>
 #include <string.h>
@@ -51,6 +52,33 @@ struct words words_for_unwritten(const json_t *status)
             report_size(status, "drain_bytes_per_second").text);
     else
         add(&words, "; the store's speed is not measured yet");
+    return words;
+}
+
+struct words words_for_compression(const json_t *status)
+{
+    struct words words = {""};
+    const json_t *compression = json_object_get(status, "compression");
+    if (!json_is_object(compression))
+        return words;
+    add(&words, "%s raw, %s in %s", report_size(compression, "raw_bytes").text,
+        report_size(compression, "compressed_bytes").text, report_text(compression, "algorithm"));
+    const json_t *ratio = json_object_get(compression, "ratio");
+    if (json_is_number(ratio))
+        add(&words, " (ratio %.2f)", json_number_value(ratio));
+    if (report_count(compression, "spilled_bytes"))
+        add(&words, ", %s spilled", report_size(compression, "spilled_bytes").text);
+    if (report_count(compression, "checksum_errors"))
+        add(&words, "; checksum errors: %ju", (uintmax_t)report_count(compression, "checksum_errors"));
+    return words;
+}
+
+struct words words_for_filling(const json_t *status)
+{
+    struct words words = {""};
+    double ratio = json_number_value(json_object_get(status, "fill_ratio"));
+    if (ratio >= NEARLY_FULL_RATIO)
+        add(&words, "memory is nearly full (%.0f%%), and writes will fail once it is", 100 * ratio);
     return words;
 }
 

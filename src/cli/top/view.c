@@ -283,6 +283,8 @@ static int draw_facts(int row, const json_t *status)
         draw_fact(row++, "oldest", words_for_age(status));
     row = draw_fact(row, "stop", words_for_stop(status));
     row = draw_fact(row, "memory", words_for_memory(status));
+    row = draw_fact(row, "held as", words_for_compression(status));
+    row = draw_fact(row, "warning", words_for_filling(status));
     row = draw_fact(row, "preload", words_for_preload(status));
     row = draw_fact(row, "warm start", words_for_warm_start(status));
     for (size_t i = 0; i < COUNT_OF(report_operations); i++) {

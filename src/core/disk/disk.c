@@ -347,7 +347,7 @@ static void add_writeback_stats(const struct disk *disk, struct disk_stats *stat
     stats->dirty_high_bytes = bytes_of(writeback.marks.high_frames);
     stats->dirty_throttle_bytes = bytes_of(writeback.marks.throttle_frames);
     stats->dirty_limit_bytes = bytes_of(writeback.marks.limit_frames);
-    if (disk->config.policy.is_overlay)
+    if (disk->config.policy.is_overlay || disk->config.policy.compresses)
         stats->own_bytes = bytes_of(writeback_dirty_frames(disk->writeback));
     /* Where nothing is ever to be durable, nothing is reported as waiting to be. */
     if (!disk->config.policy.flushes_are_free) {

@@ -28,8 +28,8 @@ struct disk_policy {
     bool store_starts_blank; /* the store holds only what this disk has written to it; the rest reads as zeroes */
     bool flushes_are_free;   /* nothing is promised to be durable, so even a sync ends at once */
     bool writes_lazily;      /* data goes to the store only when memory runs short, and never because of its age */
-    bool compresses;         /* the store is compressed RAM: it shares the disk's memory, and idle data goes there too */
-    bool may_fill;           /* that store has no spill file, so writes fail with -ENOSPC once the memory is used up */
+    bool compresses; /* the store is compressed RAM: it shares the disk's memory, and idle data goes there too */
+    bool may_fill;   /* that store has no spill file, so writes fail with -ENOSPC once the memory is used up */
 
     bool writes_through;      /* each write, zero and trim is durable before it is acknowledged */
     bool orders_writes;       /* writes reach the stores in epochs, which needs a journal */
@@ -39,10 +39,10 @@ struct disk_policy {
 /* What the user asked for. */
 struct disk_mode {
     enum durability durability;
-    bool has_store; /* the disk is a cache in front of stores; a spill file does not count */
-    bool spills;    /* it is a memory disk or an overlay, with a spill file */
+    bool has_store;  /* the disk is a cache in front of stores; a spill file does not count */
+    bool spills;     /* it is a memory disk or an overlay, with a spill file */
     bool compresses; /* it is one of those two, with a compressed store above any spill file */
-    bool overlay;   /* its one store is only read */
+    bool overlay;    /* its one store is only read */
     bool read_only;
 };
 
@@ -91,7 +91,7 @@ struct disk_config {
     struct disk_policy policy;
     enum pageout_policy pageout;
     struct outer_limit *outer_limit; /* optional, with holds_changes or may_fill: a further limit on its changes */
-    struct compress_gauge *gauge; /* if the policy compresses: the store's, and then memory_bytes is for both */
+    struct compress_gauge *gauge;    /* if the policy compresses: the store's, and then memory_bytes is for both */
     bool never_reads_ahead;          /* a baseline, which only the simulator chooses */
 
     struct store *stores[LAYOUT_MAX_MEMBERS]; /* they stay the caller's; with none it is a memory disk */
@@ -106,7 +106,7 @@ struct disk_config {
 };
 
 #define DISK_MAX_BYTES (UINT64_C(1) << 52)
-#define DISK_MIN_MEMORY_BYTES (UINT64_C(64) << 10) /* the least that a disk can work in; it is not quick */
+#define DISK_MIN_MEMORY_BYTES (UINT64_C(64) << 10)     /* the least that a disk can work in; it is not quick */
 #define DISK_MIN_COMPRESSING_BYTES (UINT64_C(1) << 20) /* the same for one that compresses */
 #define DISK_MAX_MEMORY_BYTES (UINT64_C(1) << 42)
 
@@ -314,10 +314,10 @@ struct disk_store_stats {
 
 struct disk_stats {
     uint64_t size_bytes, memory_bytes, resident_bytes; /* the last two count a compressed store too */
-    uint64_t raw_bytes; /* the frames alone */
-    uint64_t available_bytes; /* what it could hold now, without taking from another disk */
-    uint64_t dirty_bytes;     /* data that is not yet durable; 0 for a memory disk */
-    uint64_t own_bytes;       /* an overlay's changes that are in RAM alone */
+    uint64_t raw_bytes;                                /* the frames alone */
+    uint64_t available_bytes;                          /* what it could hold now, without taking from another disk */
+    uint64_t dirty_bytes;                              /* data that is not yet durable; 0 for a memory disk */
+    uint64_t own_bytes;       /* of an overlay, or a disk that compresses: the changes that only frames hold */
     uint64_t writing_ns;      /* how long the stores should take for dirty_bytes; NEVER_NS until that is measured */
     uint64_t zeroing_bytes;   /* zeroes and trims that are not yet durable */
     uint64_t zeroing_ns;      /* how long the stores should take for what they have yet to be given of those */
@@ -341,6 +341,9 @@ void disk_get_stats(struct disk *disk, struct disk_stats *stats);
 
 /* How near a disk with may_fill is to refusing writes, from 0 to 1, as of its last poll. It takes no lock. */
 double disk_fill_ratio(const struct disk *disk);
+
+/* From here on, the log and the status warn that memory is running out. */
+#define NEARLY_FULL_RATIO 0.9
 
 enum latency_kind { LATENCY_READ, LATENCY_WRITE, LATENCY_FLUSH, LATENCY_KINDS };
 

@@ -49,8 +49,8 @@ static enum step lack_room(struct disk *disk, struct disk_request *request, bool
 }
 
 /*
- * Says whether a write may dirty one more frame of a disk that compresses, with STEP_AGAIN. The edge of a zero or a trim
- * always may, so that a full disk can be emptied.
+ * Says whether a write may dirty one more frame of a disk that compresses, with STEP_AGAIN. The edge of a zero or a
+ * trim always may, so that a full disk can be emptied.
  */
 static enum step admit_to_compress(struct disk *disk, struct disk_request *request, uint64_t page)
 {

@@ -271,14 +271,37 @@ static void describe_settings(const struct served_disk *served, json_t *status)
 }
 
 /* How near the disk is to refusing writes for want of RAM, from 0 to 1. It is null for one that never will. */
-static json_t *describe_fill(const struct disk_settings *settings, const struct disk_stats *stats)
+static json_t *describe_fill(const struct disk_thread *thread, const struct disk_stats *stats)
 {
+    if (disk_thread_may_fill(thread))
+        return json_real(disk_fill_ratio(disk_thread_disk(thread)));
+    const struct disk_settings *settings = disk_thread_settings(thread);
     bool is_plain = settings_is_plain(settings);
     uint64_t room_bytes =
         is_plain ? stats->memory_bytes : disk_room_for_changes(stats->size_bytes, stats->memory_bytes);
     if ((!is_plain && !settings_holds_changes(settings)) || room_bytes >= stats->size_bytes)
         return json_null();
     return json_real((double)(is_plain ? stats->resident_bytes : stats->own_bytes) / (double)MAX(room_bytes, 1));
+}
+
+static json_t *describe_compression(const struct disk_thread *thread, const struct disk_stats *stats)
+{
+    const struct compress_gauge *gauge = disk_thread_gauge(thread);
+    if (!gauge)
+        return json_null();
+    uint64_t compressed_bytes = stats->resident_bytes - stats->raw_bytes, original_bytes = gauge->data_bytes;
+    const struct count counts[] = {
+        {"raw_bytes", stats->raw_bytes},
+        {"compressed_bytes", compressed_bytes},
+        {"original_bytes", original_bytes},
+        {"spilled_bytes", gauge->spilled_bytes},
+        {"spilled_original_bytes", gauge->spilled_data_bytes},
+        {"checksum_errors", gauge->checksum_errors},
+    };
+    json_t *ratio =
+        original_bytes && compressed_bytes ? json_real((double)original_bytes / (double)compressed_bytes) : json_null();
+    const char *algorithm = compression_name(disk_thread_settings(thread)->compression);
+    return with_counts(json_pack("{ss so}", "algorithm", algorithm, "ratio", ratio), counts, COUNT_OF(counts));
 }
 
 json_t *status_describe(const struct served_disk *served)
@@ -324,7 +347,8 @@ json_t *status_describe(const struct served_disk *served)
     json_object_set_new(object, "spills", json_boolean(settings->spill_path && !settings->overlay));
     describe_descent(served, &stats, object);
     describe_settings(served, object);
-    json_object_set_new(object, "fill_ratio", describe_fill(settings, &stats));
+    json_object_set_new(object, "fill_ratio", describe_fill(thread, &stats));
+    json_object_set_new(object, "compression", describe_compression(thread, &stats));
     json_object_set_new(object, "preload", describe_preload(thread));
     json_object_set_new(object, "warm_start", describe_warm_start(thread));
     object = with_counts(object, counts, COUNT_OF(counts));

@@ -79,7 +79,8 @@ static const struct record *find_record(struct operation *operation, union entry
     unsigned buffer = (unsigned)__builtin_ctzll(~layer->taken_load_buffers);
     if (buffer < LOAD_BUFFERS) {
         layer->taken_load_buffers |= UINT64_C(1) << buffer;
-        operation->loaded = (struct iovec){layer->load_buffers + buffer * SPILL_PLACE_BYTES, entry_spilled_bytes(entry)};
+        operation->loaded =
+            (struct iovec){layer->load_buffers + buffer * SPILL_PLACE_BYTES, entry_spilled_bytes(entry)};
         send_below(operation, STORE_READ, operation->next_unit, operation->loaded.iov_len);
     }
     return NULL;

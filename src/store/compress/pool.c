@@ -57,7 +57,8 @@ uint64_t compress_most_bytes(uint64_t size_bytes)
 int compress_create_pool(uint64_t ceiling_bytes, struct failure *failure)
 {
     /* A slab of large slots has no memory behind its end, and each class has a slab that is partly used. */
-    const struct pool_header header = {POOL_FORMAT, (ceiling_bytes + ceiling_bytes / 16) / SLAB_BYTES + CLASS_COUNT + 8};
+    const struct pool_header header = {POOL_FORMAT,
+                                       (ceiling_bytes + ceiling_bytes / 16) / SLAB_BYTES + CLASS_COUNT + 8};
     int fd = memfd_create("weir-compressed", MFD_CLOEXEC);
     if (fd >= 0 && ftruncate(fd, (off_t)(header.slab_count * SLAB_BYTES)) == 0 &&
         pwrite(fd, &header, sizeof header, 0) == sizeof header)
@@ -66,6 +67,12 @@ int compress_create_pool(uint64_t ceiling_bytes, struct failure *failure)
     if (fd >= 0)
         close(fd);
     return fail(failure, ENOMEM, "--compress: cannot make memory for compressed data: %s", strerror(code));
+}
+
+/* An entry that names a slot, and no pages yet. */
+static union entry entry_at(unsigned size_class, uint32_t slab, unsigned slot)
+{
+    return (union entry){.size_class = (uint8_t)size_class, .slot = slot & 0x7fff, .slab = slab & 0xffffff};
 }
 
 static uint64_t slot_offset(union entry entry)
@@ -208,7 +215,8 @@ int pool_add(struct pool *pool, uint64_t unit, const struct record *record, unio
         push(pool, top, number);
     }
     struct slab *slab = &pool->slabs[*top];
-    *entry = (union entry){.pages = record->pages, .size_class = size_class, .slot = slab->used, .slab = *top};
+    *entry = entry_at(size_class, *top, slab->used);
+    entry->pages = record->pages;
     slab->units[slab->used] = unit;
     set_used(pool, slab, slab->used + 1U);
 
@@ -352,7 +360,7 @@ static void compact(struct pool *pool)
         for (unsigned slot = 0; slot < slab->used; slot++) {
             if (slab->units[slot] != NO_UNIT)
                 continue;
-            fill_hole(pool, (union entry){.size_class = slab->size_class, .slot = slot, .slab = number});
+            fill_hole(pool, entry_at(slab->size_class, number, slot));
             drop_free_end(pool, slab->size_class);
         }
     }
@@ -383,7 +391,8 @@ int pool_grow(struct pool *pool, uint64_t unit_count)
     if (ftruncate(pool->fd, (off_t)end) < 0)
         return -errno;
     void *map = map_more(NULL, 0, count * LEAF_BYTES, pool->fd, leaf_offset(pool, 0));
-    struct leaf *leaves = map ? map_more(pool->leaves, old_count * sizeof *leaves, count * sizeof *leaves, -1, 0) : NULL;
+    struct leaf *leaves =
+        map ? map_more(pool->leaves, old_count * sizeof *leaves, count * sizeof *leaves, -1, 0) : NULL;
     if (!leaves) {
         if (map)
             munmap(map, count * LEAF_BYTES);

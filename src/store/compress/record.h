@@ -33,7 +33,7 @@ struct record {
 /* Where one of the record's pages lies once it is expanded. */
 static inline size_t record_page_offset(const struct record *record, unsigned page)
 {
-    return (size_t)page_set_count(record->pages & ((1U << page) - 1)) * UNIT_PAGE_BYTES;
+    return (size_t)page_set_count((page_set)(record->pages & ((1U << page) - 1))) * UNIT_PAGE_BYTES;
 }
 
 /* What one thread at a time needs in order to make records and expand them. */

@@ -102,7 +102,7 @@ def test_overlays_share_an_export_and_count_only_its_reads(rig):
     one.connect().pwrite(b"x" * MIB, 0)
     assert one.connect().pread(MIB // 2, 0) == b"x" * (MIB // 2) and two.connect().pread(SIZE, 0) == BASE
     store = one.status()["stores"][0]
-    assert store["read_bytes"] == 0 and store["name"] == f"{uri} with its spill file in {rig.folder}"
+    assert store["read_bytes"] == 0 and store["name"] == f"{uri} with its changes in {rig.folder}"
 
 
 def test_a_reset_gives_the_memory_back(rig):
