@@ -168,7 +168,7 @@ static int open_disk(struct disk_thread *thread, struct failure *failure)
     const struct disk_settings *settings = resources->settings;
     struct compress_gauge *gauge = settings->compression ? &thread->gauge : NULL;
     if (gauge)
-        compress_gauge_init(gauge, resources->pool_fd);
+        compress_gauge_init(gauge, resources->heap_fd);
     int error = resources_open_stack(resources, thread->loop, thread->health_log, gauge, &thread->stack, failure);
     if (error)
         return error;

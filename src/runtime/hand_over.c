@@ -97,8 +97,8 @@ void resources_hand_over(struct handover *handover, const struct disk_settings *
     handover_fd(handover, "overlay map", &resources->overlay_map_fd);
     /* A writer that does not know of compression leaves this alone. */
     if (handover_is_reading(handover))
-        resources->pool_fd = -1;
-    handover_fd(handover, "compressed pool", &resources->pool_fd);
+        resources->heap_fd = -1;
+    handover_fd(handover, "compressed heap", &resources->heap_fd);
     HANDOVER_VALUE(handover, "stripe", resources->stripe_bytes);
     HANDOVER_VALUE(handover, "sector", resources->sector_bytes);
     resources->shapes = handover_shared(handover, "shapes", resources->shapes, sizeof *resources->shapes);

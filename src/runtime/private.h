@@ -104,7 +104,7 @@ struct resources {
     int arena_fd;       /* negative until there is an arena */
     int spill_fd;       /* negative without --spill */
     int overlay_map_fd; /* negative without --overlay */
-    int pool_fd;        /* negative without --compress */
+    int heap_fd;        /* negative without --compress */
     struct source sources[LAYOUT_MAX_MEMBERS];
     unsigned source_count;
     uint64_t stripe_bytes; /* 0 with fewer than two stores */

@@ -128,9 +128,9 @@ int resources_open_stack(const struct resources *resources, struct loop *loop, s
                          struct compress_gauge *gauge, struct stack **stack, struct failure *failure)
 {
     struct stack_description description = describe_stack(resources);
-    if (resources->pool_fd >= 0) {
+    if (resources->heap_fd >= 0) {
         description.compression = resources->settings->compression;
-        description.pool_fd = resources->pool_fd;
+        description.heap_fd = resources->heap_fd;
         description.gauge = gauge;
         /* The shape is the larger if a worker died half way through growing the disk. */
         description.size_bytes = MAX(disk_arena_size(resources->arena_fd), resources->shapes->all[0].size_bytes);
@@ -355,8 +355,8 @@ static int create_memory(struct resources *resources, uint64_t size_bytes, uint6
     if (fd < 0)
         return fd;
     resources->arena_fd = fd;
-    if (settings->compression && (resources->pool_fd = compress_create_pool(budget_bytes, failure)) < 0)
-        return resources->pool_fd;
+    if (settings->compression && (resources->heap_fd = compress_create_heap(budget_bytes, failure)) < 0)
+        return resources->heap_fd;
 
     resources->shapes = shared_memory_create(sizeof *resources->shapes);
     return resources->shapes ? 0 : fail_out_of_memory(failure);
@@ -416,7 +416,7 @@ int resources_create(const struct disk_settings *settings, uint64_t budget_bytes
     if (!resources)
         return fail_out_of_memory(failure);
     *resources =
-        (struct resources){.settings = settings, .arena_fd = -1, .spill_fd = -1, .overlay_map_fd = -1, .pool_fd = -1};
+        (struct resources){.settings = settings, .arena_fd = -1, .spill_fd = -1, .overlay_map_fd = -1, .heap_fd = -1};
 
     struct layout layout = {.size_bytes = settings->size_bytes};
     bool has_own_stores = settings->store_count > 0 && !settings->base;
@@ -474,8 +474,8 @@ void resources_destroy(struct resources *resources, bool undo)
         close(resources->spill_fd);
     if (resources->overlay_map_fd >= 0)
         close(resources->overlay_map_fd);
-    if (resources->pool_fd >= 0)
-        close(resources->pool_fd);
+    if (resources->heap_fd >= 0)
+        close(resources->heap_fd);
     if (resources->arena_fd >= 0)
         close(resources->arena_fd);
     shared_memory_free(resources->shapes);

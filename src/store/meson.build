@@ -6,9 +6,9 @@ rbd_module_sources = files('rbd/module/client.c', 'rbd/module/image.c', 'rbd/mod
 
 store_library = static_library('store',
   files(
+    'compress/heap.c',
     'compress/layer.c',
     'compress/operations.c',
-    'compress/pool.c',
     'compress/record.c',
     'compress/spill.c',
     'contents/contents.c',

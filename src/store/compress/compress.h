@@ -2,7 +2,7 @@
  * A store that keeps its pages compressed in RAM, and may move those that do not fit to a spill file.
  *
  * Neighbouring pages are compressed together, as a *unit*. What comes of one unit is a *record*, which has a checksum.
- * Records lie in the *pool*: a memfd that outlives a worker. A worker may die at any step, and each unit is then as it
+ * Records lie in the *heap*: a memfd that outlives a worker. A worker may die at any step, and each unit is then as it
  * was before its last change or after it. Nothing here outlives a reboot, so a flush has nothing to do.
  *
  * The store starts as zeroes, and a trim is a zero. A page whose record fails its checksum reads as -EIO until it is
@@ -20,11 +20,11 @@ const char *compression_name(enum compression compression);
 
 #define COMPRESS_UNIT_BYTES (32 * KIB)
 
-/* The most that the store's own buffers and the compressor's tables take, beside the pool. */
+/* The most that the store's own buffers and the compressor's tables take, beside the heap. */
 #define COMPRESS_BUFFER_BYTES (5 * MIB)
 
-/* Returns the memfd of an empty pool that can grow to ceiling_bytes, or a negative errno. */
-int compress_create_pool(uint64_t ceiling_bytes, struct failure *failure);
+/* Returns the memfd of an empty heap that can grow to ceiling_bytes, or a negative errno. */
+int compress_create_heap(uint64_t ceiling_bytes, struct failure *failure);
 
 /* The most RAM that a store of this size can hold, whatever its data. */
 uint64_t compress_most_bytes(uint64_t size_bytes);
@@ -42,7 +42,7 @@ struct compress_gauge {
     /* The cache sets this. At the limit the store spills, or else fails a write that needs room with -ENOSPC. */
     _Atomic uint64_t limit_bytes;
 
-    _Atomic uint64_t held_bytes;         /* all the RAM of the pool, with its map */
+    _Atomic uint64_t held_bytes;         /* all the RAM of the heap, with its map */
     _Atomic uint64_t data_bytes;         /* what the records in RAM expand to */
     _Atomic uint64_t spilled_bytes;      /* the room that records take in the spill file */
     _Atomic uint64_t spilled_data_bytes; /* what those expand to */
@@ -52,7 +52,7 @@ struct compress_gauge {
 };
 
 /* Until the store is open, only held_bytes is known. */
-void compress_gauge_init(struct compress_gauge *gauge, int pool_fd);
+void compress_gauge_init(struct compress_gauge *gauge, int heap_fd);
 
 /* Whether the store is open and has data for the page at this offset. For any thread. */
 bool compress_holds(const struct compress_gauge *gauge, uint64_t offset);
@@ -61,8 +61,8 @@ bool compress_holds(const struct compress_gauge *gauge, uint64_t offset);
 void compress_review_limit(const struct compress_gauge *gauge);
 
 struct compress_config {
-    enum compression compression; /* the same each time that a pool is opened */
-    int pool_fd;                  /* from compress_create_pool; it stays the caller's */
+    enum compression compression; /* the same each time that a heap is opened */
+    int heap_fd;                  /* from compress_create_heap; it stays the caller's */
     uint64_t size_bytes;
     struct store *spill; /* NULL for none; otherwise of compress_spill_bytes at least */
     struct compress_gauge *gauge;
@@ -70,13 +70,13 @@ struct compress_config {
     /* These do what loop_post and loop_cancel do, on the store's thread. */
     void (*post)(void *context, struct loop_task *task);
     void (*cancel)(void *context, struct loop_task *task);
-    /* Optional: called before each change to the pool, which is where the simulator kills the worker. */
-    void (*before_pool_store)(void *context);
+    /* Optional: called before each change to the heap, which is where the simulator kills the worker. */
+    void (*before_heap_store)(void *context);
     void *context;
 };
 
 /*
- * Takes over the spill file, and closes it even if it fails. `store` is set before the first change to the pool, and is
+ * Takes over the spill file, and closes it even if it fails. `store` is set before the first change to the heap, and is
  * NULL after a failure.
  */
 int compress_open(const struct compress_config *config, struct store **store, struct failure *failure);

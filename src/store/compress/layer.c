@@ -12,11 +12,11 @@ static struct compress_layer *layer_of(const struct store *store)
     return CONTAINER_OF(store, struct compress_layer, store);
 }
 
-void compress_gauge_init(struct compress_gauge *gauge, int pool_fd)
+void compress_gauge_init(struct compress_gauge *gauge, int heap_fd)
 {
     struct stat file;
     *gauge = (struct compress_gauge){.limit_bytes = UINT64_MAX};
-    if (fstat(pool_fd, &file) == 0)
+    if (fstat(heap_fd, &file) == 0)
         gauge->held_bytes = (uint64_t)file.st_blocks * S_BLKSIZE;
 }
 
@@ -26,7 +26,7 @@ bool compress_holds(const struct compress_gauge *gauge, uint64_t offset)
     if (!layer)
         return false;
     pthread_mutex_lock(&layer->lock);
-    union entry entry = pool_get(&layer->pool, offset / COMPRESS_UNIT_BYTES);
+    union entry entry = heap_get(&layer->heap, offset / COMPRESS_UNIT_BYTES);
     pthread_mutex_unlock(&layer->lock);
     return entry.pages >> offset / UNIT_PAGE_BYTES % UNIT_PAGES & 1;
 }
@@ -69,14 +69,14 @@ static bool peek_locked(struct compress_layer *layer, uint64_t offset, uint32_t 
 {
     uint64_t unit = offset / COMPRESS_UNIT_BYTES;
     unsigned page = offset / UNIT_PAGE_BYTES % UNIT_PAGES;
-    union entry entry = pool_get(&layer->pool, unit);
+    union entry entry = heap_get(&layer->heap, unit);
     if (!((entry.pages | entry.lost) >> page & 1)) {
         memset(to, 0, length);
         return true;
     }
     if (entry.lost >> page & 1 || entry.is_spilled || !is_lone_read(layer, offset / UNIT_PAGE_BYTES))
         return false;
-    const struct record *record = pool_record(&layer->pool, entry);
+    const struct record *record = heap_record(&layer->heap, entry);
     const char *bytes =
         record_expand(&layer->peek_codec, record, class_payload_bytes(entry.size_class), unit, (page_set)(1U << page));
     if (bytes)
@@ -101,7 +101,7 @@ static void layer_close(struct store *store)
     if (layer->config.spill)
         store_close(layer->config.spill);
     layer->config.cancel(layer->config.context, &layer->work);
-    pool_close(&layer->pool);
+    heap_close(&layer->heap);
     codec_close(&layer->codec);
     codec_close(&layer->peek_codec);
     free(layer->made);
@@ -123,7 +123,7 @@ static int layer_grow(struct store *store, uint64_t size_bytes)
     if (error)
         return error;
     pthread_mutex_lock(&layer->lock);
-    error = pool_grow(&layer->pool, divide_up(size_bytes, COMPRESS_UNIT_BYTES));
+    error = heap_grow(&layer->heap, divide_up(size_bytes, COMPRESS_UNIT_BYTES));
     pthread_mutex_unlock(&layer->lock);
     if (!error)
         store->size_bytes = size_bytes;
@@ -158,9 +158,9 @@ static void describe_layer(struct compress_layer *layer, const struct compress_c
     layer->config = *config;
     layer->work.run = run_work;
     layer->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
-    layer->pool = (struct pool){.fd = config->pool_fd,
+    layer->heap = (struct heap){.fd = config->heap_fd,
                                 .gauge = config->gauge,
-                                .before_store = config->before_pool_store,
+                                .before_store = config->before_heap_store,
                                 .context = config->context};
     TAILQ_INIT(&layer->operations);
     TAILQ_INIT(&layer->free_operations);
@@ -202,7 +202,7 @@ int compress_open(const struct compress_config *config, struct store **store, st
     }
     describe_layer(layer, config);
     uint64_t unit_count = divide_up(config->size_bytes, COMPRESS_UNIT_BYTES);
-    int error = allocate_buffers(layer) ? pool_open(&layer->pool, unit_count) : -ENOMEM;
+    int error = allocate_buffers(layer) ? heap_open(&layer->heap, unit_count) : -ENOMEM;
     if (error) {
         layer_close(*store);
         *store = NULL;

@@ -73,7 +73,7 @@ static const struct record *find_record(struct operation *operation, union entry
 {
     struct compress_layer *layer = operation->layer;
     if (!entry.is_spilled)
-        return pool_record(&layer->pool, entry);
+        return heap_record(&layer->heap, entry);
     if (operation->loaded.iov_base)
         return operation->loaded.iov_base;
     unsigned buffer = (unsigned)__builtin_ctzll(~layer->taken_load_buffers);
@@ -118,7 +118,7 @@ static const char *expand(struct operation *operation, const struct record *reco
 
 static enum step read_unit(struct operation *operation)
 {
-    union entry entry = pool_get(&operation->layer->pool, operation->next_unit);
+    union entry entry = heap_get(&operation->layer->heap, operation->next_unit);
     page_set covered = covered_pages(operation), stored = covered & entry.pages;
     if (covered & entry.lost)
         return end_unit(operation, -EIO);
@@ -140,21 +140,21 @@ static enum step read_unit(struct operation *operation)
     return end_unit(operation, 0);
 }
 
-static bool has_data(const struct pool *pool, uint64_t page)
+static bool has_data(const struct heap *heap, uint64_t page)
 {
-    union entry entry = pool_get(pool, page / UNIT_PAGES);
+    union entry entry = heap_get(heap, page / UNIT_PAGES);
     return (entry.pages | entry.lost) >> page % UNIT_PAGES & 1;
 }
 
-static struct extent find_extent(const struct pool *pool, uint64_t offset, uint64_t length)
+static struct extent find_extent(const struct heap *heap, uint64_t offset, uint64_t length)
 {
     uint64_t page = offset / UNIT_PAGE_BYTES, end = divide_up(offset + length, UNIT_PAGE_BYTES);
-    bool is_data = has_data(pool, page);
+    bool is_data = has_data(heap, page);
     if (!is_data) {
         uint64_t unit = page / UNIT_PAGES, end_unit = MIN(divide_up(end, UNIT_PAGES), unit + MOST_SEARCHED_UNITS);
-        page = MAX(page, pool_next(pool, unit, end_unit, false) * UNIT_PAGES);
+        page = MAX(page, heap_next(heap, unit, end_unit, false) * UNIT_PAGES);
     }
-    for (end = MIN(end, page + MOST_EXTENT_PAGES); page < end && has_data(pool, page) == is_data;)
+    for (end = MIN(end, page + MOST_EXTENT_PAGES); page < end && has_data(heap, page) == is_data;)
         page++;
     return (struct extent){MIN(page * UNIT_PAGE_BYTES - offset, length), is_data ? 0 : EXTENT_HOLE | EXTENT_ZERO};
 }
@@ -212,7 +212,7 @@ static enum step write_unit(struct operation *operation)
     if (is_full(layer) && spill_run(layer))
         return STEP_WAITS;
 
-    union entry old = pool_get(&layer->pool, operation->next_unit), entry = {0};
+    union entry old = heap_get(&layer->heap, operation->next_unit), entry = {0};
     page_set written = covered_pages(operation), kept = old.pages & ~written, lost = old.lost & ~written;
     const struct record *record = kept ? find_record(operation, old) : NULL;
     if (kept && !record)
@@ -226,7 +226,7 @@ static enum step write_unit(struct operation *operation)
     if (make_record(operation, written, kept, record, bytes)) {
         if (!layer->config.spill && is_full(layer) && class_of(layer->made) > old.size_class)
             return end_unit(operation, -ENOSPC);
-        int error = pool_add(&layer->pool, operation->next_unit, layer->made, &entry);
+        int error = heap_add(&layer->heap, operation->next_unit, layer->made, &entry);
         if (error)
             return end_unit(operation, error);
     }
@@ -240,17 +240,17 @@ static enum step erase_unit(struct operation *operation)
 {
     struct compress_layer *layer = operation->layer;
     uint64_t search_end = MIN(operation->end_unit, operation->next_unit + MOST_SEARCHED_UNITS);
-    operation->next_unit = pool_next(&layer->pool, operation->next_unit, search_end, false);
+    operation->next_unit = heap_next(&layer->heap, operation->next_unit, search_end, false);
     if (operation->next_unit == search_end)
         return STEP_MOVED;
 
-    union entry old = pool_get(&layer->pool, operation->next_unit), entry = old, smaller;
+    union entry old = heap_get(&layer->heap, operation->next_unit), entry = old, smaller;
     entry.pages &= (page_set)~covered_pages(operation);
     if (entry_has_slot(old) && entry.pages && entry.pages != old.pages) {
-        const struct record *record = pool_record(&layer->pool, old);
+        const struct record *record = heap_record(&layer->heap, old);
         const char *bytes = expand(operation, record, old, entry.pages);
         if (bytes && make_record(operation, 0, entry.pages, record, bytes) && class_of(layer->made) < old.size_class &&
-            pool_add(&layer->pool, operation->next_unit, layer->made, &smaller) == 0)
+            heap_add(&layer->heap, operation->next_unit, layer->made, &smaller) == 0)
             entry = smaller;
     }
     entry.lost = old.lost & ~covered_pages(operation);
@@ -332,7 +332,7 @@ void operations_run(struct compress_layer *layer)
         if (!advance(operation, store_op_changes(io->op) ? &change_steps : &read_steps))
             continue;
         if (io->op == STORE_EXTENT)
-            io->extent = find_extent(&layer->pool, io->offset, io->length);
+            io->extent = find_extent(&layer->heap, io->offset, io->length);
         io->error = operation->error;
         layer->begun_changes -= store_op_changes(io->op);
         TAILQ_REMOVE(&layer->operations, operation, link);

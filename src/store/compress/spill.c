@@ -1,4 +1,4 @@
-/* Moves records from a pool that is near its limit to the spill file, in the order of their units. */
+/* Moves records from a heap that is near its limit to the spill file, in the order of their units. */
 #include "store/compress/state.h"
 
 /* Spilling starts this part of the limit below it, so that writes seldom wait, and aims at twice as far below. */
@@ -31,7 +31,7 @@ static void flush_ended(struct store_io *flush)
             error = record->write.error ? record->write.error : flush->error;
             continue;
         }
-        union entry entry = pool_get(&layer->pool, record->unit);
+        union entry entry = heap_get(&layer->heap, record->unit);
         ASSERT(entry_has_slot(entry));
         entry.is_spilled = true;
         entry.slab = entry.slot = 0;
@@ -70,9 +70,9 @@ static bool is_being_changed(const struct compress_layer *layer, uint64_t unit)
 /* Slots move, so the record is copied. Returns the length of the copy. */
 static size_t add_to_batch(struct compress_layer *layer, uint64_t unit, char *copy)
 {
-    union entry entry = pool_get(&layer->pool, unit);
+    union entry entry = heap_get(&layer->heap, unit);
     size_t bytes = sizeof(struct record) + class_payload_bytes(entry.size_class), length = entry_spilled_bytes(entry);
-    memset(mempcpy(copy, pool_record(&layer->pool, entry), bytes), 0, length - bytes);
+    memset(mempcpy(copy, heap_record(&layer->heap, entry), bytes), 0, length - bytes);
     struct spilled_record *record = &layer->spilling.records[layer->spilling.count++];
     *record = (struct spilled_record){
         .layer = layer,
@@ -92,10 +92,10 @@ static size_t add_to_batch(struct compress_layer *layer, uint64_t unit, char *co
 static void choose_batch(struct compress_layer *layer, uint64_t wanted_bytes)
 {
     struct spilling *spilling = &layer->spilling;
-    const uint64_t ends[] = {layer->pool.leaf_count * LEAF_UNITS, spilling->hand};
+    const uint64_t ends[] = {layer->heap.leaf_count * LEAF_UNITS, spilling->hand};
     uint64_t bytes = 0, unit = spilling->hand;
     for (size_t lap = 0; lap < COUNT_OF(ends); lap++, unit = 0) {
-        for (; (unit = pool_next(&layer->pool, unit, ends[lap], true)) < ends[lap]; unit++) {
+        for (; (unit = heap_next(&layer->heap, unit, ends[lap], true)) < ends[lap]; unit++) {
             if (!is_being_changed(layer, unit))
                 bytes += add_to_batch(layer, unit, spilling->buffer + bytes);
             spilling->hand = unit + 1;

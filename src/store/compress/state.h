@@ -3,16 +3,16 @@
  *
  *   layer.c       the store's calls
  *   operations.c  the work on reads, writes and erasures, a unit at a time
- *   spill.c       moving records from the pool to the spill file
- *   pool.c, record.c
+ *   spill.c       moving records from the heap to the spill file
+ *   heap.c, record.c
  *
- * Each unit has a place of its own in the spill file. A change always puts the unit's new record in the pool, and that
- * place is written only while the map leads to the pool. So a write to the spill file that fails or is torn harms no
+ * Each unit has a place of its own in the spill file. A change always puts the unit's new record in the heap, and that
+ * place is written only while the map leads to the heap. So a write to the spill file that fails or is torn harms no
  * data.
  */
 #pragma once
 
-#include "store/compress/pool.h"
+#include "store/compress/heap.h"
 
 #include <limits.h>
 #include <pthread.h>
@@ -66,9 +66,9 @@ struct compress_layer {
     char name[PATH_MAX];
     struct loop_task work;
 
-    /* The store's thread holds the lock while it changes the pool, and other threads while they read it. */
+    /* The store's thread holds the lock while it changes the heap, and other threads while they read it. */
     pthread_mutex_t lock;
-    struct pool pool;
+    struct heap heap;
 
     /* These need the lock. */
     struct codec peek_codec;
@@ -96,13 +96,13 @@ static inline void layer_post_work(struct compress_layer *layer)
 static inline void layer_set_entry(struct compress_layer *layer, uint64_t unit, union entry entry)
 {
     pthread_mutex_lock(&layer->lock);
-    pool_set(&layer->pool, unit, entry);
+    heap_set(&layer->heap, unit, entry);
     pthread_mutex_unlock(&layer->lock);
 }
 
 /* ---- spill.c ---- */
 
-/* Starts a batch if one is wanted and the pool is near its limit. Returns whether a batch is under way. */
+/* Starts a batch if one is wanted and the heap is near its limit. Returns whether a batch is under way. */
 bool spill_run(struct compress_layer *layer);
 
 /* Whether any of these units is in the batch. Such a unit must not change. */

@@ -123,7 +123,7 @@ static int open_own_store(const struct stack *stack, struct store **store, struc
         return open_spill(stack, store, failure);
     struct compress_config config = {
         .compression = description->compression,
-        .pool_fd = description->pool_fd,
+        .heap_fd = description->heap_fd,
         .size_bytes = description->size_bytes,
         .gauge = description->gauge,
         .post = post_to_loop,

@@ -70,7 +70,7 @@ struct stack_description {
     const char *spill_path; /* the folder of --spill, as a name for its file; NULL for none */
     int spill_fd;
     enum compression compression;
-    int pool_fd; /* this and the next two are for a compressed store */
+    int heap_fd; /* this and the next two are for a compressed store */
     uint64_t size_bytes;
     struct compress_gauge *gauge;
     bool is_overlay; /* over the one source */

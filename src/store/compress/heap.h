@@ -1,5 +1,5 @@
 /*
- * The pool: the memfd that holds the records, and the map that leads from each unit to its record.
+ * The heap: the memfd that holds the records, and the map that leads from each unit to its record.
  *
  *   header | slab | slab | ... | map: one entry of 8 bytes for each unit
  *
@@ -10,7 +10,7 @@
  * The map is the only truth. A record is whole before an entry names it, and stays so until none does, and an entry
  * changes in one write. Everything else is worked out from the map by the next worker.
  *
- * One thread changes the pool. Another may read it if the caller keeps the two apart.
+ * One thread changes the heap. Another may read it if the caller keeps the two apart.
  */
 #pragma once
 
@@ -62,7 +62,7 @@ struct leaf {
     uint16_t entries, slots; /* how many of its entries are not zero, and how many of those have a slot */
 };
 
-struct pool {
+struct heap {
     /* The owner sets these, and zeroes the rest. */
     int fd;
     struct compress_gauge *gauge;
@@ -80,23 +80,23 @@ struct pool {
     uint64_t leaf_count;
 };
 
-/* Finishes whatever an earlier worker left half done. Returns 0 or a negative errno. Close the pool either way. */
-int pool_open(struct pool *pool, uint64_t unit_count);
-void pool_close(struct pool *pool);
+/* Finishes whatever an earlier worker left half done. Returns 0 or a negative errno. Close the heap either way. */
+int heap_open(struct heap *heap, uint64_t unit_count);
+void heap_close(struct heap *heap);
 
 /* Makes room in the map for this many units. Returns 0 or a negative errno. */
-int pool_grow(struct pool *pool, uint64_t unit_count);
+int heap_grow(struct heap *heap, uint64_t unit_count);
 
-union entry pool_get(const struct pool *pool, uint64_t unit);
+union entry heap_get(const struct heap *heap, uint64_t unit);
 
-/* The entry has a slot. The record is good until the pool next changes. */
-const struct record *pool_record(const struct pool *pool, union entry entry);
+/* The entry has a slot. The record is good until the heap next changes. */
+const struct record *heap_record(const struct heap *heap, union entry entry);
 
 /* The first unit from `first` on whose entry is not zero, or has a slot; or `end` if there is none before that. */
-uint64_t pool_next(const struct pool *pool, uint64_t first, uint64_t end, bool needs_slot);
+uint64_t heap_next(const struct heap *heap, uint64_t first, uint64_t end, bool needs_slot);
 
-/* Copies a record to a new slot, and fills in its place. Call pool_set with that entry next. It may fail. */
-int pool_add(struct pool *pool, uint64_t unit, const struct record *record, union entry *entry);
+/* Copies a record to a new slot, and fills in its place. Call heap_set with that entry next. It may fail. */
+int heap_add(struct heap *heap, uint64_t unit, const struct record *record, union entry *entry);
 
 /* Changes the unit's entry, and frees its old slot unless the new entry names that too. */
-void pool_set(struct pool *pool, uint64_t unit, union entry entry);
+void heap_set(struct heap *heap, uint64_t unit, union entry entry);

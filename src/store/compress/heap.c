@@ -1,5 +1,5 @@
-/* Keeps the pool's slots dense and its map true, and rebuilds the rest from the map. pool.h has the picture. */
-#include "store/compress/pool.h"
+/* Keeps the heap's slots dense and its map true, and rebuilds the rest from the map. heap.h has the picture. */
+#include "store/compress/heap.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -7,11 +7,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* A worker of another version may inherit the pool, so any change to its layout needs a new number here. */
-#define POOL_FORMAT "WEIRZIP1"
+/* A worker of another version may inherit the heap, so any change to its layout needs a new number here. */
+#define HEAP_FORMAT "WEIRZIP1"
 #define NO_UNIT UINT64_MAX
 
-struct pool_header {
+struct heap_header {
     char format[8];
     uint64_t slab_count;
 };
@@ -54,10 +54,10 @@ uint64_t compress_most_bytes(uint64_t size_bytes)
            2 * COMPRESS_UNIT_BYTES;
 }
 
-int compress_create_pool(uint64_t ceiling_bytes, struct failure *failure)
+int compress_create_heap(uint64_t ceiling_bytes, struct failure *failure)
 {
     /* A slab of large slots has no memory behind its end, and each class has a slab that is partly used. */
-    const struct pool_header header = {POOL_FORMAT,
+    const struct heap_header header = {HEAP_FORMAT,
                                        (ceiling_bytes + ceiling_bytes / 16) / SLAB_BYTES + CLASS_COUNT + 8};
     int fd = memfd_create("weir-compressed", MFD_CLOEXEC);
     if (fd >= 0 && ftruncate(fd, (off_t)(header.slab_count * SLAB_BYTES)) == 0 &&
@@ -80,9 +80,9 @@ static uint64_t slot_offset(union entry entry)
     return (uint64_t)entry.slab * SLAB_BYTES + entry.slot * slot_bytes(entry.size_class);
 }
 
-static uint64_t leaf_offset(const struct pool *pool, uint64_t leaf)
+static uint64_t leaf_offset(const struct heap *heap, uint64_t leaf)
 {
-    return (uint64_t)pool->slab_count * SLAB_BYTES + leaf * LEAF_BYTES;
+    return (uint64_t)heap->slab_count * SLAB_BYTES + leaf * LEAF_BYTES;
 }
 
 static uint64_t backed_bytes(const struct slab *slab)
@@ -92,47 +92,47 @@ static uint64_t backed_bytes(const struct slab *slab)
 
 /* ---- The map ---- */
 
-static void before_store(const struct pool *pool)
+static void before_store(const struct heap *heap)
 {
-    if (pool->before_store)
-        pool->before_store(pool->context);
+    if (heap->before_store)
+        heap->before_store(heap->context);
 }
 
-static void punch(const struct pool *pool, uint64_t start, uint64_t end)
+static void punch(const struct heap *heap, uint64_t start, uint64_t end)
 {
     if (start >= end)
         return;
-    before_store(pool);
-    (void)fallocate(pool->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)(end - start));
+    before_store(heap);
+    (void)fallocate(heap->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start, (off_t)(end - start));
 }
 
-static void publish(struct pool *pool, uint64_t unit, union entry entry)
+static void publish(struct heap *heap, uint64_t unit, union entry entry)
 {
-    before_store(pool);
+    before_store(heap);
     /* Release: the record's bytes come before the entry that names them. */
-    atomic_store_explicit(&pool->map[unit], entry.word, memory_order_release);
+    atomic_store_explicit(&heap->map[unit], entry.word, memory_order_release);
 }
 
-union entry pool_get(const struct pool *pool, uint64_t unit)
+union entry heap_get(const struct heap *heap, uint64_t unit)
 {
     /* Reading an empty leaf would allocate it. */
-    bool is_empty = pool->leaves[unit / LEAF_UNITS].entries == 0;
-    return (union entry){.word = is_empty ? 0 : atomic_load_explicit(&pool->map[unit], memory_order_relaxed)};
+    bool is_empty = heap->leaves[unit / LEAF_UNITS].entries == 0;
+    return (union entry){.word = is_empty ? 0 : atomic_load_explicit(&heap->map[unit], memory_order_relaxed)};
 }
 
-const struct record *pool_record(const struct pool *pool, union entry entry)
+const struct record *heap_record(const struct heap *heap, union entry entry)
 {
     ASSERT(entry_has_slot(entry));
-    return (const void *)(pool->memory + slot_offset(entry));
+    return (const void *)(heap->memory + slot_offset(entry));
 }
 
-uint64_t pool_next(const struct pool *pool, uint64_t first, uint64_t end, bool needs_slot)
+uint64_t heap_next(const struct heap *heap, uint64_t first, uint64_t end, bool needs_slot)
 {
     while (first < end) {
-        const struct leaf *leaf = &pool->leaves[first / LEAF_UNITS];
+        const struct leaf *leaf = &heap->leaves[first / LEAF_UNITS];
         if (!(needs_slot ? leaf->slots : leaf->entries))
             first = round_down(first, LEAF_UNITS) + LEAF_UNITS;
-        else if (needs_slot ? entry_has_slot(pool_get(pool, first)) : pool_get(pool, first).word != 0)
+        else if (needs_slot ? entry_has_slot(heap_get(heap, first)) : heap_get(heap, first).word != 0)
             return first;
         else
             first++;
@@ -141,12 +141,12 @@ uint64_t pool_next(const struct pool *pool, uint64_t first, uint64_t end, bool n
 }
 
 /* Adds an entry to the counts of its leaf and of the gauge, or with a `sign` of -1 takes it away. */
-static void count_entry(struct pool *pool, uint64_t unit, union entry entry, int sign)
+static void count_entry(struct heap *heap, uint64_t unit, union entry entry, int sign)
 {
     if (!entry.word)
         return;
-    struct compress_gauge *gauge = pool->gauge;
-    struct leaf *leaf = &pool->leaves[unit / LEAF_UNITS];
+    struct compress_gauge *gauge = heap->gauge;
+    struct leaf *leaf = &heap->leaves[unit / LEAF_UNITS];
     uint64_t times = (uint64_t)(int64_t)sign, data_bytes = (uint64_t)page_set_count(entry.pages) * UNIT_PAGE_BYTES;
     if (leaf->entries == (sign < 0))
         gauge->held_bytes += times * LEAF_BYTES;
@@ -162,11 +162,11 @@ static void count_entry(struct pool *pool, uint64_t unit, union entry entry, int
 
 /* ---- Slots ---- */
 
-static void set_used(struct pool *pool, struct slab *slab, unsigned used)
+static void set_used(struct heap *heap, struct slab *slab, unsigned used)
 {
     uint64_t before_bytes = backed_bytes(slab);
     slab->used = (uint16_t)used;
-    pool->gauge->held_bytes += backed_bytes(slab) - before_bytes;
+    heap->gauge->held_bytes += backed_bytes(slab) - before_bytes;
 }
 
 static bool take_slab(struct slab *slab, unsigned size_class)
@@ -176,111 +176,111 @@ static bool take_slab(struct slab *slab, unsigned size_class)
     return slab->units;
 }
 
-static void push(struct pool *pool, uint32_t *stack, uint32_t slab)
+static void push(struct heap *heap, uint32_t *stack, uint32_t slab)
 {
-    pool->slabs[slab].below = *stack;
+    heap->slabs[slab].below = *stack;
     *stack = slab;
 }
 
 /* Frees the last slot of a class, and returns its memory. */
-static void drop_last_slot(struct pool *pool, unsigned size_class)
+static void drop_last_slot(struct heap *heap, unsigned size_class)
 {
-    uint32_t number = pool->tops[size_class];
-    struct slab *top = &pool->slabs[number];
+    uint32_t number = heap->tops[size_class];
+    struct slab *top = &heap->slabs[number];
     uint64_t start = (uint64_t)number * SLAB_BYTES, end = start + backed_bytes(top);
-    set_used(pool, top, top->used - 1U);
-    punch(pool, start + backed_bytes(top), end);
+    set_used(heap, top, top->used - 1U);
+    punch(heap, start + backed_bytes(top), end);
     if (top->used)
         return;
     free(top->units);
     top->units = NULL;
-    pool->tops[size_class] = top->below;
-    push(pool, &pool->free_slabs, number);
+    heap->tops[size_class] = top->below;
+    push(heap, &heap->free_slabs, number);
 }
 
-int pool_add(struct pool *pool, uint64_t unit, const struct record *record, union entry *entry)
+int heap_add(struct heap *heap, uint64_t unit, const struct record *record, union entry *entry)
 {
     unsigned size_class = class_of(record);
-    uint32_t *top = &pool->tops[size_class];
-    if (!*top || pool->slabs[*top].used == slots_per_slab(size_class)) {
-        uint32_t number = pool->free_slabs ? pool->free_slabs : pool->touched_slabs;
-        if (number == pool->slab_count)
+    uint32_t *top = &heap->tops[size_class];
+    if (!*top || heap->slabs[*top].used == slots_per_slab(size_class)) {
+        uint32_t number = heap->free_slabs ? heap->free_slabs : heap->touched_slabs;
+        if (number == heap->slab_count)
             return -ENOSPC;
-        if (!take_slab(&pool->slabs[number], size_class))
+        if (!take_slab(&heap->slabs[number], size_class))
             return -ENOMEM;
-        if (pool->free_slabs)
-            pool->free_slabs = pool->slabs[number].below;
+        if (heap->free_slabs)
+            heap->free_slabs = heap->slabs[number].below;
         else
-            pool->touched_slabs++;
-        push(pool, top, number);
+            heap->touched_slabs++;
+        push(heap, top, number);
     }
-    struct slab *slab = &pool->slabs[*top];
+    struct slab *slab = &heap->slabs[*top];
     *entry = entry_at(size_class, *top, slab->used);
     entry->pages = record->pages;
     slab->units[slab->used] = unit;
-    set_used(pool, slab, slab->used + 1U);
+    set_used(heap, slab, slab->used + 1U);
 
     /* This is quicker than faulting the pages in, and a lack of memory is an error and not a signal. */
     size_t bytes = sizeof *record + record->payload_bytes;
-    before_store(pool);
-    if (pwrite(pool->fd, record, bytes, (off_t)slot_offset(*entry)) == (ssize_t)bytes)
+    before_store(heap);
+    if (pwrite(heap->fd, record, bytes, (off_t)slot_offset(*entry)) == (ssize_t)bytes)
         return 0;
-    drop_last_slot(pool, size_class);
+    drop_last_slot(heap, size_class);
     return -ENOMEM;
 }
 
 /* Moves the last record of the class into a slot that no entry names, unless that slot is itself the last. */
-static void fill_hole(struct pool *pool, union entry hole)
+static void fill_hole(struct heap *heap, union entry hole)
 {
-    const struct slab *top = &pool->slabs[pool->tops[hole.size_class]];
-    if (top != &pool->slabs[hole.slab] || hole.slot != top->used - 1U) {
+    const struct slab *top = &heap->slabs[heap->tops[hole.size_class]];
+    if (top != &heap->slabs[hole.slab] || hole.slot != top->used - 1U) {
         uint64_t unit = top->units[top->used - 1];
-        union entry moved = pool_get(pool, unit);
-        before_store(pool);
-        memcpy(pool->memory + slot_offset(hole), pool_record(pool, moved), slot_bytes(hole.size_class));
+        union entry moved = heap_get(heap, unit);
+        before_store(heap);
+        memcpy(heap->memory + slot_offset(hole), heap_record(heap, moved), slot_bytes(hole.size_class));
         moved.slab = hole.slab;
         moved.slot = hole.slot;
-        publish(pool, unit, moved);
-        pool->slabs[hole.slab].units[hole.slot] = unit;
+        publish(heap, unit, moved);
+        heap->slabs[hole.slab].units[hole.slot] = unit;
     }
-    drop_last_slot(pool, hole.size_class);
+    drop_last_slot(heap, hole.size_class);
 }
 
-void pool_set(struct pool *pool, uint64_t unit, union entry entry)
+void heap_set(struct heap *heap, uint64_t unit, union entry entry)
 {
     if (!entry.pages)
         entry = (union entry){.lost = entry.lost};
-    union entry old = pool_get(pool, unit);
+    union entry old = heap_get(heap, unit);
     if (old.word == entry.word)
         return;
-    publish(pool, unit, entry);
-    count_entry(pool, unit, entry, 1);
-    count_entry(pool, unit, old, -1);
+    publish(heap, unit, entry);
+    count_entry(heap, unit, entry, 1);
+    count_entry(heap, unit, old, -1);
     if (entry_has_slot(old) && !(entry_has_slot(entry) && slot_offset(entry) == slot_offset(old)))
-        fill_hole(pool, old);
+        fill_hole(heap, old);
     uint64_t leaf = unit / LEAF_UNITS;
-    if (!pool->leaves[leaf].entries)
-        punch(pool, leaf_offset(pool, leaf), leaf_offset(pool, leaf + 1));
+    if (!heap->leaves[leaf].entries)
+        punch(heap, leaf_offset(heap, leaf), leaf_offset(heap, leaf + 1));
 }
 
 /* ---- Opening ---- */
 
 /* Notes that the entry's slot is the unit's. Returns -EIO if that cannot be so. `used` counts such slots for now. */
-static int adopt_slot(struct pool *pool, uint64_t unit, union entry entry)
+static int adopt_slot(struct heap *heap, uint64_t unit, union entry entry)
 {
     if (entry.size_class >= CLASS_COUNT || !entry.size_class != !entry.pages)
         return -EIO;
     if (!entry_has_slot(entry))
         return 0;
-    if (!entry.slab || entry.slab >= pool->slab_count || entry.slot >= slots_per_slab(entry.size_class))
+    if (!entry.slab || entry.slab >= heap->slab_count || entry.slot >= slots_per_slab(entry.size_class))
         return -EIO;
-    struct slab *slab = &pool->slabs[entry.slab];
+    struct slab *slab = &heap->slabs[entry.slab];
     if (!slab->units) {
         if (!take_slab(slab, entry.size_class))
             return -ENOMEM;
         for (unsigned slot = 0; slot < slots_per_slab(entry.size_class); slot++)
             slab->units[slot] = NO_UNIT;
-        pool->touched_slabs = MAX(pool->touched_slabs, entry.slab + 1U);
+        heap->touched_slabs = MAX(heap->touched_slabs, entry.slab + 1U);
     }
     if (slab->size_class != entry.size_class || slab->units[entry.slot] != NO_UNIT)
         return -EIO;
@@ -289,79 +289,79 @@ static int adopt_slot(struct pool *pool, uint64_t unit, union entry entry)
     return 0;
 }
 
-static int read_leaf(struct pool *pool, uint64_t leaf)
+static int read_leaf(struct heap *heap, uint64_t leaf)
 {
     for (uint64_t unit = leaf * LEAF_UNITS; unit < (leaf + 1) * LEAF_UNITS; unit++) {
-        union entry entry = {.word = pool->map[unit]};
-        int error = adopt_slot(pool, unit, entry);
+        union entry entry = {.word = heap->map[unit]};
+        int error = adopt_slot(heap, unit, entry);
         if (error == -ENOMEM)
             return error;
         if (error) {
             entry = (union entry){.lost = (page_set)~0U};
-            publish(pool, unit, entry);
+            publish(heap, unit, entry);
         }
-        count_entry(pool, unit, entry, 1);
+        count_entry(heap, unit, entry, 1);
     }
-    if (!pool->leaves[leaf].entries)
-        punch(pool, leaf_offset(pool, leaf), leaf_offset(pool, leaf + 1));
+    if (!heap->leaves[leaf].entries)
+        punch(heap, leaf_offset(heap, leaf), leaf_offset(heap, leaf + 1));
     return 0;
 }
 
-static int read_map(struct pool *pool)
+static int read_map(struct heap *heap)
 {
     int error = 0;
-    for (uint64_t leaf = 0; leaf < pool->leaf_count && !error; leaf++) {
-        off_t found = lseek(pool->fd, (off_t)leaf_offset(pool, leaf), SEEK_DATA);
+    for (uint64_t leaf = 0; leaf < heap->leaf_count && !error; leaf++) {
+        off_t found = lseek(heap->fd, (off_t)leaf_offset(heap, leaf), SEEK_DATA);
         if (found < 0)
             return errno == ENXIO ? 0 : -errno;
-        leaf = ((uint64_t)found - leaf_offset(pool, 0)) / LEAF_BYTES;
-        error = leaf < pool->leaf_count ? read_leaf(pool, leaf) : 0;
+        leaf = ((uint64_t)found - leaf_offset(heap, 0)) / LEAF_BYTES;
+        error = leaf < heap->leaf_count ? read_leaf(heap, leaf) : 0;
     }
     return error;
 }
 
 /* Puts each slab in its class's stack, with the emptiest on top. */
-static void stack_slabs(struct pool *pool)
+static void stack_slabs(struct heap *heap)
 {
-    for (uint32_t number = pool->touched_slabs - 1; number > 0; number--) {
-        const struct slab *slab = &pool->slabs[number];
-        uint32_t *stack = slab->units ? &pool->tops[slab->size_class] : &pool->free_slabs;
-        bool goes_below = slab->units && *stack && pool->slabs[*stack].used < slab->used;
-        push(pool, goes_below ? &pool->slabs[*stack].below : stack, number);
+    for (uint32_t number = heap->touched_slabs - 1; number > 0; number--) {
+        const struct slab *slab = &heap->slabs[number];
+        uint32_t *stack = slab->units ? &heap->tops[slab->size_class] : &heap->free_slabs;
+        bool goes_below = slab->units && *stack && heap->slabs[*stack].used < slab->used;
+        push(heap, goes_below ? &heap->slabs[*stack].below : stack, number);
     }
 }
 
 /* Takes the free slots at the end of a class out of use. */
-static void drop_free_end(struct pool *pool, unsigned size_class)
+static void drop_free_end(struct heap *heap, unsigned size_class)
 {
-    for (const struct slab *top; (top = &pool->slabs[pool->tops[size_class]])->units;) {
+    for (const struct slab *top; (top = &heap->slabs[heap->tops[size_class]])->units;) {
         if (top->units[top->used - 1] != NO_UNIT)
             return;
-        drop_last_slot(pool, size_class);
+        drop_last_slot(heap, size_class);
     }
 }
 
 /* A worker that died while it added or moved a record has left a hole, or memory behind slots that are free. */
-static void compact(struct pool *pool)
+static void compact(struct heap *heap)
 {
-    for (uint32_t number = 1; number < pool->touched_slabs; number++) {
-        struct slab *slab = &pool->slabs[number];
+    for (uint32_t number = 1; number < heap->touched_slabs; number++) {
+        struct slab *slab = &heap->slabs[number];
         unsigned used = slab->units ? slots_per_slab(slab->size_class) : 0;
-        while (used && pool->tops[slab->size_class] == number && slab->units[used - 1] == NO_UNIT)
+        while (used && heap->tops[slab->size_class] == number && slab->units[used - 1] == NO_UNIT)
             used--;
         slab->used = 0;
-        set_used(pool, slab, used);
-        punch(pool, (uint64_t)number * SLAB_BYTES + backed_bytes(slab), (number + UINT64_C(1)) * SLAB_BYTES);
+        set_used(heap, slab, used);
+        punch(heap, (uint64_t)number * SLAB_BYTES + backed_bytes(slab), (number + UINT64_C(1)) * SLAB_BYTES);
     }
-    punch(pool, (uint64_t)pool->touched_slabs * SLAB_BYTES, leaf_offset(pool, 0));
+    punch(heap, (uint64_t)heap->touched_slabs * SLAB_BYTES, leaf_offset(heap, 0));
 
-    for (uint32_t number = 1; number < pool->touched_slabs; number++) {
-        const struct slab *slab = &pool->slabs[number];
+    for (uint32_t number = 1; number < heap->touched_slabs; number++) {
+        const struct slab *slab = &heap->slabs[number];
         for (unsigned slot = 0; slot < slab->used; slot++) {
             if (slab->units[slot] != NO_UNIT)
                 continue;
-            fill_hole(pool, entry_at(slab->size_class, number, slot));
-            drop_free_end(pool, slab->size_class);
+            fill_hole(heap, entry_at(slab->size_class, number, slot));
+            drop_free_end(heap, slab->size_class);
         }
     }
 }
@@ -378,73 +378,73 @@ static void *map_more(void *old, size_t old_bytes, size_t bytes, int fd, uint64_
     return memory;
 }
 
-int pool_grow(struct pool *pool, uint64_t unit_count)
+int heap_grow(struct heap *heap, uint64_t unit_count)
 {
     struct stat file;
-    if (fstat(pool->fd, &file) < 0)
+    if (fstat(heap->fd, &file) < 0)
         return -errno;
     /* The map is the larger if a worker died half way through growing the disk. */
-    uint64_t end = MAX(leaf_offset(pool, divide_up(unit_count, LEAF_UNITS)), (uint64_t)file.st_size);
-    uint64_t count = (end - leaf_offset(pool, 0)) / LEAF_BYTES, old_count = pool->leaf_count;
+    uint64_t end = MAX(leaf_offset(heap, divide_up(unit_count, LEAF_UNITS)), (uint64_t)file.st_size);
+    uint64_t count = (end - leaf_offset(heap, 0)) / LEAF_BYTES, old_count = heap->leaf_count;
     if (count == old_count)
         return 0;
-    if (ftruncate(pool->fd, (off_t)end) < 0)
+    if (ftruncate(heap->fd, (off_t)end) < 0)
         return -errno;
-    void *map = map_more(NULL, 0, count * LEAF_BYTES, pool->fd, leaf_offset(pool, 0));
+    void *map = map_more(NULL, 0, count * LEAF_BYTES, heap->fd, leaf_offset(heap, 0));
     struct leaf *leaves =
-        map ? map_more(pool->leaves, old_count * sizeof *leaves, count * sizeof *leaves, -1, 0) : NULL;
+        map ? map_more(heap->leaves, old_count * sizeof *leaves, count * sizeof *leaves, -1, 0) : NULL;
     if (!leaves) {
         if (map)
             munmap(map, count * LEAF_BYTES);
         return -ENOMEM;
     }
-    if (pool->map)
-        munmap((void *)pool->map, old_count * LEAF_BYTES);
-    pool->map = map;
-    pool->leaves = leaves;
-    pool->leaf_count = count;
+    if (heap->map)
+        munmap((void *)heap->map, old_count * LEAF_BYTES);
+    heap->map = map;
+    heap->leaves = leaves;
+    heap->leaf_count = count;
     return 0;
 }
 
-int pool_open(struct pool *pool, uint64_t unit_count)
+int heap_open(struct heap *heap, uint64_t unit_count)
 {
-    struct pool_header header;
-    if (pread(pool->fd, &header, sizeof header, 0) != sizeof header ||
-        memcmp(header.format, POOL_FORMAT, sizeof header.format) != 0)
+    struct heap_header header;
+    if (pread(heap->fd, &header, sizeof header, 0) != sizeof header ||
+        memcmp(header.format, HEAP_FORMAT, sizeof header.format) != 0)
         return -EPROTO;
-    pool->slab_count = (uint32_t)header.slab_count;
-    pool->memory = map_more(NULL, 0, leaf_offset(pool, 0), pool->fd, 0);
-    pool->slabs = calloc(pool->slab_count, sizeof *pool->slabs);
-    if (!pool->memory || !pool->slabs)
+    heap->slab_count = (uint32_t)header.slab_count;
+    heap->memory = map_more(NULL, 0, leaf_offset(heap, 0), heap->fd, 0);
+    heap->slabs = calloc(heap->slab_count, sizeof *heap->slabs);
+    if (!heap->memory || !heap->slabs)
         return -ENOMEM;
-    pool->touched_slabs = 1;
+    heap->touched_slabs = 1;
 
     /* The cache goes by held_bytes all the while, so the count from an earlier worker is taken off only at the end. */
-    struct compress_gauge *gauge = pool->gauge;
+    struct compress_gauge *gauge = heap->gauge;
     uint64_t inherited_bytes = gauge->held_bytes;
     gauge->data_bytes = gauge->spilled_bytes = gauge->spilled_data_bytes = 0;
-    int error = pool_grow(pool, unit_count);
+    int error = heap_grow(heap, unit_count);
     if (!error)
-        error = read_map(pool);
+        error = read_map(heap);
     if (error) {
         gauge->held_bytes = inherited_bytes;
         return error;
     }
-    stack_slabs(pool);
-    compact(pool);
+    stack_slabs(heap);
+    compact(heap);
     gauge->held_bytes -= inherited_bytes;
     return 0;
 }
 
-void pool_close(struct pool *pool)
+void heap_close(struct heap *heap)
 {
-    for (uint32_t number = 0; number < pool->touched_slabs; number++)
-        free(pool->slabs[number].units);
-    free(pool->slabs);
-    if (pool->memory)
-        munmap(pool->memory, leaf_offset(pool, 0));
-    if (pool->map) {
-        munmap((void *)pool->map, pool->leaf_count * LEAF_BYTES);
-        munmap(pool->leaves, pool->leaf_count * sizeof *pool->leaves);
+    for (uint32_t number = 0; number < heap->touched_slabs; number++)
+        free(heap->slabs[number].units);
+    free(heap->slabs);
+    if (heap->memory)
+        munmap(heap->memory, leaf_offset(heap, 0));
+    if (heap->map) {
+        munmap((void *)heap->map, heap->leaf_count * LEAF_BYTES);
+        munmap(heap->leaves, heap->leaf_count * sizeof *heap->leaves);
     }
 }
