@@ -180,7 +180,8 @@ and its source change afterwards. With _DIR_ it mounts the copy, and with
 *--via* alone it prints a block device. Otherwise it needs no root, and prints
 an NBD URI. Snapshots and clones end at *weir stop* or a reboot, and their
 source cannot be stopped before them without *--force*. It takes the options of
-*weir snapshot*, and *--name*, *--overcommit*, *--via*, *--owner*, *--mode*,
+*weir snapshot*, and *--name*, *--compress*, *--overcommit*,
+*--via*, *--owner*, *--mode*,
 *--options* and *--partition*, which defaults to that of a mounted source.
 
 ## weir save NAME FILE [options]
@@ -272,6 +273,11 @@ or a block device, and is only read unless you give *--write*.
 *--overlay*
 	Only read the store, which others may then share. Changes are held as a
 	memory disk's data is, and end when the disk stops.
+
+*--compress* _ALGORITHM_
+	*lz4* or *zstd*: compress the data of a memory disk or an overlay once it has
+	been idle for *--delay*, or when memory is short. *--memory* counts raw and
+	compressed data, and *--size* may exceed it. Default *off*.
 
 *--spill* _DIR_
 	Let a memory disk or an overlay outgrow *--memory*, into an unnamed file in

@@ -38,7 +38,7 @@ replaces the same key.
 One disk. NBD clients pick it by _NAME_.
 
 *store*, *size*, *sector-size*, *wired*, *spill*, *preload*, *warm-start*,
-*pageout*,
+*pageout*, *compress*,
 *read-cache*, *read-cache-size*, *write-log*, *write-log-size*,
 *stripe*, *force*, *discard*, *max-rate*, *durability*, *journal*, *delay*,
 *store-timeout*, *read-only*, *vhost-user*, *overlay*, *overcommit*

@@ -19,6 +19,7 @@ _weir_value() {
         choices=(table json)
         [[ ${words[1]} != status ]] || choices+=(prometheus)
         ;;
+    --compress) choices=(lz4 zstd off) ;;
     --fs) choices=(ext4 xfs) ;;
     --pageout) choices=(s3-fifo one-pass second-lap) ;;
     --sector-size) choices=(512 1K 2K 4K) ;;

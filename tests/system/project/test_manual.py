@@ -217,7 +217,16 @@ def test_completion_offers_commands_options_names_and_paths(rig):
 
 
 @pytest.mark.parametrize(
-    "typed", ["serve --durability", "serve --pageout", "status --format", "bench --format", "mount --fs", "mount --via"]
+    "typed",
+    [
+        "serve --durability",
+        "serve --pageout",
+        "serve --compress",
+        "status --format",
+        "bench --format",
+        "mount --fs",
+        "mount --via",
+    ],
 )
 def test_completion_offers_the_choices_that_the_program_names(rig, typed):
     refusal = weir(*typed.split(), "?", status=2).stderr
