@@ -440,6 +440,18 @@ static void another_disks_empty_log_may_be_taken_over(void **state)
     assert_int_equal(log_rig_replay(rig, (struct write_log_permission){.may_take_over = true}), 0);
 }
 
+static void a_log_whose_first_record_is_damaged_is_not_taken_for_empty(void **state)
+{
+    struct log_rig *rig = start(state);
+    commit(rig, PLAIN_PAGE);
+    commit(rig, PLAIN_PAGE + 1);
+    log_rig_cut_power(rig);
+    flip(rig->ssd, RECORDS_AT + 50);
+    expect_refusal(rig, (struct write_log_permission){0}, -ESTALE, "has gone on without it");
+    rig->identity = "another disk";
+    expect_refusal(rig, (struct write_log_permission){.may_take_over = true}, -EMEDIUMTYPE, "give this disk's own");
+}
+
 static void a_member_that_was_written_to_since_is_refused(void **state)
 {
     struct log_rig *rig = start(state);
@@ -513,6 +525,7 @@ int main(void)
         CASE(only_the_marked_run_is_replayed),
         CASE(a_blank_log_is_refused_where_one_is_needed),
         CASE(another_disks_empty_log_may_be_taken_over),
+        CASE(a_log_whose_first_record_is_damaged_is_not_taken_for_empty),
         CASE(a_member_that_was_written_to_since_is_refused),
         CASE(a_member_may_grow_while_the_buffer_has_its_last_page),
         CASE(a_member_may_have_grown),

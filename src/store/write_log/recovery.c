@@ -105,6 +105,7 @@ static int read_block(struct recovery *recovery, uint64_t position, const char *
     if (position < recovery->window_start || position >= recovery->window_end) {
         uint64_t blocks = MIN(WINDOW_BLOCKS, reach_end(recovery) - position);
         blocks = MIN(blocks, header->ring_blocks - position % header->ring_blocks);
+        blocks = MIN(blocks, (recovery->stores->log->size_bytes - log_offset_of(header, position)) / LOG_BLOCK_BYTES);
         recovery->window_start = position;
         recovery->window_end = position + blocks;
         int error = run(recovery, recovery->stores->log, STORE_READ, log_offset_of(header, position),
@@ -226,21 +227,38 @@ static int check_log_size(const struct recovery *recovery)
                 recovery->name, (uintmax_t)needed_bytes, (uintmax_t)size_bytes);
 }
 
+/*
+ * The first record may be damaged, so this also looks wherever the second could start. A log that has been made smaller
+ * since is judged by the part that is left, and counts as having records if its tail is not in that.
+ */
+static int look_for_records(struct recovery *recovery, bool *has_records)
+{
+    const struct log_header *header = &recovery->header;
+    struct store *log = recovery->stores->log;
+    uint64_t end = MIN(header->tail + LOG_MAX_ENTRIES + 2, reach_end(recovery));
+    *has_records = log_offset_of(header, header->tail) + LOG_BLOCK_BYTES > log->size_bytes;
+    for (uint64_t position = header->tail; position < end && !*has_records; position++) {
+        if (log_offset_of(header, position) + LOG_BLOCK_BYTES > log->size_bytes)
+            continue;
+        const char *block;
+        int error = read_block(recovery, position, &block);
+        if (error)
+            return error;
+        *has_records = log_decode_record(block, &(struct log_record){0}, header, position);
+    }
+    return 0;
+}
+
 /* For a run that the marks do not name. Such a log is never replayed, and is reused only if that loses nothing. */
 static int check_other_run(struct recovery *recovery)
 {
     const struct write_log_permission *permission = &recovery->permission;
     const struct log_header *header = &recovery->header;
     const char *name = recovery->name, *store_name = recovery->stores->members[0]->name;
-    /* A log that has been made smaller since is judged by its first record too, if that is still there. */
-    uint64_t offset = log_offset_of(header, header->tail);
-    bool has_records = true;
-    if (offset + LOG_BLOCK_BYTES <= recovery->stores->log->size_bytes) {
-        int error = run(recovery, recovery->stores->log, STORE_READ, offset, LOG_BLOCK_BYTES, recovery->window);
-        if (error)
-            return error;
-        has_records = log_decode_record(recovery->window, &(struct log_record){0}, header, header->tail);
-    }
+    bool has_records;
+    int error = look_for_records(recovery, &has_records);
+    if (error)
+        return error;
     bool is_foreign = header->identity != log_identity_of(recovery->stores->identity);
     if (is_foreign && (has_records || permission->needed_run))
         return fail(recovery->failure, EMEDIUMTYPE,

@@ -112,6 +112,18 @@ def test_a_stripe_with_both_tiers_outlives_its_workers_and_its_keeper(rig, durab
     assert rig.serve(*members, *options).connect().pread(DISK_BYTES, 0) == model
 
 
+def test_a_disk_with_both_tiers_grows_and_is_replayed(rig, image):
+    tiers = "--write-log", rig.image("log", 4 * MIB), "--read-cache", rig.image("cache", 16 * MIB)
+    server, model = rig.serve(image, *tiers, "--memory", "16M", "--delay", "1h"), bytearray(DISK_BYTES)
+    commit(server.connect(), model, 10)
+    weir("set", server.name, "--size", str(2 * DISK_BYTES))
+    model += bytes(DISK_BYTES)
+    commit(server.connect(), model, 20, seed=2)
+    server.kill()
+    assert image.read_bytes() != model
+    assert rig.serve(image, *tiers).connect().pread(len(model), 0) == model
+
+
 @pytest.mark.parametrize("fault", ["failing", "hung", "gone", "gone with the worker"])
 def test_an_ssd_that_fails_takes_nothing_with_it(rig, image, fault):
     ssd, model = rig.model_disk(rig.image("log", 8 * MIB)), bytearray(DISK_BYTES)
