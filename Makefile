@@ -3,7 +3,7 @@
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all install demo test test-vm test-ceph test-long test-mutants bench lint format clean
-.PHONY: uninstall deb test-package test-compilers bench-report
+.PHONY: uninstall deb test-package test-compilers bench-report soak
 
 # $(call build,LISTS): installs the packages of these lists too, in one step, and builds.
 define build
@@ -49,6 +49,11 @@ test-long:
 	@build/tests/sim/read_cache_seeds 1 $(SEEDS)
 	@build/tests/sim/snapshot_seeds --jobs $$(nproc) 1 $$(($(SEEDS) / 10))
 	@build/tests/sim/write_log_seeds 1 $(SEEDS)
+
+MINUTES ?= 30
+soak:
+	$(call build,test)
+	@PYTHONPATH=tests/system/support /usr/bin/python3 -m soak --minutes=$(MINUTES) $(SEED:%=--seed=%)
 
 test-mutants:
 	@scripts/install-packages build test

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from devices import loop_device
 from harness import Rig, Server, run, wait_until
 
 
@@ -15,12 +16,6 @@ def mount_new_folder(rig: Rig, *arguments: str) -> Path:
 
 def tmpfs(rig: Rig) -> Path:
     return mount_new_folder(rig, "-t", "tmpfs", "tmpfs")
-
-
-def loop_device(rig: Rig, path: Path, *options: str) -> str:
-    device = run("losetup", "--find", "--show", *options, path).stdout.strip()
-    rig.callback(run, "losetup", "--detach", device)
-    return device
 
 
 def device_over_nbd(rig: Rig, server: Server) -> str:

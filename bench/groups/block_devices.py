@@ -8,8 +8,8 @@ from pathlib import Path
 
 from bench.figures import Bench, Figure, Target, Unavailable, at_least, geometric_mean
 from bench.fio import FILL, USUAL_JOBS, Job
-from bench.kernel import loop_device, tmpfs
-from devices import attach, mount, what_is_missing
+from bench.kernel import tmpfs
+from devices import attach, loop_device, mount, what_is_missing
 from harness import MIB, Rig, held_bytes, run, wait_until
 
 DISK_BYTES = 512 * MIB

@@ -7,6 +7,7 @@ import random
 import nbd
 import pytest
 
+import devices
 from harness import KIB, MIB, run, wait_until, weir
 
 DATA = random.Random(1).randbytes(8 * MIB)
@@ -26,11 +27,9 @@ def assert_refuses_to_finish(server, culprit):
 
 
 def loop_device(rig, image):
-    made = run("losetup", "--find", "--show", image, status=None)
-    if made.returncode:
-        pytest.skip("cannot make a loop device")
-    rig.callback(run, "losetup", "--detach", made.stdout.strip())
-    return made.stdout.strip()
+    if devices.what_is_missing():
+        pytest.skip(devices.what_is_missing())
+    return devices.loop_device(rig, image)
 
 
 @pytest.mark.parametrize("removal", REMOVALS)

@@ -40,6 +40,13 @@ def unique_name(rig: Rig, stem: str = "disk") -> str:
     return name
 
 
+def loop_device(rig: Rig, path: Path, *options: str) -> str:
+    """A plain loop device over the file, which is cleared away."""
+    device = run("losetup", "--find", "--show", *options, path).stdout.strip()
+    rig.callback(run, "losetup", "--detach", device)
+    return device
+
+
 def loop_devices(name: str) -> list[str]:
     """The loop devices that belong to the disk of that name, by the kernel's account."""
     found = []
