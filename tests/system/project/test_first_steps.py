@@ -16,7 +16,9 @@ MAKING, MOUNTING, UNMOUNTING, SERVING, USING = README_BLOCKS
 
 def shell(rig, text):
     """The README's text, with its paths moved into the rig's folder."""
-    text = re.sub(r"/(tmp|mnt|dev)/", rf"{rig.folder}/\1-", text).replace("sudo ", "")
+    text = re.sub(r"/(tmp|mnt|dev|var)/", rf"{rig.folder}/\1-", text).replace("sudo ", "")
+    text = re.sub(r"(-(log|cache)-size) \d+G", r"\1 32M", text)
+    (rig.folder / "var-tmp").mkdir(exist_ok=True)
     return "env", f"--chdir={rig.folder}", f"PATH={WEIR.parent}:{os.environ['PATH']}", "sh", "-ec", text
 
 
@@ -33,8 +35,8 @@ def test_the_readme_mounts_work(rig):
         pytest.skip(missing)
     slow_disk = rig.image("dev-sdX", 32 * MIB)
     run("mkfs.ext4", "-q", slow_disk)
-    directories = [rig.folder / f"mnt-{name}" for name in ("scratch", "data", "db")]
-    for directory in directories:
+    directories = [rig.folder / f"mnt-{name}" for name in ("job", "build", "data", "db")]
+    for directory in reversed(directories):
         rig.callback(weir, "stop", "--force", directory, status=None)
 
     run(*shell(rig, MOUNTING))
