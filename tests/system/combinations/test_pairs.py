@@ -48,7 +48,9 @@ def open_frontends(rig, name, combination):
             found.append((handle.pread, handle.pwrite))
     if VHOST_USER in combination:
         queue = rig.enter_context(FrontEnd(rig.folder / "vm.sock")).queues[0]
-        found.append((lambda length, offset: queue.read(offset, length), lambda data, offset: queue.write(offset, data)))
+        found.append(
+            (lambda length, offset: queue.read(offset, length), lambda data, offset: queue.write(offset, data))
+        )
     if status.get("device"):
 
         def transfer(call, flags, data, offset):

@@ -86,7 +86,7 @@ RULES = [
         "Keep them with `weir save`.",
         "cannot work with --overlay",
     ),
-    Rule((MAX_RATE,), (OVERLAY,), (SPILL, COMPRESS), "Nothing is written.", "Leave it out.", "needs --spill"),
+    Rule((MAX_RATE,), (OVERLAY,), (SPILL,), "Nothing is written.", "Leave it out.", "needs --spill"),
     Rule(
         (STRIPE,),
         (OVERLAY,),

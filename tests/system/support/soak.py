@@ -103,7 +103,9 @@ class Round:
         self.rig, self.combination, self.chance = rig, combination, chance
         self.filesystem, self.size = chance.choice(["ext4", "xfs"]), SIZE
         seed = rig.image("seed.img", SIZE)
-        run(f"mkfs.{self.filesystem}", "-q", *(["-b", 4096] if self.filesystem == "ext4" else ["-s", "size=4096"]), seed)
+        run(
+            f"mkfs.{self.filesystem}", "-q", *(["-b", 4096] if self.filesystem == "ext4" else ["-s", "size=4096"]), seed
+        )
         self.parts = table.Parts(rig, combination, seed)
         name = unique_name(rig)
         self.disk = Attached(name, "", rig.folder / name)
