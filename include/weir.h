@@ -50,12 +50,13 @@ int weir_open(const char *const *arguments, struct weir_disk **disk, char *messa
 
 /*
  * Connects to the running disk of this name, as `weir list` shows it. Cached reads are copied straight from the disk's
- * memory; all else goes to the server. A client that cannot read the server's memory layout gets WEIR_MAP_NONE.
+ * memory; all else goes to the server. A client that cannot read the server's memory layout gets WEIR_MAP_NONE,
+ * and one that lacks the address space for WEIR_MAP_DIRECT gets WEIR_MAP_WINDOW.
  *
  * Calls wait while the server's worker restarts, and return -ESHUTDOWN for good once the disk has stopped.
  *
- * -ENOENT: no such disk is running. -EPERM: the run folder is not private to this user. -ENOMEM: no address space for
- * the direct map. -EUSERS: the disk has too many clients. -EPROTO: the server speaks another protocol.
+ * -ENOENT: no such disk is running. -EPERM: the run folder is not private to this user. -ENOMEM: no memory or address
+ * space. -EUSERS: the disk has too many clients. -EPROTO: the server speaks another protocol.
  */
 int weir_connect(const char *name, unsigned flags, struct weir_disk **disk);
 

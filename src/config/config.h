@@ -80,6 +80,7 @@ struct disk_settings {
 
     /* settings_plan_memory sets these. */
     struct memory_share share;
+    uint64_t measured_bytes; /* of its stores together, at the first plan */
     uint64_t read_cache_memory_bytes;
     uint64_t write_log_memory_bytes; /* a part of the budget, beside the share; it is fixed once it is set */
 };
@@ -209,6 +210,9 @@ int settings_promise_quota(const char *shared_folder, uint64_t *quota_bytes, str
 
 /* Gives the promised memory back now, even if a forked process still has a copy of the settings. */
 void settings_withdraw_promise(const struct settings *settings);
+
+/* Lets other servers go on, in case a forked process has died during its turn to plan memory. */
+void settings_end_turn(const struct settings *settings);
 
 void settings_free(struct settings *settings);
 

@@ -48,6 +48,7 @@ void settings_hand_over_disk(struct handover *handover, struct disk_settings *di
     HANDOVER_VALUE(handover, "is snapshot", disk->is_snapshot);
     HANDOVER_VALUE(handover, "share", disk->share);
     HANDOVER_VALUE(handover, "memory ceiling", disk->memory_ceiling_bytes);
+    HANDOVER_VALUE(handover, "measured size", disk->measured_bytes);
     HANDOVER_VALUE(handover, "read cache memory", disk->read_cache_memory_bytes);
     HANDOVER_VALUE(handover, "write log memory", disk->write_log_memory_bytes);
     snapshot_link_hand_over(handover, &disk->base);

@@ -186,7 +186,7 @@ struct demand {
 };
 
 /* The most that a disk with stores can hold, as far as that is known before they are opened. */
-static uint64_t known_size(const struct disk_settings *disk)
+static uint64_t measure_disk(const struct disk_settings *disk)
 {
     uint64_t bytes = 0;
     for (unsigned i = 0; i < disk->store_count; i++) {
@@ -197,6 +197,20 @@ static uint64_t known_size(const struct disk_settings *disk)
         bytes += MAX(is_file ? (uint64_t)file.st_size : 0, disk->size_bytes);
     }
     return MIN(bytes, DISK_MAX_MEMORY_BYTES);
+}
+
+/* A store may hang, so it is looked at only once, and never while other servers wait for their turn. */
+static void measure_disks(struct settings *settings)
+{
+    for (struct disk_settings *disk = settings->disks; disk < settings->disks + settings->disk_count; disk++)
+        if (!disk->measured_bytes && !disk->base)
+            disk->measured_bytes = measure_disk(disk);
+}
+
+/* The disk may have grown since it was measured. */
+static uint64_t known_size(const struct disk_settings *disk)
+{
+    return clamp(disk->size_bytes, disk->measured_bytes, DISK_MAX_MEMORY_BYTES);
 }
 
 /* The budget of a snapshot or a clone comes out of its source's quota, which has been promised already. */
@@ -451,6 +465,7 @@ static uint64_t plan_write_logs(struct settings *settings, uint64_t share_bytes,
 int plan_memory_again(struct settings *settings, const struct settings *current, const char *shared_folder,
                       struct failure *failure)
 {
+    measure_disks(settings);
     plan_read_caches(settings);
     struct kind plain = survey(settings, true), caches = survey(settings, false);
     uint64_t plain_bytes = plain.least_bytes + plain.weight;

@@ -169,6 +169,14 @@ void settings_withdraw_promise(const struct settings *settings)
             unlock_range(promise->levels[i].fd);
 }
 
+void settings_end_turn(const struct settings *settings)
+{
+    const struct promise *promise = settings->promise;
+    for (unsigned i = 0; promise && i < promise->level_count; i++)
+        if (promise->levels[i].fd >= 0)
+            (void)flock(promise->levels[i].fd, LOCK_UN);
+}
+
 void promise_restore(struct promise *promise)
 {
     for (unsigned i = 0; i < promise->level_count; i++)

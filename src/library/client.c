@@ -183,8 +183,10 @@ static const struct handle_ops client_ops = {read_client, change_client, get_cli
 static int map_arena(struct client *client, int arena_fd, unsigned mapping)
 {
     struct failure ignored;
-    int error = mapping == WEIR_MAP_DIRECT ? arena_map(&client->arena, arena_fd, false, &ignored)
-                                           : arena_map_header(&client->arena, arena_fd, false, &ignored);
+    /* An arena has room for any later budget, so even a small disk's may be too large for this process to map. */
+    if (mapping == WEIR_MAP_DIRECT && arena_map(&client->arena, arena_fd, false, &ignored) < 0)
+        mapping = WEIR_MAP_WINDOW;
+    int error = mapping == WEIR_MAP_DIRECT ? 0 : arena_map_header(&client->arena, arena_fd, false, &ignored);
     if (error) {
         close(arena_fd);
         return error == -EPROTO ? 0 : error;

@@ -60,7 +60,6 @@ static void hand_over_read_caching(struct handover *handover, struct resources *
     HANDOVER_VALUE(handover, "stamps", caching->stamps);
     handover_fd(handover, "index", &description->index_fd);
     HANDOVER_VALUE(handover, "ssd error", description->ssd_error);
-    HANDOVER_VALUE(handover, "timeout", description->timeout_ns);
     HANDOVER_VALUE(handover, "has ssd", has_ssd);
     if (has_ssd) {
         description->ssd = &caching->ssd;

@@ -13,9 +13,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* How long a read waits for the SSD. A healthy one is far quicker, even on a busy machine. */
-#define READ_TIMEOUT_NS SECOND_NS
-
 /* How long a stop waits for each step of saving the index. */
 #define SAVE_TIMEOUT_NS (5 * SECOND_NS)
 
@@ -138,7 +135,6 @@ static int create_index(struct read_caching *caching, struct failure *failure)
     caching->has_index = true;
     description->index_fd = fd;
     description->name = caching->settings->read_cache;
-    description->timeout_ns = MIN(READ_TIMEOUT_NS, caching->settings->store_timeout_ns / 2);
     return 0;
 }
 

@@ -136,6 +136,7 @@ int resources_open_stack(const struct resources *resources, struct loop *loop, s
         description.size_bytes = MAX(disk_arena_size(resources->arena_fd), resources->shapes->all[0].size_bytes);
     }
     description.read_cache_changed = note_read_cache;
+    description.store_timeout_ns = resources->settings->store_timeout_ns;
     description.context = log;
     description.write_log = write_logging_describe(&resources->write_logging, log);
     return stack_open(&description, loop, stack, failure);

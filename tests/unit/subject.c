@@ -244,7 +244,6 @@ static const struct read_cache_description *make_read_cache(struct subject_parts
         .index_fd = read_cache_create_index(READ_CACHE_LEAST_BYTES, READ_CACHE_SEGMENT_PAGES, 1),
         .name = "ssd",
         .ssd = &parts->ssd,
-        .timeout_ns = SECOND_NS,
     };
     return &parts->read_cache;
 }
@@ -299,6 +298,7 @@ static void open_stack(struct subject *subject, const char *path)
     struct stack_description description = {.sources = &parts->source, .source_count = 1, .shapes = &parts->shapes};
     if (subject->kind->has_read_cache)
         description.read_cache = make_read_cache(parts);
+    description.store_timeout_ns = 2 * SECOND_NS;
     if (subject->kind->has_write_log)
         description.write_log = begin_write_log(subject);
     assert_int_equal(stack_open(&description, subject->rig.loop, &parts->stack, &failure), 0);

@@ -122,6 +122,11 @@ static int find_reader(const char *path, const struct stat *wanted, struct disk_
             file.st_ino == wanted->st_ino) {
             (void)snprintf(name->text, sizeof name->text, "%s", report_text(status, "name"));
             error = 0;
+        } else if (error && json_object_get(status, "worker_pid") && !json_object_get(status, "upgrades")) {
+            error = fail(failure, ENOTSUP,
+                         "no server that can reload was started with --config %.500s; that of \"%s\" is of a version "
+                         "that cannot, so stop it and start it again if the file is its own",
+                         path, report_text(status, "name"));
         }
     }
     json_decref(statuses);

@@ -129,6 +129,7 @@ static size_t packet_bytes(enum message_type type)
     case MESSAGE_RELOAD:
     case MESSAGE_UPGRADE:
     case MESSAGE_GROW:
+    case MESSAGE_TRY_RELOAD:
         break;
     }
     return header_bytes;

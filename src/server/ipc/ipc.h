@@ -46,7 +46,8 @@ enum message_type {
     MESSAGE_SET,         /* commit the settings in the hand-over that the descriptor is */
     MESSAGE_RELOAD,      /* the same, from the config file */
     MESSAGE_UPGRADE,
-    MESSAGE_GROW, /* the disk has its new size, so grow its block device; MESSAGE_CHANGED answers this too */
+    MESSAGE_GROW,       /* the disk has its new size, so grow its block device; MESSAGE_CHANGED answers this too */
+    MESSAGE_TRY_RELOAD, /* as MESSAGE_RELOAD, but let go of the new disks again, and commit nothing */
 };
 
 /* Tells apart the stored descriptors of one disk. */

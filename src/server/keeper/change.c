@@ -57,7 +57,7 @@ static int receive_change(int socket_fd, struct settings *wanted, disk_id *ids, 
 }
 
 /* Returns what pack_new_disks does. */
-static int make_change(struct keeper *keeper, struct settings *wanted, const disk_id *ids, const char *cause,
+static int make_change(struct keeper *keeper, struct settings *wanted, const disk_id *ids, enum message_type type,
                        struct failure *failure)
 {
     disk_id last_old_id = disk_table_last_id(keeper->table);
@@ -67,7 +67,7 @@ static int make_change(struct keeper *keeper, struct settings *wanted, const dis
         remove_new_disks(keeper, last_old_id);
         return fd;
     }
-    disk_table_log_change(keeper->table, wanted, ids, cause);
+    disk_table_log_change(keeper->table, wanted, ids, type == MESSAGE_SET ? "on command" : "by a reload");
     if (frontends_need_helper(keeper->frontends))
         keeper->device_must_grow |=
             wanted->disks[0].size_bytes > disk_entry_size_bytes(disk_table_first(keeper->table));
@@ -75,20 +75,30 @@ static int make_change(struct keeper *keeper, struct settings *wanted, const dis
     return fd;
 }
 
+static int try_new_disks(struct keeper *keeper, struct settings *wanted, const disk_id *ids, struct failure *failure)
+{
+    disk_id last_old_id = disk_table_last_id(keeper->table);
+    int error = add_new_disks(keeper, wanted, ids, failure);
+    remove_new_disks(keeper, last_old_id);
+    return error;
+}
+
 void keeper_change(struct keeper *keeper, struct message *request)
 {
     int socket_fd = request->fds.count > 0 ? passing_take(&request->fds, 0) : -1;
-    const char *cause = request->type == MESSAGE_SET ? "on command" : "by a reload";
     struct settings wanted = {0};
     disk_id ids[SETTINGS_MAX_DISKS] = {0};
     struct message answer = {.type = MESSAGE_CHANGED};
     int error = receive_change(socket_fd, &wanted, ids, &answer.outcome.failure);
-    int fd = error ? error : make_change(keeper, &wanted, ids, cause, &answer.outcome.failure);
+    if (!error && request->type == MESSAGE_TRY_RELOAD) {
+        error = try_new_disks(keeper, &wanted, ids, &answer.outcome.failure);
+    } else if (!error) {
+        int fd = make_change(keeper, &wanted, ids, request->type, &answer.outcome.failure);
+        answer.fds = (struct passed_fds){.all = {fd}, .count = fd >= 0};
+        error = MIN(fd, 0);
+    }
+    answer.outcome.error = error;
     settings_free(&wanted);
-    if (fd < 0)
-        answer.outcome.error = fd;
-    else
-        answer.fds = (struct passed_fds){.all = {fd}, .count = 1};
     channel_send(keeper->channel, &answer);
     passing_close(&answer.fds);
 }

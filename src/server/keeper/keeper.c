@@ -242,6 +242,7 @@ static void handle_message(struct keeper *keeper, struct message *message)
         break;
     case MESSAGE_SET:
     case MESSAGE_RELOAD:
+    case MESSAGE_TRY_RELOAD:
         keeper_change(keeper, message);
         break;
     case MESSAGE_UPGRADE:
@@ -315,6 +316,7 @@ static void plan_next_worker(struct keeper *keeper, int status)
 static void worker_ended(struct keeper *keeper, int status)
 {
     keeper->worker.pid = 0;
+    settings_end_turn(disk_table_settings(keeper->table));
     receive_messages(keeper);
     disconnect(keeper);
     loop_set_timer(keeper->loop, &keeper->liveness_timer, NEVER_NS);
@@ -493,6 +495,7 @@ static void resume_after_upgrade(struct loop_timer *timer)
     struct keeper *keeper = CONTAINER_OF(timer, struct keeper, resume_timer);
     watch_worker(keeper);
     channel_send(keeper->channel, &(struct message){.type = MESSAGE_RESTART});
+    reap(keeper); /* setting the action of SIGCHLD has discarded one that came before the exec */
 }
 
 static void init_keeper(struct keeper *keeper, struct keeper_process *process)

@@ -55,7 +55,7 @@ struct keeper {
 
 /* ---- change.c ---- */
 
-/* Acts on MESSAGE_SET or MESSAGE_RELOAD, and answers it. */
+/* Acts on MESSAGE_SET, MESSAGE_RELOAD or MESSAGE_TRY_RELOAD, and answers it. */
 void keeper_change(struct keeper *keeper, struct message *request);
 
 /* ---- upgrade.c ---- */

@@ -55,6 +55,7 @@ static void hand_over_keeper(struct handover *handover, struct keeper *keeper, i
     handover_fd(handover, "previous program", previous_program_fd);
     HANDOVER_VALUE(handover, "worker", keeper->worker.pid);
     HANDOVER_VALUE(handover, "restarts", keeper->restart_count);
+    HANDOVER_VALUE(handover, "device must grow", keeper->device_must_grow);
     HANDOVER_VALUE(handover, "upgrade tries", keeper->upgrades.try_count);
     HANDOVER_VALUE(handover, "upgrade trouble", keeper->upgrades.trouble.text);
     channel_hand_over(handover, &keeper->channel);

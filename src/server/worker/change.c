@@ -10,6 +10,7 @@
  * client then asks again, and each request does no harm if it is repeated.
  *
  * A larger size adds two waits. The store grows before the commit, and the block device after it, in a helper process.
+ * A store's growth cannot be taken back, so a reload that also adds disks first has the keeper try those.
  */
 #include "server/worker/state.h"
 
@@ -34,7 +35,8 @@ struct change {
     disk_id ids[SETTINGS_MAX_DISKS]; /* of the running disks among those settings */
     bool grows[SETTINGS_MAX_DISKS];  /* which of them are given a size */
 
-    disk_id growing_disk; /* whose store the change is waiting for, or 0 */
+    enum { TRIAL_NONE, TRIAL_ASKED, TRIAL_PASSED } trial; /* of the new disks, before a store grows */
+    disk_id growing_disk;                                 /* whose store the change is waiting for, or 0 */
     uint64_t growth_deadline_ns;
     json_t *reply; /* once the change is committed, while it waits for the block device */
 };
@@ -217,7 +219,7 @@ static int follow_growth(struct change *change, struct failure *failure)
 
 /* ---- Asking the keeper ---- */
 
-static int propose(struct change *change, struct failure *failure)
+static int propose(struct change *change, enum message_type type, struct failure *failure)
 {
     struct handover *handover = handover_create();
     if (!handover)
@@ -227,11 +229,27 @@ static int propose(struct change *change, struct failure *failure)
     handover_free(handover);
     if (fd < 0)
         return fd;
-    channel_send(change->worker->channel,
-                 &(struct message){.type = change->kind == CHANGE_SET ? MESSAGE_SET : MESSAGE_RELOAD,
-                                   .fds = {.all = {fd}, .count = 1}});
+    channel_send(change->worker->channel, &(struct message){.type = type, .fds = {.all = {fd}, .count = 1}});
     close(fd);
     return 0;
+}
+
+static bool needs_trial(const struct change *change)
+{
+    const struct settings *wanted = &change->settings.wanted;
+    bool store_grows = false;
+    for (unsigned i = 0; i < change->settings.running_count; i++)
+        store_grows |= change->grows[i] && wanted->disks[i].store_count > 0;
+    return store_grows && change->trial == TRIAL_NONE && wanted->disk_count > change->settings.running_count;
+}
+
+static void begin_again_after_trial(struct change *change)
+{
+    struct worker *worker = change->worker;
+    change->trial = TRIAL_PASSED;
+    settings_change_end(&change->settings, disk_table_settings(worker->table));
+    worker->changes.awaits_keeper = false;
+    loop_set_timer(worker->loop, &worker->changes.next_timer, clock_now_ns());
 }
 
 static int begin(struct change *change, struct failure *failure)
@@ -250,7 +268,13 @@ static int begin(struct change *change, struct failure *failure)
         error = reserve_wired(change, failure);
     if (error)
         return error;
-    return begin_growth(change) ? 0 : propose(change, failure);
+    if (needs_trial(change)) {
+        change->trial = TRIAL_ASKED;
+        return propose(change, MESSAGE_TRY_RELOAD, failure);
+    }
+    if (begin_growth(change))
+        return 0;
+    return propose(change, change->kind == CHANGE_SET ? MESSAGE_SET : MESSAGE_RELOAD, failure);
 }
 
 static void advance(struct change *change)
@@ -429,6 +453,8 @@ void changes_after_keeper(struct worker *worker, struct message *answer)
         end_after_device(change, &answer->outcome);
     else if (answer->outcome.error)
         refuse(change, &answer->outcome.failure);
+    else if (change->trial == TRIAL_ASKED)
+        begin_again_after_trial(change);
     else
         follow_commit(change, &answer->fds);
 }

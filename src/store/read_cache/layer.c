@@ -404,6 +404,11 @@ void read_cache_poll(struct read_cache *cache)
     ssd_poll(cache->ssd);
 }
 
+void read_cache_set_timeout(struct read_cache *cache, uint64_t timeout_ns)
+{
+    ssd_set_timeout(cache->ssd, timeout_ns);
+}
+
 void read_cache_close(struct read_cache *cache)
 {
     ssd_close(cache->ssd);

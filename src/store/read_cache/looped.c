@@ -1,6 +1,15 @@
 /* Gives a read cache the real clock and a timer on an event loop, and opens its SSD there. */
 #include "store/read_cache/read_cache.h"
 
+/* The longest that a read waits for the SSD. A healthy one is far quicker, even on a busy machine. */
+#define READ_TIMEOUT_NS SECOND_NS
+
+/* The store must still have time to answer before the disk gives the read up. */
+static uint64_t timeout_ns_of(const struct looped_read_cache *looped)
+{
+    return MIN(READ_TIMEOUT_NS, looped->store_timeout_ns / 2);
+}
+
 static struct looped_read_cache *looped_of(struct read_cache_host *host)
 {
     return CONTAINER_OF(host, struct looped_read_cache, host);
@@ -40,7 +49,7 @@ static int open_cache(struct looped_read_cache *looped, const struct read_cache_
         .index_fd = description->index_fd,
         .name = description->name,
         .ssd_error = description->ssd_error,
-        .timeout_ns = description->timeout_ns,
+        .timeout_ns = timeout_ns_of(looped),
     };
     struct store *ssd = NULL;
     struct failure ignored;
@@ -63,4 +72,11 @@ int read_cache_cover(struct looped_read_cache *looped, const struct read_cache_d
     if (!error)
         return fail_out_of_memory(failure);
     return fail(failure, -error, "cannot map the index of the read cache %s: %s", description->name, strerror(-error));
+}
+
+void read_cache_retune(struct looped_read_cache *looped, uint64_t store_timeout_ns)
+{
+    looped->store_timeout_ns = store_timeout_ns;
+    if (looped->cache)
+        read_cache_set_timeout(looped->cache, timeout_ns_of(looped));
 }

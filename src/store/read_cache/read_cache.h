@@ -107,6 +107,9 @@ int read_cache_open(const struct read_cache_config *config, struct read_cache **
 
 void read_cache_poll(struct read_cache *cache);
 
+/* Replaces the config's timeout. Reads that already wait keep theirs. */
+void read_cache_set_timeout(struct read_cache *cache, uint64_t timeout_ns);
+
 /* Puts the cache over one member. Closing the result closes `below`. Returns NULL if memory is short. */
 struct store *read_cache_layer(struct read_cache *cache, unsigned member, struct store *below);
 
@@ -121,14 +124,14 @@ struct read_cache_description {
     const char *name;
     const struct source *ssd; /* NULL if it could not be claimed */
     int ssd_error;            /* why not */
-    uint64_t timeout_ns;
 };
 
-/* The caller embeds it, zeroed, and sets the first three fields. */
+/* The caller embeds it, zeroed, and sets the first four fields. */
 struct looped_read_cache {
     struct loop *loop;
     void (*health_changed)(void *context, const char *name, int error); /* optional */
     void *context;
+    uint64_t store_timeout_ns; /* the disk's */
 
     struct read_cache *cache; /* NULL until it is open */
     const char *name;
@@ -142,3 +145,5 @@ struct looped_read_cache {
  */
 int read_cache_cover(struct looped_read_cache *looped, const struct read_cache_description *description,
                      unsigned member, struct store **store, struct failure *failure);
+
+void read_cache_retune(struct looped_read_cache *looped, uint64_t store_timeout_ns);

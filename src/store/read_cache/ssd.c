@@ -454,6 +454,11 @@ struct ssd *ssd_open(const struct read_cache_config *config, struct index *index
     return ssd;
 }
 
+void ssd_set_timeout(struct ssd *ssd, uint64_t timeout_ns)
+{
+    ssd->timeout_ns = timeout_ns;
+}
+
 void ssd_close(struct ssd *ssd)
 {
     if (ssd->store)

@@ -36,6 +36,7 @@ struct ssd;
 /* Returns NULL if memory is short. It takes over the config's SSD only if it succeeds. */
 struct ssd *ssd_open(const struct read_cache_config *config, struct index *index);
 void ssd_close(struct ssd *ssd);
+void ssd_set_timeout(struct ssd *ssd, uint64_t timeout_ns);
 
 const struct ssd_counts *ssd_counts(const struct ssd *ssd);
 

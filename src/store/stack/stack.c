@@ -217,8 +217,10 @@ int stack_open(const struct stack_description *description, struct loop *loop, s
         return fail_out_of_memory(failure);
     made->description = *description;
     made->loop = loop;
-    made->read_cache = (struct looped_read_cache){
-        .loop = loop, .health_changed = description->read_cache_changed, .context = description->context};
+    made->read_cache = (struct looped_read_cache){.loop = loop,
+                                                  .health_changed = description->read_cache_changed,
+                                                  .context = description->context,
+                                                  .store_timeout_ns = description->store_timeout_ns};
     made->write_log = (struct looped_write_log){.description = &made->description.write_log, .loop = loop};
     made->member_count = has_own_store(description) ? 1 : description->source_count;
     made->column_count = made->member_count + (description->journal != NULL);
@@ -264,6 +266,7 @@ uint64_t stack_prepare(struct stack *stack, stack_observer *observe, void *conte
 
 void stack_retune(struct stack *stack, struct write_log_tuning tuning)
 {
+    read_cache_retune(&stack->read_cache, tuning.store_timeout_ns);
     stack->description.write_log.tuning = tuning;
     if (stack->write_log.log)
         write_log_retune(stack->write_log.log, tuning);

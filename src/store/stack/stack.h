@@ -76,6 +76,7 @@ struct stack_description {
     bool is_overlay; /* over the one source */
     int overlay_map_fd;
     const struct read_cache_description *read_cache; /* NULL for none */
+    uint64_t store_timeout_ns;                       /* the disk's, for the read cache */
     /* Optional. The read cache's SSD has begun to fail with this error, or (0) has recovered. */
     void (*read_cache_changed)(void *context, const char *name, int error);
     void *context;
@@ -103,7 +104,7 @@ typedef void stack_observer(void *context, const struct store *store, int error)
  */
 uint64_t stack_prepare(struct stack *stack, stack_observer *observe, void *context);
 
-/* On the loop's thread: gives the write log, if there is one, new values of its options. */
+/* On the loop's thread: gives the layers new values of the disk's options. */
 void stack_retune(struct stack *stack, struct write_log_tuning tuning);
 
 /* These five are for any thread. */

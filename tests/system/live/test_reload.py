@@ -96,6 +96,17 @@ def test_a_mistake_is_named_by_line_and_changes_nothing(rig, config, text, line,
     assert server.status("stored")["memory_bytes"] == 56 * MIB
 
 
+def test_a_store_grows_only_if_the_new_disks_can_be_claimed(rig, config):
+    config.write_text(FIRST + STORED)
+    server = rig.serve("--config", config)
+    config.write_text(FIRST + STORED.replace("8M", "16M") + "[disk late]\nstore = late.img\n")
+    assert "weir.conf:8: " in weir("reload", "first", status=1).stderr
+    assert (rig.folder / "stored.img").stat().st_size == 8 * MIB
+    rig.image("late.img", b"late" * 1024)
+    assert weir("reload", "first").stdout == "Started late.\n"
+    assert server.connect("stored").get_size() == 16 * MIB and server.connect("late").pread(4, 0) == b"late"
+
+
 def test_a_disk_that_has_left_is_drained_unless_its_data_would_end(rig, config):
     rig.image("base.img", MIB)
     config.write_text(FIRST + STORED + "delay = 1h\n[disk over]\nstore = base.img\noverlay = yes\n")

@@ -1,17 +1,22 @@
 """`weir set`: the budget and the pace of a running disk."""
 
+import fcntl
 import json
 import os
 import random
 import re
+import signal
 import socket
+import struct
+import sys
+from pathlib import Path
 
 import nbd
 import pytest
 
 import libweir
 from devices import mount, what_is_missing
-from harness import MIB, WEIR, wait_until, weir
+from harness import MIB, WEIR, run, wait_until, weir
 from workers import kill, without_worker, worker_of
 
 DATA = random.Random(1).randbytes(24 * MIB)
@@ -169,3 +174,53 @@ def test_the_server_checks_a_request_itself(rig, options):
         control.connect(os.fspath(rig.run_dir / f"{server.name}.control"))
         control.sendall(json.dumps({"command": "set", "options": options}).encode() + b"\n")
         assert "cannot change" in json.loads(control.makefile().readline())["error"]
+
+
+@pytest.mark.unsanitized
+def test_the_room_for_a_larger_budget_keeps_out_no_client_with_little_address_space(rig):
+    server = rig.serve("--size", "8M")
+    server.connect().pwrite(b"seen", 0)
+    program = "import libweir, sys; d = libweir.connect(sys.argv[1]); print(d.pread(4, 0), d.stats().mapped_read_bytes)"
+    limited = "prlimit", f"--as={512 * MIB}", sys.executable, "-c", program
+    assert run(*limited, server.name, cwd=Path(libweir.__file__).parent).stdout == "b'seen' 4\n"
+
+
+def test_what_is_written_while_a_budget_shrinks_is_kept(rig):
+    server = rig.serve("--size", "64M")
+    disk = server.connect()
+    with socket.socket(socket.AF_UNIX) as control:
+        control.connect(os.fspath(rig.run_dir / f"{server.name}.control"))
+        os.kill(server.pid, signal.SIGSTOP)
+        control.sendall(b'{"command":"set","options":{"memory":"4M"}}\n')
+        assert server.status()["memory_bytes"] == server.status()["memory_bytes"] == 64 * MIB
+        disk.pwrite(DATA, 0)
+        os.kill(server.pid, signal.SIGCONT)
+        assert "error" not in json.loads(control.makefile().readline())
+    kill(worker_of(server))
+    assert server.connect().pread(len(DATA), 0) == DATA
+    with pytest.raises(nbd.Error, match="No space"):
+        server.connect().pwrite(DATA, len(DATA))
+
+
+def test_a_new_budget_is_planned_without_a_look_at_the_store(rig):
+    """A store may hang, and its path may lead nowhere by now."""
+    image = rig.image("disk.img", 8 * MIB)
+    server = rig.serve(image, "--memory", "16M")
+    image.rename(rig.folder / "moved.img")
+    weir("set", server.name, "--memory", "256M")
+    folder = os.open(rig.run_dir, os.O_RDONLY)
+    lock = fcntl.fcntl(folder, fcntl.F_OFD_GETLK, struct.pack("hhqqq", fcntl.F_WRLCK, 0, 0, 0, 0))
+    os.close(folder)
+    promised_bytes = struct.unpack("hhqqq", lock)[3] * 1024
+    assert 8 * MIB < promised_bytes < 128 * MIB
+
+
+def test_a_read_cache_follows_the_store_timeout(rig):
+    ssd = rig.model_disk(rig.image("ssd", 16 * MIB))
+    server = rig.serve(rig.image("disk.img", DATA[: 4 * MIB]), "--memory", "1M", "--read-cache", ssd.uri)
+    weir("set", server.name, "--store-timeout", "600ms")
+    disk = server.connect()
+    assert disk.pread(4 * MIB, 0) == DATA[: 4 * MIB]
+    ssd.set_fault("hung")
+    assert disk.pread(4 * MIB, 0) == DATA[: 4 * MIB] and server.status()["stores"][0]["health"] == "ok"
+    ssd.set_fault(None)

@@ -239,6 +239,34 @@ def test_a_keeper_that_dies_as_it_takes_over_leaves_the_old_worker_serving(rig):
     assert image.read_bytes()[: len(DATA)] == DATA
 
 
+def test_a_worker_that_dies_while_the_program_is_tried_is_replaced_as_usual(rig):
+    server = serve(rig, "--size", "8M")
+    server.connect().pwrite(DATA, 0)
+    worker, children = worker_of(server), Path(f"/proc/{server.pid}/task/{server.pid}/children")
+    install(rig, OTHER)
+    (rig.run_dir / "waits-in-rehearsal").touch()
+    upgrading = rig.spawn(WEIR, "restart", "disk", "--upgrade")
+    wait_until(lambda: OTHER in [Path(f"/proc/{pid}/exe").resolve() for pid in children.read_text().split()])
+    kill(worker)
+    (rig.run_dir / "waits-in-rehearsal").unlink()
+    assert upgrading.wait() == 0 and programs("disk") == [OTHER, OTHER]
+    assert str(worker) not in children.read_text().split() and server.connect().pread(len(DATA), 0) == DATA
+
+
+def test_a_worker_that_dies_as_it_plans_memory_holds_up_no_other_server(rig):
+    server = serve(rig, "--size", "8M")
+    upgrade(rig, "disk", OTHER)
+    worker = worker_of(server)
+    (rig.run_dir / "dies-in-its-turn").touch()
+    with socket.socket(socket.AF_UNIX) as control:
+        control.connect(os.fspath(rig.run_dir / "disk.control"))
+        control.sendall(b'{"command":"set","options":{"memory":"4M"}}\n')
+        wait_until(lambda: not Path(f"/proc/{worker}").exists())
+    assert worker_of(server) != worker
+    run("flock", "--nonblock", rig.run_dir, "true")
+    rig.serve("--size", "8M", name="other")
+
+
 def test_a_server_whose_workers_keep_dying_can_be_upgraded(rig):
     server = serve(rig, "--size", "8M")
     server.connect().pwrite(DATA, 0)
@@ -250,17 +278,23 @@ def test_a_server_whose_workers_keep_dying_can_be_upgraded(rig):
     assert server.connect().pread(len(DATA), 0) == DATA
 
 
-def test_a_server_that_cannot_hand_over_is_told_apart(rig):
+@pytest.mark.parametrize(
+    "command, complaint",
+    [("restart disk --upgrade", "a version that cannot hand over"), ("reload ./weir.conf", '"disk" is of a version')],
+    ids=["upgrade", "reload"],
+)
+def test_a_server_that_cannot_hand_over_is_told_apart(rig, command, complaint):
     """This plays the first release, whose status has no `upgrades`."""
 
     def answer(listener):
         with listener.accept()[0] as connection:
             connection.recv(1024)
-            connection.sendall(json.dumps({"name": "disk", "state": "serving"}).encode() + b"\n")
+            connection.sendall(json.dumps({"name": "disk", "state": "serving", "worker_pid": 1}).encode() + b"\n")
 
     rig.serve("--size", "1M", name="disk")
     path = rig.run_dir / "disk.control"
     path.unlink()
     with socket.create_server(os.fspath(path), family=socket.AF_UNIX) as listener:
         threading.Thread(target=answer, args=[listener], daemon=True).start()
-        assert "a version that cannot hand over" in weir("restart", "disk", "--upgrade", status=1).stderr
+        rig.image("weir.conf", b"[disk disk]\nsize = 1M\n")
+        assert complaint in weir(*command.split(), status=1, cwd=rig.folder).stderr
