@@ -23,5 +23,5 @@ bool cache_age(struct cache *cache, uint32_t frame)
         return false;
     if (use->stage)
         pageout_launder(&cache->pageout, frame);
-    return !use->stage && !use->pins && !use->fill;
+    return !use->stage && !frame_use_is_busy(use);
 }

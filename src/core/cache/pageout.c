@@ -186,7 +186,7 @@ static uint32_t step_inactive(struct pageout *pageout, bool spares_used, uint32_
 {
     uint32_t frame = pageout->queues[QUEUE_INACTIVE].first;
     const struct frame_use *use = &pageout->uses[frame];
-    bool is_busy = use->pins || use->fill;
+    bool is_busy = frame_use_is_busy(use);
     if ((spares_used || use->stage || is_busy) && promote_if_reused(pageout, frame))
         return NO_FRAME;
     if (use->stage) {
@@ -208,7 +208,7 @@ static uint32_t step_active(struct pageout *pageout, bool spares_used)
     if (references && spares_used) {
         set_references(use, references - 1);
         move(pageout, frame, QUEUE_ACTIVE);
-    } else if (pageout->policy == PAGEOUT_S3_FIFO && !use->stage && !use->pins && !use->fill) {
+    } else if (pageout->policy == PAGEOUT_S3_FIFO && !use->stage && !frame_use_is_busy(use)) {
         return frame;
     } else {
         set_references(use, 1);

@@ -42,6 +42,15 @@ struct pageout {
     bool was_cut_short; /* the last scan found nothing only because it ran out of steps, so scan again soon */
 };
 
+/*
+ * Whether the frame is pinned or being filled. gcc would make `||` one wide load, which also reads `references`, and so
+ * races with readers that hold no lock.
+ */
+static inline bool frame_use_is_busy(const struct frame_use *use)
+{
+    return (use->pins | use->fill) != 0;
+}
+
 /* Returns false when out of memory. Close it either way. */
 bool pageout_open(struct pageout *pageout, enum pageout_policy policy, struct frame_use *uses, uint32_t most_frames);
 void pageout_close(struct pageout *pageout);
