@@ -156,9 +156,11 @@ def test_holes_that_a_client_touches_are_punched_again(rig):
         disk.pwrite(b"x" * (4 * MIB), 0)
         disk.call("trim", 2 * MIB, MIB)
         wait_until(lambda: arena_bytes(server) < 2 * MIB + 256 * KIB, "the trim")
-        # A reader that loses a race with a trim touches one hole. This touches the frames, which come last.
+        # A reader that loses a race with a trim touches one hole. This touches the first frames, which
+        # begin on a huge page. The arena's header counts them, and they come last.
         [(start, size, _, _)] = arena_mappings(server)
-        ctypes.string_at(start + size - 16 * MIB, 16 * MIB)
+        capacity_frames = ctypes.c_uint32.from_address(start + 12).value
+        ctypes.string_at(start + (size - capacity_frames * 4 * KIB) // (2 * MIB) * 2 * MIB, 16 * MIB)
         wait_until(lambda: arena_bytes(server) < 2 * MIB + 256 * KIB, "the sweep")
         assert disk.pread(4 * MIB, 0) == b"x" * MIB + bytes(2 * MIB) + b"x" * MIB
 
