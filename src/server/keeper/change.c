@@ -1,8 +1,45 @@
-/* The keeper's part in `weir set` and `weir reload`: it adds the new disks, all or none, and then commits. */
+/* The keeper's changes to its table: removing a disk that has stopped, and its part in `weir set` and `weir reload`. */
 #include "server/keeper/state.h"
+
+#include "core/arena/arena.h"
 
 #include <errno.h>
 #include <unistd.h>
+
+/* ---- Removing one disk of several ---- */
+
+/* Frees all that the keeper holds for a disk which no worker uses any more. */
+static void remove_disk(struct keeper *keeper, struct disk_entry *entry)
+{
+    ASSERT(disk_entry_state(entry) != DISK_SERVING);
+    fallback_control_close(&keeper->fallback);
+    descriptor_store_drop_disk(keeper->descriptors, disk_entry_id(entry));
+    frontends_release_disk(keeper->frontends, disk_entry_id(entry));
+    /* In any other state, a store may still be reading the frames, and would write zeroes if they were discarded. */
+    if (disk_entry_state(entry) == DISK_CLOSED)
+        arena_discard(resources_arena_fd(disk_entry_resources(entry)));
+    disk_table_remove(keeper->table, entry);
+}
+
+void keeper_remove_closed_disk(struct keeper *keeper, disk_id id)
+{
+    struct disk_entry *entry = disk_table_find(keeper->table, id);
+    /* The last entry stays in the table until the server ends. */
+    if (entry && disk_entry_state(entry) != DISK_SERVING && disk_table_count(keeper->table) > 1)
+        remove_disk(keeper, entry);
+}
+
+void keeper_remove_stopped_disks(struct keeper *keeper)
+{
+    ASSERT(!keeper->worker.pid);
+    for (struct disk_entry *entry = disk_table_first(keeper->table), *next; entry; entry = next) {
+        next = disk_table_next(entry);
+        if (disk_entry_state(entry) != DISK_SERVING)
+            remove_disk(keeper, entry);
+    }
+}
+
+/* ---- Adding the new disks, all or none, and committing ---- */
 
 static void remove_new_disks(struct keeper *keeper, disk_id last_old_id)
 {

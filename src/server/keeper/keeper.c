@@ -13,7 +13,6 @@
  */
 #include "server/keeper/state.h"
 
-#include "core/arena/arena.h"
 #include "server/daemon/daemon.h"
 #include "server/worker/worker.h"
 
@@ -58,59 +57,7 @@ static void ask_for_stop(struct keeper *keeper)
     channel_send(keeper->channel, &(struct message){.type = MESSAGE_STOP});
 }
 
-/* ---- Helper processes ---- */
-
-/* In a new child: closes its copies of the descriptors that would otherwise hide the keeper's death. */
-static void leave_keeper(struct keeper *keeper)
-{
-    if (keeper->process->report_fd >= 0)
-        close(keeper->process->report_fd);
-    loop_destroy(keeper->loop);
-}
-
-static void prepare_helper(struct helper *helper)
-{
-    struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
-    channel_disconnect(keeper->channel);
-    leave_keeper(keeper);
-}
-
-static void start_next_helper(struct keeper *keeper);
-
-static void detached(struct helper *helper, const struct outcome *outcome)
-{
-    struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
-    if (keeper->worker.awaits_detach)
-        channel_send(keeper->channel, &(struct message){.type = MESSAGE_DETACHED, .outcome = *outcome});
-    keeper->worker.awaits_detach = false;
-    start_next_helper(keeper);
-}
-
-static void grown(struct helper *helper, const struct outcome *outcome)
-{
-    struct keeper *keeper = CONTAINER_OF(helper, struct keeper, helper);
-    if (outcome->error)
-        log_warning(disk_table_server_name(keeper->table), "%s", outcome->failure.text);
-    /* If the device must grow again, this helper process was started for an earlier worker. */
-    if (keeper->worker.awaits_growth && !keeper->device_must_grow) {
-        keeper->worker.awaits_growth = false;
-        channel_send(keeper->channel, &(struct message){.type = MESSAGE_CHANGED, .outcome = *outcome});
-    }
-    start_next_helper(keeper);
-}
-
-/* One helper process runs at a time, so a job may have to wait for another. */
-static void start_next_helper(struct keeper *keeper)
-{
-    if (helper_is_running(&keeper->helper))
-        return;
-    if (keeper->device_must_grow) {
-        keeper->device_must_grow = false;
-        helper_start(&keeper->helper, frontends_grow, grown);
-    } else if (keeper->worker.awaits_detach) {
-        helper_start(&keeper->helper, worker_detach_job(keeper->shared), detached);
-    }
-}
+/* ---- Becoming ready ---- */
 
 static void announce(struct keeper *keeper)
 {
@@ -141,41 +88,7 @@ static void attached(struct helper *helper, const struct outcome *outcome)
         return;
     }
     announce(keeper);
-    start_next_helper(keeper);
-}
-
-/* ---- Removing one disk of several ---- */
-
-/* Frees all that the keeper holds for a disk which no worker uses any more. */
-static void remove_disk(struct keeper *keeper, struct disk_entry *entry)
-{
-    ASSERT(disk_entry_state(entry) != DISK_SERVING);
-    fallback_control_close(&keeper->fallback);
-    descriptor_store_drop_disk(keeper->descriptors, disk_entry_id(entry));
-    frontends_release_disk(keeper->frontends, disk_entry_id(entry));
-    /* In any other state, a store may still be reading the frames, and would write zeroes if they were discarded. */
-    if (disk_entry_state(entry) == DISK_CLOSED)
-        arena_discard(resources_arena_fd(disk_entry_resources(entry)));
-    disk_table_remove(keeper->table, entry);
-}
-
-static void disk_is_closed(struct keeper *keeper, disk_id id)
-{
-    struct disk_entry *entry = disk_table_find(keeper->table, id);
-    /* The last entry stays in the table until the server ends. */
-    if (entry && disk_entry_state(entry) != DISK_SERVING && disk_table_count(keeper->table) > 1)
-        remove_disk(keeper, entry);
-}
-
-/* Between two workers: removes the disks that were stopped by force, or whose removal a worker's death cut short. */
-static void remove_stopped_disks(struct keeper *keeper)
-{
-    ASSERT(!keeper->worker.pid);
-    for (struct disk_entry *entry = disk_table_first(keeper->table), *next; entry; entry = next) {
-        next = disk_table_next(entry);
-        if (disk_entry_state(entry) != DISK_SERVING)
-            remove_disk(keeper, entry);
-    }
+    keeper_start_next_helper(keeper);
 }
 
 /* ---- Messages from the worker ---- */
@@ -189,7 +102,7 @@ static void worker_is_ready(struct keeper *keeper)
     if (!keeper->has_inherited_worker)
         keeper_confirm_upgrade(keeper);
     if (keeper->has_served) {
-        start_next_helper(keeper); /* the last worker may have died before it could ask for its device to grow */
+        keeper_start_next_helper(keeper); /* the last worker may have died before it could ask for its device to grow */
         return;
     }
     keeper->has_served = true;
@@ -221,14 +134,14 @@ static void handle_message(struct keeper *keeper, struct message *message)
         break;
     case MESSAGE_DETACH:
         keeper->worker.awaits_detach = true;
-        start_next_helper(keeper);
+        keeper_start_next_helper(keeper);
         break;
     case MESSAGE_GROW:
         keeper->worker.awaits_growth = keeper->device_must_grow = true;
-        start_next_helper(keeper);
+        keeper_start_next_helper(keeper);
         break;
     case MESSAGE_DISK_CLOSED:
-        disk_is_closed(keeper, message->disk);
+        keeper_remove_closed_disk(keeper, message->disk);
         break;
     case MESSAGE_KEEP_DESCRIPTOR:
         if (message->fds.count > 0) /* it does not arrive if this process is out of descriptors */
@@ -355,7 +268,7 @@ static bool keeper_has_gone(const struct channel *channel)
 
 static _Noreturn void become_worker(struct keeper *keeper)
 {
-    leave_keeper(keeper);
+    keeper_leave(keeper);
     const struct worker_options options = {
         .table = keeper->table,
         .frontends = keeper->frontends,
@@ -397,7 +310,7 @@ static void start_worker(struct loop_timer *timer)
         return;
     }
     fallback_control_close(&keeper->fallback); /* or the worker would inherit its connections, and keep them open */
-    remove_stopped_disks(keeper);
+    keeper_remove_stopped_disks(keeper);
     loop_set_timer(keeper->loop, &keeper->fallback_timer, keeper->fallback_ns);
     keeper->worker = (struct worker_record){0};
     keeper->has_inherited_worker = false;
@@ -543,7 +456,8 @@ static void close_keeper(struct keeper *keeper)
 static void keep(struct keeper *keeper)
 {
     keeper->shared = channel_shared_state(keeper->channel);
-    keeper->helper = (struct helper){.loop = keeper->loop, .frontends = keeper->frontends, .prepare = prepare_helper};
+    keeper->helper =
+        (struct helper){.loop = keeper->loop, .frontends = keeper->frontends, .prepare = keeper_prepare_helper};
     keeper->fallback = (struct fallback_control){
         .loop = keeper->loop,
         .table = keeper->table,

@@ -53,7 +53,24 @@ struct keeper {
     struct outcome outcome; /* what keeper_run returns */
 };
 
+/* ---- helper_jobs.c ---- */
+
+/* In a new child: closes its copies of the descriptors that would otherwise hide the keeper's death. */
+void keeper_leave(struct keeper *keeper);
+
+/* For `prepare` in struct helper. */
+void keeper_prepare_helper(struct helper *helper);
+
+/* One helper process runs at a time, so a job may have to wait for another. */
+void keeper_start_next_helper(struct keeper *keeper);
+
 /* ---- change.c ---- */
+
+/* Acts on MESSAGE_DISK_CLOSED. */
+void keeper_remove_closed_disk(struct keeper *keeper, disk_id id);
+
+/* Between two workers: removes the disks that were stopped by force, or whose removal a worker's death cut short. */
+void keeper_remove_stopped_disks(struct keeper *keeper);
 
 /* Acts on MESSAGE_SET, MESSAGE_RELOAD or MESSAGE_TRY_RELOAD, and answers it. */
 void keeper_change(struct keeper *keeper, struct message *request);
