@@ -184,14 +184,8 @@ void promise_restore(struct promise *promise)
     (void)promise_make(promise, promise->cgroup_bytes, promise->ram_bytes, &(struct failure){""});
 }
 
-void promise_hand_over(struct handover *handover, struct promise **result)
+static void hand_over_levels(struct handover *handover, struct promise *promise)
 {
-    unsigned count = *result ? (*result)->level_count : 0;
-    HANDOVER_VALUE(handover, "levels", count);
-    struct promise *promise = *result = count ? handover_object(handover, *result, sizeof *promise) : NULL;
-    if (!promise)
-        return;
-    promise->level_count = MIN(count, COUNT_OF(promise->levels));
     HANDOVER_VALUE(handover, "cgroup bytes", promise->cgroup_bytes);
     HANDOVER_VALUE(handover, "ram bytes", promise->ram_bytes);
     for (unsigned i = 0; i < promise->level_count; i++) {
@@ -200,6 +194,17 @@ void promise_hand_over(struct handover *handover, struct promise **result)
         handover_fd(handover, "folder", &promise->levels[i].fd);
         handover_leave(handover);
     }
+}
+
+void promise_hand_over(struct handover *handover, struct promise **promise)
+{
+    unsigned count = *promise ? (*promise)->level_count : 0;
+    HANDOVER_VALUE(handover, "levels", count);
+    *promise = count ? handover_object(handover, *promise, sizeof **promise) : NULL;
+    if (!*promise)
+        return;
+    (*promise)->level_count = MIN(count, COUNT_OF((*promise)->levels));
+    hand_over_levels(handover, *promise);
 }
 
 void promise_close(struct promise *promise)

@@ -60,16 +60,12 @@ static struct disk_entry *append_entry(struct disk_table *table, struct disk_set
     return entry;
 }
 
-static bool is_limited(int resource)
-{
-    struct rlimit limit;
-    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-}
-
 /* An arena's unused room costs no memory, but it does count against these two limits. */
 static uint64_t choose_memory_ceiling(const struct disk_settings *settings, unsigned disk_count)
 {
-    if (settings->base || is_limited(RLIMIT_AS) || is_limited(RLIMIT_FSIZE))
+    struct rlimit addresses, file_size;
+    if (settings->base || getrlimit(RLIMIT_AS, &addresses) < 0 || getrlimit(RLIMIT_FSIZE, &file_size) < 0 ||
+        addresses.rlim_cur != RLIM_INFINITY || file_size.rlim_cur != RLIM_INFINITY)
         return 0;
     return MIN(memory_limit_of_ram().bytes, SPARE_ADDRESS_BYTES / MAX(disk_count, 2));
 }

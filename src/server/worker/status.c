@@ -118,8 +118,8 @@ static json_t *describe_tier(const struct tier_status *tier)
     return with_counts(object, counts, COUNT_OF(counts));
 }
 
-static void add_tiers(json_t *tiers,
-                      const struct store *store) /* NOLINT(misc-no-recursion): a stack has a few layers */
+/* NOLINTNEXTLINE(misc-no-recursion): a stack has a few layers */
+static void add_tiers(json_t *tiers, const struct store *store)
 {
     struct store_status status = store_get_status(store);
     if (status.tier.role)

@@ -17,8 +17,8 @@ MODES = "`--durability safe`", "`--durability through`", "`--durability deferred
 DRIVERS = "`--via fuse`", "`--via kernel`"
 OPTIONS = tuple(
     f"`--{name}`"
-    for name in "read-only overlay spill compress write-log read-cache warm-start preload wired pageout max-rate".split()
-    + "discard sector-size vhost-user".split()
+    for name in "read-only overlay spill compress write-log read-cache warm-start preload wired pageout".split()
+    + "max-rate discard sector-size vhost-user".split()
 )
 MEMORY, FILE, DEVICE, EXPORT, STRIPE, QCOW2, VMDK = STORES
 SAFE, THROUGH, DEFERRED = MODES
@@ -212,11 +212,19 @@ class Parts:
             for role, image in self.modelled.items()
         }
 
-    def cut_power(self):
+    def cut_power(self, kill_server=lambda: None):
+        """A server must not outlive any of its stores, or it would take the cut for that store's failure."""
         for model in self.models.values():
             model.freeze()
+        kill_server()
         for model in self.models.values():
             model.kill()
+
+    def replace_log(self):
+        self.cut_power()
+        log = self.modelled[WRITE_LOG]
+        self.rig.image(log.name, log.stat().st_size)
+        self.power_on()
 
     @property
     def evicts(self):

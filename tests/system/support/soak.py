@@ -110,7 +110,7 @@ class Round:
         name = unique_name(rig)
         self.disk = Attached(name, "", rig.folder / name)
         self.files = Files(self.disk.directory / "files", random.Random(chance.random()))
-        self.footprints = []
+        self.footprints, self.log_was_broken = [], False
         self.mount()
         self.files.folder.mkdir()
         self.start_sqlite()
@@ -120,7 +120,13 @@ class Round:
 
     def mount(self):
         options = "--name", self.disk.name, "--fs", self.filesystem, "--memory", self.some_memory(), "--delay", "200ms"
-        weir("mount", *self.parts.arguments(), *options, self.disk.directory)
+        command = "mount", *self.parts.arguments(), *options, self.disk.directory
+        done = weir(*command, status=None)
+        if self.log_was_broken and "it is stale" in done.stderr:
+            self.parts.replace_log()  # as the message says; the comparison that follows shows that nothing is lost
+            done = weir(*command)
+        assert done.returncode == 0, done.stderr
+        self.log_was_broken = False
 
     def start_sqlite(self):
         mode = self.chance.choice(["delete", "wal"])
@@ -159,7 +165,8 @@ class Round:
         assert self.disk.status()["size_bytes"] == self.size
 
     def break_a_store(self):
-        model = self.chance.choice(list(self.parts.models.values()))
+        role, model = self.chance.choice(list(self.parts.models.items()))
+        self.log_was_broken |= role == table.WRITE_LOG
         model.set_fault(self.chance.choice(["failing", "full", "hung"]))
         time.sleep(self.chance.uniform(0.05, 0.5))
         model.set_fault(None)
@@ -192,8 +199,7 @@ class Round:
                 run("sync", "--file-system", self.disk.directory)
             time.sleep(self.chance.uniform(0, 0.3))
             rows = rows if table.DEFERRED in self.combination else self.committed_rows()
-            self.parts.cut_power()
-            self.disk.kill()
+            self.parts.cut_power(self.disk.kill)
             weir("stop", "--force", self.disk.name)
             self.sqlite.kill()
             self.parts.power_on()
