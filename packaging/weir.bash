@@ -33,6 +33,19 @@ _weir_value() {
     esac
 }
 
+# _weir_count_operands HELP: prints how many words before the cursor are neither options nor their values.
+_weir_count_operands() {
+    local count=0 index
+    for ((index = 2; index < cword; index++)); do
+        if [[ ${words[index]} != -* ]]; then
+            ((count++))
+        elif [[ ${words[index]} == -o || $1 =~ $'\n  '"${words[index]} "[A-Z] ]]; then
+            ((index++))
+        fi
+    done
+    echo "$count"
+}
+
 _weir() {
     # shellcheck disable=SC2034 # _init_completion sets them all
     local cur prev words cword split
@@ -49,13 +62,15 @@ _weir() {
     help=$("$weir" "${words[1]}" --help 2>/dev/null) || return 0
     local usage=${help#*Usage: }
     usage=${usage%%$'\n'*}
+    local operands
+    operands=$(_weir_count_operands "$help")
     if [[ $prev == --* && $help =~ $'\n  '"$prev "([A-Z]+) ]]; then
         _weir_value "$prev" "${BASH_REMATCH[1]}"
     elif [[ $cur == -* ]]; then
         _weir_offer < <(sed -n 's/^  \(--[a-z-]*\).*/\1/p' <<<"$help")
-    elif [[ $usage =~ (NAME|SOURCE)\ \[?(FILE|DIR|SNAPSHOT) ]] && ((cword == 3)) && [[ ${words[2]} != -* ]]; then
+    elif [[ $usage =~ (NAME|SOURCE)\ \[?(FILE|DIR|SNAPSHOT) ]] && ((operands == 1)); then
         [[ ${BASH_REMATCH[2]} == SNAPSHOT ]] || _weir_value "" "${BASH_REMATCH[2]}"
-    else
+    elif [[ $usage == *STORE* ]] || ((operands == 0)); then
         # Beside names, paths are offered only once one has been begun.
         if [[ $usage == *STORE* || ($usage =~ DIR|FILE|TARGET && $cur == [./~]*) ]]; then
             _filedir

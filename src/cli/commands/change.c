@@ -65,8 +65,9 @@ const struct command command_set = {
     .summary = "change a disk's size, memory or pace while it runs",
     .examples = "  weir set db --memory 8G\n"
                 "  weir set /mnt/build --size 32G\n",
-    .details = "Clients notice nothing. A change that is refused changes nothing. It lasts until\n"
-               "the disk stops, or until its config file is reloaded.\n",
+    .details = "Clients carry on meanwhile. A change that is refused changes nothing. One that\n"
+               "is made lasts until the disk stops, or until its config file is reloaded; but\n"
+               "a file that has grown stays so.\n",
     .run = run_set,
 };
 

@@ -131,7 +131,7 @@ static void add_disk(struct table *table, const json_t *status)
     add_traffic(table, status);
     const json_t *stores = json_object_get(status, "stores");
     for (size_t i = 0; i < json_array_size(stores); i++)
-        add_store(table, report_is(status, "spills") ? "spill" : "store", json_array_get(stores, i));
+        add_store(table, words_for_store_role(status), json_array_get(stores, i));
     add_store(table, "journal", json_object_get(status, "journal"));
     const json_t *tiers = json_object_get(status, "tiers");
     for (size_t i = 0; i < json_array_size(tiers); i++)
@@ -144,7 +144,7 @@ static int print_tables(const json_t *report, struct failure *failure)
     static const struct column columns[] = {{NULL, false}, {NULL, false}};
     size_t count = json_is_array(report) ? json_array_size(report) : 1;
     if (count == 0)
-        log_line("no disk is running; \"weir serve\" starts one");
+        log_line("no disk is running; \"weir mount\" or \"weir serve\" starts one");
     int error = 0;
     for (size_t i = 0; i < count && !error; i++) {
         if (i > 0)

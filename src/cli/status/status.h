@@ -23,6 +23,9 @@ struct words {
 struct words words_for_unwritten(const json_t *status);
 struct words words_for_memory(const json_t *status);
 
+/* The label for the stores of a disk: "store", "spill" or "compressor". */
+const char *words_for_store_role(const json_t *status);
+
 /* These are empty where there is nothing to say. */
 struct words words_for_stop(const json_t *status);
 struct words words_for_age(const json_t *status);

@@ -25,6 +25,11 @@ static bool is_failing(const json_t *status)
     return failing;
 }
 
+static bool is_write_log(const json_t *tier)
+{
+    return strcmp(report_text(tier, "role"), "write_log") == 0;
+}
+
 struct words words_for_unwritten(const json_t *status)
 {
     if (!report_is_durable(status))
@@ -43,13 +48,12 @@ struct words words_for_unwritten(const json_t *status)
         add(&words, "%s%s", report_size(status, "dirty_bytes").text, has_zeroes ? " and " : "");
     if (has_zeroes)
         add(&words, "%s of zeroes", report_size(status, "zeroing_bytes").text);
+    if (report_count(status, "undrained_bytes"))
+        add(&words, ", beside %s in the write log", report_size(status, "undrained_bytes").text);
     if (is_failing(status))
         add(&words, "; not safe until the store is mended");
-    else if (json_is_number(json_object_get(status, "sync_seconds")) && has_zeroes)
-        add(&words, "; a sync would take about %s", report_duration(status, "sync_seconds").text);
     else if (json_is_number(json_object_get(status, "sync_seconds")))
-        add(&words, "; a sync would take about %s, at %s/s", report_duration(status, "sync_seconds").text,
-            report_size(status, "drain_bytes_per_second").text);
+        add(&words, "; a sync would take about %s", report_duration(status, "sync_seconds").text);
     else
         add(&words, "; the store's speed is not measured yet");
     return words;
@@ -87,6 +91,13 @@ struct words words_for_memory(const json_t *status)
     struct words words = {""};
     add(&words, "%s of %s%s", report_size(status, "resident_bytes").text, report_size(status, "memory_bytes").text,
         report_is(status, "wired") ? ", wired" : "");
+    /* The write log's buffer is the part of --memory that the cache does not get. */
+    const json_t *tiers = json_object_get(status, "tiers");
+    for (size_t i = 0; i < json_array_size(tiers); i++) {
+        const json_t *tier = json_array_get(tiers, i);
+        if (is_write_log(tier) && report_count(tier, "capacity_bytes"))
+            add(&words, "; another %s is for the write log", report_size(tier, "capacity_bytes").text);
+    }
     return words;
 }
 
@@ -159,6 +170,14 @@ struct words words_for_latency(const json_t *status, const char *operation)
     return words;
 }
 
+const char *words_for_store_role(const json_t *status)
+{
+    /* The figures of compressed memory count all that is compressed, and not only what goes on to the spill file. */
+    if (json_is_object(json_object_get(status, "compression")) && !*report_text(status, "derives_from"))
+        return "compressor";
+    return report_is(status, "spills") ? "spill" : "store";
+}
+
 struct words words_for_health(const json_t *store)
 {
     struct words words = {""};
@@ -177,11 +196,6 @@ struct words words_for_window(const json_t *store)
         add(&words, "; %s/s, %s", report_size(store, "bytes_per_second").text,
             report_duration(store, "latency_seconds").text);
     return words;
-}
-
-static bool is_write_log(const json_t *tier)
-{
-    return strcmp(report_text(tier, "role"), "write_log") == 0;
 }
 
 const char *words_for_role(const json_t *tier)

@@ -258,7 +258,7 @@ static int draw_stores(int row, const json_t *status)
     for (int pass = 0; pass < 2; pass++)
         for (size_t i = 0; i < json_array_size(stores) && row < end_row; i++)
             if ((*report_text(json_array_get(stores, i), "error") == '\0') == pass)
-                row = draw_store(row, report_is(status, "spills") ? "spill" : "store", json_array_get(stores, i));
+                row = draw_store(row, words_for_store_role(status), json_array_get(stores, i));
     return draw_store(row, "journal", json_object_get(status, "journal"));
 }
 
@@ -355,7 +355,7 @@ void view_draw(const struct history *history, size_t chosen)
 {
     erase();
     if (history->count == 0) {
-        draw_text(0, 0, A_NORMAL, "No disk is running; \"weir serve\" starts one.");
+        draw_text(0, 0, A_NORMAL, "No disk is running; \"weir mount\" or \"weir serve\" starts one.");
         draw_text(MAX(LINES - 1, 1), 0, A_DIM, "q: quit");
     } else {
         draw_chosen(history->disks[chosen], draw_list(history, chosen) + 1);

@@ -53,6 +53,7 @@ def test_the_second_line_says_how_much_is_unwritten_and_for_how_long(rig):
 
     wait_until(is_measured)
     disk.pwrite(b"z" * 2 * MIB, 0)
+    assert re.fullmatch(r"unwritten +2 MiB; a sync would take about [\d.]+[num]?s", headline())
     disk.zero(MIB, 16 * MIB)
     assert re.match(r"unwritten +2 MiB.*; a sync would take about ", headline())
     status = server.status()

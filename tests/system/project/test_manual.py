@@ -211,6 +211,9 @@ def test_completion_offers_commands_options_names_and_paths(rig):
     assert complete(rig, "sync ") == complete(rig, "stop --force ") == {"first", "second"}
     assert complete(rig, "status f") == complete(rig, "clone f") == complete(rig, "save f") == {"first"}
     assert complete(rig, "save first a") == {"a disk.img"} and complete(rig, "snapshot first ") == set()
+    assert complete(rig, "set first ") == complete(rig, "stop --force first ") == set()
+    assert complete(rig, "set --memory 1G f") == {"first"}
+    assert complete(rig, "save --force first a") == complete(rig, "serve b.img a") == {"a disk.img"}
     assert complete(rig, "serve a") == complete(rig, "recover --journal a") == {"a disk.img"}
     assert complete(rig, "serve --durability=d") == {"deferred"}
     assert complete(rig, "serve --size ") == complete(rig, "list ") == complete(rig, "nonsense ") == set()

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 
 import nbd
@@ -35,6 +36,20 @@ def commit(disk, model, count, seed=1):
 @pytest.fixture
 def image(rig):
     return rig.image("disk.img", DISK_BYTES)
+
+
+def test_status_accounts_for_the_data_and_the_memory_of_the_log(rig, image):
+    store = rig.model_disk(image)
+    server = rig.serve(store.uri, "--write-log", rig.image("log", 4 * MIB), "--memory", "8M", "--delay", "1h")
+    store.set_fault("full")
+    disk = server.connect()
+    disk.pwrite(b"x" * 8 * KIB, 0)
+    disk.flush()
+    disk.pwrite(b"y" * 4 * KIB, MIB)
+    shown = weir("status", server.name).stdout
+    store.set_fault(None)
+    assert re.search(r"^unwritten +4 KiB, beside 8 KiB in the write log;", shown, re.MULTILINE)
+    assert re.search(r"^memory .* of 6 MiB; another 2 MiB is for the write log$", shown, re.MULTILINE)
 
 
 def test_flushes_succeed_while_the_store_refuses_writes(rig, image):
