@@ -62,6 +62,13 @@ def test_the_second_line_says_how_much_is_unwritten_and_for_how_long(rig):
     assert "memory disk" in weir("status", rig.serve("--size", "1M").name).stdout.splitlines()[1]
 
 
+def test_compressed_memory_is_not_shown_as_a_spill(rig):
+    options = "--size", "16M", "--memory", "4M", "--spill", rig.folder
+    plain, compressed = rig.serve(*options), rig.serve(*options, "--compress", "lz4")
+    assert re.search(r"^spill ", weir("status", plain.name).stdout, re.MULTILINE)
+    assert re.search(r"^compressor +compressed memory", weir("status", compressed.name).stdout, re.MULTILINE)
+
+
 def test_latency_tells_hits_from_a_slow_store(rig):
     store = rig.nbdkit("--filter=delay", "memory", "64M", "rdelay=100ms", "wdelay=100ms")
     server = rig.serve(store.uri, "--memory", "16M", "--delay", "1h")
