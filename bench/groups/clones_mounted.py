@@ -42,7 +42,7 @@ class Copy(ABC):
 class Clone(Copy):
     def make(self) -> None:
         self.rig.callback(weir, "stop", "--force", "job", status=None)
-        weir("clone", self.seed, self.place, "--name", "job")
+        weir("clone", self.seed, self.place, "--name", "job", "--overcommit")
 
     def drop(self) -> None:
         weir("stop", "job")

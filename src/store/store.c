@@ -64,6 +64,8 @@ const char *store_error_text(int error)
                "--spill";
     case STORE_SNAPSHOT_STALLED:
         return "The snapshot stopped writing to its spill file, and its source could not wait, so take another";
+    case STORE_SNAPSHOT_UNSPILLED:
+        return "The snapshot's spill file could not be written, so take another with --spill on a disk that has room";
     case STORE_SNAPSHOT_UNREAD:
         return "The snapshot's source had to overwrite data that it could not read, so mend its store and take another";
     case STORE_SOURCE_ENDED:

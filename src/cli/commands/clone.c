@@ -110,26 +110,46 @@ static int reserve_cache(struct settings *settings, uint64_t wanted_bytes, struc
     return 0;
 }
 
-/* Without --spill, a clone takes memory only as it changes. Under a device, it must have room for the worst. */
+/* A file system loses data when its device runs out of room, so such a clone must have room for the worst. */
+static bool must_reserve(const struct settings *settings)
+{
+    return settings->device && !settings->disks->spill_path && !settings->disks->overcommit;
+}
+
+/* Whether the --memory of the snapshot disk that is being cloned leaves too little room for old pages. */
+static bool shares_small_snapshot(const struct snapshot_link *link)
+{
+    const struct snapshot *snapshot = snapshot_link_snapshot(link);
+    uint64_t most_pages = snapshot_most_pages(snapshot), kept_pages = snapshot_kept_bytes(snapshot) / FRAME_BYTES;
+    return !snapshot_link_grant(link).is_first &&
+           snapshot_clone_room_frames(snapshot) < most_pages - MIN(most_pages, kept_pages);
+}
+
+/* Without --spill, a clone takes memory only as it changes. */
 static int plan_held_changes(struct settings *settings, uint64_t size_bytes, struct failure *failure)
 {
     const struct disk_settings *disk = settings->disks;
     const struct quota *quota = snapshot_link_quota(disk->base);
     bool shares_ceiling = settings->memory_bytes && snapshot_link_grant(disk->base).is_first;
-    if (settings->device && !disk->overcommit && shares_ceiling && settings->memory_bytes / 2 < size_bytes)
+    if (must_reserve(settings) && shares_ceiling && settings->memory_bytes / 2 < size_bytes)
         return fail(failure, EINVAL,
                     "changes to all of the %s of \"%s\", in the clone and in its source, would not fit in a budget of "
                     "%s, and a file system loses data when its device runs out of room; add --spill DIR, raise "
                     "--memory, or take the risk with --overcommit",
                     units_format_size(size_bytes).text, disk->stores[0],
                     units_format_size(settings->memory_bytes).text);
-    uint64_t left_bytes = quota_room_pages(quota) * FRAME_BYTES;
-    if (settings->device && !disk->overcommit && left_bytes < size_bytes)
+    if (must_reserve(settings) && shares_small_snapshot(disk->base))
         return fail(failure, EINVAL,
-                    "changes to all of the %s of \"%s\" would not fit in the %s that is left for its clones, and a "
-                    "file system loses data when its device runs out of room; add --spill DIR, or take the risk with "
-                    "--overcommit",
-                    units_format_size(size_bytes).text, disk->stores[0], units_format_size(left_bytes).text);
+                    "the snapshot \"%s\" could outgrow its --memory, and a file system on its clone would then lose "
+                    "data; take a snapshot with --spill DIR or without --memory, or take the risk with --overcommit",
+                    disk->stores[0]);
+    uint64_t lacks_bytes = snapshot_link_grant(disk->base).lacks_bytes;
+    if (lacks_bytes)
+        return fail(failure, EINVAL,
+                    "changes to all of the %s of \"%s\" could need %s more than is left for its clones, and a file "
+                    "system loses data when its device runs out of room; stop another clone, add --spill DIR, or take "
+                    "the risk with --overcommit",
+                    units_format_size(size_bytes).text, disk->stores[0], units_format_size(lacks_bytes).text);
     uint64_t most_bytes = MIN(size_bytes, round_down(quota_limit_bytes(quota), FRAME_BYTES));
     settings->memory_bytes = MAX(MIN(settings->memory_bytes ?: most_bytes, most_bytes), DISK_MIN_MEMORY_BYTES);
     return 0;
@@ -189,7 +209,9 @@ static int derive(struct derivation *derivation, struct failure *failure)
     if (error)
         return error;
     struct settings *settings = &derivation->request.settings;
-    struct snapshot_wish wish = {.ceiling_bytes = settings->memory_bytes};
+    struct snapshot_wish wish = {.ceiling_bytes = settings->memory_bytes,
+                                 .reserves = must_reserve(settings),
+                                 .compresses = settings->disks->compression != 0};
     (void)snprintf(wish.name.text, sizeof wish.name.text, "%s", settings->disks->name ?: "weir clone");
     inherit_partition(&derivation->request.device, client);
     error = settings_set(settings, "store", client_name(client), failure);

@@ -5,6 +5,7 @@
 #include "core/snapshot/state.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -39,9 +40,21 @@ static uint32_t entry_at(const struct snapshot *snapshot, uint64_t offset)
     return snapshot_find(snapshot, offset / FRAME_BYTES, &(uint64_t){0});
 }
 
+/*
+ * A file system may find only at write-back that it cannot store a page, and may then drop it and show other bytes. The
+ * kernel reports that once for the whole file, so the snapshot fails for every reader.
+ */
+static bool read_spilled(struct snapshot *snapshot, int spill_fd, uint64_t offset, size_t length, void *to)
+{
+    bool is_whole = pread(spill_fd, to, length, (off_t)offset) == (ssize_t)length;
+    if (sync_file_range(spill_fd, (off_t)offset, (off_t)length, SYNC_FILE_RANGE_WAIT_BEFORE) < 0 && errno != ENOSYS)
+        snapshot_fail(snapshot, STORE_SNAPSHOT_UNSPILLED);
+    return is_whole;
+}
+
 /* Returns 1 if it copied kept bytes, 0 if the page is not kept, or a negative errno. A negative `spill_fd` is unused.
  */
-static int copy_kept(const struct snapshot *snapshot, int spill_fd, uint64_t offset, size_t length, void *to)
+static int copy_kept(struct snapshot *snapshot, int spill_fd, uint64_t offset, size_t length, void *to)
 {
     uint32_t entry = entry_at(snapshot, offset);
     if (entry >= ENTRY_FIRST_SLOT) {
@@ -53,7 +66,7 @@ static int copy_kept(const struct snapshot *snapshot, int spill_fd, uint64_t off
     }
     if (entry == ENTRY_ZERO)
         memset(to, 0, length);
-    if (entry == ENTRY_SPILLED && (spill_fd < 0 || pread(spill_fd, to, length, (off_t)offset) != (ssize_t)length))
+    if (entry == ENTRY_SPILLED && (spill_fd < 0 || !read_spilled(snapshot, spill_fd, offset, length, to)))
         return -EIO;
     return entry != ENTRY_NONE;
 }
@@ -79,7 +92,7 @@ static int check_failure(const struct snapshot *snapshot)
 /* Reads without the help of the source's worker, and returns whether it could. */
 static bool copy_unaided(const struct layer *layer, int spill_fd, uint64_t offset, size_t length, void *to)
 {
-    const struct snapshot *snapshot = layer->config.snapshot;
+    struct snapshot *snapshot = layer->config.snapshot;
     bool has_bytes = entry_at(snapshot, offset) == ENTRY_NONE && copy_from_arena(layer, offset, length, to);
     int kept = copy_kept(snapshot, spill_fd, offset, length, to);
     return kept > 0 || (kept == 0 && has_bytes);

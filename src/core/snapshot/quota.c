@@ -11,6 +11,7 @@
 struct quota_file {
     uint64_t limit_bytes;
     _Atomic uint64_t pages[QUOTA_SHARES][QUOTA_USES];
+    _Atomic uint64_t reserved_pages[QUOTA_SHARES][QUOTA_USES];
     struct quota_name names[QUOTA_SHARES];
 };
 
@@ -78,8 +79,10 @@ static bool take_share(struct quota *quota, int fd, unsigned share)
 {
     if (!set_lock(fd, share, F_WRLCK))
         return false;
-    for (enum quota_use use = 0; use < QUOTA_USES; use++)
+    for (enum quota_use use = 0; use < QUOTA_USES; use++) {
         quota_note(quota, share, use, 0);
+        quota_reserve(quota, share, use, 0);
+    }
     return true;
 }
 
@@ -97,9 +100,20 @@ int quota_join(struct quota *quota, unsigned *share)
 
 static uint64_t pages_of(const struct quota *quota, unsigned share)
 {
-    const _Atomic uint64_t *pages = quota->file->pages[share];
-    return atomic_load_explicit(&pages[QUOTA_FRAMES], memory_order_relaxed) +
-           atomic_load_explicit(&pages[QUOTA_KEPT], memory_order_relaxed);
+    uint64_t sum = 0;
+    for (enum quota_use use = 0; use < QUOTA_USES; use++) {
+        uint64_t used = quota->file->pages[share][use], reserved = quota->file->reserved_pages[share][use];
+        sum += MAX(used, reserved);
+    }
+    return sum;
+}
+
+static uint64_t pages_of_all(const struct quota *quota)
+{
+    uint64_t sum = 0;
+    for (unsigned share = 0; share < QUOTA_SHARES; share++)
+        sum += pages_of(quota, share);
+    return sum;
 }
 
 /* The locks are taken through a file of their own, which closes even if the caller is killed. */
@@ -121,10 +135,31 @@ uint64_t quota_limit_bytes(const struct quota *quota)
 
 uint64_t quota_room_pages(const struct quota *quota)
 {
-    uint64_t room = quota_limit_bytes(quota) / FRAME_BYTES;
-    for (unsigned share = 0; share < QUOTA_SHARES; share++)
-        room -= MIN(room, pages_of(quota, share));
-    return room;
+    uint64_t limit = quota_limit_bytes(quota) / FRAME_BYTES, taken = pages_of_all(quota);
+    return limit - MIN(limit, taken);
+}
+
+uint64_t quota_room_for(const struct quota *quota, unsigned share, enum quota_use use)
+{
+    uint64_t reserved = quota_reserved_pages(quota, share, use), used = quota->file->pages[share][use];
+    return quota_room_pages(quota) + reserved - MIN(reserved, used);
+}
+
+bool quota_is_exceeded(const struct quota *quota)
+{
+    return pages_of_all(quota) > quota_limit_bytes(quota) / FRAME_BYTES;
+}
+
+uint64_t quota_reserved_pages(const struct quota *quota, unsigned share, enum quota_use use)
+{
+    ASSERT(share < QUOTA_SHARES);
+    return quota->file->reserved_pages[share][use];
+}
+
+void quota_reserve(struct quota *quota, unsigned share, enum quota_use use, uint64_t pages)
+{
+    ASSERT(share < QUOTA_SHARES);
+    quota->file->reserved_pages[share][use] = pages;
 }
 
 void quota_note(struct quota *quota, unsigned share, enum quota_use use, uint64_t pages)

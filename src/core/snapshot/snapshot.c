@@ -176,6 +176,11 @@ static uint64_t pages_in_ram(const struct snapshot *snapshot)
     return slots + (snapshot->shape.spills ? 0 : nodes - MIN(nodes, free_nodes));
 }
 
+uint64_t snapshot_most_pages(const struct snapshot *snapshot)
+{
+    return snapshot->shape.spills || snapshot_error(snapshot) ? 0 : snapshot->page_count + snapshot->node_room;
+}
+
 static void charge(struct snapshot *snapshot, uint64_t pages)
 {
     snapshot->charged_pages = pages;
@@ -221,8 +226,10 @@ static bool may_grow(struct snapshot *snapshot)
     if (snapshot_clone_room_frames(snapshot) == 0)
         return false;
     uint64_t pages = pages_in_ram(snapshot);
-    if (snapshot->quota && pages >= snapshot->charged_pages)
-        charge(snapshot, snapshot->charged_pages + MIN(CHARGE_PAGES, quota_room_pages(snapshot->quota)));
+    if (snapshot->quota && pages >= snapshot->charged_pages) {
+        uint64_t room = quota_room_for(snapshot->quota, snapshot->share, QUOTA_KEPT);
+        charge(snapshot, snapshot->charged_pages + MIN(CHARGE_PAGES, room));
+    }
     return !snapshot->quota || pages < snapshot->charged_pages;
 }
 
@@ -349,7 +356,7 @@ static int spill_slot(struct snapshot *snapshot, uint64_t slot, int spill_fd)
     if (snapshot->header->tail != slot || snapshot_error(snapshot))
         return 0;
     if (!entry || pwrite(spill_fd, bytes, FRAME_BYTES, (off_t)(page * FRAME_BYTES)) != FRAME_BYTES)
-        return STORE_SNAPSHOT_FULL;
+        return STORE_SNAPSHOT_UNSPILLED;
     *entry = ENTRY_SPILLED;
     atomic_compare_exchange_strong(&snapshot->header->tail, &slot, slot + 1);
     return 0;

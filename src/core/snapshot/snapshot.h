@@ -53,8 +53,18 @@ void quota_sweep(struct quota *quota);
 
 /* The rest are for any thread. Two processes may see the same room, so each takes only a little of it at a time. */
 uint64_t quota_limit_bytes(const struct quota *quota);
-uint64_t quota_room_pages(const struct quota *quota);
 void quota_note(struct quota *quota, unsigned share, enum quota_use use, uint64_t pages);
+
+/* What is neither used nor reserved. The second adds what the share has reserved for that use, and has yet to use. */
+uint64_t quota_room_pages(const struct quota *quota);
+uint64_t quota_room_for(const struct quota *quota, unsigned share, enum quota_use use);
+
+/* A share counts as holding at least the pages that are reserved for it, so no other can take them. */
+uint64_t quota_reserved_pages(const struct quota *quota, unsigned share, enum quota_use use);
+void quota_reserve(struct quota *quota, unsigned share, enum quota_use use, uint64_t pages);
+
+/* Whether more is used and reserved than the limit, as when two processes have reserved the same room. */
+bool quota_is_exceeded(const struct quota *quota);
 
 /* What messages call the holder of a share. */
 struct quota_name {
@@ -97,7 +107,7 @@ int snapshot_error(const struct snapshot *snapshot);
 static inline bool snapshot_error_is_final(int error)
 {
     return error == STORE_SNAPSHOT_FULL || error == STORE_SNAPSHOT_STALLED || error == STORE_SNAPSHOT_UNREAD ||
-           error == STORE_SOURCE_ENDED || error == STORE_SOURCE_RESET;
+           error == STORE_SNAPSHOT_UNSPILLED || error == STORE_SOURCE_ENDED || error == STORE_SOURCE_RESET;
 }
 
 /* Only the first failure counts. */
@@ -105,6 +115,9 @@ void snapshot_fail(struct snapshot *snapshot, int error);
 
 /* The old data that it holds, in RAM and in its spill file. */
 uint64_t snapshot_kept_bytes(const struct snapshot *snapshot);
+
+/* The most pages of the quota that it could ever need. A ring is counted from the start, and needs no more. */
+uint64_t snapshot_most_pages(const struct snapshot *snapshot);
 
 /* Whether the source is still as it was at the snapshot's moment. Only the disk's lock keeps that true. */
 bool snapshot_is_current(const struct snapshot *snapshot);

@@ -22,7 +22,7 @@ struct snapshot_link {
 static uint64_t room_frames(struct outer_limit *limit)
 {
     const struct snapshot_link *link = CONTAINER_OF(limit, struct snapshot_link, limit);
-    uint64_t frames = quota_room_pages(link->quota);
+    uint64_t frames = quota_room_for(link->quota, link->grant.share, QUOTA_FRAMES);
     return link->grant.is_first ? MIN(frames, snapshot_clone_room_frames(link->snapshot)) : frames;
 }
 

@@ -21,6 +21,8 @@ struct snapshot_wish {
     struct quota_name name; /* for messages, until snapshot_link_set_name */
     uint64_t room_bytes;    /* as in struct snapshot_shape; 0 leaves it to the source */
     uint64_t ceiling_bytes;
+    uint32_t reserves;   /* it wants room in the quota for changes to every page, its own and the source's */
+    uint32_t compresses; /* its own changes then need a little more, at worst */
 };
 
 /* The descriptors of a grant. Only the last may be missing. */
@@ -31,6 +33,7 @@ struct snapshot_grant {
     uint32_t depth;        /* 1 if the source is no clone */
     uint32_t is_first;     /* the snapshot was taken for this dependant, and not for an earlier one */
     uint32_t sector_bytes; /* that the source shows to its clients */
+    uint64_t lacks_bytes;  /* if not 0, the quota is that much short of what the wish would reserve, and none is */
 };
 
 /* ---- The dependant's end ---- */

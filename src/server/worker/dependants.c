@@ -44,7 +44,7 @@ struct dependant {
     unsigned share;      /* meaningful once it has ROLE_QUOTA */
     struct taken *taken; /* NULL until its moment has come */
     struct snapshot_wish wish;
-    enum { STAGE_NEW, STAGE_WAITING, STAGE_TAKEN, STAGE_GRANTED, STAGE_REFUSED } stage;
+    enum { STAGE_NEW, STAGE_QUEUED, STAGE_WAITING, STAGE_TAKEN, STAGE_GRANTED, STAGE_REFUSED } stage;
     bool is_first; /* the snapshot was taken for it */
     TAILQ_ENTRY(dependant) link;
 };
@@ -137,6 +137,72 @@ static void charge(struct dependant *dependant)
     snapshot_charge_to(dependant->taken->snapshot, dependant->all->quota, dependant->share);
 }
 
+static bool has_share_in(const struct dependant *dependant, const struct taken *taken)
+{
+    return dependant->taken == taken && dependant->fds[ROLE_QUOTA] >= 0;
+}
+
+/* A disk that refuses writes keeps no pages. */
+static uint64_t most_kept_pages(const struct dependants *all, const struct taken *taken)
+{
+    return disk_entry_settings(all->served->entry)->read_only ? 0 : snapshot_most_pages(taken->snapshot);
+}
+
+static void clear_kept(struct quota *quota, unsigned share)
+{
+    quota_note(quota, share, QUOTA_KEPT, 0);
+    quota_reserve(quota, share, QUOTA_KEPT, 0);
+}
+
+/*
+ * Counts a snapshot's pages against exactly one of its holders. Room for all of them is reserved there while any holder
+ * has reserved room for its own frames.
+ */
+static void assign_charge(struct dependants *all, struct taken *taken)
+{
+    struct dependant *payer = NULL;
+    bool reserves = false;
+    DEPENDANTS_FOREACH(holder, all)
+    {
+        if (!has_share_in(holder, taken))
+            continue;
+        reserves |= quota_reserved_pages(all->quota, holder->share, QUOTA_FRAMES) > 0;
+        if (!payer || holder->share == taken->share)
+            payer = holder;
+    }
+    if (!payer)
+        return;
+    DEPENDANTS_FOREACH(holder, all)
+    if (has_share_in(holder, taken) && holder != payer)
+        clear_kept(all->quota, holder->share);
+    if (payer->share != taken->share)
+        charge(payer);
+    quota_reserve(all->quota, payer->share, QUOTA_KEPT, reserves ? most_kept_pages(all, taken) : 0);
+}
+
+/* Reserves room for changes to every page, in the clone and in this disk. Returns 0, or how many pages are lacking. */
+static uint64_t reserve(struct dependant *dependant)
+{
+    struct dependants *all = dependant->all;
+    struct taken *taken = dependant->taken;
+    quota_sweep(all->quota);
+    uint64_t size_bytes = round_up(snapshot_shape(taken->snapshot)->size_bytes, FRAME_BYTES);
+    uint64_t frames = (dependant->wish.compresses ? disk_memory_to_compress(size_bytes) : size_bytes) / FRAME_BYTES;
+    uint64_t most_kept = most_kept_pages(all, taken), kept = snapshot_kept_bytes(taken->snapshot) / FRAME_BYTES;
+    uint64_t covered = MAX(kept, quota_reserved_pages(all->quota, taken->share, QUOTA_KEPT));
+    uint64_t needed = frames + most_kept - MIN(most_kept, covered), room = quota_room_pages(all->quota);
+    if (needed > room)
+        return needed - room;
+    quota_reserve(all->quota, dependant->share, QUOTA_FRAMES, frames);
+    assign_charge(all, taken);
+    if (!quota_is_exceeded(all->quota))
+        return 0;
+    /* Another disk of this family has taken the same room meanwhile. */
+    quota_reserve(all->quota, dependant->share, QUOTA_FRAMES, 0);
+    assign_charge(all, taken);
+    return needed;
+}
+
 /* From here on the disk keeps pages for the snapshot in the dependant's ROLE_SNAPSHOT, if it did not already. */
 static int hold_snapshot(struct dependant *dependant)
 {
@@ -169,12 +235,17 @@ static void release_snapshot(struct dependant *dependant, bool disk_goes_on)
     struct taken *taken = dependant->taken;
     if (dependant->is_first && disk_goes_on)
         snapshot_note_clone_frames(taken->snapshot, 0);
+    /* The keeper holds the share a little longer, and the next clone must not be refused for that. */
+    if (dependant->fds[ROLE_QUOTA] >= 0 && disk_goes_on) {
+        quota_reserve(dependant->all->quota, dependant->share, QUOTA_FRAMES, 0);
+        clear_kept(dependant->all->quota, dependant->share);
+    }
     DEPENDANTS_FOREACH(other, dependant->all)
     {
         if (other->taken != taken)
             continue;
-        if (taken->share == dependant->share && disk_goes_on)
-            charge(other);
+        if (disk_goes_on)
+            assign_charge(dependant->all, taken);
         return;
     }
     if (disk_goes_on) {
@@ -227,6 +298,7 @@ static void tidy(struct loop_timer *timer)
                     name_of(dependant).text, store_error_text(error));
         snapshot_discard(taken->snapshot);
         taken->is_discarded = true;
+        assign_charge(all, taken);
     }
     disk_sweep_holes(all->disk);
     if (all->count == 0)
@@ -261,6 +333,8 @@ static void grant(struct dependant *dependant)
         refuse(dependant, store_error_text(arena_fd));
         return;
     }
+    assign_charge(all, dependant->taken);
+    uint64_t lacks_pages = dependant->wish.reserves ? reserve(dependant) : 0;
     tell_keeper(all, MESSAGE_KEEP_DESCRIPTOR, dependant->share, dependant->fds, ROLES);
     dependant->stage = STAGE_GRANTED;
     const int fds[GRANT_FDS] = {
@@ -270,7 +344,7 @@ static void grant(struct dependant *dependant)
         [GRANT_SPILL_FD] = dependant->fds[ROLE_SPILL],
     };
     const struct snapshot_grant facts = {dependant->share, depth_of(all) + 1, dependant->is_first,
-                                         resources_sector_bytes(resources)};
+                                         resources_sector_bytes(resources), lacks_pages * FRAME_BYTES};
     responder_grant(dependant->responder, facts, fds);
     close(arena_fd);
 }
@@ -380,13 +454,19 @@ static int run_freezer(struct dependants *all, int (*start)(struct freezer *free
     return search.device[0] ? start(freezer, search.device) : -ENODEV;
 }
 
-/* All who wait share one freeze. Those who come after its moment wait for the next. */
+/* All who are queued share one freeze. Those who come once it has begun wait for the next, as its sync is too early. */
 static void serve_waiting(struct dependants *all)
 {
+    if (all->freezer.pid)
+        return;
     bool has_waiting = false;
     DEPENDANTS_FOREACH(dependant, all)
-    has_waiting |= dependant->stage == STAGE_WAITING;
-    if (!has_waiting || all->freezer.pid)
+    {
+        if (dependant->stage == STAGE_QUEUED)
+            dependant->stage = STAGE_WAITING;
+        has_waiting |= dependant->stage == STAGE_WAITING;
+    }
+    if (!has_waiting)
         return;
     struct outcome outcome = {0};
     if (!disk_entry_settings(all->served->entry)->is_attached) {
@@ -448,7 +528,7 @@ static void link_wished(void *context, const struct snapshot_wish *wish, int spi
     } else if (dependant->taken) {
         grant(dependant);
     } else {
-        dependant->stage = STAGE_WAITING;
+        dependant->stage = STAGE_QUEUED;
         serve_waiting(dependant->all);
     }
 }
@@ -527,6 +607,10 @@ static int inherit(struct dependants *all, struct descriptor_store *descriptors)
         error = inherit_link(all, share, fds[share]);
     if (!error && all->count == 0)
         drop_quota(all);
+    /* The last worker may have counted a snapshot against another of its holders. */
+    DEPENDANTS_FOREACH(dependant, all)
+    if (!error && dependant->share == dependant->taken->share)
+        assign_charge(all, dependant->taken);
     if (!error && freezer_has_frozen(&all->freezer) && run_freezer(all, freezer_clear_up) < 0)
         log_warning(disk_name_of(all), "its file system may be frozen; run \"fsfreeze -u\" on it");
     return error;

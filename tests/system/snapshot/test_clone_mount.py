@@ -7,9 +7,10 @@ import signal
 import sys
 from pathlib import Path
 
+import nbd
 import pytest
 
-from clones import clone, mount_clone
+from clones import clone, mount_clone, snapshot
 from devices import attach, mount, mount_entry, unique_name, what_is_missing
 from harness import MIB, WEIR, run, wait_until, weir
 from workers import kill, worker_of
@@ -107,11 +108,104 @@ def test_a_mounted_clone_that_could_run_out_of_ram_needs_a_spill_or_overcommit(r
     assert "--overcommit" in weir(*words, status=2).stderr
     huge = rig.serve("--size", "8T", "--memory", "8M")
     assert "left for its clones" in weir("clone", huge.name, *words[2:5], status=2).stderr
+    small = snapshot(rig, gold.name, "--memory", "8M")
+    assert "could outgrow its --memory" in weir("clone", small.name, *words[2:5], status=2).stderr
     mount_clone(rig, gold.name, "--memory", "8M", "--overcommit")
     job = mount_clone(rig, gold.name, "--memory", "8M", "--spill", rig.folder)
     (job.directory / "file").write_bytes(b"x" * 16 * MIB)
     run("sync", "-f", job.directory)
     assert job.status()["resident_bytes"] <= 8 * MIB and job.status()["own_bytes"] >= 16 * MIB
+
+
+def refuses_a_device(rig, source):
+    words = "clone", source, "--via", "auto", "--name", unique_name(rig)
+    return "add --spill DIR, or take the risk with --overcommit" in weir(*words, status=2).stderr
+
+
+def quota_in(rig, cgroup):
+    """The quota of a source in that cgroup, from the first word of its memfd."""
+    probe = rig.serve("--size", "4M", "--memory", "1M", wrapper=cgroup)
+    frozen = snapshot(rig, probe.name)
+    links = Path(f"/proc/{worker_of(probe)}/fd").iterdir()
+    quota = next(link for link in links if "weir-quota" in os.path.realpath(link)).read_bytes()
+    frozen.stop()
+    weir("stop", probe.name)
+    return int.from_bytes(quota[:8], sys.byteorder)
+
+
+@pytest.mark.unsanitized
+def test_clones_with_devices_reserve_their_changes_and_shared_old_pages_once(rig, small_cgroup):
+    size = quota_in(rig, small_cgroup) * 3 // 10 // MIB * MIB
+    source = rig.serve(rig.image("gold.img", b"g" * size), "--memory", "1M", wrapper=small_cgroup)
+    first, second = (clone(rig, source.name, "--via", "auto") for _ in range(2))
+    assert refuses_a_device(rig, source.name)
+    first.stop()
+    kill(worker_of(source))
+    third = clone(rig, source.name, "--via", "auto")
+    assert refuses_a_device(rig, source.name)
+
+    greedy = clone(rig, source.name)
+    with pytest.raises(nbd.Error, match="No space"):
+        greedy.connect().pwrite(b"x" * size, 0)
+    source.connect().pwrite(b"s" * size, 0)
+    assert Path(second.uri).read_bytes() == b"g" * size
+    for copy in second, third:
+        with open(copy.uri, "r+b", buffering=0) as device:
+            device.write(b"c" * size)
+            os.fsync(device.fileno())
+    greedy.stop()
+    third.stop()
+    assert refuses_a_device(rig, source.name), "a later moment needs room for old pages of its own"
+    clone(rig, source.name, "--via", "auto", "--overcommit")
+    second.stop()
+    clone(rig, source.name, "--via", "auto")
+
+
+@pytest.mark.unsanitized
+def test_a_clone_of_a_read_only_disk_reserves_no_old_pages(rig, small_cgroup):
+    image = rig.image("gold.img", quota_in(rig, small_cgroup) * 7 // 10 // MIB * MIB)
+    source = rig.serve(image, "--read-only", "--memory", "1M", wrapper=small_cgroup)
+    clone(rig, source.name, "--via", "auto")
+    assert refuses_a_device(rig, source.name)
+
+
+def test_a_snapshot_has_what_was_written_during_the_sync_for_an_earlier_one(rig):
+    store = rig.model_disk(rig.image("disk.img", 4 * MIB))
+    disk = attach(rig, store.uri)
+    worker = worker_of(disk)
+    with open(disk.device, "r+b", buffering=0) as device:
+        device.write(b"1" * 4096)
+        store.set_fault("hung")
+        first = rig.spawn(WEIR, "save", disk.name, rig.folder / "first.img", "--memory", "8M")
+        wait_until(lambda: freezer_of(worker) and disk.status()["dirty_bytes"], "the sync to reach the store")
+        device.write(b"2" * 4096)
+        second = rig.spawn(WEIR, "save", disk.name, rig.folder / "second.img")
+        wait_until(lambda: len(disk.status()["dependants"]) == 2, "the second save to wait")
+        store.set_fault(None)
+        assert (first.wait(), second.wait()) == (0, 0)
+    assert (rig.folder / "second.img").read_bytes()[:8192] == b"1" * 4096 + b"2" * 4096
+
+
+def test_a_snapshot_fails_rather_than_show_what_its_spill_file_lost(rig):
+    """The spill file is on a thin volume, whose file system learns only at write-back that there is no room."""
+    pool, thin = rig.folder / "pool", rig.folder / "thin"
+    run("mount", "--mkdir", "-t", "tmpfs", "-o", "size=3M", "pool", pool)
+    rig.callback(run, "umount", "--lazy", pool)
+    run("mkfs.ext4", "-q", "-O", "^has_journal", pool / "volume", "64M")
+    run("mount", "--mkdir", "-o", "loop", pool / "volume", thin)
+    rig.callback(run, "umount", "--lazy", thin)
+    source = rig.serve("--size", "8M")
+    source.connect().pwrite(b"o" * 8 * MIB, 0)
+    frozen = snapshot(rig, source.name, "--memory", "1M", "--spill", thin)
+    source.connect().pwrite(b"n" * 8 * MIB, 0)
+    links = Path(f"/proc/{worker_of(source)}/fd").iterdir()
+    with next(link for link in links if os.path.realpath(link).startswith(str(thin))).open("rb") as spill:
+        with pytest.raises(OSError, match="No space|Input/output"):
+            os.fsync(spill.fileno())
+        os.posix_fadvise(spill.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with pytest.raises(nbd.Error, match="Input/output"):
+        assert frozen.connect().pread(8 * MIB, 0).count(b"o") == 8 * MIB
+    assert "spill file" in frozen.status()["stores"][0]["error"]
 
 
 def test_a_disk_in_the_kernel_cannot_be_cloned(rig):
