@@ -138,11 +138,14 @@ class Round:
         return int(["0", *self.sqlite.output[-40:].split("\n")[1:-1]][-1])
 
     def note_footprint(self):
-        """The descriptors and the private memory of the keeper and the worker."""
+        """The descriptors and the private memory of the keeper and the worker.
+
+        Memory counts once it is allocated. Resident memory rises for minutes, as the fixed buffers are first used.
+        """
         processes = [Path(f"/proc/{pid}") for pid in self.disk.pids()]
         texts = "".join((process / "status").read_text() for process in processes)
         descriptors = sum(len(os.listdir(process / "fd")) for process in processes)
-        self.footprints.append((descriptors, KIB * sum(map(int, re.findall(r"RssAnon:\s*(\d+)", texts)))))
+        self.footprints.append((descriptors, KIB * sum(map(int, re.findall(r"VmData:\s*(\d+)", texts)))))
 
     # The events.
 
