@@ -1,7 +1,7 @@
 /*
  * Random runs of a disk on an overlay: requests, pins and resets, while its stores fail and its workers die.
  *
- *   overlay_seeds FIRST COUNT [--trace]
+ *   overlay_seeds [--compress] FIRST COUNT [--trace]
  *
  * Requests in flight never overlap, so each read has one right answer, except where a change failed or died. A reset
  * overlaps all of them, and whatever ends after it has begun must come wholly after it.
@@ -33,6 +33,11 @@ struct client {
     uint64_t resets; /* the count when it was submitted */
 };
 
+struct posting {
+    struct loop_task *task;
+    struct event event;
+};
+
 struct run {
     struct world world;
     struct disk_host host;
@@ -43,18 +48,21 @@ struct run {
     struct model_store base, spill;
     struct fault_layer base_layer, spill_layer;
     struct store_ops peeking_ops;
-    int arena_fd, map_fd;
+    int arena_fd, map_fd, heap_fd;
+    enum compression compression;
 
     /* These belong to one worker. */
     struct budget *budget;
     struct store *overlay;
     struct disk *disk;
-    struct loop_task *posted;
-    struct event poll, completion;
+    struct compress_gauge gauge;
+    struct posting postings[2]; /* of the overlay and of the compressed store */
+    struct event poll;
     bool is_fenced;
     uint64_t polled_ns, poll_count;
 
     uint64_t arena_writes_to_live, map_writes_to_live; /* the worker dies just before the last; 0 spares it */
+    uint64_t heap_writes_to_live;
     uint8_t *map_at_death;
     jmp_buf death;
 
@@ -66,7 +74,7 @@ struct run {
 
 static uint64_t current_seed;
 static struct {
-    uint64_t resets, deaths, deaths_in_reset, deaths_in_map, refusals, spilled_bytes, peeks;
+    uint64_t resets, deaths, deaths_in_reset, deaths_in_map, deaths_in_heap, refusals, spilled_bytes, peeks;
 } reached;
 
 static void report_failure(const char *text)
@@ -140,12 +148,18 @@ static void give_up(struct client *client)
     forget(client);
 }
 
+static uint64_t memory_for_all(const struct run *run)
+{
+    return run->compression ? disk_memory_to_compress(run->size_bytes) : run->size_bytes;
+}
+
 static void check_error(const struct client *client)
 {
     struct run *run = client->run;
     if (client->request.error == -ENOSPC && !run->spills) {
+        REQUIRE(&run->world, !run->compression || client->request.op == DISK_WRITE, "a full disk cannot be emptied");
         reached.refusals++;
-        REQUIRE(&run->world, is_change(&client->request) && run->memory_bytes < run->size_bytes,
+        REQUIRE(&run->world, is_change(&client->request) && run->memory_bytes < memory_for_all(run),
                 "a request is refused although there is room");
         return;
     }
@@ -203,6 +217,10 @@ static void submit(struct client *client, enum disk_op op, uint64_t offset, uint
     client->bytes = allocate(length + 1);
     if (op == DISK_WRITE || op == DISK_READ)
         random_fill(world, client->bytes, length);
+    for (uint64_t at = 0, run_bytes; run->compression && at < length; at += 2 * run_bytes) {
+        run_bytes = random_scale(world, 16 * KIB);
+        memset(client->bytes + at, op == DISK_WRITE && run_bytes % 2, MIN(run_bytes / 2, length - at));
+    }
     uint64_t cut = random_chance(world, 70) ? length : random_below(world, length + 1);
     client->segments[0] = (struct iovec){client->bytes, cut};
     client->segments[1] = (struct iovec){client->bytes + cut, length - cut};
@@ -322,23 +340,37 @@ static void before_map_store(void *context)
     REQUIRE(&run->world, pread(run->map_fd, run->map_at_death, length, 0) == (ssize_t)length, "cannot read the map");
 }
 
+static void before_heap_store(void *context)
+{
+    struct run *run = context;
+    if (!run->heap_writes_to_live || --run->heap_writes_to_live)
+        return;
+    reached.deaths_in_heap++;
+    longjmp(run->death, 1);
+}
+
+static struct event *event_of(struct run *run, struct loop_task *task)
+{
+    struct posting *posting = &run->postings[run->postings->task && run->postings->task != task];
+    posting->task = task;
+    return &posting->event;
+}
+
 static void post(void *context, struct loop_task *task)
 {
     struct run *run = context;
-    run->posted = task;
-    world_schedule(&run->world, &run->completion, run->world.now_ns);
+    world_schedule(&run->world, event_of(run, task), run->world.now_ns);
 }
 
 static void cancel(void *context, struct loop_task *task)
 {
-    (void)task;
     struct run *run = context;
-    world_schedule(&run->world, &run->completion, NEVER_NS);
+    world_schedule(&run->world, event_of(run, task), NEVER_NS);
 }
 
 static void run_posted(struct event *event)
 {
-    struct loop_task *task = CONTAINER_OF(event, struct run, completion)->posted;
+    struct loop_task *task = CONTAINER_OF(event, struct posting, event)->task;
     task->run(task);
 }
 
@@ -353,12 +385,35 @@ static bool peek_at_base(const struct store *store, uint64_t offset, uint32_t le
     return true;
 }
 
+/* The spill file, or a compressed store, or both. */
+static struct store *open_changes(struct run *run)
+{
+    struct failure failure;
+    struct store *store = run->spills ? fault_layer_open(&run->spill_layer) : NULL;
+    if (!run->compression)
+        return store;
+    const struct compress_config config = {
+        .compression = run->compression,
+        .heap_fd = run->heap_fd,
+        .size_bytes = run->size_bytes,
+        .spill = store,
+        .gauge = &run->gauge,
+        .post = post,
+        .cancel = cancel,
+        .before_heap_store = before_heap_store,
+        .context = run,
+    };
+    compress_gauge_init(&run->gauge, run->heap_fd);
+    REQUIRE(&run->world, compress_open(&config, &store, &failure) == 0, "%s", failure.text);
+    return store;
+}
+
 static void start_worker(struct run *run)
 {
     struct failure failure;
     const struct overlay_config overlay = {
         .base = fault_layer_open(&run->base_layer),
-        .spill = run->spills ? fault_layer_open(&run->spill_layer) : NULL,
+        .spill = open_changes(run),
         .map_fd = run->map_fd,
         .size_bytes = run->size_bytes,
         .post = post,
@@ -375,7 +430,9 @@ static void start_worker(struct run *run)
         .host = &run->host,
         .budget = run->budget,
         .arena_fd = run->arena_fd,
-        .policy = disk_policy_for((struct disk_mode){.has_store = true, .spills = run->spills, .overlay = true}),
+        .policy = disk_policy_for((struct disk_mode){.has_store = true, .spills = run->spills, .compresses = run->compression, .overlay = true}),
+        .gauge = run->compression ? &run->gauge : NULL,
+        .memory_bytes = run->memory_bytes,
         .pageout = run->pageout,
         .stores = {run->overlay},
         .store_count = 1,
@@ -395,6 +452,7 @@ static void end_worker(struct run *run)
     model_store_orphan(&run->base, &arena);
     model_store_orphan(&run->spill, &arena);
     store_close(run->overlay);
+    run->postings[0].task = run->postings[1].task = NULL;
     disk_close(run->disk);
     budget_destroy(run->budget);
     world_schedule(&run->world, &run->poll, NEVER_NS);
@@ -416,7 +474,7 @@ static void replace_worker(struct run *run)
         run->map_at_death = NULL;
         reached.deaths_in_map++;
     }
-    run->map_writes_to_live = 0;
+    run->map_writes_to_live = run->heap_writes_to_live = 0;
     run->arena_writes_to_live = random_chance(&run->world, 20) ? random_scale(&run->world, 300) : 0;
     start_worker(run);
 }
@@ -450,10 +508,19 @@ static void act(struct event *event)
         run->arena_writes_to_live = random_scale(world, 300);
     else if (choice >= 98)
         run->map_writes_to_live = random_scale(world, 30);
+    else if (choice < 5 && run->compression)
+        run->heap_writes_to_live = random_scale(world, 30);
     else if (choice >= 95 && run->has_faults)
         make_trouble(run);
     else if (!client->is_busy)
         ask_something(run, client);
+}
+
+/* Frames that were compressed since the last poll are in RAM twice. One turn of the store does at most eight units. */
+static void check_budget(struct run *run)
+{
+    uint64_t bytes = (uint64_t)cache_used_frames(disk_cache(run->disk)) * FRAME_BYTES + run->gauge.held_bytes;
+    REQUIRE(&run->world, bytes <= run->memory_bytes + 8 * COMPRESS_UNIT_BYTES, "the disk holds %" PRIu64, bytes);
 }
 
 /* Returns false if nothing is due by then. */
@@ -469,6 +536,8 @@ static bool step(struct run *run, uint64_t limit_ns)
     event->run(event);
     if (run->map_at_death)
         replace_worker(run);
+    if (run->compression)
+        check_budget(run);
     const char *broken = random_chance(&run->world, 3) ? disk_check(run->disk) : NULL;
     REQUIRE(&run->world, !broken, "a rule is broken: %s", broken);
     return true;
@@ -501,13 +570,16 @@ static void settle(struct run *run)
         continue;
     run->world.now_ns = limit_ns;
     run->has_faults = false;
-    run->arena_writes_to_live = run->map_writes_to_live = 0;
+    run->arena_writes_to_live = run->map_writes_to_live = run->heap_writes_to_live = 0;
     perform(run, DISK_READ, run->size_bytes);
     reached.spilled_bytes += store_get_status(run->overlay).own_bytes;
     perform(run, DISK_RESET, 0);
     REQUIRE(&run->world, own_bytes(run) == 0, "a reset leaves %" PRIu64 " bytes", own_bytes(run));
+    REQUIRE(&run->world, run->gauge.held_bytes + run->gauge.spilled_bytes == 0, "a reset leaves compressed data");
     perform(run, DISK_READ, run->size_bytes);
     uint64_t room_bytes = run->spills ? run->size_bytes : disk_room_for_changes(run->size_bytes, run->memory_bytes);
+    if (run->compression && !run->spills)
+        room_bytes = disk_room_for_compressed(run->memory_bytes) / 8 * 7;
     /* Random requests seldom zero a whole chunk of the map, which then has no table. */
     perform(run, DISK_ZERO, run->size_bytes);
     perform(run, DISK_WRITE, MIN(room_bytes, run->size_bytes) / 2);
@@ -515,7 +587,7 @@ static void settle(struct run *run)
     uint64_t flushes = run->spill_layer.traffic.submitted[STORE_FLUSH];
     perform(run, DISK_WRITE, MIN(room_bytes, run->size_bytes));
     REQUIRE(&run->world, !run->clients->request.error, "the overlay holds less than it promises");
-    bool has_evicted = run->spills && run->size_bytes > run->memory_bytes;
+    bool has_evicted = run->spills && run->size_bytes > run->memory_bytes * (run->compression ? 2 : 1);
     REQUIRE(&run->world, !has_evicted || run->spill_layer.traffic.submitted[STORE_FLUSH] > flushes,
             "a changed page has left memory, but the spill file was not flushed");
     const uint64_t *sent = run->base_layer.traffic.submitted;
@@ -526,8 +598,12 @@ static void settle(struct run *run)
 static void add_store(struct run *run, struct model_store *model, struct fault_layer *layer, const char *name)
 {
     struct store_settings settings = {.size_bytes = run->size_bytes, .starts_blank = model == &run->spill};
+    if (run->compression && model == &run->spill)
+        settings.size_bytes = compress_spill_bytes(run->size_bytes);
     settings.trim_effect = RANDOM_PICK(&run->world, TRIM_ZEROES, TRIM_KEEPS, TRIM_SCRAMBLES);
     settings_choose_abilities(&settings, &run->world);
+    if (run->compression && model == &run->spill)
+        settings.max_io_bytes = STORE_USUAL_MAX_IO_BYTES;
     model_store_init(model, &run->world, &settings, name);
     fault_layer_init(layer, &run->world, &model->store, 0);
 }
@@ -538,12 +614,15 @@ static void set_up(struct run *run)
     struct failure failure;
     run->host = (struct disk_host){.now_ns = host_now_ns, .wake = host_wake, .before_arena_store = before_arena_store};
     run->poll.run = poll_disk;
-    run->completion.run = run_posted;
+    run->postings[0].event.run = run->postings[1].event.run = run_posted;
     run->action.run = act;
-    run->size_bytes = random_between(world, 32 * KIB, 400 * KIB);
+    run->size_bytes = random_between(world, 32 * KIB, run->compression ? 1200 * KIB : 400 * KIB);
     run->size_bytes = round_up(run->size_bytes, RANDOM_PICK(world, 1, 512, 4096));
     run->memory_bytes = RANDOM_PICK(world, 0, 0, 96 * KIB, round_up(run->size_bytes, FRAME_BYTES));
     run->memory_bytes = MAX(run->memory_bytes, DISK_MIN_MEMORY_BYTES);
+    /* These are below the least that a user may give, so that little data fills them. */
+    if (run->compression)
+        run->memory_bytes = RANDOM_PICK(world, 384 * KIB, 384 * KIB, 512 * KIB, memory_for_all(run));
     run->spills = random_chance(world, 60);
     run->peeks = random_chance(world, 30);
     run->has_faults = random_chance(world, 60);
@@ -553,7 +632,8 @@ static void set_up(struct run *run)
     add_store(run, &run->spill, &run->spill_layer, "spill");
     run->arena_fd = disk_create_arena("overlay", run->size_bytes, run->memory_bytes, &failure);
     run->map_fd = overlay_create_map(run->size_bytes, &failure);
-    REQUIRE(world, run->arena_fd >= 0 && run->map_fd >= 0, "%s", failure.text);
+    run->heap_fd = compress_create_heap(run->memory_bytes, &failure);
+    REQUIRE(world, run->arena_fd >= 0 && run->map_fd >= 0 && run->heap_fd >= 0, "%s", failure.text);
     for (struct client *client = run->clients; client < run->clients + CLIENTS; client++)
         client->run = run;
 }
@@ -572,11 +652,13 @@ static void model_free(struct model *model)
     free(model->is_unknown);
 }
 
-static void run_seed(uint64_t seed, bool traces)
+static void run_seed(uint64_t seed, bool compresses, bool traces)
 {
     struct run *run = allocate(sizeof *run);
     world_init(&run->world, seed, report_failure);
     run->world.tracing = traces;
+    if (compresses)
+        run->compression = RANDOM_PICK(&run->world, COMPRESSION_LZ4, COMPRESSION_LZ4, COMPRESSION_ZSTD);
     set_up(run);
     run->now = model_of_base(run);
     run->before_reset = model_of_base(run);
@@ -598,23 +680,27 @@ static void run_seed(uint64_t seed, bool traces)
     model_free(&run->before_reset);
     close(run->arena_fd);
     close(run->map_fd);
+    close(run->heap_fd);
     free(run);
 }
 
 int main(int argc, char **argv)
 {
+    bool compresses = argc > 1 && strcmp(argv[1], "--compress") == 0;
+    argc -= compresses;
+    argv += compresses;
     if (argc < 3) {
-        (void)fputs("usage: overlay_seeds FIRST COUNT [--trace]\n", stderr);
+        (void)fputs("usage: overlay_seeds [--compress] FIRST COUNT [--trace]\n", stderr);
         return 2;
     }
     uint64_t first = strtoull(argv[1], NULL, 10), count = strtoull(argv[2], NULL, 10);
     for (current_seed = first; current_seed < first + count; current_seed++)
-        run_seed(current_seed, argc > 3);
+        run_seed(current_seed, compresses, argc > 3);
     printf("%" PRIu64 " resets; %" PRIu64 " deaths, %" PRIu64 " in a reset and %" PRIu64 " in the map; %" PRIu64
            " refusals; %" PRIu64 " bytes spilled; %" PRIu64 " peeks\n",
            reached.resets, reached.deaths, reached.deaths_in_reset, reached.deaths_in_map, reached.refusals,
            reached.spilled_bytes, reached.peeks);
     bool reached_all =
-        reached.deaths_in_reset && reached.deaths_in_map && reached.refusals && reached.spilled_bytes && reached.peeks;
+        reached.deaths_in_reset && reached.deaths_in_map && reached.refusals && reached.spilled_bytes && reached.peeks && (reached.deaths_in_heap || !compresses);
     return count < 50 || reached_all ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,11 +1,12 @@
 /* Every kind of store, opened over the same small disk, so that one test can be run against them all. */
 #pragma once
 
+#include "store/compress/compress.h"
 #include "store_rig.h"
 
 enum { SUBJECT_BYTES = 2 * MIB, PAGE_BYTES = 4096, FILL = 0xa5 };
 
-enum leaf { LEAF_FILE, LEAF_NBD, LEAF_RBD, LEAF_MODEL };
+enum leaf { LEAF_FILE, LEAF_NBD, LEAF_RBD, LEAF_MODEL, LEAF_COMPRESSED };
 
 struct subject_kind {
     const char *name;
@@ -24,6 +25,10 @@ struct subject_kind {
 
     /* LEAF_NBD: the server keeps writes in a cache of its own until a flush. */
     bool server_caches;
+
+    /* LEAF_COMPRESSED: nothing is durable. With a spill file, little fits in RAM. */
+    enum compression compression;
+    bool spills;
 
     /* LEAF_MODEL: the simulator's fault layers above the model. The lowest of them may keep a log. */
     unsigned fault_layers;

@@ -373,7 +373,8 @@ static void its_status_leads_down_to_the_leaf(void **state)
     char stack[80] = "";
     for (;; status = store_get_status(status.below[0])) {
         snprintf(stack + strlen(stack), sizeof stack - strlen(stack), "%s%s", *stack ? "/" : "", status.kind);
-        assert_int_equal(status.size_bytes, SUBJECT_BYTES);
+        bool is_spill_file = subject.kind->spills && !status.below_count;
+        assert_int_equal(status.size_bytes, is_spill_file ? compress_spill_bytes(SUBJECT_BYTES) : SUBJECT_BYTES);
         assert_int_equal(status.permanent_error, 0);
         if (!status.below_count)
             break;
@@ -384,6 +385,11 @@ static void its_status_leads_down_to_the_leaf(void **state)
 }
 
 /* ---- Which kinds a case applies to ---- */
+
+static bool is_durable(const struct subject_kind *kind)
+{
+    return kind->leaf != LEAF_COMPRESSED;
+}
 
 static bool has_any_length(const struct subject_kind *kind)
 {
@@ -421,7 +427,7 @@ int main(void)
         SUBJECT_CASE(takes_every_kind_of_operation_together, NULL),
         SUBJECT_CASE(fails_the_flush_after_a_reconnection, is_remote),
         SUBJECT_CASE(fails_while_it_is_away_and_retries_nothing, can_go_away),
-        SUBJECT_CASE(a_drain_reaches_the_leaf, NULL),
+        SUBJECT_CASE(a_drain_reaches_the_leaf, is_durable),
         SUBJECT_CASE(shows_no_pressure_when_it_holds_nothing_back, NULL),
         SUBJECT_CASE(slow_on_purpose_shows_at_the_top_but_a_hang_does_not, has_fault_layer),
         SUBJECT_CASE(a_full_layer_makes_room_and_fails_nothing, keeps_a_log),

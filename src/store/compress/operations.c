@@ -326,6 +326,7 @@ void operations_run(struct compress_layer *layer)
 {
     struct store_io_queue ended = TAILQ_HEAD_INITIALIZER(ended);
     int read_steps = TURN_UNITS, change_steps = TURN_UNITS;
+    spill_end_batch(layer);
     for (struct operation *operation = TAILQ_FIRST(&layer->operations), *next; operation; operation = next) {
         next = TAILQ_NEXT(operation, link);
         struct store_io *io = operation->io;
@@ -339,7 +340,6 @@ void operations_run(struct compress_layer *layer)
         TAILQ_INSERT_HEAD(&layer->free_operations, operation, link);
         TAILQ_INSERT_TAIL(&ended, io, link);
     }
-    layer->spilling.error = 0;
     spill_run(layer);
     /* An operation may be waiting for a buffer, or a turn, that one after it in the list has now given up. */
     bool has_moved = read_steps < TURN_UNITS || change_steps < TURN_UNITS || !TAILQ_EMPTY(&ended);

@@ -18,17 +18,20 @@ bool spill_has_units(const struct compress_layer *layer, uint64_t first, uint64_
     return false;
 }
 
-/* A file system may report only at a flush that it could not write, so the slots are freed only now. */
-static void flush_ended(struct store_io *flush)
+/* A file system may report only at a flush that it could not write, so the slots are freed only after that. */
+void spill_end_batch(struct compress_layer *layer)
 {
-    struct compress_layer *layer = CONTAINER_OF(flush, struct compress_layer, spilling.flush);
     struct spilling *spilling = &layer->spilling;
+    spilling->error = 0;
+    if (!spilling->is_flushed)
+        return;
+    spilling->is_flushed = false;
     int error = 0;
     bool has_made_room = false;
     for (const struct spilled_record *record = spilling->records; record < spilling->records + spilling->count;
          record++) {
-        if (record->write.error || flush->error) {
-            error = record->write.error ? record->write.error : flush->error;
+        if (record->write.error || spilling->flush.error) {
+            error = record->write.error ? record->write.error : spilling->flush.error;
             continue;
         }
         union entry entry = heap_get(&layer->heap, record->unit);
@@ -44,6 +47,12 @@ static void flush_ended(struct store_io *flush)
         spilling->error = error;
         spilling->is_wanted = false;
     }
+}
+
+static void flush_ended(struct store_io *flush)
+{
+    struct compress_layer *layer = CONTAINER_OF(flush, struct compress_layer, spilling.flush);
+    layer->spilling.is_flushed = true;
     layer_post_work(layer);
 }
 

@@ -51,7 +51,7 @@ struct spilled_record {
 
 /* Records go to the spill file in batches. Each is written, then all are flushed, and only then are slots freed. */
 struct spilling {
-    bool is_wanted;
+    bool is_wanted, is_flushed;
     int error;     /* of a batch that made no room; it is for the writes that were waiting */
     uint64_t hand; /* the unit at which the next batch begins */
     unsigned count, in_flight;
@@ -101,6 +101,9 @@ static inline void layer_set_entry(struct compress_layer *layer, uint64_t unit, 
 }
 
 /* ---- spill.c ---- */
+
+/* Begins each turn. If the batch has been flushed, this frees its slots, or sets `error` for that one turn. */
+void spill_end_batch(struct compress_layer *layer);
 
 /* Starts a batch if one is wanted and the heap is near its limit. Returns whether a batch is under way. */
 bool spill_run(struct compress_layer *layer);
