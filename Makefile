@@ -46,6 +46,7 @@ test-long:
 		tests/sim/write_log_seeds
 	@build/tests/sim/simulator --deferred --jobs $$(nproc) 1 $(SEEDS)
 	@build/tests/sim/overlay_seeds 1 $$(($(SEEDS) / 10))
+	@build/tests/sim/overlay_seeds --compress 1 $$(($(SEEDS) / 20))
 	@build/tests/sim/read_cache_seeds 1 $(SEEDS)
 	@build/tests/sim/snapshot_seeds --jobs $$(nproc) 1 $$(($(SEEDS) / 10))
 	@build/tests/sim/write_log_seeds 1 $(SEEDS)
