@@ -29,7 +29,7 @@ test('snapshot seeds',
     link_args: '-Wl,--wrap=host_open,--wrap=host_reboot,--wrap=workload_run'),
   args: ['1', get_option('b_sanitize') == 'none' ? '200' : '50'], suite: 'sim', timeout: 300)
 
-foreach name : ['rules', 'corners', 'epochs', 'journal', 'recovery', 'writers']
+foreach name : ['rules', 'corners', 'epochs', 'journal', 'recovery', 'writers', 'compress']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, sim]),
     suite: 'sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}, timeout: 120)
 endforeach
@@ -41,7 +41,10 @@ test('read cache', executable('test_read_cache', 'test_read_cache.c', dependenci
 test('read cache seeds', executable('read_cache_seeds', 'read_cache_seeds.c', dependencies: read_cache_rig),
   args: ['1', get_option('b_sanitize') == 'none' ? '1000' : '200'], suite: 'sim', timeout: 300)
 
-test('overlay seeds', executable('overlay_seeds', 'overlay_seeds.c', dependencies: sim),
+overlay_seeds = executable('overlay_seeds', 'overlay_seeds.c', dependencies: sim)
+test('compressed overlay seeds', overlay_seeds,
+  args: ['--compress', '1', get_option('b_sanitize') == 'none' ? '100' : '50'], suite: 'sim', timeout: 300)
+test('overlay seeds', overlay_seeds,
   args: ['1', get_option('b_sanitize') == 'none' ? '300' : '80'], suite: 'sim', timeout: 300)
 
 write_log_rig = declare_dependency(

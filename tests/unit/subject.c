@@ -40,6 +40,8 @@ static const struct subject_kind kinds[] = {
     {"read_cache_file", "read_cache/file", .is_lazy = true, .has_read_cache = true},
     {"read_cache_rbd", "read_cache/rbd", .leaf = LEAF_RBD, .has_read_cache = true},
     {"write_log_file", "write_log/read_cache/file", .is_lazy = true, .has_read_cache = true, .has_write_log = true},
+    {"lz4", "compressed", .leaf = LEAF_COMPRESSED, .compression = COMPRESSION_LZ4},
+    {"zstd_spill", "compressed/file", .leaf = LEAF_COMPRESSED, .compression = COMPRESSION_ZSTD, .spills = true},
     {"model", "model", .leaf = LEAF_MODEL},
     {"faults", "faults/model", .leaf = LEAF_MODEL, .fault_layers = 1},
     {"log", "faults/model", .leaf = LEAF_MODEL, .fault_layers = 1, .log_bytes = 256 * KIB},
@@ -79,6 +81,9 @@ struct subject_parts {
     struct read_cache_description read_cache;
     struct source log;
     int log_buffer_fd;
+
+    struct compress_gauge gauge;
+    int heap_fd, spill_fd;
 };
 
 /* ---- Files and devices ---- */
@@ -388,6 +393,29 @@ struct fault_layer *subject_fault_layer(struct subject *subject)
 /* ---- Any kind ---- */
 
 /* A case opens one subject at a time. Its memory is static, so that a case which is skipped midway leaks none. */
+static void open_compressed(struct subject *subject)
+{
+    struct subject_parts *parts = subject->parts;
+    struct failure failure;
+    scratch_resize("spill", (off_t)compress_spill_bytes(subject->bytes));
+    parts->spill_fd = open("spill", O_RDWR);
+    parts->heap_fd = compress_create_heap(2 * SUBJECT_BYTES, &failure);
+    compress_gauge_init(&parts->gauge, parts->heap_fd);
+    if (subject->kind->spills)
+        parts->gauge.limit_bytes = SUBJECT_BYTES / 4;
+    const struct stack_description description = {
+        .spill_path = subject->kind->spills ? "spill" : NULL,
+        .spill_fd = parts->spill_fd,
+        .compression = subject->kind->compression,
+        .heap_fd = parts->heap_fd,
+        .size_bytes = subject->bytes,
+        .gauge = &parts->gauge,
+    };
+    assert_int_equal(stack_open(&description, subject->rig.loop, &parts->stack, &failure), 0);
+    subject->rig.store = stack_members(parts->stack)[0];
+    assert_int_equal(rig_do(&subject->rig, STORE_WRITE, 0, subject->bytes, subject->expected), 0);
+}
+
 void subject_open(struct subject *subject, const struct subject_kind *kind, size_t bytes, bool read_only)
 {
     static _Alignas(PAGE_BYTES) unsigned char expected[SUBJECT_BYTES], buffer[SUBJECT_BYTES];
@@ -397,7 +425,7 @@ void subject_open(struct subject *subject, const struct subject_kind *kind, size
     *subject = (struct subject){
         .kind = kind, .rig.claim_fd = -1, .bytes = bytes, .expected = expected, .buffer = buffer, .parts = &parts};
 
-    const char *path = kind->leaf == LEAF_MODEL ? NULL : make_image(subject);
+    const char *path = kind->leaf == LEAF_MODEL || kind->compression ? NULL : make_image(subject);
     if (kind->leaf == LEAF_FILE && !kind->is_lazy) {
         struct file_options options = {.path = path, .buffered = kind->buffered, .read_only = read_only};
         rig_open(&subject->rig, &options, kind->forbidden_call);
@@ -407,6 +435,8 @@ void subject_open(struct subject *subject, const struct subject_kind *kind, size
         assert_int_equal(loop_create(&subject->rig.loop), 0);
         if (path)
             open_stack(subject, path);
+        else if (kind->compression)
+            open_compressed(subject);
         else
             open_model(subject);
     }
@@ -442,6 +472,10 @@ void subject_close(struct subject *subject)
     if (subject->kind->has_write_log)
         close(parts->log_buffer_fd);
     source_release(&parts->log, false);
+    if (subject->kind->compression) {
+        close(parts->heap_fd);
+        close(parts->spill_fd);
+    }
     kill_server(parts);
     rig_close(&subject->rig);
     if (subject->kind->sector_bytes)
@@ -501,6 +535,8 @@ void subject_check(struct subject *subject)
         assert_int_equal(rig_do(&subject->rig, STORE_READ, at, length, subject->buffer + at), 0);
     }
     assert_int_equal(memcmp(subject->buffer, subject->expected, subject->bytes), 0);
+    if (subject->kind->compression)
+        return;
 
     struct rig_io flush;
     rig_prepare(&subject->rig, &flush, STORE_FLUSH, 0, 0, NULL);

@@ -51,6 +51,7 @@ KINDS = {
     "memory": "--size 8M",
     "wired": "--size 8M --wired",
     "spilling": "--size 8M --memory 1M --spill .",
+    "compressed": "--size 8M --memory 1M --compress lz4 --spill .",
     "overlay": "disk.img --overlay",
     "safe": "disk.img --warm-start",
     "deferred": "disk.img --durability deferred",
