@@ -14,11 +14,13 @@
 #define LEAST_RESERVE_BYTES (256 * KIB)
 #define MOST_RESERVE_BYTES (256 * MIB)
 #define LEAST_AGING_PERIOD_NS (100 * MILLISECOND_NS)
+#define MOST_EARLY_COST 0.5
 
 enum {
     MEMORY_PER_RESERVE = 16,
     /* With a spill file, the store leaves this part of the memory to frames. */
     MEMORY_PER_RAW_PART = 4,
+    FRAMES_PER_REWRITE = 64,
     LEAST_FRAMES = DISK_MIN_MEMORY_BYTES / FRAME_BYTES,
     /* One round looks at this many frames, which takes a fraction of a millisecond if it evicts them all. */
     AGING_SLICE_FRAMES = 2048,
@@ -85,16 +87,36 @@ bool compression_is_full(struct disk *disk, uint64_t page)
            !compress_holds(disk->config.gauge, page * FRAME_BYTES);
 }
 
-/* Dirty frames are expected to compress as the data before them did. */
-double compression_fill_ratio(const struct disk *disk)
+/* The memory that one more byte is expected to take, if it compresses as the data before it did. */
+static double expected_cost(const struct disk *disk)
 {
     const struct compress_gauge *gauge = disk->config.gauge;
-    double held_bytes = (double)gauge->held_bytes, data_bytes = (double)gauge->data_bytes;
-    double room_bytes = (double)MAX(disk_room_for_compressed(disk->compression.usable_bytes), 1);
     /* A small sample is mostly the store's own overhead, and says little. */
-    double cost = MIN(1, held_bytes / MAX(data_bytes, room_bytes / MEMORY_PER_RESERVE));
+    uint64_t data_bytes = MAX(gauge->data_bytes, reserve_bytes(disk->compression.usable_bytes));
+    return MIN(1, (double)gauge->held_bytes / (double)data_bytes);
+}
+
+double compression_fill_ratio(const struct disk *disk)
+{
+    double room_bytes = (double)MAX(disk_room_for_compressed(disk->compression.usable_bytes), 1);
     double dirty_bytes = (double)writeback_dirty_frames(disk->writeback) * FRAME_BYTES;
-    return MIN(1, (held_bytes + cost * dirty_bytes) / room_bytes);
+    return MIN(1, ((double)disk->config.gauge->held_bytes + expected_cost(disk) * dirty_bytes) / room_bytes);
+}
+
+static bool has_many_rewrites(const struct disk *disk)
+{
+    return disk->compression.rewritten_frames > cache_limit_frames(disk->cache) / FRAMES_PER_REWRITE;
+}
+
+/*
+ * A burst that outgrows the memory ends sooner if the compressor has worked from near its start. The frames stay cached,
+ * so readers lose nothing, unless the copies take much room. The work is wasted on pages that keep being written.
+ */
+bool compression_starts_early(struct disk *disk)
+{
+    struct compression_state *state = &disk->compression;
+    state->has_hot_writes |= has_many_rewrites(disk);
+    return !state->has_hot_writes && disk_size(disk) > state->usable_bytes && expected_cost(disk) < MOST_EARLY_COST;
 }
 
 /* ---- Aging ---- */
@@ -116,6 +138,10 @@ uint64_t compression_age_frames(struct disk *disk, uint64_t now_ns)
             return NEVER_NS;
         if (now_ns < due_ns)
             return due_ns;
+        /* Pages that keep being written stay dirty once they are left alone, so both signs of them must have gone. */
+        if (!has_many_rewrites(disk) && writeback_dirty_frames(disk->writeback) < cache_limit_frames(cache) / 8)
+            state->has_hot_writes = false;
+        state->rewritten_frames = 0;
         state->pass_began_ns = now_ns;
         cache_begin_aging(cache);
     }

@@ -122,6 +122,8 @@ struct compression_state {
     uint64_t usable_bytes;     /* the memory that the frames and the store share now */
     uint64_t pass_began_ns;    /* of the latest pass of aging */
     uint32_t next_frame;       /* of that pass; 0 between passes */
+    uint32_t rewritten_frames; /* clean frames that have been dirtied again since that pass began */
+    bool has_hot_writes;       /* so many were that it does not pay to compress early */
     _Atomic double fill_ratio; /* it is read without the lock */
 };
 
@@ -323,6 +325,9 @@ bool outer_limit_give_back(struct disk *disk);
 
 /* Sets the limits of the cache and of the store. Returns the frames that write-back is to set its marks by. */
 uint32_t compression_divide_memory(struct disk *disk);
+
+/* Whether to compress the oldest dirty frames long before memory is short. */
+bool compression_starts_early(struct disk *disk);
 
 /* With may_fill: whether a write to this page must be refused for want of memory. */
 bool compression_is_full(struct disk *disk, uint64_t page);

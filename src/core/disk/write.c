@@ -160,6 +160,7 @@ static enum step write_fragment(struct disk *disk, struct disk_request *request,
     if (frame == NO_FRAME)
         return lack_room(disk, request, is_new);
 
+    disk->compression.rewritten_frames += adds_dirty_frame && !is_new;
     put_fragment(cache, claim, frame, fragment, bytes);
     cache_touch(cache, frame, fragment.page);
     if (disk_has_store(disk))

@@ -405,6 +405,13 @@ uint32_t writeback_set_memory(struct writeback *writeback, uint32_t memory_frame
     return writeback->marks.limit_frames;
 }
 
+void writeback_start_early(struct writeback *writeback)
+{
+    struct dirty_marks *marks = &writeback->marks;
+    marks->high_frames = MAX(1, marks->limit_frames / 4);
+    marks->low_frames = marks->high_frames - MAX(1, marks->high_frames / 16);
+}
+
 /*
  * Makes frames due by age, and returns when the next will be. Once any frame is --delay old, all that are half as old
  * go with it, so that a trickle is written in batches.

@@ -192,9 +192,8 @@ static void change_entry(struct operation *operation, union entry old, union ent
     layer_set_entry(operation->layer, operation->next_unit, entry);
     if (!old.is_spilled || (entry.is_spilled && entry.pages))
         return;
-    if (!operation->stale_end)
-        operation->stale_first = operation->next_unit;
-    operation->stale_end = operation->next_unit + 1;
+    operation->stale_first = MIN(operation->stale_first, operation->next_unit);
+    operation->stale_end = MAX(operation->stale_end, operation->next_unit + 1);
 }
 
 static bool is_full(const struct compress_layer *layer)
@@ -269,10 +268,17 @@ void operations_add(struct compress_layer *layer, struct store_io *io)
         ASSERT(layer->touched_count < STORE_MAX_IN_FLIGHT);
         operation = &layer->all_operations[layer->touched_count++];
     }
-    *operation = (struct operation){.layer = layer, .io = io};
+    *operation = (struct operation){.layer = layer, .io = io, .stale_first = UINT64_MAX};
     if (io->op != STORE_FLUSH && io->op != STORE_EXTENT) {
         operation->first_unit = operation->next_unit = io->offset / COMPRESS_UNIT_BYTES;
         operation->end_unit = divide_up(io->offset + io->length, COMPRESS_UNIT_BYTES);
+    }
+    /* A batch that failed, or whose worker died, has left records in the spill file that the map knows nothing of. */
+    uint64_t first_whole = divide_up(io->offset, COMPRESS_UNIT_BYTES);
+    uint64_t end_whole = (io->offset + io->length) / COMPRESS_UNIT_BYTES;
+    if (layer->config.spill && (io->op == STORE_ZERO || io->op == STORE_TRIM) && first_whole < end_whole) {
+        operation->stale_first = first_whole;
+        operation->stale_end = end_whole;
     }
     TAILQ_INSERT_TAIL(&layer->operations, operation, link);
 }

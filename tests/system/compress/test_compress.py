@@ -107,6 +107,17 @@ def test_the_budget_holds_more_than_itself_and_is_kept(rig):
     assert server.status()["memory_bytes"] == 16 * MIB and "nearly full" not in server.log
 
 
+def test_a_burst_is_compressed_early_but_pages_that_keep_being_written_are_not(rig):
+    server = rig.serve("--size", "64M", "--memory", "16M", "--compress", "lz4", "--delay", "1h")
+    disk, data = server.connect(), text(8 * MIB)
+    put(disk, data)
+    wait_until(lambda: server.status()["compression"]["original_bytes"] > 3 * MIB, "the head start")
+    for _ in range(10):
+        put(disk, data)
+    assert server.status()["stores"][0]["written_bytes"] < 2 * len(data)
+    assert server.status()["compression"]["raw_bytes"] == len(data)
+
+
 def test_by_default_it_has_room_for_data_that_does_not_compress(rig):
     server = rig.serve("--size", "16M", "--compress", "zstd", *QUICK)
     for seed in 1, 2:
