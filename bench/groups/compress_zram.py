@@ -31,7 +31,9 @@ def measure(bench: Bench) -> Iterator[Figure]:
     for letter, (name, image) in zip("abc", images.items()):
         size_bytes = image.stat().st_size
         for algorithm in (algorithm for algorithm in ALGORITHMS if algorithm in offered):
-            numbers = guest.run("bash", "-ec", _FILL_ZRAM, "bash", algorithm, f"/dev/vd{letter}", size_bytes, timeout=300)
+            numbers = guest.run(
+                "bash", "-ec", _FILL_ZRAM, "bash", algorithm, f"/dev/vd{letter}", size_bytes, timeout=300
+            )
             server = rig.serve("--size", size_bytes, "--compress", algorithm)
             empty_bytes = server.held_bytes()
             copy(image, server)

@@ -430,7 +430,8 @@ static void start_worker(struct run *run)
         .host = &run->host,
         .budget = run->budget,
         .arena_fd = run->arena_fd,
-        .policy = disk_policy_for((struct disk_mode){.has_store = true, .spills = run->spills, .compresses = run->compression, .overlay = true}),
+        .policy = disk_policy_for((struct disk_mode){
+            .has_store = true, .spills = run->spills, .compresses = run->compression, .overlay = true}),
         .gauge = run->compression ? &run->gauge : NULL,
         .memory_bytes = run->memory_bytes,
         .pageout = run->pageout,
@@ -700,7 +701,7 @@ int main(int argc, char **argv)
            " refusals; %" PRIu64 " bytes spilled; %" PRIu64 " peeks\n",
            reached.resets, reached.deaths, reached.deaths_in_reset, reached.deaths_in_map, reached.refusals,
            reached.spilled_bytes, reached.peeks);
-    bool reached_all =
-        reached.deaths_in_reset && reached.deaths_in_map && reached.refusals && reached.spilled_bytes && reached.peeks && (reached.deaths_in_heap || !compresses);
+    bool reached_all = reached.deaths_in_reset && reached.deaths_in_map && reached.refusals && reached.spilled_bytes &&
+                       reached.peeks && (reached.deaths_in_heap || !compresses);
     return count < 50 || reached_all ? EXIT_SUCCESS : EXIT_FAILURE;
 }

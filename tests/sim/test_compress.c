@@ -155,8 +155,12 @@ static int perform(struct rig *rig, enum store_op op, uint64_t offset, uint64_t 
 {
     bool has_data = op == STORE_READ || op == STORE_WRITE;
     rig->segment = (struct iovec){rig->bytes, length};
-    rig->io = (struct store_io){op, .offset = offset, .length = length, .segments = &rig->segment,
-                                .segment_count = has_data, .done = note_done};
+    rig->io = (struct store_io){op,
+                                .offset = offset,
+                                .length = length,
+                                .segments = &rig->segment,
+                                .segment_count = has_data,
+                                .done = note_done};
     rig->is_done = false;
     if (setjmp(rig->death)) {
         replace_worker(rig);

@@ -57,6 +57,32 @@ static uint64_t usable_bytes(struct disk *disk)
     return disk->config.outer_limit ? MIN(bytes, outer_limit_most_frames(disk) * FRAME_BYTES) : bytes;
 }
 
+/* The memory that one more byte is expected to take, if it compresses as the data before it did. */
+static double expected_cost(const struct disk *disk)
+{
+    const struct compress_gauge *gauge = disk->config.gauge;
+    /* A small sample is mostly the store's own overhead, and says little. */
+    uint64_t data_bytes = MAX(gauge->data_bytes, reserve_bytes(disk->compression.usable_bytes));
+    return MIN(1, (double)gauge->held_bytes / (double)data_bytes);
+}
+
+static bool has_many_rewrites(const struct disk *disk)
+{
+    return disk->compression.rewritten_frames > cache_limit_frames(disk->cache) / FRAMES_PER_REWRITE;
+}
+
+/*
+ * A burst that outgrows the memory ends sooner if the compressor has worked from near its start. The frames stay
+ * cached, so readers lose nothing, unless the copies take much room. The work is wasted on pages that keep being
+ * written.
+ */
+static bool starts_early(struct disk *disk)
+{
+    struct compression_state *state = &disk->compression;
+    state->has_hot_writes |= has_many_rewrites(disk);
+    return !state->has_hot_writes && disk_size(disk) > state->usable_bytes && expected_cost(disk) < MOST_EARLY_COST;
+}
+
 uint32_t compression_divide_memory(struct disk *disk)
 {
     struct compress_gauge *gauge = disk->config.gauge;
@@ -68,6 +94,7 @@ uint32_t compression_divide_memory(struct disk *disk)
     uint64_t frames = less(bytes, held_bytes + reserve_bytes(bytes) / 2) / FRAME_BYTES;
     /* Dirty frames cannot be evicted, so a read needs some frames beyond those, however many there are. */
     frames = MAX(frames, writeback_dirty_frames(disk->writeback) + LEAST_FRAMES);
+    writeback_set_early(disk->writeback, starts_early(disk));
     struct failure impossible; /* the memory is not wired */
     (void)cache_set_limit(disk->cache, (uint32_t)frames, &impossible);
     return (uint32_t)MAX(less(disk_room_for_compressed(bytes), held_bytes) / FRAME_BYTES, LEAST_FRAMES);
@@ -87,36 +114,11 @@ bool compression_is_full(struct disk *disk, uint64_t page)
            !compress_holds(disk->config.gauge, page * FRAME_BYTES);
 }
 
-/* The memory that one more byte is expected to take, if it compresses as the data before it did. */
-static double expected_cost(const struct disk *disk)
-{
-    const struct compress_gauge *gauge = disk->config.gauge;
-    /* A small sample is mostly the store's own overhead, and says little. */
-    uint64_t data_bytes = MAX(gauge->data_bytes, reserve_bytes(disk->compression.usable_bytes));
-    return MIN(1, (double)gauge->held_bytes / (double)data_bytes);
-}
-
 double compression_fill_ratio(const struct disk *disk)
 {
     double room_bytes = (double)MAX(disk_room_for_compressed(disk->compression.usable_bytes), 1);
     double dirty_bytes = (double)writeback_dirty_frames(disk->writeback) * FRAME_BYTES;
     return MIN(1, ((double)disk->config.gauge->held_bytes + expected_cost(disk) * dirty_bytes) / room_bytes);
-}
-
-static bool has_many_rewrites(const struct disk *disk)
-{
-    return disk->compression.rewritten_frames > cache_limit_frames(disk->cache) / FRAMES_PER_REWRITE;
-}
-
-/*
- * A burst that outgrows the memory ends sooner if the compressor has worked from near its start. The frames stay cached,
- * so readers lose nothing, unless the copies take much room. The work is wasted on pages that keep being written.
- */
-bool compression_starts_early(struct disk *disk)
-{
-    struct compression_state *state = &disk->compression;
-    state->has_hot_writes |= has_many_rewrites(disk);
-    return !state->has_hot_writes && disk_size(disk) > state->usable_bytes && expected_cost(disk) < MOST_EARLY_COST;
 }
 
 /* ---- Aging ---- */

@@ -326,9 +326,6 @@ bool outer_limit_give_back(struct disk *disk);
 /* Sets the limits of the cache and of the store. Returns the frames that write-back is to set its marks by. */
 uint32_t compression_divide_memory(struct disk *disk);
 
-/* Whether to compress the oldest dirty frames long before memory is short. */
-bool compression_starts_early(struct disk *disk);
-
 /* With may_fill: whether a write to this page must be refused for want of memory. */
 bool compression_is_full(struct disk *disk, uint64_t page);
 

@@ -42,6 +42,7 @@ struct writeback {
     bool is_lowering; /* the unsent data has reached a high mark, and is not yet down to the low ones */
     struct flush_series flush_series;
 
+    bool starts_early; /* see writeback_set_early */
     struct dirty_marks marks;
     uint64_t drain_bytes_per_second;
     uint64_t writers_resume_ns; /* the end of the throttle's delays so far */

@@ -402,14 +402,16 @@ uint32_t writeback_set_memory(struct writeback *writeback, uint32_t memory_frame
     /* A compressed store has already taken the memory that the cache loses, so there the limit falls at once. */
     uint32_t dirty_frames = writeback->config.compresses ? 0 : writeback->dirty_frames;
     writeback->marks = throttle_marks(&writeback->marks, memory_frames, dirty_frames, writeback->config.writes_lazily);
+    if (writeback->starts_early) {
+        writeback->marks.high_frames = MAX(1, writeback->marks.limit_frames / 4);
+        writeback->marks.low_frames = writeback->marks.high_frames - MAX(1, writeback->marks.high_frames / 16);
+    }
     return writeback->marks.limit_frames;
 }
 
-void writeback_start_early(struct writeback *writeback)
+void writeback_set_early(struct writeback *writeback, bool starts_early)
 {
-    struct dirty_marks *marks = &writeback->marks;
-    marks->high_frames = MAX(1, marks->limit_frames / 4);
-    marks->low_frames = marks->high_frames - MAX(1, marks->high_frames / 16);
+    writeback->starts_early = starts_early;
 }
 
 /*

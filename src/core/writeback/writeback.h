@@ -53,8 +53,8 @@ void writeback_retune(struct writeback *writeback, uint64_t delay_ns, uint64_t m
 /* Sets the limits on dirty data for the memory that the disk may use now. Returns how many frames may be dirty. */
 uint32_t writeback_set_memory(struct writeback *writeback, uint32_t memory_frames);
 
-/* Until the next writeback_set_memory, the flusher starts when a quarter of the limit is unsent. */
-void writeback_start_early(struct writeback *writeback);
+/* Whether the next writeback_set_memory has the flusher start when only a quarter of the limit is unsent. */
+void writeback_set_early(struct writeback *writeback, bool starts_early);
 
 /* With holds_changes: how many frames may be dirty on a disk of this size, in this much memory. */
 uint32_t writeback_holding_limit(uint64_t size_bytes, uint32_t memory_frames);
