@@ -127,6 +127,10 @@ static void add_disk(struct table *table, const json_t *status)
         table_row(table, "durability");
         table_cell(table, "%s", report_text(status, "durability"));
     }
+    if (report_is(status, "program_replaced")) {
+        table_row(table, "program");
+        table_cell(table, "replaced; \"weir restart %s --upgrade\" moves to the new one", report_text(status, "name"));
+    }
     add_frontends(table, status);
     add_traffic(table, status);
     const json_t *stores = json_object_get(status, "stores");

@@ -4,7 +4,9 @@
 #include "export/snapshot/snapshot.h"
 #include "store/lazy/lazy.h"
 
+#include <limits.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 struct count {
@@ -256,6 +258,16 @@ static void describe_descent(const struct served_disk *served, const struct disk
 }
 
 /* The settings that can change while the disk runs, apart from its size and memory, and where they come from. */
+/* The kernel marks the link of a program whose file has lost its name. Reading the link waits for no file system. */
+static bool is_program_replaced(void)
+{
+    static const char mark[] = " (deleted)";
+    const ssize_t mark_length = sizeof mark - 1;
+    char path[PATH_MAX];
+    ssize_t length = readlink("/proc/self/exe", path, sizeof path);
+    return length > mark_length && memcmp(path + length - mark_length, mark, mark_length) == 0;
+}
+
 static void describe_settings(const struct served_disk *served, json_t *status)
 {
     const struct disk_settings *disk = disk_entry_settings(served->entry);
@@ -267,6 +279,7 @@ static void describe_settings(const struct served_disk *served, json_t *status)
     json_object_set_new(status, "config_file",
                         server->config_path ? json_text(settings_path_from_start(server, server->config_path).text)
                                             : json_null());
+    json_object_set_new(status, "program_replaced", json_boolean(is_program_replaced()));
     json_object_update_new(status, upgrade_describe(&served->worker->upgrades));
 }
 
