@@ -91,7 +91,7 @@ int promise_make(struct promise *promise, uint64_t cgroup_bytes, uint64_t ram_by
 void promise_restore(struct promise *promise);
 
 /* The promise may be NULL. */
-void promise_hand_over(struct handover *handover, struct promise **result);
+void promise_hand_over(struct handover *handover, struct promise **promise);
 
 /* Closes this process's descriptors and frees the structure, at any stage. NULL is allowed. */
 void promise_close(struct promise *promise);

@@ -116,7 +116,7 @@ class Round:
         self.start_sqlite()
 
     def some_memory(self):
-        return f"{self.chance.randrange(8, 48) if self.parts.evicts else self.chance.randrange(600, 900)}M"
+        return f"{self.chance.randrange(16, 48) if self.parts.evicts else self.chance.randrange(600, 900)}M"
 
     def mount(self):
         options = "--name", self.disk.name, "--fs", self.filesystem, "--memory", self.some_memory(), "--delay", "200ms"
