@@ -34,7 +34,7 @@ void change_budget_at_random(struct machine *machine)
     uint64_t share_bytes = DISK_MIN_MEMORY_BYTES, most_bytes = machine->settings.budget_bytes;
     for (struct host *host = machine->hosts; host < machine->hosts + machine->settings.disk_count; host++) {
         /* A memory disk may yet fill what it has been granted, and would then have to keep it. */
-        if (!host->settings.store_count)
+        if (host_may_fill(host))
             share_bytes = MAX(share_bytes, (uint64_t)cache_granted_frames(disk_cache(host->disk)) * FRAME_BYTES);
     }
     uint64_t least_bytes = MIN(share_bytes * machine->settings.disk_count, most_bytes);
@@ -55,6 +55,7 @@ void change_pace_at_random(struct host *host)
     world->activity++;
     host->obstructed_ns = world->now_ns;
     disk_retune(host->disk, settings->delay_ns, settings->max_rate, settings->store_timeout_ns);
+    stacking_retune(host);
 }
 
 /* A sparse disk grows by a gap and an island. */
@@ -75,6 +76,7 @@ static void grow_store(struct host *host)
         memset(store->medium.visible + host->size_bytes, 0, added_bytes);
     }
     host->layers[0].store.size_bytes = store->store.size_bytes;
+    REQUIRE(host->world, store_try_grow(host->stack.tops[0], store->store.size_bytes) == 0, "a layer does not grow");
     world_trace(host->world, "%s grows to %" PRIu64, store->name, store->medium.size_bytes);
 }
 
@@ -97,6 +99,8 @@ void change_size_at_random(struct host *host)
 {
     unsigned store_count = host->settings.store_count;
     if (store_count > 1 || (store_count && host->size_bytes % FRAME_BYTES) || host->size_bytes > LARGEST_DISK_BYTES)
+        return;
+    if (host->settings.stack.is_overlay)
         return;
     if (!store_count) {
         grow_disk(host, host->size_bytes + choose_added_bytes(host));

@@ -34,7 +34,7 @@ struct client_pin {
     TAILQ_ENTRY(client_pin) link;
 };
 
-static const char *const op_names[] = {"read", "write", "zero", "trim", "flush", "sync", "prefetch", "extents"};
+static const char *const op_names[] = {"read", "write", "zero", "trim", "flush", "sync", "prefetch", "extents", "reset"};
 
 static void require(const struct client_request *client, bool condition, const char *complaint)
 {
@@ -150,6 +150,9 @@ static bool store_has_timed_out(const struct host *host)
     uint64_t now_ns = host->world->now_ns;
     for (unsigned i = 0; i < host_model_count(host); i++) {
         const struct fault_layer *store = &host->layers[i];
+        /* A disk does without a read cache or a write log that fails. */
+        if (store == host->stack.fast[FAST_READ_CACHE] || store == host->stack.fast[FAST_WRITE_LOG])
+            continue;
         /* A caller times a hang from the submission, which is a little before the layer notices it. */
         uint64_t early_ns = store->hung_until_ns >= store->trouble_began_ns ? SECOND_NS / 2 : 0;
         if (store->trouble_ended_ns && now_ns <= store->trouble_ended_ns + TROUBLE_GAP_NS &&
@@ -161,6 +164,8 @@ static bool store_has_timed_out(const struct host *host)
 
 static bool is_full(const struct host *host)
 {
+    if (host->settings.stack.is_overlay)
+        return disk_room_for_changes(host->size_bytes, host->sure_bytes) < host->size_bytes;
     return (oracle_pages_in_use(&host->oracle) + host->pinned_frames) * ORACLE_PAGE_BYTES > host->sure_bytes;
 }
 
@@ -170,7 +175,7 @@ static void check_error(const struct client_request *client)
     host->world->tally.request_errors++;
     if (client->change)
         oracle_abandon(&host->oracle, client->change);
-    if (host->settings.store_count) {
+    if (!host_may_fill(host) || (host->settings.store_count && store_has_timed_out(host))) {
         require(client, store_has_timed_out(host), "failed, though no store has kept failing for the timeout");
         return;
     }
@@ -246,8 +251,8 @@ static uint8_t *make_bytes(struct world *world, const struct order *order)
 
 static enum change_kind trim_kind(const struct host *host)
 {
-    for (unsigned i = 0; i < host->settings.store_count; i++)
-        if (!host->stores[i].store.zeroes_cheaply)
+    for (unsigned i = 0; i < host->stack.top_count; i++)
+        if (!host->stack.tops[i]->zeroes_cheaply)
             return CHANGE_UNDEFINED;
     return CHANGE_ZEROES;
 }
@@ -288,6 +293,10 @@ static void prepare(struct client_request *client)
         enum change_kind kind = order->op == DISK_TRIM ? trim_kind(host) : bytes ? CHANGE_DATA : CHANGE_ZEROES;
         client->change = oracle_begin(&host->oracle, kind, order->offset, order->length, bytes);
     }
+    if (order->op == DISK_RESET) {
+        client->change = oracle_begin(&host->oracle, CHANGE_DATA, 0, host->size_bytes, host->stores[0].medium.visible);
+        host->world->tally.resets++;
+    }
     free(bytes);
 }
 
@@ -301,7 +310,7 @@ static bool submit_in_steps(struct client_request *client)
 {
     struct host *host = client->host;
     client->writer.ended = writer_ended;
-    client->began_full = host->stepped_percent && client->change && !host->settings.store_count && is_full(host);
+    client->began_full = host->stepped_percent && client->change && host_may_fill(host) && is_full(host);
     return host->stepped_percent && is_inside(host, &client->order) &&
            random_chance(host->world, host->stepped_percent) && writer_submit(&client->writer, host, &client->request);
 }

@@ -166,7 +166,7 @@ void deferred_recover(struct host *host)
         world->now_ns += pause_ns;
         pause_ns = MIN(2 * pause_ns, 4 * SECOND_NS);
     }
-    for (unsigned i = 0; i < host_model_count(host); i++)
+    for (unsigned i = 0; i < host_home_count(host); i++)
         REQUIRE(world, TAILQ_EMPTY(&host->stores[i].medium.unflushed) || fault_layer_log_is_complete(&host->layers[i]),
                 "recovery left store %s unflushed", host->stores[i].name);
 }

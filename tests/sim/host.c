@@ -35,8 +35,9 @@ static void health_changed(struct disk_host *hooks, const struct store *store, i
 {
     struct host *host = CONTAINER_OF(hooks, struct host, hooks);
     world_trace(host->world, "%s reports health %d", store->name, error);
-    REQUIRE(host->world, !error || CONTAINER_OF(store, struct fault_layer, store)->trouble_ended_ns,
-            "store %s is reported as failing, but never failed", store->name);
+    bool has_failed = host_is_stacked(host) ? host_has_had_trouble(host)
+                                            : CONTAINER_OF(store, struct fault_layer, store)->trouble_ended_ns != 0;
+    REQUIRE(host->world, !error || has_failed, "store %s is reported as failing, but never failed", store->name);
 }
 
 static void before_arena_store(struct disk_host *hooks)
@@ -65,7 +66,7 @@ static void check_not_spinning(struct host *host)
 void host_allow_submissions(struct host *host, bool allow)
 {
     for (unsigned i = 0; i < host_model_count(host); i++)
-        host->layers[i].may_submit = allow;
+        host->layers[i].may_submit = allow || host_is_stacked(host);
 }
 
 static bool is_held(const struct host *host, uint64_t offset)
@@ -110,7 +111,7 @@ static void check_unflushed_is_held(struct host *host, unsigned member)
 static void check_after_flushes(struct host *host)
 {
     for (unsigned member = 0; member < host->settings.store_count && host_is_durable(host); member++) {
-        if (host->layers[member].has_ended_flush)
+        if (host->layers[member].has_ended_flush && !host->stack.marked_run)
             check_unflushed_is_held(host, member);
         host->layers[member].has_ended_flush = false;
     }
@@ -130,6 +131,7 @@ static void run_poll(struct event *event)
     if (host->fenced) {
         host_end_io(host, false);
         host_check_durable(host, 0, host->size_bytes);
+        stacking_pass_fence(host);
         host->fenced = false;
         host->obstructed_ns = host->world->now_ns;
     }
@@ -161,7 +163,7 @@ uint8_t *host_durable_image(const struct host *host)
 
 void host_check_durable(struct host *host, uint64_t offset, uint64_t length)
 {
-    for (uint64_t end = offset + length; host_is_durable(host) && offset < end;) {
+    for (uint64_t end = offset + length; host_is_durable(host) && !host->stack.marked_run && offset < end;) {
         struct place place = layout_locate(&host->layout, offset);
         const struct model_store *store = &host->stores[place.member];
         uint64_t run = MIN(place.run_bytes, end - offset);
@@ -181,7 +183,7 @@ void host_check_drained(struct host *host, struct view view)
         struct place place = layout_locate(&host->layout, offset);
         const struct model_store *store = &host->stores[place.member];
         uint64_t good = place.run_bytes;
-        if (host->layers[place.member].store.needs_drain)
+        if (host->stack.tops[place.member]->needs_drain)
             good = oracle_allowed(&host->oracle, view, offset, store->medium.durable + place.offset, good);
         REQUIRE(host->world, good == place.run_bytes, "a sync has not taken byte %" PRIu64 " down to store %s",
                 offset + good, store->name);
@@ -192,6 +194,8 @@ void host_check_drained(struct host *host, struct view view)
 uint64_t host_undrained_bytes(const struct host *host)
 {
     uint64_t bytes = 0;
+    for (unsigned i = 0; host->stack.log && i < host->stack.top_count; i++)
+        bytes += store_get_status(host->stack.tops[i]).undrained_bytes;
     for (unsigned i = 0; i < host_model_count(host); i++) {
         struct store_status top = store_get_status(&host->layers[i].store);
         REQUIRE(host->world, top.below_count == 1 && top.below[0] == &host->stores[i].store,
@@ -210,13 +214,15 @@ static void power_on(struct host *host)
     REQUIRE(host->world, host->arena_fd >= 0, "%s", failure.text);
     if (host->settings.spill)
         medium_erase(&host->stores[0].medium);
-    uint8_t *image = host_is_durable(host) ? host_durable_image(host) : NULL;
+    stacking_start(host);
+    uint8_t *image = host_is_durable(host) || host->settings.stack.is_overlay ? host_durable_image(host) : NULL;
     oracle_init(&host->oracle, image, host->size_bytes);
     free(image);
 }
 
 static void power_off(struct host *host)
 {
+    stacking_end(host);
     close(host->arena_fd);
     oracle_destroy(&host->oracle);
 }
@@ -237,7 +243,6 @@ static void init_store(struct host *host, unsigned index, const struct store_set
 {
     model_store_init(&host->stores[index], host->world, settings, (char[]){host->name[0], letter, 0});
     fault_layer_init(&host->layers[index], host->world, &host->stores[index].store, settings->log_room_bytes);
-    host->layers[index].may_submit = false;
 }
 
 void host_init(struct host *host, struct world *world, struct worker *worker, const struct settings *settings,
@@ -263,10 +268,19 @@ void host_init(struct host *host, struct world *world, struct worker *worker, co
     for (unsigned i = 0; i < disk->store_count; i++)
         init_store(host, i, &disk->stores[i], (char)('0' + i));
     lay_out(host);
-    if (host_has_journal(host)) {
+    if (host_has_journal(host))
         init_store(host, disk->store_count, &disk->journal, 'j');
-        deferred_recover(host);
+    stacking_init(host);
+    for (enum fast_store kind = 0; kind < FAST_STORE_KINDS; kind++) {
+        if (!disk->stack.fast[kind].size_bytes)
+            continue;
+        host->stack.fast[kind] = &host->layers[host_model_count(host)];
+        init_store(host, host_model_count(host), &disk->stack.fast[kind], "scl"[kind]);
+        host->fast_count++;
     }
+    host_allow_submissions(host, false);
+    if (host_has_journal(host))
+        deferred_recover(host);
     power_on(host);
 }
 
@@ -290,15 +304,17 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
 {
     const struct disk_mode mode = {
         .durability = host->settings.durability,
-        .has_store = host_is_durable(host),
-        .spills = host->settings.spill,
+        .has_store = host->settings.store_count && !host->settings.spill,
+        .spills = host->settings.spill || host->stack.fast[FAST_SPILL],
+        .overlay = host->settings.stack.is_overlay,
     };
+    stacking_open(host);
     struct disk_config config = {
         .host = &host->hooks,
         .budget = budget,
         .arena_fd = host->arena_fd,
         .memory_bytes = host->limit_bytes,
-        .store_count = host->settings.store_count,
+        .store_count = host->stack.top_count,
         .stripe_bytes = host->settings.stripe_bytes,
         .policy = disk_policy_for(mode),
         .pageout = host->settings.pageout,
@@ -307,7 +323,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
         .store_timeout_ns = host->settings.store_timeout_ns,
     };
     for (unsigned i = 0; i < config.store_count; i++)
-        config.stores[i] = fault_layer_open(&host->layers[i]);
+        config.stores[i] = host->stack.tops[i];
     if (host_has_journal(host)) {
         config.journal = fault_layer_open(host_journal_layer(host));
         config.run_id = random_below(host->world, UINT64_MAX);
@@ -327,8 +343,11 @@ void host_close(struct host *host)
     for (unsigned i = 0; i < host_model_count(host); i++) {
         fault_layer_let_go(&host->layers[i]);
         model_store_orphan(&host->stores[i], &arena);
-        store_close(&host->layers[i].store);
     }
+    /* A journal, and a store in recovery, are in no stack. Closing any other twice does no harm. */
+    stacking_close(host);
+    for (unsigned i = 0; i < host_model_count(host); i++)
+        store_close(&host->layers[i].store);
     if (host->disk)
         disk_close(host->disk);
     host->disk = NULL;
@@ -376,6 +395,7 @@ static void alter_stores(struct host *host)
 void host_reboot(struct host *host)
 {
     alter_stores(host);
+    stacking_replay(host);
     if (host_has_journal(host)) {
         deferred_recover(host);
         deferred_check_image(host, host->safe_before_ns);
@@ -385,6 +405,14 @@ void host_reboot(struct host *host)
     power_off(host);
     lay_out(host);
     power_on(host);
+}
+
+bool host_has_had_trouble(const struct host *host)
+{
+    for (unsigned i = 0; i < host_model_count(host); i++)
+        if (host->layers[i].trouble_ended_ns)
+            return true;
+    return false;
 }
 
 uint64_t host_hindered_ns(const struct host *host)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "oracle.h"
-#include "settings.h"
+#include "stacking.h"
 
 #include <setjmp.h>
 
@@ -12,6 +12,8 @@ struct worker {
     uint64_t arena_writes_to_live;
     jmp_buf death;
 };
+
+enum { HOST_MAX_MODELS = SIM_MAX_STORES + 1 + FAST_STORE_KINDS };
 
 struct host {
     struct disk_host hooks;
@@ -24,8 +26,10 @@ struct host {
     uint64_t least_timeout_ns; /* of the store timeouts that it has had */
     uint64_t sure_bytes;       /* the memory that it can count on, whatever other disks do */
     struct layout layout;
-    struct model_store stores[SIM_MAX_STORES + 1]; /* the members, and then any journal */
-    struct fault_layer layers[SIM_MAX_STORES + 1]; /* one over each of those; the disk is given these */
+    struct model_store stores[HOST_MAX_MODELS]; /* the members, any journal, and then any fast stores */
+    struct fault_layer layers[HOST_MAX_MODELS]; /* one over each of those; the disk or its stack is given these */
+    unsigned fast_count;
+    struct stacking stack;
     struct oracle oracle;
     int arena_fd;
     struct disk *disk; /* NULL between workers */
@@ -89,14 +93,31 @@ static inline struct fault_layer *host_journal_layer(struct host *host)
     return &host->layers[host->settings.store_count];
 }
 
-static inline unsigned host_model_count(const struct host *host)
+/* Its members and its journal. */
+static inline unsigned host_home_count(const struct host *host)
 {
     return host->settings.store_count + host_has_journal(host);
 }
 
+static inline unsigned host_model_count(const struct host *host)
+{
+    return host_home_count(host) + host->fast_count;
+}
+
+static inline bool host_is_stacked(const struct host *host)
+{
+    return host->fast_count || host->settings.stack.is_overlay;
+}
+
+/* Whether its changes have nowhere to go but its memory. */
+static inline bool host_may_fill(const struct host *host)
+{
+    return (!host->settings.store_count || host->settings.stack.is_overlay) && !host->stack.fast[FAST_SPILL];
+}
+
 static inline bool host_is_durable(const struct host *host)
 {
-    return host->settings.store_count && !host->settings.spill;
+    return host->settings.store_count && !host->settings.spill && !host->settings.stack.is_overlay;
 }
 
 /* The disk's size as the core sees it. */
@@ -111,7 +132,7 @@ static inline uint64_t host_island_run(const struct host *host, uint64_t offset,
     return islands_run(host->settings.islands, islands_spread(host->settings.islands, offset), length);
 }
 
-/* Checks that the stores durably hold all that was promised for this range. */
+/* Checks that the stores durably hold all that was promised for this range, unless a write log may hold it instead. */
 void host_check_durable(struct host *host, uint64_t offset, uint64_t length);
 
 /* Checks that a sync which began with this view has gone all the way down: the models need no log to hold it. */
@@ -122,6 +143,9 @@ uint64_t host_undrained_bytes(const struct host *host);
 
 /* The disk as its stores durably hold it. The caller frees it. */
 uint8_t *host_durable_image(const struct host *host);
+
+/* Whether any of its stores has ever failed or hung. */
+bool host_has_had_trouble(const struct host *host);
 
 /* When the simulator last hindered the disk in any way. It may be in the future. */
 uint64_t host_hindered_ns(const struct host *host);

@@ -2,6 +2,7 @@
 
 #include "core/cache/cache.h"
 #include "deferred.h"
+#include "snapshots.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -15,8 +16,10 @@ static void open_disks(struct machine *machine)
 {
     machine->budget = budget_create(machine->budget_bytes, machine->settings.disk_count);
     REQUIRE(machine->world, machine->budget, "cannot create a budget");
-    for (unsigned i = 0; i < machine->settings.disk_count; i++)
+    for (unsigned i = 0; i < machine->settings.disk_count; i++) {
         host_open(&machine->hosts[i], machine->budget, random_between(machine->world, 0, machine->fence_ns));
+        snapshots_reattach(&machine->hosts[i]);
+    }
 }
 
 static void close_disks(struct machine *machine)
@@ -80,6 +83,7 @@ static void restart_server(struct machine *machine, bool cuts_power)
     close_disks(machine);
     for (struct host *host = machine->hosts; host < end; host++) {
         host_end_io(host, cuts_power);
+        snapshots_lose_source(host);
         host_reboot(host);
     }
     open_disks(machine);
@@ -235,7 +239,7 @@ void machine_settle(struct machine *machine, bool sync)
     struct world *world = machine->world;
     for (unsigned i = 0; i < machine->settings.disk_count; i++) {
         struct host *host = &machine->hosts[i];
-        if (sync) {
+        if (sync || host->stack.log) {
             int outcome = machine_perform(machine, host, (struct order){.op = DISK_SYNC});
             REQUIRE(world, !outcome, "the last sync of disk %s failed with %d", host->name, outcome);
             REQUIRE(world, !host_undrained_bytes(host), "the last sync of disk %s left writes in a log", host->name);
@@ -247,6 +251,9 @@ void machine_settle(struct machine *machine, bool sync)
     for (unsigned i = 0; i < machine->settings.disk_count; i++) {
         struct host *host = &machine->hosts[i];
         REQUIRE(world, !disk_pinned_frames(host->disk), "disk %s has leaked pins", host->name);
+        const uint64_t *sent = host->layers[0].traffic.submitted;
+        REQUIRE(world, !host->settings.stack.is_overlay || !(sent[STORE_WRITE] + sent[STORE_ZERO] + sent[STORE_TRIM]),
+                "the base of overlay %s was sent a change", host->name);
     }
     REQUIRE(world, machine->excused_bytes == machine->budget_bytes, "idle disks hold on to an earlier, larger budget");
 }

@@ -1,5 +1,6 @@
 /* Runs seeds in child processes, so that a crash or a hang in the core still names its seed. */
 #include "deferred.h"
+#include "snapshots.h"
 #include "workload.h"
 
 #include <ctype.h>
@@ -22,6 +23,12 @@ enum { MAX_FAILURES = 10, MAX_JOBS = 1024, SEED_CPU_SECONDS = 30, EXIT_USAGE = 2
 /* So many deferred seeds cut the power at every point many times over. */
 enum { COVERING_SEEDS = 1000 };
 
+/* So many seeds reach all that is counted of snapshots and of layers. */
+enum { REACHING_SEEDS = 200 };
+
+static const char *const kind_options[] = {
+    [RUN_USUAL] = "", [RUN_DEFERRED] = " --deferred", [RUN_SNAPSHOTS] = " --snapshots", [RUN_STACKS] = " --stacks"};
+
 struct job {
     pid_t pid;
     uint64_t seed; /* the one that it runs now */
@@ -30,7 +37,8 @@ struct job {
 
 /* Shared with the children. */
 struct run {
-    bool tracing, deferred;
+    bool tracing;
+    enum run_kind kind;
     uint64_t first, count, job_count;
     _Atomic uint64_t taken, passed, failures;
     struct job jobs[MAX_JOBS];
@@ -44,20 +52,8 @@ static void failed(const char *text)
 
 static void add_tally(struct tally *total, const struct tally *tally)
 {
-    total->requests += tally->requests;
-    total->request_errors += tally->request_errors;
-    total->store_operations += tally->store_operations;
-    total->store_errors += tally->store_errors;
-    total->deaths += tally->deaths;
-    total->rebuild_deaths += tally->rebuild_deaths;
-    total->late_operations += tally->late_operations;
-    total->pressed_operations += tally->pressed_operations;
-    total->logged_flushes += tally->logged_flushes;
-    total->full_logs += tally->full_logs;
-    total->power_cuts += tally->power_cuts;
-    total->replays += tally->replays;
-    for (int point = 0; point < CUT_POINT_COUNT; point++)
-        total->cuts[point] += tally->cuts[point];
+    for (size_t i = 0; i < sizeof *total / sizeof(uint64_t); i++)
+        ((uint64_t *)total)[i] += ((const uint64_t *)tally)[i];
 }
 
 static void simulate(const struct run *run, struct job *job)
@@ -67,9 +63,13 @@ static void simulate(const struct run *run, struct job *job)
     struct machine machine;
     world_init(&world, job->seed, failed);
     world.tracing = run->tracing;
-    settings_choose(&settings, &world, run->deferred);
+    settings_choose(&settings, &world, run->kind);
     machine_init(&machine, &world, &settings);
+    if (settings.has_snapshots)
+        snapshots_begin(&machine);
     workload_run(&machine);
+    if (settings.has_snapshots)
+        snapshots_finish();
     machine_destroy(&machine);
     add_tally(&job->tally, &world.tally);
 }
@@ -106,13 +106,38 @@ static void run_jobs(struct run *run, const char *program)
         if (WIFSIGNALED(status))
             printf("%s\n", strsignal(WTERMSIG(status)));
         printf("  seed %" PRIu64 " failed; replay it with: %s%s --trace %" PRIu64 "\n", job->seed, program,
-               run->deferred ? " --deferred" : "", job->seed);
+               kind_options[run->kind], job->seed);
         if (++run->failures < MAX_FAILURES)
             start_job(run, job);
     }
 }
 
-/* Returns whether the cuts fell everywhere that they should. */
+/* Returns false if the run should have come to this, and never did. */
+static bool report_count(uint64_t count, const char *what, bool is_due)
+{
+    printf("%10" PRIu64 " %s%s\n", count, what, count || !is_due ? "" : ": FAILED, there must be some");
+    return count || !is_due;
+}
+
+static bool report_layers(const struct run *run, const struct tally *total)
+{
+    bool is_due = run->passed >= REACHING_SEEDS;
+    bool is_covered = report_count(total->snapshots, "snapshots", is_due);
+    is_covered &= report_count(total->snapshot_bytes, "bytes read from snapshots", is_due);
+    is_covered &= report_count(total->snapshot_deaths, "worker deaths under a snapshot", is_due);
+    is_covered &= report_count(total->snapshot_cuts, "power cuts under a snapshot", is_due);
+    is_covered &= report_count(total->snapshot_spills, "spills of snapshots", is_due);
+    is_covered &= report_count(total->full_snapshots, "snapshots that ran out of room", is_due);
+    if (run->kind != RUN_STACKS)
+        return is_covered;
+    is_covered &= report_count(total->cache_hit_bytes, "bytes served by read caches", is_due);
+    is_covered &= report_count(total->log_replays, "replays of write logs", is_due);
+    is_covered &= report_count(total->failed_logs, "write logs that failed", is_due);
+    is_covered &= report_count(total->resets, "resets of overlays", is_due);
+    return is_covered;
+}
+
+/* Returns whether the runs reached all that they should. */
 static bool report(const struct run *run)
 {
     struct tally total = {0};
@@ -127,8 +152,8 @@ static bool report(const struct run *run)
     printf("%" PRIu64 " store operations waited on purpose, %" PRIu64
            " flushes ended in a log, and a log was full %" PRIu64 " times\n",
            total.pressed_operations, total.logged_flushes, total.full_logs);
-    bool is_covered = true;
-    for (int point = 0; run->deferred && run->passed >= COVERING_SEEDS && point < CUT_POINT_COUNT; point++) {
+    bool is_covered = run->kind == RUN_SNAPSHOTS || run->kind == RUN_STACKS ? report_layers(run, &total) : true;
+    for (int point = 0; run->kind == RUN_DEFERRED && run->passed >= COVERING_SEEDS && point < CUT_POINT_COUNT; point++) {
         printf("%10" PRIu64 " cuts in %s%s\n", total.cuts[point], cut_point_names[point],
                total.cuts[point] ? "" : ": FAILED, there must be some");
         is_covered &= total.cuts[point] > 0;
@@ -148,14 +173,17 @@ static bool parse_arguments(struct run *run, int argc, char **argv)
 {
     static const struct option options[] = {
         {"trace", no_argument, NULL, 't'},
-        {"deferred", no_argument, NULL, 'd'},
+        {"deferred", no_argument, NULL, RUN_DEFERRED},
+        {"snapshots", no_argument, NULL, RUN_SNAPSHOTS},
+        {"stacks", no_argument, NULL, RUN_STACKS},
         {"jobs", required_argument, NULL, 'j'},
         {0},
     };
     run->count = run->job_count = 1;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         run->tracing |= option == 't';
-        run->deferred |= option == 'd';
+        if (option <= RUN_STACKS)
+            run->kind = (enum run_kind)option;
         if (option == '?' || (option == 'j' && !parse_number(optarg, &run->job_count)))
             return false;
     }
@@ -171,7 +199,7 @@ int main(int argc, char **argv)
     if (run == MAP_FAILED)
         err(EXIT_FAILURE, "cannot map memory");
     if (!parse_arguments(run, argc, argv)) {
-        fprintf(stderr, "usage: %s [--deferred] [--trace] [--jobs N] FIRST_SEED [COUNT]\n", argv[0]);
+        fprintf(stderr, "usage: %s [--deferred | --snapshots | --stacks] [--trace] [--jobs N] FIRST_SEED [COUNT]\n", argv[0]);
         return EXIT_USAGE;
     }
     setlinebuf(stdout);

@@ -13,6 +13,8 @@ sim_library = static_library('sim',
     'machine.c',
     'oracle.c',
     'settings.c',
+    'snapshots.c',
+    'stacking.c',
     'writer.c',
   ),
   dependencies: checked_core)
@@ -22,12 +24,10 @@ simulator = executable('simulator', 'main.c', 'workload.c', dependencies: sim)
 test('seeds', simulator, args: ['1', get_option('b_sanitize') == 'none' ? '250' : '80'], suite: 'sim', timeout: 300)
 test('deferred seeds', simulator, args: ['--deferred', '1', get_option('b_sanitize') == 'none' ? '1500' : '300'],
   suite: 'sim', timeout: 300)
-
-# The same runs, with snapshots.c around them.
-test('snapshot seeds',
-  executable('snapshot_seeds', 'main.c', 'snapshots.c', 'workload.c', dependencies: sim,
-    link_args: '-Wl,--wrap=host_open,--wrap=host_reboot,--wrap=workload_run'),
-  args: ['1', get_option('b_sanitize') == 'none' ? '200' : '50'], suite: 'sim', timeout: 300)
+test('snapshot seeds', simulator, args: ['--snapshots', '1', get_option('b_sanitize') == 'none' ? '200' : '50'],
+  suite: 'sim', timeout: 300)
+test('stack seeds', simulator, args: ['--stacks', '1', get_option('b_sanitize') == 'none' ? '900' : '200'],
+  suite: 'sim', timeout: 300)
 
 foreach name : ['rules', 'corners', 'epochs', 'journal', 'recovery', 'writers', 'compress']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, sim]),

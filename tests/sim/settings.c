@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include "core/journal/journal.h"
+#include "store/write_log/write_log.h"
 
 #include <inttypes.h>
 
@@ -78,6 +79,37 @@ static void choose_journal(struct store_settings *journal, struct world *world, 
     journal->starts_blank = true;
 }
 
+static void choose_fast_store(struct disk_settings *disk, struct world *world, enum fast_store kind, uint64_t size_bytes)
+{
+    struct store_settings *store = &disk->stack.fast[kind];
+    world_trace(world, " fast store %d of %" PRIu64 " bytes", kind, size_bytes);
+    *store = (struct store_settings){.size_bytes = size_bytes, .starts_blank = true};
+    store->trim_effect = RANDOM_PICK(world, TRIM_ZEROES, TRIM_KEEPS, TRIM_SCRAMBLES);
+    settings_choose_abilities(store, world);
+}
+
+/* Any layers that the options allow together. */
+static void choose_stack(struct disk_settings *disk, struct world *world)
+{
+    struct stack_settings *stack = &disk->stack;
+    if (!disk->store_count || disk->spill)
+        return;
+    stack->is_overlay = disk->store_count == 1 && disk->durability == DURABILITY_SAFE && random_chance(world, 50);
+    world_trace(world, " overlay %d", stack->is_overlay);
+    if (stack->is_overlay && random_chance(world, 60))
+        choose_fast_store(disk, world, FAST_SPILL, disk->stores[0].size_bytes);
+    if (random_chance(world, 65)) {
+        stack->segment_pages = RANDOM_PICK(world, 1, 2, 4, 8);
+        stack->cache_timeout_ns = RANDOM_PICK(world, 100, 1000) * MILLISECOND_NS;
+        uint64_t segment_count = RANDOM_PICK(world, 4, 8, 12);
+        choose_fast_store(disk, world, FAST_READ_CACHE, (3 + segment_count * stack->segment_pages) * 4 * KIB);
+    }
+    if (!stack->is_overlay && disk->durability != DURABILITY_DEFERRED && random_chance(world, 75)) {
+        stack->buffer_bytes = WRITE_LOG_LEAST_BUFFER_BYTES * RANDOM_PICK(world, 1, 1, 2, 4);
+        choose_fast_store(disk, world, FAST_WRITE_LOG, stack->buffer_bytes + RANDOM_PICK(world, 8, 8, 72) * KIB);
+    }
+}
+
 static void choose_disk(struct disk_settings *disk, struct world *world, const struct settings *settings)
 {
     bool deferred = settings->is_brief || settings->is_flood;
@@ -85,6 +117,8 @@ static void choose_disk(struct disk_settings *disk, struct world *world, const s
     disk->store_count = RANDOM_PICK(world, 0, 1, 1, 1, 1, 2, 2, 3);
     disk->durability =
         RANDOM_PICK(world, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_THROUGH, DURABILITY_DEFERRED);
+    if (settings->is_stacked)
+        most_bytes = RANDOM_PICK(world, 20 * KIB, 100 * KIB, 160 * KIB, 160 * KIB, 400 * KIB);
     if (deferred) {
         most_bytes =
             settings->is_flood ? 3 * MIB : RANDOM_PICK(world, 20 * KIB, 48 * KIB, 100 * KIB, 160 * KIB, 320 * KIB);
@@ -102,30 +136,35 @@ static void choose_disk(struct disk_settings *disk, struct world *world, const s
     if (!disk->store_count)
         disk->size_bytes = choose_size(world, 1, most_bytes);
     if (disk->store_count > 1)
-        disk->stripe_bytes = RANDOM_PICK(world, 4 * KIB, 12 * KIB, deferred ? 16 * KIB : 64 * KIB);
+        disk->stripe_bytes = RANDOM_PICK(world, 4 * KIB, 12 * KIB, deferred || settings->is_stacked ? 16 * KIB : 64 * KIB);
     world_trace(world,
                 "disk of %u stores, stripe %" PRIu64 ", durability %d, delay %" PRIu64 " ns, timeout %" PRIu64 " ns",
                 disk->store_count, disk->stripe_bytes, disk->durability, disk->delay_ns, disk->store_timeout_ns);
     world_trace(world, "  spill %d, max rate %" PRIu64, disk->spill, disk->max_rate);
-    if (random_chance(world, deferred ? 3 : 8))
+    if (!settings->is_stacked && random_chance(world, deferred ? 3 : 8))
         choose_islands(disk, world, most_bytes);
     for (unsigned i = 0; i < disk->store_count && !disk->islands.gap_bytes; i++)
         choose_store(&disk->stores[i], world, MAX(disk->stripe_bytes, 1), most_bytes / disk->store_count);
     /* The log keeps spread offsets, and would outlast a spill file. In a flood nothing may excuse a lag. */
-    bool may_log = !disk->islands.gap_bytes && !disk->spill && !settings->is_flood && random_chance(world, 15);
+    bool may_log = !disk->islands.gap_bytes && !disk->spill && !settings->is_flood && !settings->is_stacked && random_chance(world, 15);
     for (unsigned i = 0; may_log && i < disk->store_count; i++) {
         disk->stores[i].log_room_bytes = RANDOM_PICK(world, 0, 16 * KIB, 128 * KIB, MIB);
         world_trace(world, " store %u has a log of %" PRIu64 " bytes", i, disk->stores[i].log_room_bytes);
     }
     if (disk->store_count && disk->durability == DURABILITY_DEFERRED)
         choose_journal(&disk->journal, world, most_bytes);
+    if (settings->is_stacked)
+        choose_stack(disk, world);
 }
 
-void settings_choose(struct settings *settings, struct world *world, bool deferred)
+void settings_choose(struct settings *settings, struct world *world, enum run_kind kind)
 {
-    *settings = (struct settings){.is_brief = deferred, .disk_count = !deferred && random_chance(world, 20) ? 2 : 1};
+    *settings = (struct settings){.is_brief = kind == RUN_DEFERRED, .is_stacked = kind == RUN_STACKS};
+    settings->disk_count = !settings->is_brief && random_chance(world, settings->is_stacked ? 5 : 20) ? 2 : 1;
     uint64_t spare_bytes = RANDOM_PICK(world, 0, 0, 20 * KIB, 64 * KIB, 192 * KIB, MIB, 8 * MIB);
-    settings->is_flood = !deferred && settings->disk_count == 1 && random_chance(world, 12);
+    settings->is_flood =
+        !settings->is_brief && !settings->is_stacked && settings->disk_count == 1 && random_chance(world, 12);
+    settings->has_snapshots = kind == RUN_SNAPSHOTS || (settings->is_stacked && random_chance(world, 30));
     if (settings->is_flood)
         spare_bytes = 8 * MIB;
     settings->budget_bytes = settings->disk_count * DISK_MIN_MEMORY_BYTES + spare_bytes;

@@ -1,11 +1,4 @@
-/*
- * Takes and reads snapshots of a machine's first disk, during the random runs. The linker puts the functions at the end
- * of this file around the simulator's own, so that the runs without snapshots stay the same for each seed.
- *
- * The source's side of a snapshot dies with each worker. The reader's side stands for another process, and lives until
- * the power fails.
- */
-#include "workload.h"
+#include "snapshots.h"
 
 #include "core/snapshot/snapshot.h"
 
@@ -16,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MOST_SNAPSHOTS = 4, READ_BYTES = 32 * KIB, RING_PAGES = 16, COVERING_SEEDS = 200 };
+enum { MOST_SNAPSHOTS = 4, READ_BYTES = 32 * KIB, RING_PAGES = 16 };
 
 /* How a snapshot is given room: for the whole disk, for a few pages, or a small ring before a spill file. */
 enum room { ROOM_AMPLE, ROOM_SCANT, ROOM_RING, ROOM_KINDS };
@@ -54,9 +47,6 @@ static struct {
     struct event tick;
     unsigned actions_left;
     uint64_t think_ns, order;
-    struct {
-        uint64_t seeds, taken, checked_bytes, deaths, cuts, spills, full, stalled, unread;
-    } tally;
 } run;
 
 #define EACH_TAKEN(taken)                                                                 \
@@ -90,7 +80,7 @@ static void check_bytes(struct taken *taken, uint64_t offset, const uint8_t *byt
     }
     memcpy(taken->seen + offset, bytes, length);
     memset(taken->is_seen + offset, true, length);
-    run.tally.checked_bytes += length;
+    world->tally.snapshot_bytes += length;
 }
 
 static bool had_trouble_since(const struct host *host, uint64_t since_ns)
@@ -213,7 +203,7 @@ static void spill(struct event *event)
     struct world *world = taken->host->world;
     world->activity++;
     taken->host->obstructed_ns = world->now_ns;
-    run.tally.spills += !taken->stops_spilling && snapshot_spill(taken->read, taken->spill_fd);
+    world->tally.snapshot_spills += !taken->stops_spilling && snapshot_spill(taken->read, taken->spill_fd);
     if (!snapshot_error(taken->read))
         world_schedule(world, event, world->now_ns + random_scale(world, 100) * MILLISECOND_NS);
 }
@@ -262,7 +252,7 @@ static void take(struct taken *taken, struct host *host)
     if (shape.spills)
         world_schedule(world, &taken->spill, world->now_ns);
     taken->is_granted = true;
-    run.tally.taken++;
+    world->tally.snapshots++;
 }
 
 /* The disk has none of its requests, and no longer keeps pages for it. */
@@ -271,10 +261,7 @@ static void drop(struct taken *taken)
     world_trace(taken->host->world, "snapshot %td is dropped", taken - run.all);
     if (taken->is_granted) {
         check_failure_has_cause(taken);
-        int error = snapshot_error(taken->read);
-        run.tally.full += error == STORE_SNAPSHOT_FULL;
-        run.tally.stalled += error == STORE_SNAPSHOT_STALLED;
-        run.tally.unread += error == STORE_SNAPSHOT_UNREAD;
+        taken->host->world->tally.full_snapshots += snapshot_error(taken->read) == STORE_SNAPSHOT_FULL;
         store_close(taken->layer);
     }
     world_schedule(taken->host->world, &taken->spill, NEVER_NS);
@@ -335,31 +322,11 @@ static void read_whole(struct taken *taken)
     }
 }
 
-static void report(void)
-{
-    printf("%" PRIu64 " snapshots gave %" PRIu64 " MiB, through %" PRIu64 " worker deaths and %" PRIu64
-           " spills; %" PRIu64 " met a power cut, %" PRIu64 " ran out of room, %" PRIu64 " stalled and %" PRIu64
-           " lost a page to a failing store\n",
-           run.tally.taken, run.tally.checked_bytes / MIB, run.tally.deaths, run.tally.spills, run.tally.cuts,
-           run.tally.full, run.tally.stalled, run.tally.unread);
-    if (run.tally.seeds >= COVERING_SEEDS &&
-        !(run.tally.checked_bytes && run.tally.deaths && run.tally.spills && run.tally.cuts && run.tally.full)) {
-        printf("FAILED: so many seeds must reach more than that\n");
-        _exit(EXIT_FAILURE);
-    }
-}
-
-/* ---- Around the simulator's own functions ---- */
-
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker chooses these names */
-typeof(host_open) __real_host_open, __wrap_host_open;
-typeof(host_reboot) __real_host_reboot, __wrap_host_reboot;
-typeof(workload_run) __real_workload_run, __wrap_workload_run;
+/* ---- The run ---- */
 
 /* A reader asks each new worker again. One that looks before the worker has its snapshot must not be misled. */
-void __wrap_host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
+void snapshots_reattach(struct host *host)
 {
-    __real_host_open(host, budget, fence_ns);
     EACH_TAKEN(taken)
     {
         if (taken->host != host)
@@ -368,7 +335,7 @@ void __wrap_host_open(struct host *host, struct budget *budget, uint64_t fence_n
             drop(taken);
             continue;
         }
-        run.tally.deaths++;
+        host->world->tally.snapshot_deaths++;
         peek(taken, random_between(host->world, taken->given_up_bytes, taken->size_bytes - 1));
         snapshot_close(taken->kept);
         attach(taken);
@@ -379,7 +346,7 @@ void __wrap_host_open(struct host *host, struct budget *budget, uint64_t fence_n
 }
 
 /* A clone outlives its source's server if that is killed, so what can still be read of a snapshot must be right. */
-void __wrap_host_reboot(struct host *host)
+void snapshots_lose_source(struct host *host)
 {
     EACH_TAKEN(taken)
     {
@@ -387,26 +354,26 @@ void __wrap_host_reboot(struct host *host)
             continue;
         for (uint64_t at = taken->given_up_bytes; taken->is_granted && at < taken->size_bytes; at += FRAME_BYTES)
             peek(taken, at);
-        run.tally.cuts++;
+        host->world->tally.snapshot_cuts++;
         drop(taken);
     }
-    __real_host_reboot(host);
 }
 
 /* A sparse disk is left alone, since a snapshot would have a zero across a gap read a terabyte. */
-void __wrap_workload_run(struct machine *machine)
+void snapshots_begin(struct machine *machine)
 {
     struct world *world = machine->world;
-    if (!run.tally.seeds++)
-        atexit(report);
     run.machine = machine;
     run.tick = (struct event){.run = act};
     run.think_ns = host_page_ns(machine->hosts) * RANDOM_PICK(world, 1, 4, 16) / 4;
-    run.actions_left = RANDOM_PICK(world, 50, 300);
+    run.actions_left = RANDOM_PICK(world, 50, 300) / (machine->settings.is_stacked ? 4 : 1);
     if (!machine->hosts->settings.islands.gap_bytes && !machine->settings.is_flood)
         world_schedule(world, &run.tick, world->now_ns);
-    __real_workload_run(machine);
-    world_schedule(world, &run.tick, NEVER_NS);
+}
+
+void snapshots_finish(void)
+{
+    world_schedule(run.machine->world, &run.tick, NEVER_NS);
     EACH_TAKEN(taken)
     {
         read_whole(taken);
@@ -415,4 +382,3 @@ void __wrap_workload_run(struct machine *machine)
     }
     run.machine = NULL;
 }
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */

@@ -125,7 +125,7 @@ static void pin(struct workload *workload, struct host *host)
 
 static void trouble_store(struct world *world, struct host *host, enum action action)
 {
-    if (!host->settings.store_count)
+    if (!host_model_count(host))
         return;
     struct fault_layer *store = &host->layers[random_below(world, host_model_count(host))];
     uint64_t most_ns = random_chance(world, 20) ? 2 * host->settings.store_timeout_ns : 30 * host_page_ns(host);
@@ -159,7 +159,7 @@ static void trouble_store(struct world *world, struct host *host, enum action ac
 /* A store in use slows down or speeds up, and begins or ceases to refuse zeroes, trims and extents. */
 static void change_store(struct world *world, struct host *host)
 {
-    if (!host->settings.store_count)
+    if (!host_model_count(host))
         return;
     struct model_store *store = &host->stores[random_below(world, host_model_count(host))];
     struct store_settings settings = store->settings;
@@ -223,6 +223,13 @@ static void act(struct workload *workload, struct host *host, unsigned action)
         break;
     case ACTION_CUT_POWER:
         workload->cut_power = true;
+        break;
+    case DISK_SYNC:
+        /* A sync is nothing to an overlay. Its reset is refused while it has snapshots. */
+        if (host->settings.stack.is_overlay && !workload->machine->settings.has_snapshots)
+            client_submit(host, (struct order){.op = DISK_RESET});
+        else
+            submit(workload, host, DISK_SYNC);
         break;
     default:
         submit(workload, host, action);
@@ -311,6 +318,20 @@ static void make_brief(struct workload *workload)
     take_aim(workload);
 }
 
+/* Few requests too, and enough faults, deaths and cuts for most runs to have some. */
+static void make_stacked(struct workload *workload)
+{
+    struct world *world = workload->world;
+    for (unsigned action = ACTION_FAIL_STORE; action < ACTION_COUNT; action++)
+        workload->weights[action] *= action >= ACTION_KILL_WORKER ? 4 : 2;
+    workload->weights[DISK_FLUSH] = RANDOM_PICK(world, 0, 30, 150, 400);
+    workload->weights[DISK_SYNC] *= 2;
+    workload->actions_left = random_chance(world, 2) ? 400 : RANDOM_PICK(world, 20, 40, 60);
+    workload->long_bytes = 24 * KIB;
+    workload->think_ns *= RANDOM_PICK(world, 1, 4, 16);
+    workload->machine->check_percent = 1;
+}
+
 /* Many requests, and nothing that would excuse a lag. */
 static void make_flood(struct workload *workload)
 {
@@ -349,6 +370,8 @@ static void choose_mixture(struct workload *workload)
     }
     if (machine->settings.is_brief)
         make_brief(workload);
+    if (machine->settings.is_stacked)
+        make_stacked(workload);
     if (machine->settings.is_flood)
         make_flood(workload);
     for (unsigned action = 0; action < ACTION_COUNT; action++)
@@ -414,10 +437,11 @@ void workload_run(struct machine *machine)
         workload.kill_worker = workload.cut_power = false;
         cut_if_aimed(&workload);
     }
-    if (machine->settings.is_brief && !world->tally.power_cuts)
+    /* Only a replay shows what a write log holds. */
+    if ((machine->settings.is_brief && !world->tally.power_cuts) || (machine->hosts->stack.log && random_chance(world, 60)))
         machine_cut_power(machine);
     end_faults(&workload);
-    if (random_chance(world, machine->settings.is_brief ? 5 : 30))
+    if (random_chance(world, machine->settings.is_brief || machine->settings.is_stacked ? 5 : 30))
         race_flush(&workload, choose_host(&workload));
     machine_settle(machine, random_chance(world, 50));
 }

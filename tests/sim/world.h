@@ -37,10 +37,12 @@ enum cut_point {
     CUT_POINT_COUNT,
 };
 
-/* How often the rarer things happened, to show that a run reached them. */
+/* How often the rarer things happened, to show that a run reached them. Every field is a uint64_t. */
 struct tally {
     uint64_t requests, request_errors, store_operations, store_errors, deaths, rebuild_deaths, late_operations;
     uint64_t pressed_operations, logged_flushes, full_logs;
+    uint64_t log_replays, failed_logs, cache_hit_bytes, resets;
+    uint64_t snapshots, snapshot_bytes, snapshot_deaths, snapshot_cuts, snapshot_spills, full_snapshots;
     uint64_t power_cuts, replays, cuts[CUT_POINT_COUNT];
 };
 
