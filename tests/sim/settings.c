@@ -118,7 +118,7 @@ static void choose_disk(struct disk_settings *disk, struct world *world, const s
     disk->durability =
         RANDOM_PICK(world, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_SAFE, DURABILITY_THROUGH, DURABILITY_DEFERRED);
     if (settings->is_stacked)
-        most_bytes = RANDOM_PICK(world, 20 * KIB, 100 * KIB, 160 * KIB, 160 * KIB, 400 * KIB);
+        most_bytes = RANDOM_PICK(world, 20 * KIB, 48 * KIB, 100 * KIB, 160 * KIB, 160 * KIB, 256 * KIB);
     if (deferred) {
         most_bytes =
             settings->is_flood ? 3 * MIB : RANDOM_PICK(world, 20 * KIB, 48 * KIB, 100 * KIB, 160 * KIB, 320 * KIB);
@@ -164,7 +164,10 @@ void settings_choose(struct settings *settings, struct world *world, enum run_ki
     uint64_t spare_bytes = RANDOM_PICK(world, 0, 0, 20 * KIB, 64 * KIB, 192 * KIB, MIB, 8 * MIB);
     settings->is_flood =
         !settings->is_brief && !settings->is_stacked && settings->disk_count == 1 && random_chance(world, 12);
-    settings->has_snapshots = kind == RUN_SNAPSHOTS || (settings->is_stacked && random_chance(world, 30));
+    settings->has_snapshots = kind == RUN_SNAPSHOTS || (settings->is_stacked && random_chance(world, 25));
+    /* Most of a short run's time is the kernel's, which gives the arena its pages. */
+    if (settings->is_stacked)
+        spare_bytes = RANDOM_PICK(world, 0, 0, 0, 20 * KIB, 64 * KIB, 192 * KIB);
     if (settings->is_flood)
         spare_bytes = 8 * MIB;
     settings->budget_bytes = settings->disk_count * DISK_MIN_MEMORY_BYTES + spare_bytes;

@@ -71,7 +71,8 @@ static void check_bytes(struct taken *taken, uint64_t offset, const uint8_t *byt
     uint64_t good = oracle_allowed(&taken->host->oracle, taken->view, offset, bytes, length);
     REQUIRE(world, good == length, "snapshot %td gives %#x for byte %" PRIu64 ", which the disk did not hold then",
             taken - run.all, bytes[good], offset + good);
-    for (uint64_t at = offset; at < offset + length; at++) {
+    bool may_differ = memchr(taken->is_seen + offset, true, length) && memcmp(taken->seen + offset, bytes, length) != 0;
+    for (uint64_t at = offset; may_differ && at < offset + length; at++) {
         if (taken->is_seen[at] && taken->seen[at] != bytes[at - offset]) {
             REQUIRE(world, is_undefined(taken, at), "byte %" PRIu64 " of snapshot %td has changed", at,
                     taken - run.all);
@@ -283,7 +284,7 @@ static void act(struct event *event)
         world_schedule(world, event, soon_ns(world) + (random_chance(world, 2) ? SECOND_NS : 0));
     struct taken *taken = &run.all[random_below(world, MOST_SNAPSHOTS)];
     if (!taken->host) {
-        if (random_chance(world, 30))
+        if (random_chance(world, run.machine->settings.is_stacked ? 15 : 30))
             take(taken, run.machine->hosts);
         return;
     }
@@ -366,7 +367,7 @@ void snapshots_begin(struct machine *machine)
     run.machine = machine;
     run.tick = (struct event){.run = act};
     run.think_ns = host_page_ns(machine->hosts) * RANDOM_PICK(world, 1, 4, 16) / 4;
-    run.actions_left = RANDOM_PICK(world, 50, 300) / (machine->settings.is_stacked ? 4 : 1);
+    run.actions_left = RANDOM_PICK(world, 50, 300) / (machine->settings.is_stacked ? 6 : 1);
     if (!machine->hosts->settings.islands.gap_bytes && !machine->settings.is_flood)
         world_schedule(world, &run.tick, world->now_ns);
 }

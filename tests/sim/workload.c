@@ -326,10 +326,14 @@ static void make_stacked(struct workload *workload)
         workload->weights[action] *= action >= ACTION_KILL_WORKER ? 4 : 2;
     workload->weights[DISK_FLUSH] = RANDOM_PICK(world, 0, 30, 150, 400);
     workload->weights[DISK_SYNC] *= 2;
-    workload->actions_left = random_chance(world, 2) ? 400 : RANDOM_PICK(world, 20, 40, 60);
+    workload->actions_left = random_chance(world, 1) ? 400 : RANDOM_PICK(world, 20, 40, 60);
     workload->long_bytes = 24 * KIB;
     workload->think_ns *= RANDOM_PICK(world, 1, 4, 16);
     workload->machine->check_percent = 1;
+    if (host_has_journal(workload->machine->hosts) && workload->machine->settings.disk_count == 1) {
+        workload->aimed_cuts_left = 1;
+        take_aim(workload);
+    }
 }
 
 /* Many requests, and nothing that would excuse a lag. */
