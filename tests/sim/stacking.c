@@ -164,7 +164,7 @@ static void stop_waiting(struct store_waiter *waiter)
     CONTAINER_OF(waiter, struct log_start, waiter)->is_waiting = false;
 }
 
-enum log_task { LOG_REPLAY, LOG_FORCE_REPLAY, LOG_BEGIN };
+enum log_task { LOG_REPLAY, LOG_BEGIN };
 
 /* Nothing else runs on the machine meanwhile. Returns -EINTR if the task was interrupted, or if a store failed it. */
 static int attempt(struct host *host, enum log_task task, struct failure *failure)
@@ -179,7 +179,7 @@ static int attempt(struct host *host, enum log_task task, struct failure *failur
         members[i] = fault_layer_open(&host->layers[i]);
     const struct write_log_stores stores = {&start.waiter, fault_layer_open(stack->fast[FAST_WRITE_LOG]), members,
                                             host->settings.store_count, host->name};
-    const struct write_log_permission permission = {.needed_run = stack->marked_run, .force = task == LOG_FORCE_REPLAY};
+    const struct write_log_permission permission = {.needed_run = stack->marked_run};
     struct write_log_report report = {0};
     uint64_t store_errors = world->tally.store_errors;
 
@@ -202,17 +202,15 @@ void stacking_replay(struct host *host)
     struct failure failure;
     if (!stack->fast[FAST_WRITE_LOG])
         return;
-    enum log_task task = LOG_REPLAY;
-    for (int error; (error = attempt(host, task, &failure));) {
+    bool was_wiped = false;
+    for (int error; (error = attempt(host, LOG_REPLAY, &failure));) {
         if (error == -EINTR)
             continue;
-        REQUIRE(host->world, error == -ESTALE && stack->has_log_failed && task == LOG_REPLAY,
+        REQUIRE(host->world, error == -ESTALE && stack->has_log_failed && !stack->marked_run && !was_wiped,
                 "a log that only crashes have touched is refused: %s", failure.text);
-        /* As the refusal says, a log that was being given up is forced, and one that was given up is wiped. */
-        if (stack->marked_run)
-            task = LOG_FORCE_REPLAY;
-        else
-            medium_erase(&stack->fast[FAST_WRITE_LOG]->model->medium);
+        /* The user does as the refusal says, and wipes a log that was given up. */
+        medium_erase(&stack->fast[FAST_WRITE_LOG]->model->medium);
+        was_wiped = true;
     }
     stack->marked_run = 0;
     stack->has_log_failed = false;
