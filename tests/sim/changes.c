@@ -25,6 +25,7 @@ void change_budget(struct machine *machine, uint64_t budget_bytes)
     for (struct host *host = machine->hosts; host < machine->hosts + count; host++) {
         struct failure failure;
         REQUIRE(world, disk_set_memory(host->disk, budget_bytes, &failure) == 0, "%s", failure.text);
+        stacking_retune(host);
     }
 }
 
@@ -34,7 +35,9 @@ void change_budget_at_random(struct machine *machine)
     uint64_t share_bytes = DISK_MIN_MEMORY_BYTES, most_bytes = machine->settings.budget_bytes;
     for (struct host *host = machine->hosts; host < machine->hosts + machine->settings.disk_count; host++) {
         /* A memory disk may yet fill what it has been granted, and would then have to keep it. */
-        if (host_may_fill(host))
+        if (host->settings.stack.compression)
+            share_bytes = host_may_fill(host) ? machine->budget_bytes : DISK_MIN_COMPRESSING_BYTES;
+        else if (host_may_fill(host))
             share_bytes = MAX(share_bytes, (uint64_t)cache_granted_frames(disk_cache(host->disk)) * FRAME_BYTES);
     }
     uint64_t least_bytes = MIN(share_bytes * machine->settings.disk_count, most_bytes);
@@ -63,7 +66,7 @@ static uint64_t choose_added_bytes(const struct host *host)
 {
     if (host->settings.islands.gap_bytes)
         return host->settings.islands.island_bytes;
-    return round_up(random_scale(host->world, 512 * KIB), host->settings.store_count ? FRAME_BYTES : 1);
+    return round_up(random_scale(host->world, 512 * KIB), host->stack.top_count ? FRAME_BYTES : 1);
 }
 
 static void grow_store(struct host *host)
@@ -92,13 +95,14 @@ static void grow_disk(struct host *host, uint64_t size_bytes)
         layout_init(&host->layout, &size_bytes, 1, 0);
     if (random_chance(world, 10))
         host->worker->arena_writes_to_live = 1;
+    stacking_grow(host);
     host_finish_growing(host);
 }
 
 void change_size_at_random(struct host *host)
 {
     unsigned store_count = host->settings.store_count;
-    if (store_count > 1 || (store_count && host->size_bytes % FRAME_BYTES) || host->size_bytes > LARGEST_DISK_BYTES)
+    if (store_count > 1 || (host->stack.top_count && host->size_bytes % FRAME_BYTES) || host->size_bytes > LARGEST_DISK_BYTES)
         return;
     if (host->settings.stack.is_overlay)
         return;

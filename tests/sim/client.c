@@ -164,6 +164,8 @@ static bool store_has_timed_out(const struct host *host)
 
 static bool is_full(const struct host *host)
 {
+    if (host->settings.stack.compression)
+        return compress_most_bytes(host->size_bytes) > disk_room_for_compressed(host->sure_bytes);
     if (host->settings.stack.is_overlay)
         return disk_room_for_changes(host->size_bytes, host->sure_bytes) < host->size_bytes;
     return (oracle_pages_in_use(&host->oracle) + host->pinned_frames) * ORACLE_PAGE_BYTES > host->sure_bytes;

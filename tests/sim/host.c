@@ -306,6 +306,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
         .durability = host->settings.durability,
         .has_store = host->settings.store_count && !host->settings.spill,
         .spills = host->settings.spill || host->stack.fast[FAST_SPILL],
+        .compresses = host->settings.stack.compression != COMPRESSION_NONE,
         .overlay = host->settings.stack.is_overlay,
     };
     stacking_open(host);
@@ -317,6 +318,7 @@ void host_open(struct host *host, struct budget *budget, uint64_t fence_ns)
         .store_count = host->stack.top_count,
         .stripe_bytes = host->settings.stripe_bytes,
         .policy = disk_policy_for(mode),
+        .gauge = mode.compresses ? &host->stack.gauge : NULL,
         .pageout = host->settings.pageout,
         .max_rate = host->settings.max_rate,
         .delay_ns = host->settings.delay_ns,

@@ -106,7 +106,7 @@ static inline unsigned host_model_count(const struct host *host)
 
 static inline bool host_is_stacked(const struct host *host)
 {
-    return host->fast_count || host->settings.stack.is_overlay;
+    return host->fast_count || host->settings.stack.is_overlay || host->settings.stack.compression;
 }
 
 /* Whether its changes have nowhere to go but its memory. */

@@ -118,6 +118,11 @@ void machine_check(struct machine *machine)
         resident_bytes += stats.resident_bytes;
         granted_bytes += (uint64_t)cache_granted_frames(disk_cache(host->disk)) * FRAME_BYTES;
         struct stat status;
+        if (host->stack.compressed) {
+            REQUIRE(world, !fstat(host->stack.heap_fd, &status), "the heap's descriptor was closed");
+            allocated_bytes += status.st_blocks * 512;
+            granted_bytes += host->stack.gauge.held_bytes;
+        }
         REQUIRE(world, !fstat(host->arena_fd, &status), "the arena's descriptor was closed");
         allocated_bytes += status.st_blocks * 512;
     }

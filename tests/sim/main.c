@@ -134,6 +134,9 @@ static bool report_layers(const struct run *run, const struct tally *total)
     is_covered &= report_count(total->log_replays, "replays of write logs", is_due);
     is_covered &= report_count(total->failed_logs, "write logs that failed", is_due);
     is_covered &= report_count(total->resets, "resets of overlays", is_due);
+    is_covered &= report_count(total->compressed_bytes, "bytes held compressed as a worker ended", is_due);
+    is_covered &= report_count(total->spilled_record_bytes, "compressed bytes in spill files then",
+                               run->passed >= COVERING_SEEDS);
     return is_covered;
 }
 

@@ -88,16 +88,31 @@ static void choose_fast_store(struct disk_settings *disk, struct world *world, e
     settings_choose_abilities(store, world);
 }
 
+/* A disk that compresses has a mebibyte of memory at least, so only a larger one fills up or spills. */
+static void choose_compression(struct disk_settings *disk, struct world *world)
+{
+    disk->stack.compression = RANDOM_PICK(world, COMPRESSION_LZ4, COMPRESSION_LZ4, COMPRESSION_LZ4, COMPRESSION_ZSTD);
+    disk->delay_ns = RANDOM_PICK(world, 0, 0, 1000) * MILLISECOND_NS;
+    uint64_t *size_bytes = disk->store_count ? &disk->stores[0].size_bytes : &disk->size_bytes;
+    *size_bytes += random_chance(world, 8) ? MIB : 0;
+    world_trace(world, " compression %d of %" PRIu64 " bytes", disk->stack.compression, *size_bytes);
+}
+
 /* Any layers that the options allow together. */
-static void choose_stack(struct disk_settings *disk, struct world *world)
+static void choose_stack(struct disk_settings *disk, struct world *world, const struct settings *settings)
 {
     struct stack_settings *stack = &disk->stack;
-    if (!disk->store_count || disk->spill)
+    if (disk->spill)
         return;
     stack->is_overlay = disk->store_count == 1 && disk->durability == DURABILITY_SAFE && random_chance(world, 50);
     world_trace(world, " overlay %d", stack->is_overlay);
-    if (stack->is_overlay && random_chance(world, 60))
-        choose_fast_store(disk, world, FAST_SPILL, disk->stores[0].size_bytes);
+    if ((stack->is_overlay || !disk->store_count) && settings->disk_count == 1 && random_chance(world, 45))
+        choose_compression(disk, world);
+    uint64_t size_bytes = disk->store_count ? disk->stores[0].size_bytes : disk->size_bytes;
+    if ((stack->is_overlay || stack->compression) && random_chance(world, 60))
+        choose_fast_store(disk, world, FAST_SPILL, stack->compression ? compress_spill_bytes(size_bytes) : size_bytes);
+    if (!disk->store_count)
+        return;
     if (random_chance(world, 65)) {
         stack->segment_pages = RANDOM_PICK(world, 1, 2, 4, 8);
         stack->cache_timeout_ns = RANDOM_PICK(world, 100, 1000) * MILLISECOND_NS;
@@ -154,7 +169,7 @@ static void choose_disk(struct disk_settings *disk, struct world *world, const s
     if (disk->store_count && disk->durability == DURABILITY_DEFERRED)
         choose_journal(&disk->journal, world, most_bytes);
     if (settings->is_stacked)
-        choose_stack(disk, world);
+        choose_stack(disk, world, settings);
 }
 
 void settings_choose(struct settings *settings, struct world *world, enum run_kind kind)
@@ -174,4 +189,8 @@ void settings_choose(struct settings *settings, struct world *world, enum run_ki
     world_trace(world, "budget of %" PRIu64 " bytes", settings->budget_bytes);
     for (unsigned i = 0; i < settings->disk_count; i++)
         choose_disk(&settings->disks[i], world, settings);
+    if (settings->disks->stack.compression) {
+        settings->budget_bytes = DISK_MIN_COMPRESSING_BYTES + spare_bytes;
+        world_trace(world, "budget of %" PRIu64 " bytes instead", settings->budget_bytes);
+    }
 }

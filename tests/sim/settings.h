@@ -13,6 +13,7 @@ enum fast_store { FAST_SPILL, FAST_READ_CACHE, FAST_WRITE_LOG, FAST_STORE_KINDS 
 struct stack_settings {
     struct store_settings fast[FAST_STORE_KINDS]; /* one with no size is left out; the spill file is a layer's */
     bool is_overlay;                              /* over the one store */
+    enum compression compression; /* of a memory disk or an overlay */
     uint64_t buffer_bytes;                        /* of the write log */
     uint32_t segment_pages;                       /* of the read cache */
     uint64_t cache_timeout_ns;

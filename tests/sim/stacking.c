@@ -125,12 +125,6 @@ static void open_log(struct host *host)
         stack->tops[i] = write_log_attach(stack->log, i, stack->tops[i]);
 }
 
-void stacking_retune(struct host *host)
-{
-    if (host->stack.log)
-        write_log_retune(host->stack.log, tuning_of(host));
-}
-
 /* ---- The write log between two runs ---- */
 
 struct log_start {
@@ -226,7 +220,7 @@ static void begin_log(struct host *host)
     stack->marked_run = stack->last_run;
 }
 
-/* ---- The overlay ---- */
+/* ---- The compressed store and the overlay ---- */
 
 static void run_posted(struct event *event)
 {
@@ -234,18 +228,62 @@ static void run_posted(struct event *event)
     task->run(task);
 }
 
-static void post_for_overlay(void *context, struct loop_task *task)
+static void post(void *context, struct loop_task *task)
 {
-    struct host *host = context;
-    host->stack.overlay_task.task = task;
-    world_schedule(host->world, &host->stack.overlay_task.event, 0);
+    struct posted_task *posted = context;
+    posted->task = task;
+    if (!posted->event.armed)
+        world_schedule(posted->host->world, &posted->event, 0);
 }
 
-static void cancel_for_overlay(void *context, struct loop_task *task)
+static void cancel(void *context, struct loop_task *task)
 {
     (void)task;
-    struct host *host = context;
-    world_schedule(host->world, &host->stack.overlay_task.event, NEVER_NS);
+    struct posted_task *posted = context;
+    world_schedule(posted->host->world, &posted->event, NEVER_NS);
+}
+
+/* A write to the heap counts towards the worker's death as one to the arena does. */
+static void before_heap_store(void *context)
+{
+    struct host *host = ((struct posted_task *)context)->host;
+    host->hooks.before_arena_store(&host->hooks);
+}
+
+static struct store *open_spill(struct stacking *stack)
+{
+    return stack->fast[FAST_SPILL] ? fault_layer_open(stack->fast[FAST_SPILL]) : NULL;
+}
+
+static void open_compressed(struct host *host)
+{
+    struct stacking *stack = &host->stack;
+    struct failure failure;
+    compress_gauge_init(&stack->gauge, stack->heap_fd);
+    const struct compress_config config = {
+        .compression = host->settings.stack.compression,
+        .heap_fd = stack->heap_fd,
+        .size_bytes = host->size_bytes,
+        .spill = open_spill(stack),
+        .gauge = &stack->gauge,
+        .post = post,
+        .cancel = cancel,
+        .before_heap_store = before_heap_store,
+        .context = &stack->compress_task,
+    };
+    REQUIRE(host->world, compress_open(&config, &stack->compressed, &failure) == 0, "%s", failure.text);
+}
+
+void stacking_grow(struct host *host)
+{
+    struct fault_layer *spill = host->stack.fast[FAST_SPILL];
+    if (!host->stack.compressed)
+        return;
+    if (spill) {
+        model_store_grow(spill->model, compress_spill_bytes(host->size_bytes) - spill->store.size_bytes);
+        spill->store.size_bytes = spill->below->size_bytes;
+    }
+    REQUIRE(host->world, store_try_grow(host->stack.compressed, host->size_bytes) == 0, "the heap does not grow");
 }
 
 static void open_overlay(struct host *host)
@@ -254,12 +292,12 @@ static void open_overlay(struct host *host)
     struct failure failure;
     const struct overlay_config config = {
         .base = stack->tops[0],
-        .spill = stack->fast[FAST_SPILL] ? fault_layer_open(stack->fast[FAST_SPILL]) : NULL,
+        .spill = stack->compressed ?: open_spill(stack),
         .map_fd = stack->map_fd,
         .size_bytes = host->size_bytes,
-        .post = post_for_overlay,
-        .cancel = cancel_for_overlay,
-        .context = host,
+        .post = post,
+        .cancel = cancel,
+        .context = &stack->overlay_task,
     };
     REQUIRE(host->world, overlay_open(&config, &stack->tops[0], &failure) == 0, "%s", failure.text);
 }
@@ -272,11 +310,13 @@ void stacking_init(struct host *host)
         .index_fd = -1,
         .buffer_fd = -1,
         .map_fd = -1,
+        .heap_fd = -1,
         .cache_host = {cache_now_ns, cache_poll_at, cache_health_changed},
         .log_host = {log_now_ns, log_wake, log_health_changed, log_failed, clear_marks},
         .cache_poll.run = poll_cache,
         .log_poll.run = poll_log,
-        .overlay_task.event.run = run_posted,
+        .overlay_task = {.event.run = run_posted, .host = host},
+        .compress_task = {.event.run = run_posted, .host = host},
     };
 }
 
@@ -294,6 +334,10 @@ void stacking_start(struct host *host)
     }
     if (stack->fast[FAST_SPILL])
         medium_erase(&stack->fast[FAST_SPILL]->model->medium);
+    if (settings->compression) {
+        stack->heap_fd = compress_create_heap(host->memory_bytes, &failure);
+        REQUIRE(host->world, stack->heap_fd >= 0, "%s", failure.text);
+    }
     if (settings->is_overlay) {
         stack->map_fd = overlay_create_map(host->size_bytes, &failure);
         REQUIRE(host->world, stack->map_fd >= 0, "%s", failure.text);
@@ -302,7 +346,7 @@ void stacking_start(struct host *host)
 
 void stacking_end(struct host *host)
 {
-    int *fds[] = {&host->stack.index_fd, &host->stack.buffer_fd, &host->stack.map_fd};
+    int *fds[] = {&host->stack.index_fd, &host->stack.buffer_fd, &host->stack.map_fd, &host->stack.heap_fd};
     for (size_t i = 0; i < COUNT_OF(fds); i++) {
         if (*fds[i] >= 0)
             close(*fds[i]);
@@ -313,6 +357,8 @@ void stacking_end(struct host *host)
 void stacking_open(struct host *host)
 {
     struct stacking *stack = &host->stack;
+    if (host->settings.stack.compression)
+        open_compressed(host);
     stack->top_count = host->settings.store_count;
     for (unsigned i = 0; i < stack->top_count; i++)
         stack->tops[i] = fault_layer_open(&host->layers[i]);
@@ -322,6 +368,16 @@ void stacking_open(struct host *host)
         open_overlay(host);
     if (stack->fast[FAST_WRITE_LOG])
         open_log(host);
+    if (stack->compressed && !stack->top_count)
+        stack->tops[stack->top_count++] = stack->compressed;
+}
+
+void stacking_retune(struct host *host)
+{
+    if (host->stack.log)
+        write_log_retune(host->stack.log, tuning_of(host));
+    if (host->stack.compressed)
+        compress_review_limit(&host->stack.gauge);
 }
 
 void stacking_pass_fence(struct host *host)
@@ -330,7 +386,7 @@ void stacking_pass_fence(struct host *host)
         REQUIRE(host->world, store_fence(host->stack.tops[i]), "a fence of disk %s does not pass", host->name);
 }
 
-void stacking_close(struct host *host)
+static void note_status(struct host *host)
 {
     struct stacking *stack = &host->stack;
     const struct store *store = stack->top_count ? stack->tops[0] : NULL;
@@ -340,12 +396,27 @@ void stacking_close(struct host *host)
         if (status.tier.role && !strcmp(status.tier.role, "read_cache"))
             host->world->tally.cache_hit_bytes += status.tier.hit_bytes;
     }
+    if (!stack->compressed)
+        return;
+    REQUIRE(host->world, !stack->gauge.checksum_errors, "a compressed record of disk %s is damaged", host->name);
+    host->world->tally.compressed_bytes += stack->gauge.data_bytes;
+    host->world->tally.spilled_record_bytes += stack->gauge.spilled_bytes;
+}
+
+void stacking_close(struct host *host)
+{
+    struct stacking *stack = &host->stack;
+    note_status(host);
+    /* The worker may have died while it opened the compressed store, which then has nothing above it. */
+    if (stack->compressed && !stack->top_count)
+        store_close(stack->compressed);
     for (unsigned i = 0; i < stack->top_count; i++)
         store_close(stack->tops[i]);
     write_log_close(stack->log);
     if (stack->cache)
         read_cache_close(stack->cache);
     stack->top_count = 0;
+    stack->compressed = NULL;
     stack->log = NULL;
     stack->cache = NULL;
     world_schedule(host->world, &stack->log_poll, NEVER_NS);

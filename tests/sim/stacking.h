@@ -13,6 +13,7 @@ struct host;
 /* A layer's call of loop_post. */
 struct posted_task {
     struct event event;
+    struct host *host;
     struct loop_task *task;
 };
 
@@ -20,7 +21,7 @@ struct stacking {
     struct fault_layer *fast[FAST_STORE_KINDS]; /* NULL for those that the disk does not have */
 
     /* These last until the server ends, and are -1 when there is none. */
-    int index_fd, buffer_fd, map_fd;
+    int index_fd, buffer_fd, map_fd, heap_fd;
 
     /* These outlast a power cut. */
     uint64_t last_run, marked_run;
@@ -34,7 +35,9 @@ struct stacking {
     struct write_log *log;
     struct write_log_host log_host;
     struct event cache_poll, log_poll;
-    struct posted_task overlay_task;
+    struct store *compressed;
+    struct compress_gauge gauge;
+    struct posted_task overlay_task, compress_task;
 };
 
 void stacking_init(struct host *host);
@@ -51,5 +54,8 @@ void stacking_open(struct host *host);
 void stacking_pass_fence(struct host *host);
 void stacking_close(struct host *host);
 
-/* The host's delay, rate or timeout has changed. */
+/* The host has become larger. A compressed store and its spill file follow it. */
+void stacking_grow(struct host *host);
+
+/* The host's budget, delay, rate or timeout has changed. */
 void stacking_retune(struct host *host);

@@ -104,7 +104,7 @@ static void submit(struct workload *workload, struct host *host, enum disk_op op
     else if (op != DISK_EXTENTS && random_chance(world, 1))
         order.length = 0;
     if (op == DISK_WRITE)
-        order.fill = random_chance(world, 80) ? FILL_RANDOM : RANDOM_PICK(world, FILL_ZEROES, FILL_PATCHY);
+        order.fill = random_chance(world, host->stack.compressed ? 40 : 80) ? FILL_RANDOM : RANDOM_PICK(world, FILL_ZEROES, FILL_PATCHY);
     if ((op == DISK_WRITE || op == DISK_ZERO || op == DISK_TRIM) && random_chance(world, workload->fua_percent))
         order.flags |= DISK_FUA;
     if ((op == DISK_READ || op == DISK_WRITE) && world->tally.requests % 4 == 0)
@@ -327,8 +327,11 @@ static void make_stacked(struct workload *workload)
     workload->weights[DISK_FLUSH] = RANDOM_PICK(world, 0, 30, 150, 400);
     workload->weights[DISK_SYNC] *= 2;
     workload->actions_left = random_chance(world, 1) ? 400 : RANDOM_PICK(world, 20, 40, 60);
-    workload->long_bytes = 24 * KIB;
+    workload->long_bytes = workload->machine->hosts->size_bytes < MIB ? 24 * KIB : MIB;
     workload->think_ns *= RANDOM_PICK(world, 1, 4, 16);
+    /* Pages are compressed once they have been idle for a few tenths of a second. */
+    if (workload->machine->hosts->settings.stack.compression)
+        workload->think_ns = RANDOM_PICK(world, workload->think_ns, 30 * MILLISECOND_NS, 200 * MILLISECOND_NS);
     workload->machine->check_percent = 1;
     if (host_has_journal(workload->machine->hosts) && workload->machine->settings.disk_count == 1) {
         workload->aimed_cuts_left = 1;

@@ -41,7 +41,7 @@ enum cut_point {
 struct tally {
     uint64_t requests, request_errors, store_operations, store_errors, deaths, rebuild_deaths, late_operations;
     uint64_t pressed_operations, logged_flushes, full_logs;
-    uint64_t log_replays, failed_logs, cache_hit_bytes, resets;
+    uint64_t log_replays, failed_logs, cache_hit_bytes, resets, compressed_bytes, spilled_record_bytes;
     uint64_t snapshots, snapshot_bytes, snapshot_deaths, snapshot_cuts, snapshot_spills, full_snapshots;
     uint64_t power_cuts, replays, cuts[CUT_POINT_COUNT];
 };
