@@ -1,5 +1,6 @@
 /* Corners of the invariants that the random runs reach too seldom to be relied on. */
 #include "core/cache/state.h"
+#include "changes.h"
 #include "rig.h"
 
 static void use_real_trims(struct rig *rig)
@@ -148,6 +149,25 @@ static void memory_that_was_given_back_waits_for_the_disk_that_is_short(void **s
     budget_destroy(budget);
 }
 
+static void an_overlay_whose_changes_exceed_a_new_budget_can_still_be_read(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.disks[0].stack.is_overlay = true;
+    start(rig);
+    perform(rig, DISK_WRITE, 0, 3 * MIB / 4);
+    change_budget(&rig->machine, MIB / 2);
+    machine_run_for(&rig->machine, MOMENT_NS);
+    perform(rig, DISK_READ, MIB, MIB);
+    machine_kill_worker(&rig->machine);
+    perform(rig, DISK_READ, 0, DISK_BYTES);
+    assert_int_equal(machine_perform(&rig->machine, rig->host, (struct order){DISK_WRITE, .offset = MIB, .length = PAGE}),
+                     -ENOSPC);
+    perform(rig, DISK_TRIM, 0, MIB);
+    machine_run_for(&rig->machine, DELAY_NS);
+    assert_true(stats_of(rig->host).resident_bytes <= MIB / 2);
+    stop(rig);
+}
+
 int main(void)
 {
     const struct CMUnitTest cases[] = {
@@ -160,6 +180,7 @@ int main(void)
         CASE(a_store_that_is_slow_on_purpose_fails_no_request),
         CASE(a_store_that_is_making_room_fails_no_request),
         CASE(memory_that_was_given_back_waits_for_the_disk_that_is_short),
+        CASE(an_overlay_whose_changes_exceed_a_new_budget_can_still_be_read),
     };
     return cmocka_run_group_tests(cases, NULL, NULL);
 }

@@ -168,6 +168,13 @@ bool budget_take(struct account *account, uint32_t frames, uint64_t now_ns)
     return frames;
 }
 
+void budget_overdraw(struct account *account, uint32_t frames)
+{
+    pthread_mutex_lock(&account->budget->lock);
+    grant(account, MAX(frames, account->granted));
+    pthread_mutex_unlock(&account->budget->lock);
+}
+
 void budget_keep(struct account *account, uint32_t frames)
 {
     if (frames >= account->granted)

@@ -441,6 +441,11 @@ int cache_set_limit(struct cache *cache, uint32_t limit_frames, struct failure *
     return 0;
 }
 
+void cache_overdraw(struct cache *cache, uint32_t frames)
+{
+    budget_overdraw(&cache->account, MIN(frames, cache_ceiling_frames(cache)));
+}
+
 bool cache_add_wired(struct cache *cache)
 {
     struct free_frames *frames = &cache->free_frames;

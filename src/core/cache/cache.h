@@ -541,6 +541,9 @@ uint32_t cache_ceiling_frames(const struct cache *cache);
 /* Changes the limit, which cache_shrink then moves towards. It fails only if wired memory cannot be locked. */
 int cache_set_limit(struct cache *cache, uint32_t limit_frames, struct failure *failure);
 
+/* Lets it hold this many frames until it next shrinks, even beyond its limit and its budget. */
+void cache_overdraw(struct cache *cache, uint32_t frames);
+
 /* Makes the disk larger, for this worker and those after it. It fails only for want of memory. */
 int cache_grow(struct cache *cache, uint64_t size_bytes, struct failure *failure);
 

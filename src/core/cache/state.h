@@ -36,6 +36,9 @@ bool budget_take(struct account *account, uint32_t frames, uint64_t now_ns);
 /* Lowers `granted` to `frames`, or to the floor. */
 void budget_keep(struct account *account, uint32_t frames);
 
+/* Raises the grant to this many frames, whatever the budget has left. */
+void budget_overdraw(struct account *account, uint32_t frames);
+
 /* See cache_review_budget. */
 struct allowance budget_review(struct account *account, bool is_dirty, uint64_t drain_bytes_per_second,
                                uint64_t now_ns);

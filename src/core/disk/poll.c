@@ -4,6 +4,8 @@
 /* How often a disk that owes memory to the budget, and cannot yet pay, looks again. */
 #define REPAY_PERIOD_NS (20 * MILLISECOND_NS)
 
+enum { LEAST_CLEAN_FRAMES = 2 };
+
 uint32_t disk_review_memory(struct disk *disk, uint64_t now_ns)
 {
     struct writeback *writeback = disk->writeback;
@@ -19,6 +21,12 @@ uint32_t disk_review_memory(struct disk *disk, uint64_t now_ns)
     uint32_t limit_frames = writeback_set_memory(writeback, most_frames);
     /* Memory goes back no faster than the dirty limit falls, or writers and readers would run out of frames. */
     uint32_t needed_frames = limit_frames + limit_frames / 32;
+    /* Writers may have outrun a fall of the budget. If their frames have nowhere to go, reads need some beside them. */
+    if ((disk->config.policy.holds_changes || disk->config.policy.may_fill) &&
+        writeback_dirty_frames(writeback) > limit_frames) {
+        needed_frames = MAX(needed_frames, writeback_dirty_frames(writeback) + LEAST_CLEAN_FRAMES);
+        cache_overdraw(disk->cache, needed_frames);
+    }
     return MAX(allowance.keep_frames, MIN(needed_frames, cache_granted_frames(disk->cache)));
 }
 
