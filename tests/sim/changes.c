@@ -34,10 +34,13 @@ void change_budget_at_random(struct machine *machine)
     struct world *world = machine->world;
     uint64_t share_bytes = DISK_MIN_MEMORY_BYTES, most_bytes = machine->settings.budget_bytes;
     for (struct host *host = machine->hosts; host < machine->hosts + machine->settings.disk_count; host++) {
-        /* A memory disk may yet fill what it has been granted, and would then have to keep it. */
-        if (host->settings.stack.compression)
-            share_bytes = host_may_fill(host) ? machine->budget_bytes : DISK_MIN_COMPRESSING_BYTES;
-        else if (host_may_fill(host))
+        /*
+         * A memory disk may yet fill what it has been granted, and would then have to keep it. Any other disk may be
+         * left with too little, as when its writers outrun the check of a new budget.
+         */
+        if (host->stack.compressed)
+            share_bytes = DISK_MIN_COMPRESSING_BYTES;
+        else if (!host->settings.store_count || (host_may_fill(host) && machine->settings.disk_count > 1))
             share_bytes = MAX(share_bytes, (uint64_t)cache_granted_frames(disk_cache(host->disk)) * FRAME_BYTES);
     }
     uint64_t least_bytes = MIN(share_bytes * machine->settings.disk_count, most_bytes);

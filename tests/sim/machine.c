@@ -260,5 +260,6 @@ void machine_settle(struct machine *machine, bool sync)
         REQUIRE(world, !host->settings.stack.is_overlay || !(sent[STORE_WRITE] + sent[STORE_ZERO] + sent[STORE_TRIM]),
                 "the base of overlay %s was sent a change", host->name);
     }
-    REQUIRE(world, machine->excused_bytes == machine->budget_bytes, "idle disks hold on to an earlier, larger budget");
+    bool may_keep = host_is_stacked(machine->hosts) && host_may_fill(machine->hosts);
+    REQUIRE(world, machine->excused_bytes == machine->budget_bytes || may_keep, "idle disks hold on to an earlier, larger budget");
 }

@@ -86,6 +86,9 @@ static void choose_fast_store(struct disk_settings *disk, struct world *world, e
     *store = (struct store_settings){.size_bytes = size_bytes, .starts_blank = true};
     store->trim_effect = RANDOM_PICK(world, TRIM_ZEROES, TRIM_KEEPS, TRIM_SCRAMBLES);
     settings_choose_abilities(store, world);
+    /* A compressed store writes each record whole, as any file allows. */
+    if (kind == FAST_SPILL && disk->stack.compression)
+        store->max_io_bytes = MAX(store->max_io_bytes, 2 * COMPRESS_UNIT_BYTES);
 }
 
 /* A disk that compresses has a mebibyte of memory at least, so only a larger one fills up or spills. */
