@@ -420,6 +420,14 @@ static void describe(const struct store *store, struct store_status *status)
     status->below[status->below_count++] = layer->below;
 }
 
+void fault_layer_hang(struct fault_layer *layer, uint64_t until_ns)
+{
+    layer->hung_until_ns = MAX(layer->hung_until_ns, until_ns);
+    for (struct traffic_entry *entry = oldest_entry(layer); entry; entry = TAILQ_NEXT(entry, link))
+        if (passage_of(entry)->was_pressed)
+            note_trouble(layer, passage_of(entry)->submitted_ns, layer->hung_until_ns);
+}
+
 void fault_layer_let_go(struct fault_layer *layer)
 {
     for (struct traffic_entry *entry = oldest_entry(layer); entry; entry = TAILQ_NEXT(entry, link)) {

@@ -70,6 +70,9 @@ void fault_layer_destroy(struct fault_layer *layer);
 /* Returns the layer as a store, having taken on the size and the limits that the store below has now. */
 struct store *fault_layer_open(struct fault_layer *layer);
 
+/* Raises hung_until_ns. The hang also counts as trouble for the operations that are waiting on purpose now. */
+void fault_layer_hang(struct fault_layer *layer, uint64_t until_ns);
+
 /* The worker has died, but what it submitted may yet take effect. This sends down all that the layer holds back. */
 void fault_layer_let_go(struct fault_layer *layer);
 

@@ -143,7 +143,7 @@ static void trouble_store(struct world *world, struct host *host, enum action ac
         return;
     }
     if (action == ACTION_HANG_STORE) {
-        store->hung_until_ns = MAX(store->hung_until_ns, until_ns);
+        fault_layer_hang(store, until_ns);
         return;
     }
     if (action == ACTION_SLOW_STORE) {
