@@ -27,6 +27,7 @@ unit_tests = {
   'overlay_map': store,
   'pacing_rules': checked_core,
   'polling': base,
+  'quota': checked_core,
   'rbd_session': store_rig,
   'store_contract': subjects,
   'units': [base, scratch],
