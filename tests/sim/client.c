@@ -144,6 +144,15 @@ static void check_success(const struct client_request *client)
         check_flush(client);
 }
 
+/* A write log retries a member that has failed only once its checkpoint has ended at the others, however slow they are. */
+static uint64_t trouble_ended_ns(const struct host *host, const struct fault_layer *store)
+{
+    uint64_t ended_ns = store->trouble_ended_ns;
+    for (unsigned i = 0; ended_ns && host->stack.log && i < host->settings.store_count; i++)
+        ended_ns = MAX(ended_ns, host->layers[i].pressed_until_ns);
+    return ended_ns;
+}
+
 /* Time for which a store was slow on purpose is no trouble, so it is no excuse for a failed request. */
 static bool store_has_timed_out(const struct host *host)
 {
@@ -155,7 +164,7 @@ static bool store_has_timed_out(const struct host *host)
             continue;
         /* A caller times a hang from the submission, which is a little before the layer notices it. */
         uint64_t early_ns = store->hung_until_ns >= store->trouble_began_ns ? SECOND_NS / 2 : 0;
-        if (store->trouble_ended_ns && now_ns <= store->trouble_ended_ns + TROUBLE_GAP_NS &&
+        if (store->trouble_ended_ns && now_ns <= trouble_ended_ns(host, store) + TROUBLE_GAP_NS &&
             now_ns + early_ns >= store->trouble_began_ns + host->least_timeout_ns)
             return true;
     }

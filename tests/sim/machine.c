@@ -12,6 +12,9 @@
 /* What an arena may take beyond its data and the 2% for descriptors: 32 reserve frames, its header and rounding. */
 #define ARENA_FIXED_BYTES (160 * KIB)
 
+/* Frames and their records are both in RAM until the write ends, and one turn of the compressor takes eight units. */
+#define COMPRESSING_BYTES (8 * COMPRESS_UNIT_BYTES)
+
 static void open_disks(struct machine *machine)
 {
     machine->budget = budget_create(machine->budget_bytes, machine->settings.disk_count);
@@ -130,6 +133,7 @@ void machine_check(struct machine *machine)
         machine->excused_bytes = machine->budget_bytes;
     /* The descriptors of frames that were once used are not given back. */
     uint64_t overhead_bytes = machine->settings.disk_count * (machine->settings.budget_bytes / 50 + ARENA_FIXED_BYTES);
+    overhead_bytes += machine->hosts->stack.compressed ? COMPRESSING_BYTES : 0;
     uint64_t budget_bytes = machine->excused_bytes;
     REQUIRE(world, MAX(resident_bytes, allocated_bytes) <= budget_bytes + overhead_bytes,
             "over the budget of %" PRIu64 " bytes: %" PRIu64 " are resident and %" PRIu64 " allocated", budget_bytes,
