@@ -42,13 +42,13 @@ SEEDS ?= 100000
 test-long:
 	@scripts/install-packages build test
 	@scripts/configure build
-	@ninja -C build tests/sim/simulator tests/sim/overlay_seeds tests/sim/read_cache_seeds tests/sim/snapshot_seeds \
-		tests/sim/write_log_seeds
+	@ninja -C build tests/sim/simulator tests/sim/overlay_seeds tests/sim/read_cache_seeds tests/sim/write_log_seeds
 	@build/tests/sim/simulator --deferred --jobs $$(nproc) 1 $(SEEDS)
+	@build/tests/sim/simulator --stacks --jobs $$(nproc) 1 $(SEEDS)
 	@build/tests/sim/overlay_seeds 1 $$(($(SEEDS) / 10))
 	@build/tests/sim/overlay_seeds --compress 1 $$(($(SEEDS) / 20))
 	@build/tests/sim/read_cache_seeds 1 $(SEEDS)
-	@build/tests/sim/snapshot_seeds --jobs $$(nproc) 1 $$(($(SEEDS) / 10))
+	@build/tests/sim/simulator --snapshots --jobs $$(nproc) 1 $$(($(SEEDS) / 10))
 	@build/tests/sim/write_log_seeds 1 $(SEEDS)
 
 MINUTES ?= 30
