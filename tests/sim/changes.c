@@ -105,7 +105,8 @@ static void grow_disk(struct host *host, uint64_t size_bytes)
 void change_size_at_random(struct host *host)
 {
     unsigned store_count = host->settings.store_count;
-    if (store_count > 1 || (host->stack.top_count && host->size_bytes % FRAME_BYTES) || host->size_bytes > LARGEST_DISK_BYTES)
+    if (store_count > 1 || (host->stack.top_count && host->size_bytes % FRAME_BYTES) ||
+        host->size_bytes > LARGEST_DISK_BYTES)
         return;
     if (host->settings.stack.is_overlay)
         return;

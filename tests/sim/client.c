@@ -34,7 +34,8 @@ struct client_pin {
     TAILQ_ENTRY(client_pin) link;
 };
 
-static const char *const op_names[] = {"read", "write", "zero", "trim", "flush", "sync", "prefetch", "extents", "reset"};
+static const char *const op_names[] = {"read", "write",    "zero",    "trim", "flush",
+                                       "sync", "prefetch", "extents", "reset"};
 
 static void require(const struct client_request *client, bool condition, const char *complaint)
 {
@@ -144,7 +145,8 @@ static void check_success(const struct client_request *client)
         check_flush(client);
 }
 
-/* A write log retries a member that has failed only once its checkpoint has ended at the others, however slow they are. */
+/* A write log retries a member that has failed only once its checkpoint has ended at the others, however slow they are.
+ */
 static uint64_t trouble_ended_ns(const struct host *host, const struct fault_layer *store)
 {
     uint64_t ended_ns = store->trouble_ended_ns;

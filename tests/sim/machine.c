@@ -265,5 +265,6 @@ void machine_settle(struct machine *machine, bool sync)
                 "the base of overlay %s was sent a change", host->name);
     }
     bool may_keep = host_is_stacked(machine->hosts) && host_may_fill(machine->hosts);
-    REQUIRE(world, machine->excused_bytes == machine->budget_bytes || may_keep, "idle disks hold on to an earlier, larger budget");
+    REQUIRE(world, machine->excused_bytes == machine->budget_bytes || may_keep,
+            "idle disks hold on to an earlier, larger budget");
 }

@@ -156,7 +156,8 @@ static bool report(const struct run *run)
            " flushes ended in a log, and a log was full %" PRIu64 " times\n",
            total.pressed_operations, total.logged_flushes, total.full_logs);
     bool is_covered = run->kind == RUN_SNAPSHOTS || run->kind == RUN_STACKS ? report_layers(run, &total) : true;
-    for (int point = 0; run->kind == RUN_DEFERRED && run->passed >= COVERING_SEEDS && point < CUT_POINT_COUNT; point++) {
+    for (int point = 0; run->kind == RUN_DEFERRED && run->passed >= COVERING_SEEDS && point < CUT_POINT_COUNT;
+         point++) {
         printf("%10" PRIu64 " cuts in %s%s\n", total.cuts[point], cut_point_names[point],
                total.cuts[point] ? "" : ": FAILED, there must be some");
         is_covered &= total.cuts[point] > 0;
@@ -202,7 +203,8 @@ int main(int argc, char **argv)
     if (run == MAP_FAILED)
         err(EXIT_FAILURE, "cannot map memory");
     if (!parse_arguments(run, argc, argv)) {
-        fprintf(stderr, "usage: %s [--deferred | --snapshots | --stacks] [--trace] [--jobs N] FIRST_SEED [COUNT]\n", argv[0]);
+        fprintf(stderr, "usage: %s [--deferred | --snapshots | --stacks] [--trace] [--jobs N] FIRST_SEED [COUNT]\n",
+                argv[0]);
         return EXIT_USAGE;
     }
     setlinebuf(stdout);

@@ -79,7 +79,8 @@ static void choose_journal(struct store_settings *journal, struct world *world, 
     journal->starts_blank = true;
 }
 
-static void choose_fast_store(struct disk_settings *disk, struct world *world, enum fast_store kind, uint64_t size_bytes)
+static void choose_fast_store(struct disk_settings *disk, struct world *world, enum fast_store kind,
+                              uint64_t size_bytes)
 {
     struct store_settings *store = &disk->stack.fast[kind];
     world_trace(world, " fast store %d of %" PRIu64 " bytes", kind, size_bytes);
@@ -154,7 +155,8 @@ static void choose_disk(struct disk_settings *disk, struct world *world, const s
     if (!disk->store_count)
         disk->size_bytes = choose_size(world, 1, most_bytes);
     if (disk->store_count > 1)
-        disk->stripe_bytes = RANDOM_PICK(world, 4 * KIB, 12 * KIB, deferred || settings->is_stacked ? 16 * KIB : 64 * KIB);
+        disk->stripe_bytes =
+            RANDOM_PICK(world, 4 * KIB, 12 * KIB, deferred || settings->is_stacked ? 16 * KIB : 64 * KIB);
     world_trace(world,
                 "disk of %u stores, stripe %" PRIu64 ", durability %d, delay %" PRIu64 " ns, timeout %" PRIu64 " ns",
                 disk->store_count, disk->stripe_bytes, disk->durability, disk->delay_ns, disk->store_timeout_ns);
@@ -164,7 +166,8 @@ static void choose_disk(struct disk_settings *disk, struct world *world, const s
     for (unsigned i = 0; i < disk->store_count && !disk->islands.gap_bytes; i++)
         choose_store(&disk->stores[i], world, MAX(disk->stripe_bytes, 1), most_bytes / disk->store_count);
     /* The log keeps spread offsets, and would outlast a spill file. In a flood nothing may excuse a lag. */
-    bool may_log = !disk->islands.gap_bytes && !disk->spill && !settings->is_flood && !settings->is_stacked && random_chance(world, 15);
+    bool may_log = !disk->islands.gap_bytes && !disk->spill && !settings->is_flood && !settings->is_stacked &&
+                   random_chance(world, 15);
     for (unsigned i = 0; may_log && i < disk->store_count; i++) {
         disk->stores[i].log_room_bytes = RANDOM_PICK(world, 0, 16 * KIB, 128 * KIB, MIB);
         world_trace(world, " store %u has a log of %" PRIu64 " bytes", i, disk->stores[i].log_room_bytes);

@@ -13,7 +13,7 @@ enum fast_store { FAST_SPILL, FAST_READ_CACHE, FAST_WRITE_LOG, FAST_STORE_KINDS 
 struct stack_settings {
     struct store_settings fast[FAST_STORE_KINDS]; /* one with no size is left out; the spill file is a layer's */
     bool is_overlay;                              /* over the one store */
-    enum compression compression; /* of a memory disk or an overlay */
+    enum compression compression;                 /* of a memory disk or an overlay */
     uint64_t buffer_bytes;                        /* of the write log */
     uint32_t segment_pages;                       /* of the read cache */
     uint64_t cache_timeout_ns;
@@ -35,8 +35,8 @@ struct disk_settings {
 };
 
 struct settings {
-    bool is_brief; /* a short run with many power cuts */
-    bool is_flood; /* a disk with a journal and much memory, and no faults: only the throttle keeps it from lagging */
+    bool is_brief;   /* a short run with many power cuts */
+    bool is_flood;   /* a disk with a journal and much memory, and no faults: only the throttle keeps it from lagging */
     bool is_stacked; /* a short run on a random stack of layers */
     bool has_snapshots;
     uint64_t budget_bytes;

@@ -1,6 +1,6 @@
 /* Corners of the invariants that the random runs reach too seldom to be relied on. */
-#include "core/cache/state.h"
 #include "changes.h"
+#include "core/cache/state.h"
 #include "rig.h"
 
 static void use_real_trims(struct rig *rig)
@@ -160,8 +160,8 @@ static void an_overlay_whose_changes_exceed_a_new_budget_can_still_be_read(void 
     perform(rig, DISK_READ, MIB, MIB);
     machine_kill_worker(&rig->machine);
     perform(rig, DISK_READ, 0, DISK_BYTES);
-    assert_int_equal(machine_perform(&rig->machine, rig->host, (struct order){DISK_WRITE, .offset = MIB, .length = PAGE}),
-                     -ENOSPC);
+    assert_int_equal(
+        machine_perform(&rig->machine, rig->host, (struct order){DISK_WRITE, .offset = MIB, .length = PAGE}), -ENOSPC);
     perform(rig, DISK_TRIM, 0, MIB);
     machine_run_for(&rig->machine, DELAY_NS);
     assert_true(stats_of(rig->host).resident_bytes <= MIB / 2);

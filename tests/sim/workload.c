@@ -104,7 +104,9 @@ static void submit(struct workload *workload, struct host *host, enum disk_op op
     else if (op != DISK_EXTENTS && random_chance(world, 1))
         order.length = 0;
     if (op == DISK_WRITE)
-        order.fill = random_chance(world, host->stack.compressed ? 40 : 80) ? FILL_RANDOM : RANDOM_PICK(world, FILL_ZEROES, FILL_PATCHY);
+        order.fill = random_chance(world, host->stack.compressed ? 40 : 80)
+                         ? FILL_RANDOM
+                         : RANDOM_PICK(world, FILL_ZEROES, FILL_PATCHY);
     if ((op == DISK_WRITE || op == DISK_ZERO || op == DISK_TRIM) && random_chance(world, workload->fua_percent))
         order.flags |= DISK_FUA;
     if ((op == DISK_READ || op == DISK_WRITE) && world->tally.requests % 4 == 0)
@@ -445,7 +447,8 @@ void workload_run(struct machine *machine)
         cut_if_aimed(&workload);
     }
     /* Only a replay shows what a write log holds. */
-    if ((machine->settings.is_brief && !world->tally.power_cuts) || (machine->hosts->stack.log && random_chance(world, 60)))
+    if ((machine->settings.is_brief && !world->tally.power_cuts) ||
+        (machine->hosts->stack.log && random_chance(world, 60)))
         machine_cut_power(machine);
     end_faults(&workload);
     if (random_chance(world, machine->settings.is_brief || machine->settings.is_stacked ? 5 : 30))
