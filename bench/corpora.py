@@ -10,7 +10,7 @@ from bench.groups import deferred_databases as databases
 from harness import MIB, Rig
 
 ALGORITHMS = "lz4", "zstd"
-ZRAM_ZSTD_LEVEL, WEIR_ZSTD_LEVEL = 3, 1
+ZRAM_ZSTD_LEVEL, WEIR_ZSTD_LEVEL = 3, 2
 
 
 def archive(folder: Path | str, most_bytes: int) -> bytes:

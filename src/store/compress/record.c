@@ -5,8 +5,8 @@
 #include <xxhash.h>
 
 enum {
-    /* On units this small, level 3 saves about 4% more and takes a third longer. */
-    ZSTD_LEVEL = 1,
+    /* On units this small, level 1 is no quicker, and level 3 saves up to 4% more but takes a third longer. */
+    ZSTD_LEVEL = 2,
     /* Pages are kept as they are unless compressing saves this part of them. Reading them is then only a copy. */
     LEAST_SAVING = 32,
 };
