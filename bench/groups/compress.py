@@ -30,8 +30,10 @@ def copy(image: Path, server: WeirServer) -> None:
 def let_cool(server: WeirServer) -> None:
     """Returns once nothing is raw, and the frames' memory has been returned."""
     weir("set", server.name, "--delay", "0")
-    wait_until(lambda: server.status()["compression"]["raw_bytes"] == 0, "idle data to be compressed")
-    wait_until(lambda: server.memfd_bytes() < server.status()["resident_bytes"] + MIB / 2, "the frames to be freed")
+    wait_until(lambda: int(server.status()["compression"]["raw_bytes"]) == 0, "idle data to be compressed")
+    wait_until(
+        lambda: server.memfd_bytes() < int(server.status()["resident_bytes"]) + MIB / 2, "the frames to be freed"
+    )
     weir("set", server.name, "--delay", "5s")
 
 
