@@ -1,5 +1,5 @@
 project('weir', 'c',
-  version: '0.1.0',
+  version: '0.2.0',
   license: 'BSD-2-Clause',
   meson_version: '>=1.0',
   default_options: ['c_std=gnu17', 'buildtype=debugoptimized', 'warning_level=2', 'libdir=lib'])
