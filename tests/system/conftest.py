@@ -15,6 +15,7 @@ import re
 
 import pytest
 
+import libweir
 from cgroups import memory_cgroup
 from harness import MIB, WEIR, Rig, run
 
@@ -39,6 +40,13 @@ def pytest_runtest_makereport(item, call):
     limit = float(marker.args[0] if marker else item.config.getini("timeout"))
     if report.passed and call.duration > limit - 0.5:
         report.outcome, report.longrepr = "failed", f"it reached its time limit of {limit:g} s"
+
+
+@pytest.fixture(autouse=True)
+def skip_at_sanitized_library(monkeypatch):
+    """A test that uses libweir runs under a sanitizer only up to its first call of it."""
+    if is_sanitized():
+        monkeypatch.setattr(libweir, "library", lambda: pytest.skip("Python cannot load a sanitized library"))
 
 
 @pytest.fixture(autouse=True)
