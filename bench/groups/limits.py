@@ -39,7 +39,7 @@ def costs_of_clones(rig: Rig, source: str, count: int) -> Costs:
     costs = {"time to start": Cost(timed_ms(start), "ms")}
     costs["RAM"] = Cost((held_by([source, *(copy.name for copy in clones)]) - alone_bytes) / MIB, "MiB")
     costs["the source's first write of 1 MiB"] = Cost(timed_ms(lambda: writer.pwrite(b"y" * MIB, MIB)), "ms")
-    costs["time to stop"] = Cost(timed_ms(lambda: [copy.stop() for copy in clones]), "ms")
+    costs["time to stop"] = Cost(sum(timed_ms(copy.stop) for copy in clones), "ms")
     return costs
 
 

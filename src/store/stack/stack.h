@@ -21,6 +21,7 @@
  * 2. Add what it needs to struct stack_description. What must outlast a worker is a source or a descriptor.
  * 3. Open it in open_column, in stack.c, at its place in the order above.
  * 4. Add it to the kinds in tests/unit/subject.c, against each of which the contract test runs.
+ * 5. Open it in tests/sim/stacking.c too, so that the simulator draws it with the others.
  *
  * A new kind of leaf provides a struct source_kind, and is listed in kind_of, in stack.c.
  */
