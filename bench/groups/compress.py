@@ -53,7 +53,9 @@ def measure_reads(bench: Bench, name: str, image: Path, server: WeirServer) -> I
     ours, theirs = (
         partial(READS.requests_per_second, nbd_target(side.uri), HOT_BYTES, seconds) for side in (server, plain)
     )
-    ours()
+    # A page gets its raw copy at its second read.
+    for _ in range(3):
+        READS.requests_per_second(nbd_target(server.uri), HOT_BYTES)
     yield bench.compare(f"lz4, {name}: hot reads, against a plain disk", ours, theirs, "requests/s", at_least(0.9))
     plain.stop()
 
