@@ -122,6 +122,12 @@ def test_disks_come_and_go_and_the_choice_stays(rig):
     top.expect("No disk is running", without="middle")
 
 
+def test_it_shows_raw_and_compressed_data(rig):
+    server = rig.serve("--size", "8M", "--compress", "lz4", "--delay", "0")
+    server.connect().pwrite(b"text" * 65536, 0)
+    Top(rig).expect("0 B raw", "in lz4 (ratio")
+
+
 def test_it_shows_a_disk_that_is_down(rig):
     rig.serve("--size", "1M", name="dead").kill()
     Top(rig, "dead").expect("down", "weir stop dead")

@@ -50,6 +50,13 @@ def test_a_tmpfs_line(line):
     assert status_of(line.name)["stores"] == [] and not (line.folder / "tmpfs").exists()
 
 
+def test_a_line_that_compresses_has_room_for_any_data_by_default(line):
+    assert "overcommit" in line.mount("tmpfs", "size=64M,memory=16M,compress=lz4", status=USAGE).stderr
+    line.mount("tmpfs", "size=64M,compress=zstd")
+    status = status_of(line.name)
+    assert status["compression"]["algorithm"] == "zstd" and status["fill_ratio"] is None
+
+
 def test_the_defaults_are_those_of_tmpfs(line):
     line.mount("tmpfs", "defaults")
     assert line.top() == (0, 0, 0o1777)
