@@ -43,7 +43,10 @@ static void add_disk(struct engine *engine, struct test_disk *disk, unsigned pla
     struct failure failure;
     disk->settings = (struct disk_settings){
         .size_bytes = 2 * POOL_BYTES,
-        .share = {.pool_disk_count = planned_disk_count, .pool_bytes = POOL_BYTES, .most_bytes = POOL_BYTES},
+        .share = {.pool = POOL_OF_MEMORY_DISKS,
+                  .pool_disk_count = planned_disk_count,
+                  .pool_bytes = POOL_BYTES,
+                  .most_bytes = POOL_BYTES},
     };
     assert_int_equal(resources_create(&disk->settings, POOL_BYTES, &disk->resources, &failure), 0);
     assert_int_equal(engine_open_disk(engine, "test", disk->resources, &disk->thread, &failure), 0);
