@@ -27,6 +27,7 @@ struct rig {
     struct event work;
     uint64_t steps_to_live; /* the worker dies just before the last of these changes to the heap; 0 spares it */
     uint64_t deaths;
+    uint64_t most_held_bytes; /* the most that the gauge has shown at any of those changes */
     jmp_buf death;
 
     uint8_t *expected;
@@ -66,6 +67,7 @@ static void run_posted(struct event *event)
 static void before_heap_store(void *context)
 {
     struct rig *rig = context;
+    rig->most_held_bytes = MAX(rig->most_held_bytes, rig->gauge.held_bytes);
     if (rig->steps_to_live && !--rig->steps_to_live)
         longjmp(rig->death, 1);
 }
@@ -265,6 +267,22 @@ static void a_kill_at_any_step_loses_nothing_and_leaks_nothing(void **state)
     }
 }
 
+/* Clients write while a new worker opens the store, and the cache refuses them if the gauge says that it is full. */
+static void a_new_worker_never_counts_the_heap_twice(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_open(COMPRESSION_LZ4, MOST_BYTES, 0);
+    fill(rig, 0, MOST_BYTES, 100);
+    uint64_t held_bytes = rig->gauge.held_bytes, inherited_bytes = ram_bytes(rig) + PAGE;
+    end_worker(rig);
+    rig->most_held_bytes = 0;
+    start_worker(rig);
+    assert_int_equal(rig->most_held_bytes, inherited_bytes);
+    assert_int_equal(rig->gauge.held_bytes, held_bytes);
+    assert_int_equal(rig->gauge.data_bytes, MOST_BYTES);
+    rig_close(rig);
+}
+
 /* What the data comes to if each unit's pages are compressed together, and nothing is wasted. */
 static uint64_t live_compressed_bytes(const struct rig *rig)
 {
@@ -418,6 +436,7 @@ int main(void)
         cmocka_unit_test(a_failing_spill_file_loses_nothing),
         cmocka_unit_test(only_a_page_that_is_read_alone_and_once_is_peeked_at),
         cmocka_unit_test(a_kill_at_any_step_loses_nothing_and_leaks_nothing),
+        cmocka_unit_test(a_new_worker_never_counts_the_heap_twice),
         cmocka_unit_test(hours_of_churn_leave_no_holes),
     };
     return cmocka_run_group_tests_name("compress", tests, NULL, NULL);

@@ -419,21 +419,22 @@ int heap_open(struct heap *heap, uint64_t unit_count)
         return -ENOMEM;
     heap->touched_slabs = 1;
 
-    /* The cache goes by held_bytes all the while, so the count from an earlier worker is taken off only at the end. */
-    struct compress_gauge *gauge = heap->gauge;
-    uint64_t inherited_bytes = gauge->held_bytes;
-    gauge->data_bytes = gauge->spilled_bytes = gauge->spilled_data_bytes = 0;
+    /* The cache admits writes by the gauge all the while, so the heap is counted apart and the sums are then copied. */
+    struct compress_gauge *gauge = heap->gauge, counted = {0};
+    heap->gauge = &counted;
     int error = heap_grow(heap, unit_count);
     if (!error)
         error = read_map(heap);
-    if (error) {
-        gauge->held_bytes = inherited_bytes;
-        return error;
+    if (!error) {
+        stack_slabs(heap);
+        compact(heap);
+        gauge->held_bytes = counted.held_bytes;
+        gauge->data_bytes = counted.data_bytes;
+        gauge->spilled_bytes = counted.spilled_bytes;
+        gauge->spilled_data_bytes = counted.spilled_data_bytes;
     }
-    stack_slabs(heap);
-    compact(heap);
-    gauge->held_bytes -= inherited_bytes;
-    return 0;
+    heap->gauge = gauge;
+    return error;
 }
 
 void heap_close(struct heap *heap)
