@@ -5,9 +5,9 @@
  *   | held by the store | frames that may be dirty -->|<----- reserve ---->|
  *   |                   | all frames -------------------------->|
  *
- * Compressing a frame adds at most about its own size to the store, and lowers the cache's limit by as much. So all
- * that a writer was allowed to dirty will fit. Half of the reserve is clean frames, so that reads always find one. The
- * other half is for frames that have been compressed and not yet evicted.
+ * Compressing a frame adds at most its own size and some bookkeeping to the store, and lowers the cache's limit by as
+ * much. Writers may dirty only what will fit even then. Half of the reserve is clean frames, so that reads always find
+ * one. The other half is for frames that have been compressed and not yet evicted.
  */
 #include "core/disk/state.h"
 
@@ -97,7 +97,8 @@ uint32_t compression_divide_memory(struct disk *disk)
     writeback_set_early(disk->writeback, starts_early(disk));
     struct failure impossible; /* the memory is not wired */
     (void)cache_set_limit(disk->cache, (uint32_t)frames, &impossible);
-    return (uint32_t)MAX(less(disk_room_for_compressed(bytes), held_bytes) / FRAME_BYTES, LEAST_FRAMES);
+    uint64_t room_bytes = less(disk_room_for_compressed(bytes), held_bytes);
+    return (uint32_t)MAX(compress_data_that_fits(disk_size(disk), room_bytes) / FRAME_BYTES, LEAST_FRAMES);
 }
 
 bool compression_is_full(struct disk *disk, uint64_t page)

@@ -29,6 +29,9 @@ int compress_create_heap(uint64_t ceiling_bytes, struct failure *failure);
 /* The most RAM that a store of this size can hold, whatever its data. */
 uint64_t compress_most_bytes(uint64_t size_bytes);
 
+/* How much more data such a store can take in this much more RAM, even if it is scattered and does not compress. */
+uint64_t compress_data_that_fits(uint64_t size_bytes, uint64_t room_bytes);
+
 /* The size of the sparse spill file that a store of this size needs. */
 uint64_t compress_spill_bytes(uint64_t size_bytes);
 

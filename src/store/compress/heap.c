@@ -54,6 +54,14 @@ uint64_t compress_most_bytes(uint64_t size_bytes)
            2 * COMPRESS_UNIT_BYTES;
 }
 
+uint64_t compress_data_that_fits(uint64_t size_bytes, uint64_t room_bytes)
+{
+    /* Each page may need a leaf of its own, until the map is whole. Headers take under 1%. */
+    uint64_t map_bytes = divide_up(size_bytes, LEAF_UNITS * COMPRESS_UNIT_BYTES) * LEAF_BYTES;
+    uint64_t bytes = room_bytes - MIN(map_bytes, room_bytes / 2);
+    return bytes - bytes / 128;
+}
+
 int compress_create_heap(uint64_t ceiling_bytes, struct failure *failure)
 {
     /* A slab of large slots has no memory behind its end, and each class has a slab that is partly used. */

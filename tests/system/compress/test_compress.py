@@ -147,6 +147,34 @@ def test_random_data_fills_it_after_a_warning_and_it_can_still_be_read_and_empti
     assert get(server.connect(), len(data)) == data
 
 
+def test_pages_that_each_need_a_leaf_of_the_map_stay_within_the_budget(rig):
+    server = rig.serve("--size", "1T", "--memory", "8M", "--compress", "lz4", "--delay", "1h", "--store-timeout", "1s")
+    disk, count = server.connect(), 0
+    with pytest.raises(nbd.Error) as refusal:
+        while True:
+            disk.pwrite(noise(4 * KIB, count), count * 16 * MIB)
+            count += 1
+    status = server.status()
+    assert refusal.value.errnum == errno.ENOSPC and count > 900
+    assert status["resident_bytes"] <= 8 * MIB and status["stores"][0]["errors"] == 0
+    assert all(disk.pread(4 * KIB, at * 16 * MIB) == noise(4 * KIB, at) for at in range(count))
+
+
+def test_a_full_overlay_loses_nothing_to_small_zeroes_and_can_be_emptied(rig):
+    data = bytearray(noise(16 * MIB, 7))
+    options = "--overlay", "--compress", "lz4", "--memory", "2M", "--store-timeout", "300ms"
+    disk = rig.serve(rig.image("base.img", bytes(data)), *options, *QUICK).connect()
+    written = fill_with_noise(disk)
+    with pytest.raises(nbd.Error) as refusal:
+        for offset in range(8 * MIB, 16 * MIB, 4 * KIB):
+            disk.zero(512, offset)
+            data[offset : offset + 512] = bytes(512)
+    assert refusal.value.errnum == errno.ENOSPC and get(disk, len(written)) == written
+    disk.trim(4 * MIB, 0)
+    disk.pwrite(data[:MIB], 0)
+    assert disk.pread(MIB, 0) == data[:MIB] and disk.pread(8 * MIB, 8 * MIB) == data[8 * MIB :]
+
+
 def test_what_does_not_fit_is_spilled_compressed(rig):
     server = rig.serve("--size", "32M", "--memory", "2M", "--compress", "zstd", "--spill", rig.folder, *QUICK)
     disk, data = server.connect(), bytearray(text(16 * MIB) + noise(4 * MIB))
