@@ -47,9 +47,10 @@ def test_the_libraries_export_the_header_and_never_print_or_exit(prefix):
     assert {name.partition("@@WEIR_")[0] for name in versioned} == declared and not versioned & declared
     assert symbols("--defined-only", static) == declared
     forbidden = {"exit", "_exit", "abort", "signal", "sigaction", "stdout", "stderr", "printf", "puts", "perror", "err"}
-    # A Ceph image's own processes end themselves, and nothing else may.
+    # The processes that serve a Ceph image or another format end themselves, and nothing else may.
     in_children = {"_exit", "signal"}
     assert symbols("--undefined-only", static) & forbidden <= in_children
     layers = "base", "store", "core", "export/direct", "config", "runtime", "library"
     objects = [path for layer in layers for path in (WEIR.parent / "src" / layer).glob("*.a.p/*.o")]
-    assert {path.name for path in objects if symbols("--undefined-only", path) & in_children} == {"rbd_supervisor.c.o"}
+    enders = {path.name for path in objects if symbols("--undefined-only", path) & in_children}
+    assert enders == {"nbd_supervisor.c.o", "rbd_supervisor.c.o"}
