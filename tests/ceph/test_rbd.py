@@ -302,7 +302,7 @@ def test_what_cannot_be_opened_is_explained(ceph):
     assert "rbd feature enable" in refusal("rbd:" + ceph.create(SIZE, "--image-feature=layering"))
     assert "as client.nobody" in refusal(f"rbd:{image}", env={**os.environ, "CEPH_ARGS": "--name=client.nobody"})
     assert "No such file" in refusal(f"rbd:{image}", env={**os.environ, "CEPH_CONF": f"{ceph.conf}.missing"})
-    assert "leave --size out" in weir("serve", f"rbd:{image}", "--size", "1M", status=2).stderr
+    assert "leave --size out" in weir("serve", f"rbd:{image}", "--size", "1T", status=2).stderr
     assert ceph.locks(image) == []
 
 

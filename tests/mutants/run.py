@@ -147,11 +147,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="test-mutants", description="Checks that the tests catch deliberate breaks.")
     parser.add_argument("words", nargs="*", metavar="WORD", help="only mutants with one of these in their names")
     parser.add_argument("--tests", default="", metavar="WORD", help="only tests with this in their names")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth of those mutants")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), metavar="N")
     parser.add_argument("--build", type=Path, required=True, metavar="FOLDER")
     arguments = parser.parse_args()
     mutants = load()
     chosen = [mutant for mutant in mutants if any(word in mutant.name for word in arguments.words or [""])]
+    chosen = chosen[:: max(1, arguments.every)]
     build = Build(arguments.build, arguments.tests)
     if not chosen or not build.tests:
         parser.error(f"no {'test' if chosen else 'mutant'} has such a name")

@@ -12,6 +12,8 @@ $WEIR names the binary under test. pyproject.toml has the markers, and the time 
 import functools
 import os
 import re
+import signal
+import zlib
 
 import pytest
 
@@ -19,10 +21,19 @@ import libweir
 from cgroups import memory_cgroup
 from harness import MIB, WEIR, Rig, run
 
+# A shell starts a background job with SIGINT ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @functools.cache
 def is_sanitized():
     return re.search(rb"__[at]san_init", WEIR.read_bytes()) is not None
+
+
+def pytest_collection_modifyitems(items):
+    """WEIR_TEST_PART=2/5 keeps the second of five parts. A test's part depends only on its name."""
+    part, count = map(int, os.environ.get("WEIR_TEST_PART", "1/1").split("/"))
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % count == part - 1]
 
 
 def pytest_runtest_setup(item):

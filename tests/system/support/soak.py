@@ -110,7 +110,7 @@ class Round:
         name = unique_name(rig)
         self.disk = Attached(name, "", rig.folder / name)
         self.files = Files(self.disk.directory / "files", random.Random(chance.random()))
-        self.footprints, self.log_was_broken = [], False
+        self.footprints, self.log_was_broken = {}, False
         self.mount()
         self.files.folder.mkdir()
         self.start_sqlite()
@@ -142,10 +142,10 @@ class Round:
 
         Memory counts once it is allocated. Resident memory rises for minutes, as the fixed buffers are first used.
         """
-        processes = [Path(f"/proc/{pid}") for pid in self.disk.pids()]
-        texts = "".join((process / "status").read_text() for process in processes)
-        descriptors = sum(len(os.listdir(process / "fd")) for process in processes)
-        self.footprints.append((descriptors, KIB * sum(map(int, re.findall(r"VmData:\s*(\d+)", texts)))))
+        for pid in self.disk.pids():
+            process = Path(f"/proc/{pid}")
+            allocated = KIB * int(re.search(r"VmData:\s*(\d+)", (process / "status").read_text())[1])
+            self.footprints.setdefault(pid, []).append((len(os.listdir(process / "fd")), allocated))
 
     # The events.
 
@@ -243,18 +243,19 @@ class Round:
             weir("mount", *self.parts.stores, "--name", self.disk.name, self.disk.directory)
             compare_tree(self.disk.directory, self.files.model, rows)
             self.disk.stop()
-        self.check_footprint(len(events))
+        for samples in self.footprints.values():
+            check_flat(samples)
         return count
 
-    def check_footprint(self, first_count):
-        """After each event has come once, the least that is held must not rise. A leak raises every later sample."""
-        later = self.footprints[first_count:]
-        if len(later) < 16:
-            return
-        early, late = later[: len(later) // 2], later[-len(later) // 4 :]
-        for index, slack, what in (0, 2, "descriptors"), (1, 4 * MIB, "bytes of private memory"):
-            most, least = max(sample[index] for sample in early), min(sample[index] for sample in late)
-            assert least <= most + slack, f"it held at most {most} {what} at first, and at least {least} in the end"
+
+def check_flat(samples):
+    """A leak raises every late sample of a process above all its earlier ones, which a passing peak does not."""
+    if len(samples) < 24:
+        return
+    early, late = samples[: 2 * len(samples) // 3], samples[-len(samples) // 6 :]
+    for index, slack, what in (0, 2, "descriptors"), (1, 4 * MIB, "bytes of private memory"):
+        most, least = max(sample[index] for sample in early), min(sample[index] for sample in late)
+        assert least <= most + slack, f"a process held at most {most} {what} at first, and at least {least} in the end"
 
 
 def run_round(seed, seconds, features=()):
