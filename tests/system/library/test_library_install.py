@@ -52,5 +52,6 @@ def test_the_libraries_export_the_header_and_never_print_or_exit(prefix):
     assert symbols("--undefined-only", static) & forbidden <= in_children
     layers = "base", "store", "core", "export/direct", "config", "runtime", "library"
     objects = [path for layer in layers for path in (WEIR.parent / "src" / layer).glob("*.a.p/*.o")]
-    enders = {path.name for path in objects if symbols("--undefined-only", path) & in_children}
+    needs = [line.split() for line in run("nm", "--undefined-only", "--print-file-name", *objects).stdout.splitlines()]
+    enders = {words[0].rstrip(":").rpartition("/")[2] for words in needs if words[-1] in in_children}
     assert enders == {"nbd_supervisor.c.o", "rbd_supervisor.c.o"}

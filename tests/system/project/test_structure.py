@@ -40,13 +40,20 @@ def height(name):
 @pytest.fixture(scope="module")
 def symbols():
     """For each source file, the symbols that it defines and those that it needs."""
-    found = {}
+    sources = {}
     for entry in json.loads((WEIR.parent / "compile_commands.json").read_text()):
         source, output = (Path(entry["directory"], entry[key]).resolve() for key in ("file", "output"))
         if source.is_relative_to(SOURCE) and output.exists():
-            rows = [line.split()[-2:] for line in run("nm", "--extern-only", output).stdout.splitlines()]
-            defined = {name for kind, name in rows if kind in "TDRB"} - {"main"}
-            found[str(source.relative_to(SOURCE))] = defined, {name for kind, name in rows if kind == "U"}
+            sources[str(output)] = str(source.relative_to(SOURCE))
+    found = {name: (set(), set()) for name in sources.values()}
+    for line in run("nm", "--extern-only", "--print-file-name", *sources).stdout.splitlines():
+        output, _, rest = line.rpartition(":")
+        kind, name = rest.split()[-2:]
+        defined, needed = found[sources[output]]
+        if kind == "U":
+            needed.add(name)
+        elif kind in "TDRB" and name != "main":
+            defined.add(name)
     return found
 
 
