@@ -35,10 +35,10 @@ struct writer {
 static void write_once(const struct target *target, const char *buffer, size_t length, uint64_t offset)
 {
     ssize_t put = (ssize_t)length;
-    if (target->disk)
-        put = weir_pwrite(target->disk, buffer, length, offset);
-    else
+    if (target->memory)
         memcpy(target->memory + offset, buffer, length);
+    else
+        put = weir_pwrite(target->disk, buffer, length, offset);
     if (put != (ssize_t)length)
         errx(1, "a write failed: %s", weir_strerror((int)put));
 }

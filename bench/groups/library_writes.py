@@ -12,7 +12,7 @@ TARGETS = {4 * KIB: at_least(0.55), 64 * KIB: at_least(0.8)}  # for two threads,
 
 def measure_disk(bench: Bench, kind: str, *options: Word) -> Iterator[Figure]:
     seconds = bench.runtime_seconds / 10
-    command = WEIR.parent / "bench/library_writes", bench.rounds, str(seconds), *options
+    command: list[Word] = [WEIR.parent / "bench/library_writes", bench.rounds, str(seconds), *options]
     speeds: dict[tuple[str, int, int], list[float]] = defaultdict(list)
     for line in run(*command, timeout=None).stdout.splitlines():
         side, length, threads, speed = line.split()

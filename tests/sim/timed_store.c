@@ -92,7 +92,8 @@ void timed_store_init(struct timed_store *timed, struct world *world, struct sto
 {
     static const struct store_ops ops = {.submit = submit, .close = abandon};
     *timed = (struct timed_store){
-        .store = {&ops, model.name, "simulated", size_bytes, .block_bytes = 512, .max_io_bytes = STORE_USUAL_MAX_IO_BYTES,
+        .store = {&ops, model.name, "simulated", size_bytes, .block_bytes = 512,
+                  .max_io_bytes = STORE_USUAL_MAX_IO_BYTES,
                   .zeroes_cheaply = !model.zero_bytes_per_second && !model.refuses_zeroes},
         .world = world,
         .model = model,

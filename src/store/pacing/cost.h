@@ -18,4 +18,5 @@ uint64_t cost_follow_rate(uint64_t known, uint64_t seen, bool was_full);
 bool cost_learn(struct cost_model *model, const struct work_sample *sample, uint64_t latency_ns, uint64_t now_ns);
 
 /* Learns from the trial that cost_learn asked for. It is ignored if its writes were not shorter, or too few. */
-void cost_learn_from_trial(struct cost_model *model, const struct work_sample *trial, uint64_t jitter_ns, uint64_t now_ns);
+void cost_learn_from_trial(struct cost_model *model, const struct work_sample *trial, uint64_t jitter_ns,
+                           uint64_t now_ns);

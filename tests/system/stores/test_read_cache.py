@@ -256,7 +256,8 @@ def test_a_terabyte_costs_only_what_is_in_use(rig, image):
 def test_one_disk_of_a_config_file_saves_its_cache_when_it_stops_alone(rig, image):
     config = rig.folder / "weir.conf"
     config.write_text(
-        "[weir]\nmemory = 4M\n[disk one]\nstore = disk.img\nread-cache = ssd\nread-cache-size = 16M\n[disk two]\nsize = 1M\n"
+        "[weir]\nmemory = 4M\n[disk one]\nstore = disk.img\nread-cache = ssd\nread-cache-size = 16M\n"
+        "[disk two]\nsize = 1M\n"
     )
     rig.serve("--config", config)
     assert connect(status_of("one")["uris"][0]).pread(DISK_BYTES, 0) == DATA

@@ -312,4 +312,5 @@ def numbered_pages(size: int) -> Iterator[bytes]:
 def drive(path: Path, load: Load, seconds: float) -> float:
     """Connects, and returns the requests a second."""
     with FrontEnd(path) as front:
-        return front.drive(load, seconds)
+        speed = front.drive(load, seconds)
+    return speed
