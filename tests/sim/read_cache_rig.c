@@ -344,8 +344,9 @@ static void init_store(struct cache_rig *rig, struct rig_store *store, const str
 void cache_rig_init(struct cache_rig *rig)
 {
     static const char *const names[RIG_MAX_MEMBERS] = {"store0", "store1", "store2"};
-    ASSERT(rig->member_count <= RIG_MAX_MEMBERS);
-    for (unsigned member = 0; member < rig->member_count; member++)
+    unsigned member_count = rig->member_count;
+    ASSERT(member_count <= RIG_MAX_MEMBERS);
+    for (unsigned member = 0; member < member_count; member++)
         init_store(rig, &rig->members[member], &rig->store_settings, names[member]);
     init_store(rig, &rig->ssd, &rig->ssd_settings, "ssd");
     rig->sync = (struct read_cache_stores){run_synchronously, rig->member_count, .head_bytes = PAGE};

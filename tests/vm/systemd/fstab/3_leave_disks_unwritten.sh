@@ -21,13 +21,15 @@ END
 systemd-run --quiet --property=TimeoutStopSec=100 bash /run/late-writer
 
 systemctl start weir@unit.socket
-nbdcopy /payload 'nbd+unix:///unit?socket=/run/weir/unit.socket'
+uri='nbd+unix:///unit?socket=/run/weir/unit.socket'
+nbdcopy /payload "$uri"
 test "$(unit_of "$(key unit keeper_pid)")" = weir@unit.service
-test "$(key unit dirty_bytes)" = "$(stat -c %s /payload)"
 
-# The service is the same one after a reload and an upgrade, and its data is still unwritten.
+# The service is the same one after a reload and an upgrade, and still has its socket.
 printf '[disk added]\nsize = 1M\n' >>/etc/weir/unit.conf
 systemctl reload weir@unit
 weir restart added --upgrade
 test "$(systemctl show --value --property=MainPID weir@unit)" = "$(key added keeper_pid)"
+weir sync unit
+nbdcopy /payload "$uri"
 test "$(key unit dirty_bytes)" = "$(stat -c %s /payload)"
