@@ -31,6 +31,7 @@ static void a_failed_step_starts_again_from_the_last_flush(void **state)
         start_try(rig, seed);
         span_a_flush(rig);
         perform(rig, DISK_ZERO, 4 * PAGE, 8 * PAGE);
+        perform(rig, DISK_WRITE, 20 * PAGE, PAGE); /* or a replay without the zero would look like an earlier moment */
         run_to(rig, step);
         fail_journal_once(rig);
         run_to(rig, step < CUT_APPLYING ? CUT_APPLYING : CUT_WAITING);
