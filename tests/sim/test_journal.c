@@ -29,9 +29,11 @@ static void a_failed_step_starts_again_from_the_last_flush(void **state)
     for (uint64_t seed = 0; seed < TRIES * COUNT_OF(steps); seed++) {
         enum cut_point step = steps[seed / TRIES];
         start_try(rig, seed);
-        span_a_flush(rig);
+        /* A lost zero shows only where the store holds data, and only if later writes are there without it. */
+        perform(rig, DISK_WRITE, 4 * PAGE, 8 * PAGE);
+        perform(rig, DISK_SYNC, 0, 0);
         perform(rig, DISK_ZERO, 4 * PAGE, 8 * PAGE);
-        perform(rig, DISK_WRITE, 20 * PAGE, PAGE); /* or a replay without the zero would look like an earlier moment */
+        span_a_flush(rig);
         run_to(rig, step);
         fail_journal_once(rig);
         run_to(rig, step < CUT_APPLYING ? CUT_APPLYING : CUT_WAITING);
