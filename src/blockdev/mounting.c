@@ -113,15 +113,14 @@ static int unmount(const struct attachment *attachment, bool lazily)
 }
 
 /*
- * Whether the mount's path now leads to another mount, made on it or on a folder above it. An unmount goes by path, and
- * would then take the wrong one. This opens the path and reads its mount id, because stat fails on a file system that
- * has shut down.
+ * Returns an O_PATH descriptor of the mount's root, or -1 if its path now leads to another mount. This reads the mount
+ * id of the descriptor, because stat fails on a file system that has shut down.
  */
-static bool is_covered(struct libmnt_fs *mount)
+static int reach_root(struct libmnt_fs *mount)
 {
     int fd = open(mnt_fs_get_target(mount), O_PATH | O_NOFOLLOW | O_CLOEXEC);
     if (fd < 0)
-        return true;
+        return -1;
     char path[48], facts[256] = "", own[32];
     (void)snprintf(path, sizeof path, "/proc/self/fdinfo/%d", fd);
     (void)snprintf(own, sizeof own, "\nmnt_id:\t%d\n", mnt_fs_get_id(mount));
@@ -130,8 +129,34 @@ static bool is_covered(struct libmnt_fs *mount)
         (void)!read(facts_fd, facts, sizeof facts - 1);
         close(facts_fd);
     }
+    if (strstr(facts, own))
+        return fd;
     close(fd);
-    return !strstr(facts, own);
+    return -1;
+}
+
+/* A later mount, on the same folder or above it, covers a mount. Unmounting by path would then take the wrong one. */
+static bool is_covered(struct libmnt_fs *mount)
+{
+    int fd = reach_root(mount);
+    if (fd >= 0)
+        close(fd);
+    return fd < 0;
+}
+
+/*
+ * Opens the mount's root folder, and fails with -ENOTDIR if no folder of that mount can be reached. The path is looked
+ * up only once: after an unmount it leads to the file system beneath, which must not be frozen or synced instead.
+ */
+static int open_root(struct libmnt_fs *mount)
+{
+    int root_fd = reach_root(mount);
+    if (root_fd < 0)
+        return -ENOTDIR;
+    int fd = openat(root_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int result = fd < 0 ? -errno : fd;
+    close(root_fd);
+    return result;
 }
 
 static void sync_files(int mount_fd, const char *path, struct failure *loss)
@@ -214,12 +239,6 @@ bool mounting_is_at(const struct attachment *attachment, const char *real_path)
     return found;
 }
 
-static bool is_folder(const char *path)
-{
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
-}
-
 /* Neither test is enough alone: btrfs shows a device number of its own, and a source can be any of a device's names. */
 static bool is_mount_of(struct libmnt_fs *mount, const struct stacked_device *stacked)
 {
@@ -256,14 +275,11 @@ static void note_sync_error(struct sync_walk *walk, const char *path, int code)
 
 static void sync_mount(struct sync_walk *walk, struct libmnt_fs *mount)
 {
-    const char *path = mnt_fs_get_target(mount);
-    if (is_covered(mount) || !is_folder(path)) {
+    int fd = open_root(mount);
+    if (fd == -ENOTDIR)
         sync(); /* no path that is safe to open leads to it: a bind mount may be of a FIFO or a device */
-        return;
-    }
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0 || syncfs(fd) < 0)
-        note_sync_error(walk, path, errno);
+    else if (fd < 0 || syncfs(fd) < 0)
+        note_sync_error(walk, mnt_fs_get_target(mount), fd < 0 ? -fd : errno);
     if (fd >= 0)
         close(fd);
 }
@@ -313,8 +329,8 @@ static void open_mount(const struct stacked_device *stacked, void *context)
     struct libmnt_fs *mount;
     int fd = -1;
     while (iterator && fd < 0 && mnt_table_next_fs(walk->table, iterator, &mount) == 0)
-        if (is_mount_of(mount, stacked) && !is_covered(mount))
-            fd = open(mnt_fs_get_target(mount), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        if (is_mount_of(mount, stacked))
+            fd = open_root(mount);
     mnt_free_iter(iterator);
     struct open_mounts *mounts = walk->mounts;
     if (fd >= 0 && mounts->count == MOUNTING_MAX_OPEN) {
