@@ -240,10 +240,12 @@ int handover_finish(const struct handover *handover, struct failure *failure)
         *failure = handover->failure;
         return handover->error;
     }
-    for (const struct item *item = handover->items; item < handover->items + handover->item_count; item++)
+    for (size_t index = 0; index < handover->item_count; index++) {
+        const struct item *item = &handover->items[index];
         for (size_t at = 0; !item->is_read && at < item->value_bytes; at++)
             if (item->value[at])
                 return fail(failure, EPROTO, "this version does not know the hand-over's \"%s\"", item->key);
+    }
     return 0;
 }
 
@@ -255,7 +257,8 @@ static int write_items(const struct handover *handover)
     int fd = memfd_create("weir.handover", MFD_CLOEXEC);
     if (fd < 0)
         return -errno;
-    for (const struct item *item = handover->items; item < handover->items + handover->item_count; item++) {
+    for (size_t index = 0; index < handover->item_count; index++) {
+        const struct item *item = &handover->items[index];
         struct item_head head = {(uint32_t)strlen(item->key), (uint32_t)item->value_bytes};
         const struct iovec parts[] = {
             {&head, sizeof head}, {(void *)item->key, head.key_bytes}, {item->value, head.value_bytes}};
