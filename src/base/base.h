@@ -12,6 +12,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/param.h> /* MIN, MAX */
 #include <sys/queue.h>
 #include <sys/types.h>
@@ -60,6 +61,11 @@ static inline uint64_t round_down(uint64_t value, uint64_t unit)
 static inline uint64_t clamp(uint64_t value, uint64_t least, uint64_t most)
 {
     return MAX(least, MIN(value, most));
+}
+
+static inline bool is_all_zero(const char *bytes, size_t length)
+{
+    return !length || (!*bytes && !memcmp(bytes, bytes + 1, length - 1));
 }
 
 /* How long the bytes take at that rate: 0 for no bytes, and never more than a few years, even at a rate of 0. */

@@ -175,11 +175,6 @@ static inline void sectors_copy(char *to_page, const char *from_page, uint8_t se
             memcpy(to_page + at, from_page + at, SECTOR_BYTES);
 }
 
-static inline bool is_all_zero(const char *bytes, size_t length)
-{
-    return !length || (!*bytes && !memcmp(bytes, bytes + 1, length - 1));
-}
-
 /* Epoch numbers wrap; only a few neighbours are ever in use together. */
 static inline bool epoch_precedes(uint32_t one, uint32_t other)
 {

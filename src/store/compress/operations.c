@@ -37,12 +37,6 @@ static struct iovec callers_page(const struct operation *operation, unsigned pag
     return (struct iovec){(char *)segment->iov_base + within, MIN(UNIT_PAGE_BYTES, segment->iov_len - within)};
 }
 
-static bool is_zero(struct iovec page)
-{
-    const char *bytes = page.iov_base;
-    return bytes[0] == 0 && memcmp(bytes, bytes + 1, page.iov_len - 1) == 0;
-}
-
 /* ---- The spill file ---- */
 
 static void below_ended(struct store_io *below)
@@ -176,7 +170,7 @@ static bool make_record(struct operation *operation, page_set written, page_set 
             from = (struct iovec){(char *)old_bytes + record_page_offset(old, page), UNIT_PAGE_BYTES};
         else if (written >> page & 1)
             from = callers_page(operation, page);
-        if (!from.iov_base || is_zero(from))
+        if (!from.iov_base || is_all_zero(from.iov_base, from.iov_len))
             continue;
         char *to = layer->gathered + (size_t)page_set_count(pages) * UNIT_PAGE_BYTES;
         memset(mempcpy(to, from.iov_base, from.iov_len), 0, UNIT_PAGE_BYTES - from.iov_len);

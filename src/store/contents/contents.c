@@ -43,11 +43,6 @@ static void find_ends(uint64_t size_bytes, struct range *head, struct range *tai
     *tail = (struct range){tail_offset, size_bytes - tail_offset};
 }
 
-static bool is_zero(const char *bytes, uint64_t length)
-{
-    return length == 0 || (bytes[0] == 0 && memcmp(bytes, bytes + 1, length - 1) == 0);
-}
-
 /* A label from an interrupted first start stands for no data (see stripe.c), so it is read as zeroes. */
 static void hide_incomplete_label(struct examination *examination, struct range range)
 {
@@ -73,14 +68,14 @@ static int read_range(struct examination *examination, struct range range)
         done += length;
     }
     hide_incomplete_label(examination, range);
-    examination->found_data |= !is_zero(examination->buffer, range.length);
+    examination->found_data |= !is_all_zero(examination->buffer, range.length);
     return 0;
 }
 
 static int copy_range(struct examination *examination, struct range range)
 {
     int error = read_range(examination, range);
-    if (!error && !is_zero(examination->buffer, range.length) &&
+    if (!error && !is_all_zero(examination->buffer, range.length) &&
         pwrite(examination->copy.fd, examination->buffer, range.length, (off_t)range.offset) != (ssize_t)range.length)
         return fail_out_of_memory(examination->failure);
     return error;
