@@ -23,7 +23,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/pidfd.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 /* A keeper, a worker and a helper process, with room for dead workers that have not gone yet. */
@@ -83,22 +82,6 @@ static unsigned count_names(pid_t pid, const struct stat *wanted)
     return holds_wanted ? count : 0;
 }
 
-/*
- * Returns the keeper's process id, or 0. The kernel names the process that began to listen on the control socket,
- * whether or not anything accepts the connection.
- */
-static pid_t find_keeper(const struct client *client)
-{
-    struct ucred peer = {0};
-    int fd =
-        listener_connect_unix(run_folder_path(&client->folder, client->name.text, CONTROL_SUFFIX).text, SOCK_NONBLOCK);
-    if (fd >= 0) {
-        (void)getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
-        close(fd);
-    }
-    return peer.pid;
-}
-
 static void add_if_holder(struct processes *processes, pid_t pid, pid_t keeper_pid, const struct stat *lock_file)
 {
     /* The pidfd comes first. If the id passes to another process after this, signals through the pidfd just fail. */
@@ -124,7 +107,7 @@ static void processes_find(struct processes *processes, const struct client *cli
     DIR *entries = fstat(client->watch_fd, &lock_file) == 0 ? opendir("/proc") : NULL;
     if (!entries)
         return;
-    pid_t keeper_pid = find_keeper(client);
+    pid_t keeper_pid = control_find_keeper(&client->folder, client->name.text);
     for (const struct dirent *entry; processes->count < PROCESSES_MAX && (entry = readdir(entries));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         if (pid > 0)

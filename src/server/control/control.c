@@ -322,6 +322,19 @@ void control_close(struct control *control)
     free(control);
 }
 
+/* ---- Finding the keeper, from outside ---- */
+
+pid_t control_find_keeper(const struct run_folder *folder, const char *name)
+{
+    struct ucred peer = {0};
+    int fd = listener_connect_unix(run_folder_path(folder, name, CONTROL_SUFFIX).text, SOCK_NONBLOCK);
+    if (fd >= 0) {
+        (void)getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+        close(fd);
+    }
+    return peer.pid;
+}
+
 /* ---- Upgrades ---- */
 
 bool upgrade_is_requested(const struct upgrades *upgrades, const json_t *request)

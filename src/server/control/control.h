@@ -14,12 +14,19 @@
 #pragma once
 
 #include "base/base.h"
+#include "runtime/run_folder/run_folder.h"
 #include "server/ipc/ipc.h"
 
 #include <jansson.h>
 
 /* A disk's control socket is the file in the run folder that has its name and this suffix. */
 #define CONTROL_SUFFIX ".control"
+
+/*
+ * Returns the process id of the disk's keeper, or 0. The kernel names the process that began to listen on the control
+ * socket, so this needs no answer from a server that may hang.
+ */
+pid_t control_find_keeper(const struct run_folder *folder, const char *name);
 
 /* ---- The socket ---- */
 

@@ -21,7 +21,6 @@
 #include <string.h>
 #include <sys/pidfd.h>
 #include <sys/signalfd.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 /* For an instant between two of systemd's jobs none is running, so the guard waits for several quiet polls in a row. */
@@ -157,19 +156,6 @@ static bool secure_disk(const struct guard *guard, const char *name)
     return false;
 }
 
-/* A socket's peer is the process that began to listen on it, so this needs no answer from a server that may hang. */
-static bool is_our_disk(const struct guard *guard, const char *name)
-{
-    int fd = listener_connect_unix(run_folder_path(&guard->folder, name, CONTROL_SUFFIX).text, SOCK_NONBLOCK);
-    struct ucred peer;
-    if (fd < 0)
-        return false;
-    bool is_ours =
-        getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 && peer.pid == guard->keeper_pid;
-    close(fd);
-    return is_ours;
-}
-
 /* The disks are looked for only now, since some may have been added, and others' names may have been taken again. */
 static void secure_disks(const struct guard *guard)
 {
@@ -177,7 +163,7 @@ static void secure_disks(const struct guard *guard)
     int count = run_folder_list(&guard->folder, &names, &(struct failure){""});
     bool any_refused = false;
     for (int i = 0; i < count; i++)
-        if (is_our_disk(guard, names[i].text))
+        if (control_find_keeper(&guard->folder, names[i].text) == guard->keeper_pid)
             any_refused |= !secure_disk(guard, names[i].text);
     free(names);
     if (guard->config->only_syncs)
