@@ -257,7 +257,6 @@ static void describe_descent(const struct served_disk *served, const struct disk
     json_object_set_new(status, "dependants", dependants_describe(served->dependants));
 }
 
-/* The settings that can change while the disk runs, apart from its size and memory, and where they come from. */
 /* The kernel marks the link of a program whose file has lost its name. Reading the link waits for no file system. */
 static bool is_program_replaced(void)
 {
@@ -268,6 +267,7 @@ static bool is_program_replaced(void)
     return length > mark_length && memcmp(path + length - mark_length, mark, mark_length) == 0;
 }
 
+/* The settings that can change while the disk runs, apart from its size and memory, and where they come from. */
 static void describe_settings(const struct served_disk *served, json_t *status)
 {
     const struct disk_settings *disk = disk_entry_settings(served->entry);
