@@ -1,7 +1,7 @@
 # The model store and the fault layer, which the stores' contract test uses too.
 sim_stores = declare_dependency(
-  link_with: static_library('sim_stores', 'fault_layer.c', 'medium.c', 'model_store.c', 'traffic.c', 'world.c',
-    dependencies: checked_core),
+  link_with: static_library('sim_stores', 'fault_layer.c', 'medium.c', 'model_store.c', 'seed_runs.c', 'traffic.c',
+    'world.c', dependencies: checked_core),
   include_directories: '.', dependencies: checked_core)
 
 sim_library = static_library('sim',

@@ -4,15 +4,13 @@
  * Usage: read_cache_seeds [--trace] FIRST_SEED [COUNT]
  */
 #include "read_cache_rig.h"
+#include "seed_runs.h"
 
 #include <inttypes.h>
-#include <malloc.h>
-#include <signal.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 /* So many seeds cut the power in every step many times over. */
-enum { COVERING_SEEDS = 1000, EXIT_USAGE = 2 };
+enum { COVERING_SEEDS = 1000 };
 
 static const char *const step_names[STEP_COUNT] = {
     "loading: flushing the store",
@@ -45,22 +43,6 @@ struct run {
     unsigned change_percent;
     bool has_store_faults, has_ssd_faults;
 };
-
-/* It is global so that a failed assertion in the cache can name its seed. */
-static char replay_hint[200];
-
-static void name_seed(int signal_number)
-{
-    (void)signal_number;
-    (void)!write(STDOUT_FILENO, replay_hint, strlen(replay_hint));
-    _exit(EXIT_FAILURE);
-}
-
-static void failed(const char *text)
-{
-    puts(text);
-    name_seed(0);
-}
 
 /* ---- The settings ---- */
 
@@ -268,25 +250,13 @@ static bool report(const struct cache_tally *tally, uint64_t count)
 
 int main(int argc, char **argv)
 {
-    bool is_tracing = argc > 1 && strcmp(argv[1], "--trace") == 0;
-    char **numbers = argv + 1 + is_tracing;
-    if (!numbers[0]) {
-        fprintf(stderr, "usage: %s [--trace] FIRST_SEED [COUNT]\n", argv[0]);
-        return EXIT_USAGE;
-    }
-    uint64_t first = strtoull(numbers[0], NULL, 10), count = numbers[1] ? strtoull(numbers[1], NULL, 10) : 1;
-    setlinebuf(stdout);
-    signal(SIGABRT, name_seed);
-    mallopt(M_MMAP_THRESHOLD, 32 * MIB);
-    mallopt(M_TRIM_THRESHOLD, 256 * MIB);
+    const struct seed_runs runs = seed_runs_begin(argc, argv);
     struct cache_tally tally = {0};
-    for (uint64_t seed = first; seed < first + count; seed++) {
-        snprintf(replay_hint, sizeof replay_hint, "  replay it with: %.100s --trace %" PRIu64 "\n", argv[0], seed);
+    for (uint64_t seed = runs.first; seed < runs.first + runs.count; seed++) {
         struct run run = {.rig.tally = tally};
-        world_init(&run.rig.world, seed, failed);
-        run.rig.world.tracing = is_tracing;
+        seed_runs_init_world(&runs, &run.rig.world, seed);
         simulate(&run);
         tally = run.rig.tally;
     }
-    return report(&tally, count) ? EXIT_SUCCESS : EXIT_FAILURE;
+    return report(&tally, runs.count) ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,13 +1,11 @@
 /* Random runs of the write log: each seed picks the stores, the operations, the faults and the moments of the cuts. */
+#include "seed_runs.h"
 #include "write_log_rig.h"
 
 #include <inttypes.h>
-#include <malloc.h>
-#include <signal.h>
 #include <stdlib.h>
-#include <unistd.h>
 
-enum { EXIT_USAGE = 2, MOST_CALLS = 12, SEEDS_FOR_EVERY_STEP = 1000 };
+enum { MOST_CALLS = 12, SEEDS_FOR_EVERY_STEP = 1000 };
 
 /* How one run of the disk behaves, from its start to its end. */
 struct habits {
@@ -216,44 +214,17 @@ static bool report(const struct log_tally *tally, uint64_t seed_count)
     return is_complete || seed_count < SEEDS_FOR_EVERY_STEP;
 }
 
-static char replay_hint[160];
-
-static void name_seed(int signal_number)
-{
-    (void)signal_number;
-    (void)!write(STDERR_FILENO, replay_hint, strlen(replay_hint));
-}
-
-static void failed(const char *text)
-{
-    fprintf(stderr, "FAILED: %s\n%s", text, replay_hint);
-    _exit(EXIT_FAILURE);
-}
-
 int main(int argc, char **argv)
 {
-    bool is_tracing = argc > 1 && strcmp(argv[1], "--trace") == 0;
-    char **numbers = argv + 1 + is_tracing;
-    if (!numbers[0]) {
-        fprintf(stderr, "usage: %s [--trace] FIRST_SEED [COUNT]\n", argv[0]);
-        return EXIT_USAGE;
-    }
-    uint64_t first = strtoull(numbers[0], NULL, 10), count = numbers[1] ? strtoull(numbers[1], NULL, 10) : 1;
-    setlinebuf(stdout);
-    signal(SIGABRT, name_seed);
-    /* Memory that goes back to the kernel between seeds costs more than the seeds do. */
-    mallopt(M_MMAP_THRESHOLD, 32 * MIB);
-    mallopt(M_TRIM_THRESHOLD, 256 * MIB);
+    const struct seed_runs runs = seed_runs_begin(argc, argv);
     struct log_tally tally = {0};
-    for (uint64_t seed = first; seed < first + count; seed++) {
-        snprintf(replay_hint, sizeof replay_hint, "  replay it with: %.100s --trace %" PRIu64 "\n", argv[0], seed);
+    for (uint64_t seed = runs.first; seed < runs.first + runs.count; seed++) {
         struct log_rig *rig = allocate(sizeof *rig);
         rig->tally = tally;
-        world_init(&rig->world, seed, failed);
-        rig->world.tracing = is_tracing;
+        seed_runs_init_world(&runs, &rig->world, seed);
         simulate(rig);
         tally = rig->tally;
         free(rig);
     }
-    return report(&tally, count) ? EXIT_SUCCESS : EXIT_FAILURE;
+    return report(&tally, runs.count) ? EXIT_SUCCESS : EXIT_FAILURE;
 }
