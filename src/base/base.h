@@ -359,6 +359,9 @@ int acceptor_open(struct acceptor *acceptor, struct loop *loop, int listening_fd
 /* It is safe on an acceptor that was never opened, or that failed to open. */
 void acceptor_close(struct acceptor *acceptor);
 
+/* The process at the other end of a Unix socket. Returns 0 if there is none, or it is outside this PID namespace. */
+pid_t socket_peer_pid(int socket_fd);
+
 /* The most descriptors in a struct passed_fds, and the kernel's limit for one packet. */
 enum { PASSING_MAX_FDS = 8, PASSING_PACKET_FDS = 253 };
 

@@ -160,3 +160,9 @@ bool socket_address_is_local(const struct sockaddr *address)
         return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)whole)->sin6_addr);
     return address->sa_family == AF_UNIX;
 }
+
+pid_t socket_peer_pid(int socket_fd)
+{
+    struct ucred peer;
+    return getsockopt(socket_fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 ? peer.pid : 0;
+}

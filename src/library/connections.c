@@ -58,7 +58,7 @@ static int open_connection(const char *path, struct connection *connection, stru
         connection->fd = fd;
     }
     if (!error && arena_fd)
-        *arena_fd = passing_take(&fds, DIRECT_ARENA_FD);
+        *arena_fd = passing_take(&fds, fds.count > DIRECT_LIMITED_ARENA_FD ? DIRECT_LIMITED_ARENA_FD : DIRECT_ARENA_FD);
     passing_close(&fds);
     if (error)
         close(fd);

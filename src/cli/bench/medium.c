@@ -157,9 +157,7 @@ static int open_nbd(struct medium *medium, const char *uri, bool writes, struct 
         return fail(failure, EIO, "cannot connect to %.500s: %s", uri, nbd_get_error());
     if (writes && nbd_is_read_only(nbd) == 1)
         return fail(failure, EROFS, "%.500s is read-only; leave --write out", uri);
-    struct ucred peer;
-    if (getsockopt(nbd_aio_get_fd(nbd), SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0)
-        medium->peer_pid = peer.pid;
+    medium->peer_pid = socket_peer_pid(nbd_aio_get_fd(nbd));
     int64_t size_bytes = nbd_get_size(nbd);
     medium->size_bytes = (uint64_t)MAX(size_bytes, 0);
     medium->read = read_nbd;

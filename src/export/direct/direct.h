@@ -23,7 +23,14 @@ enum {
     DIRECT_REFERENCES_BYTES = 64 * KIB, /* whole pages on any kernel */
 };
 
-enum { DIRECT_MAILBOX_FD, DIRECT_ARENA_FD, DIRECT_FDS }; /* a server with no arena to give leaves that out */
+/*
+ * The descriptors of a greeting. A server with no arena to give sends the mailbox alone.
+ *
+ * An arena has room for any later budget, so it may not fit a client whose address space is limited. Version 0.1 of
+ * libweir fails if it cannot map the whole of the second descriptor, but uses the socket if that is no arena. So such a
+ * client gets its mailbox twice, and the arena in the third place, where only later versions look.
+ */
+enum { DIRECT_MAILBOX_FD, DIRECT_ARENA_FD, DIRECT_LIMITED_ARENA_FD, DIRECT_FDS };
 
 enum { DIRECT_READ_ONLY = 1, DIRECT_EVICTS = 2 };
 

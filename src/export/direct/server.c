@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -211,6 +212,12 @@ static void start(struct loop_task *task)
     read_again(CONTAINER_OF(task, struct direct_connection, start));
 }
 
+static bool has_address_limit(pid_t client)
+{
+    struct rlimit limit;
+    return client && prlimit(client, RLIMIT_AS, NULL, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
 /* The seals keep the client from cutting the file short under the server's mapping. */
 static int greet(const struct direct_offer *offer, int socket_fd, struct direct_mailbox **mailbox)
 {
@@ -220,8 +227,13 @@ static int greet(const struct direct_offer *offer, int socket_fd, struct direct_
     void *memory = MAP_FAILED;
     if (!ftruncate(fd, sizeof **mailbox) && !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
         memory = mmap(NULL, sizeof **mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    const int fds[DIRECT_FDS] = {[DIRECT_MAILBOX_FD] = fd, [DIRECT_ARENA_FD] = offer->arena_fd};
-    unsigned fd_count = DIRECT_FDS - (offer->arena_fd < 0);
+    int fds[DIRECT_FDS] = {[DIRECT_MAILBOX_FD] = fd};
+    unsigned fd_count = 1;
+    if (offer->arena_fd >= 0) {
+        if (has_address_limit(socket_peer_pid(socket_fd)))
+            fds[fd_count++] = fd;
+        fds[fd_count++] = offer->arena_fd;
+    }
     struct direct_greeting greeting = offer->greeting;
     greeting.size_bytes = disk_size(offer->disk);
     ssize_t sent = memory == MAP_FAILED

@@ -326,13 +326,12 @@ void control_close(struct control *control)
 
 pid_t control_find_keeper(const struct run_folder *folder, const char *name)
 {
-    struct ucred peer = {0};
     int fd = listener_connect_unix(run_folder_path(folder, name, CONTROL_SUFFIX).text, SOCK_NONBLOCK);
-    if (fd >= 0) {
-        (void)getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
-        close(fd);
-    }
-    return peer.pid;
+    if (fd < 0)
+        return 0;
+    pid_t keeper = socket_peer_pid(fd);
+    close(fd);
+    return keeper;
 }
 
 /* ---- Upgrades ---- */

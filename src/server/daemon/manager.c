@@ -51,9 +51,7 @@ void unit_names_free(struct unit_names *list)
 /* A manager outside this PID namespace would take our process ids for those of other processes. */
 static bool peer_is_init(sd_bus *bus)
 {
-    struct ucred peer;
-    return getsockopt(sd_bus_get_fd(bus), SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
-           peer.pid == 1;
+    return socket_peer_pid(sd_bus_get_fd(bus)) == 1;
 }
 
 int manager_connect(sd_bus **bus)

@@ -5,10 +5,12 @@ import errno
 import mmap
 import os
 import random
+import resource
 import signal
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +57,35 @@ def test_a_client_gets_only_its_own_disk_and_cannot_change_it(rig):
     ):
         with pytest.raises(OSError):
             change()
+
+
+@contextlib.contextmanager
+def address_room(room_bytes):
+    """Limits this process to the address space that it has, and that much more."""
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    used_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+    resource.setrlimit(resource.RLIMIT_AS, (used_bytes + room_bytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def test_the_first_library_finds_no_arena_that_it_has_no_room_for(rig):
+    server = rig.serve("--size", "1M")
+    with address_room(256 * MIB):
+        wire = Wire(rig, server.name)
+    assert [os.pread(fd, 8, 0) for fd in wire.fds[1:]] == [bytes(8), b"WEIR_ARA"]
+    assert wire.ask(READ, 0, 512) == 0
+
+
+@pytest.mark.unsanitized
+def test_a_client_with_no_room_for_the_arena_reads_through_windows(rig):
+    server = rig.serve("--size", "1M")
+    server.connect().pwrite(b"hello", 0)
+    with address_room(256 * MIB), libweir.connect(server.name) as disk:
+        assert disk.pread(5, 0) == b"hello"
+        assert (disk.stats().mapping, disk.stats().mapped_read_bytes) == (libweir.WINDOW, 5)
 
 
 def test_bad_requests_and_reference_bits_do_no_harm(rig):
