@@ -1,11 +1,12 @@
 /*
  * Random runs of a disk on an overlay: requests, pins and resets, while its stores fail and its workers die.
  *
- *   overlay_seeds [--compress] FIRST COUNT [--trace]
+ *   overlay_seeds [--compress] [--trace] FIRST_SEED [COUNT]
  *
  * Requests in flight never overlap, so each read has one right answer, except where a change failed or died. A reset
  * overlaps all of them, and whatever ends after it has begun must come wholly after it.
  */
+#include "seed_runs.h"
 #include "settings.h"
 
 #include "store/overlay/overlay.h"
@@ -72,17 +73,9 @@ struct run {
     unsigned actions_left;
 };
 
-static uint64_t current_seed;
 static struct {
     uint64_t resets, deaths, deaths_in_reset, deaths_in_map, deaths_in_heap, refusals, spilled_bytes, peeks;
 } reached;
-
-static void report_failure(const char *text)
-{
-    printf("seed %" PRIu64 ": %s\n", current_seed, text);
-    (void)fflush(stdout);
-    _exit(EXIT_FAILURE);
-}
 
 /* ---- The model ---- */
 
@@ -653,11 +646,10 @@ static void model_free(struct model *model)
     free(model->is_unknown);
 }
 
-static void run_seed(uint64_t seed, bool compresses, bool traces)
+static void run_seed(const struct seed_runs *runs, uint64_t seed, bool compresses)
 {
     struct run *run = allocate(sizeof *run);
-    world_init(&run->world, seed, report_failure);
-    run->world.tracing = traces;
+    seed_runs_init_world(runs, &run->world, seed);
     if (compresses)
         run->compression = RANDOM_PICK(&run->world, COMPRESSION_LZ4, COMPRESSION_LZ4, COMPRESSION_ZSTD);
     set_up(run);
@@ -688,20 +680,14 @@ static void run_seed(uint64_t seed, bool compresses, bool traces)
 int main(int argc, char **argv)
 {
     bool compresses = argc > 1 && strcmp(argv[1], "--compress") == 0;
-    argc -= compresses;
-    argv += compresses;
-    if (argc < 3) {
-        (void)fputs("usage: overlay_seeds [--compress] FIRST COUNT [--trace]\n", stderr);
-        return 2;
-    }
-    uint64_t first = strtoull(argv[1], NULL, 10), count = strtoull(argv[2], NULL, 10);
-    for (current_seed = first; current_seed < first + count; current_seed++)
-        run_seed(current_seed, compresses, argc > 3);
+    struct seed_runs runs = seed_runs_begin(argc, argv, compresses);
+    for (uint64_t seed = runs.first; seed < runs.first + runs.count; seed++)
+        run_seed(&runs, seed, compresses);
     printf("%" PRIu64 " resets; %" PRIu64 " deaths, %" PRIu64 " in a reset and %" PRIu64 " in the map; %" PRIu64
            " refusals; %" PRIu64 " bytes spilled; %" PRIu64 " peeks\n",
            reached.resets, reached.deaths, reached.deaths_in_reset, reached.deaths_in_map, reached.refusals,
            reached.spilled_bytes, reached.peeks);
     bool reached_all = reached.deaths_in_reset && reached.deaths_in_map && reached.refusals && reached.spilled_bytes &&
                        reached.peeks && (reached.deaths_in_heap || !compresses);
-    return count < 50 || reached_all ? EXIT_SUCCESS : EXIT_FAILURE;
+    return runs.count < 50 || reached_all ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -250,7 +250,7 @@ static bool report(const struct cache_tally *tally, uint64_t count)
 
 int main(int argc, char **argv)
 {
-    const struct seed_runs runs = seed_runs_begin(argc, argv);
+    const struct seed_runs runs = seed_runs_begin(argc, argv, false);
     struct cache_tally tally = {0};
     for (uint64_t seed = runs.first; seed < runs.first + runs.count; seed++) {
         struct run run = {.rig.tally = tally};

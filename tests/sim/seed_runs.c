@@ -23,10 +23,11 @@ static void failed(const char *text)
     _exit(EXIT_FAILURE);
 }
 
-struct seed_runs seed_runs_begin(int argc, char **argv)
+struct seed_runs seed_runs_begin(int argc, char **argv, bool has_mode)
 {
-    bool is_tracing = argc > 1 && strcmp(argv[1], "--trace") == 0;
-    char **numbers = argv + 1 + is_tracing;
+    int first_word = 1 + has_mode;
+    bool is_tracing = argc > first_word && strcmp(argv[first_word], "--trace") == 0;
+    char **numbers = argv + first_word + is_tracing;
     if (!numbers[0]) {
         fprintf(stderr, "usage: %s [--trace] FIRST_SEED [COUNT]\n", argv[0]);
         _exit(EXIT_USAGE);
@@ -38,6 +39,7 @@ struct seed_runs seed_runs_begin(int argc, char **argv)
     mallopt(M_TRIM_THRESHOLD, 256 * MIB);
     return (struct seed_runs){
         .program = argv[0],
+        .mode = has_mode ? argv[1] : "",
         .first = strtoull(numbers[0], NULL, 10),
         .count = numbers[1] ? strtoull(numbers[1], NULL, 10) : 1,
         .is_tracing = is_tracing,
@@ -46,7 +48,8 @@ struct seed_runs seed_runs_begin(int argc, char **argv)
 
 void seed_runs_init_world(const struct seed_runs *runs, struct world *world, uint64_t seed)
 {
-    snprintf(replay_hint, sizeof replay_hint, "  replay it with: %.100s --trace %" PRIu64 "\n", runs->program, seed);
+    snprintf(replay_hint, sizeof replay_hint, "  replay it with: %.100s %.20s --trace %" PRIu64 "\n", runs->program,
+             runs->mode, seed);
     world_init(world, seed, failed);
     world->tracing = runs->is_tracing;
 }

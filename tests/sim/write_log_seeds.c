@@ -216,7 +216,7 @@ static bool report(const struct log_tally *tally, uint64_t seed_count)
 
 int main(int argc, char **argv)
 {
-    const struct seed_runs runs = seed_runs_begin(argc, argv);
+    const struct seed_runs runs = seed_runs_begin(argc, argv, false);
     struct log_tally tally = {0};
     for (uint64_t seed = runs.first; seed < runs.first + runs.count; seed++) {
         struct log_rig *rig = allocate(sizeof *rig);
