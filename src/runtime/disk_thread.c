@@ -466,10 +466,8 @@ bool disk_thread_may_fill(const struct disk_thread *thread)
     const struct disk_settings *settings = thread->resources->settings;
     if (!settings_may_fill(settings))
         return false;
-    struct disk_stats stats;
-    disk_get_stats(thread->disk, &stats);
     /* A clone shares its limit with others, so it can run out whatever its own. */
-    return settings->base || stats.memory_bytes < disk_memory_to_compress(stats.size_bytes);
+    return settings->base || disk_memory(thread->disk) < disk_memory_to_compress(disk_size(thread->disk));
 }
 
 bool disk_thread_is_failing(const struct disk_thread *thread)

@@ -260,6 +260,14 @@ void disk_retune(struct disk *disk, uint64_t delay_ns, uint64_t max_rate, uint64
     disk_unlock(disk);
 }
 
+uint64_t disk_memory(struct disk *disk)
+{
+    disk_lock(disk);
+    uint64_t memory_bytes = disk->config.memory_bytes;
+    disk_unlock(disk);
+    return memory_bytes;
+}
+
 uint64_t disk_memory_ceiling(const struct disk *disk)
 {
     return (uint64_t)cache_ceiling_frames(disk->cache) * FRAME_BYTES;

@@ -155,6 +155,9 @@ bool disk_is_read_only(const struct disk *disk);
 
 void disk_retune(struct disk *disk, uint64_t delay_ns, uint64_t max_rate, uint64_t store_timeout_ns);
 
+/* The budget that the disk was opened with, or that disk_set_memory last gave it. */
+uint64_t disk_memory(struct disk *disk);
+
 /* The most that disk_set_memory can give the disk. */
 uint64_t disk_memory_ceiling(const struct disk *disk);
 
