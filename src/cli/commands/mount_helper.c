@@ -22,8 +22,8 @@
 struct helper_call {
     struct mount_line line;
     const char *directory;
-    const char *type, *namespace; /* NULL if not given */
-    char *options;                /* every -o, joined */
+    const char *type, *mount_namespace; /* NULL if not given */
+    char *options;                      /* every -o, joined */
     bool fake, verbose;
 };
 
@@ -61,26 +61,40 @@ static bool is_same_store(const char *one, const char *other)
                                        first.st_dev == second.st_dev && first.st_ino == second.st_ino);
 }
 
+/* An overlay or a clone is neither its base nor a memory disk, though it has the data of one or the other. */
+static bool is_same_disk(const struct disk_settings *wanted, const json_t *status)
+{
+    const char *base = report_text(status, "derives_from");
+    if (wanted->overlay)
+        return is_same_store(wanted->stores[0], base);
+    if (*base)
+        return false;
+    if (wanted->store_count == 0)
+        return !report_is_durable(status);
+    const char *store = report_text(json_array_get(json_object_get(status, "stores"), 0), "name");
+    return is_same_store(wanted->stores[0], store);
+}
+
 /*
  * Succeeds if the disk that is already mounted is the one that the line asks for. `mount -a` runs such a line again,
  * because the table of mounts shows another source and type than fstab does.
  */
-static int expect_done(const struct attach_request *request, const char *name, struct failure *failure)
+static int expect_done(const struct attach_request *request, const struct attachment *running, struct failure *failure)
 {
+    const char *name = running->name.text;
     json_t *status;
     int error = client_status_of(name, &status, failure);
     if (error)
         return error;
-    const struct disk_settings *wanted = &request->settings.disks[0];
-    const char *store = report_text(json_array_get(json_object_get(status, "stores"), 0), "name");
-    if (wanted->overlay)
-        store = report_text(status, "derives_from");
-    bool is_same = wanted->store_count > 0 ? is_same_store(wanted->stores[0], store) : !report_is_durable(status);
+    bool is_same = is_same_disk(&request->settings.disks[0], status);
     json_decref(status);
-    if (is_same)
-        return 0;
-    return fail(failure, EBUSY, "cannot mount on %s: another disk, \"%s\", is mounted there; unmount that first",
-                request->directory, name);
+    if (!is_same)
+        return fail(failure, EBUSY, "cannot mount on %s: another disk, \"%s\", is mounted there; unmount that first",
+                    request->directory, name);
+    if (running->partition != request->device.partition)
+        return fail(failure, EBUSY, "cannot mount on %s: another part of \"%s\" is mounted there; unmount that first",
+                    request->directory, name);
+    return 0;
 }
 
 /* mount(8) repeats the options of fstab in a remount, so only one that the disk did not start with is a change. */
@@ -169,7 +183,7 @@ static int carry_out(struct attach_request *request, const struct helper_call *c
     if (mounted) {
         request->settings.is_rehearsal = true;
         error = runtime_finish_settings(&request->settings, failure);
-        return error ? error : expect_done(request, found.record.name.text, failure);
+        return error ? error : expect_done(request, &found.record, failure);
     }
     if (is_excused(request, call)) {
         log_line("%s does not exist, so nothing is mounted on %s (nofail)", call->line.source, request->directory);
@@ -192,7 +206,7 @@ static int read_call(struct helper_call *call, int argc, char **argv, struct fai
         if (letter == 't')
             call->type = optarg;
         if (letter == 'N')
-            call->namespace = optarg;
+            call->mount_namespace = optarg;
         if (letter == 'o' && mnt_optstr_append_option(&call->options, optarg, NULL) < 0)
             return fail_out_of_memory(failure);
     }
@@ -213,8 +227,8 @@ int mount_helper_mount(int argc, char **argv, struct failure *failure)
     if (!error)
         error = read_call(&call, argc, argv, failure);
     request.device.quiet = !call.verbose;
-    if (!error && call.namespace)
-        error = enter_namespace(call.namespace, failure);
+    if (!error && call.mount_namespace)
+        error = enter_namespace(call.mount_namespace, failure);
     if (!error)
         error = attach_request_set_directory(&request, call.directory, failure);
     if (!error && call.type)
@@ -254,19 +268,19 @@ static bool turn_read_only(char *target)
 /* Neither -f nor -l means "discard my data", so neither becomes --force. */
 int mount_helper_unmount(int argc, char **argv, struct failure *failure)
 {
-    const char *namespace = NULL;
+    const char *mount_namespace = NULL;
     bool falls_back = false, verbose = false;
     int letter;
     while ((letter = getopt(argc, argv, ":flnrvt:N:")) != -1 && letter != '?' && letter != ':') {
         falls_back |= letter == 'r';
         verbose |= letter == 'v';
         if (letter == 'N')
-        namespace = optarg;
+            mount_namespace = optarg;
     }
     if (letter != -1 || argc - optind != 1)
         return fail(failure, EINVAL, "usage: umount.weir DIR|DEVICE [-flnrv] [-N NAMESPACE] [-t TYPE]");
     char *target = argv[optind];
-    int error = namespace ? enter_namespace(namespace, failure) : 0;
+    int error = mount_namespace ? enter_namespace(mount_namespace, failure) : 0;
     if (error)
         return error;
 

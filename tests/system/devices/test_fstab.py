@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from devices import loop_devices, mount_entry, unique_name, what_is_missing
+from devices import loop_devices, mount_entry, partition_table, unique_name, what_is_missing
 from harness import KIB, MIB, WEIR, run, status_of, wait_until
 
 pytestmark = pytest.mark.skipif(what_is_missing() is not None, reason=str(what_is_missing()))
@@ -55,6 +55,32 @@ def test_a_line_that_compresses_has_room_for_any_data_by_default(line):
     line.mount("tmpfs", "size=64M,compress=zstd")
     status = status_of(line.name)
     assert status["compression"]["algorithm"] == "zstd" and status["fill_ratio"] is None
+
+
+def test_a_line_that_names_a_partition(rig, line):
+    image = rig.image("disk.img", partition_table(16 * MIB, (MIB, 4 * MIB), (8 * MIB, 8 * MIB)))
+    line.mount(image, "partition=2,mkfs")
+    assert mount_entry(line.place)["source"].endswith("p2")
+    (line.place / "file").write_text("kept")
+    line.mount(image, "partition=2")
+    for other in "partition=1", "defaults":
+        assert "another part" in line.mount(image, other, status=FAILURE).stderr
+    line.mount(image, "partition=2,remount,ro")
+    assert line.is_read_only()
+    line.unmount()
+    assert not loop_devices(line.name) and b"kept" in image.read_bytes()[8 * MIB :]
+
+
+def test_an_overlay_is_taken_neither_for_its_base_nor_for_a_memory_disk(rig, line):
+    image = rig.image("disk.img", 16 * MIB)
+    run("mkfs.ext4", "-q", image)
+    line.mount(image, "overlay")
+    line.mount(image, "overlay")
+    for source, options in (image, "defaults"), ("tmpfs", "size=16M"):
+        assert "another disk" in line.mount(source, options, status=FAILURE).stderr
+    line.unmount()
+    line.mount(image, "defaults")
+    assert "another disk" in line.mount(image, "overlay", status=FAILURE).stderr
 
 
 def test_the_defaults_are_those_of_tmpfs(line):
