@@ -59,6 +59,25 @@ def test_a_file_system_that_somebody_else_froze_stays_frozen(rig):
         assert is_frozen(gold)
 
 
+def test_a_mount_that_covers_the_source_is_not_taken_for_it(rig):
+    gold, cover = mount(rig, "--size", "32M"), mount(rig, "--size", "32M")
+    seen = rig.folder / "seen"
+    seen.mkdir()
+    run("mount", "--bind", gold.directory, seen)
+    rig.callback(run, "umount", seen, status=None)
+    run("mount", "--bind", cover.directory, gold.directory)
+    try:
+        (seen / "file").write_text("gold")
+        (cover.directory / "file").write_text("cover")
+        job = mount_clone(rig, gold.name)
+        assert (job.directory / "file").read_text() == "gold"
+        job.stop()
+        assert "is mounted over" in weir("stop", gold.name, status=1).stderr
+        assert (gold.directory / "file").read_text() == "cover"
+    finally:
+        run("umount", gold.directory)
+
+
 def freezer_of(worker):
     for child in Path(f"/proc/{worker}/task/{worker}/children").read_text().split():
         with contextlib.suppress(OSError):

@@ -35,6 +35,16 @@ for driver in ublk fuse; do
     umount mnt
     dmsetup remove --noudevsync upper
     weir stop stacked
+
+    # Weir mounts that partition itself, and freezes it for a clone.
+    weir mount "$drive" --partition 1 --name part --via $driver --memory 16M --delay 1h mnt
+    echo "mounted by way of $driver" >>mnt/file
+    mkdir -p copy
+    weir clone part --name copy --via $driver copy
+    cmp mnt/file copy/file
+    weir stop copy
+    weir stop mnt
+    grep -qa "mounted by way of $driver" "$drive"
 done
 losetup --detach "$drive"
 nothing_is_left
