@@ -390,7 +390,8 @@ int passing_take(struct passed_fds *fds, unsigned index);
 /* Closes the descriptors that nobody took, and zeroes the structure. */
 void passing_close(struct passed_fds *fds);
 
-/* Opens the descriptor's file anew, with its own flags and locks. Returns a negative errno, as it does without /proc.
+/*
+ * Opens the descriptor's file anew, with its own flags and locks. Returns a negative errno, as it does without /proc.
  */
 int descriptor_reopen(int fd, int flags);
 

@@ -73,7 +73,8 @@ int attachment_file_create(const struct run_folder *folder, const char *name, st
 /* Writes the open file to a hand-over, or reads one. */
 void attachment_file_hand_over(struct handover *handover, struct attachment_file **result);
 
-/* The file's bytes, mapped. A change is seen by every process that is forked later, and outlasts a crash of them all.
+/*
+ * The file's bytes, mapped. A change is seen by every process that is forked later, and outlasts a crash of them all.
  */
 struct attachment *attachment_file_record(const struct attachment_file *file);
 

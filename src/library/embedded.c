@@ -12,7 +12,8 @@
 /* How long weir_close waits for I/O that is stuck in the kernel. */
 enum { HALT_TIMEOUT_SECONDS = 10 };
 
-/* What the engine's threads use. It is allocated apart from the handle, because it is never freed if a store is stuck.
+/*
+ * What the engine's threads use. It is allocated apart from the handle, because it is never freed if a store is stuck.
  */
 struct instance {
     struct settings settings;

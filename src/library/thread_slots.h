@@ -8,7 +8,8 @@
 
 enum {
     SLOT_BITS = 7,
-    /* In each round of the reference map a thread notes its first so many frames, so a slow reader's every use counts.
+    /*
+     * In each round of the reference map a thread notes its first so many frames, so a slow reader's every use counts.
      */
     SLOT_FULL_FRAMES = 512,
     /* After those it notes one run in this many, so that a fast reader pays little. */

@@ -126,7 +126,8 @@ int note_clear(const struct source *store, const char *kind, struct journal_name
     while (note_find(store, kind, path, &note)) {
         if (unlink(path->text))
             return -errno;
-        /* If the removal cannot be made durable, the note is put back, so that the next try does not take it for done.
+        /*
+         * If the removal cannot be made durable, the note is put back, so that the next try does not take it for done.
          */
         int error = sync_folder(*path);
         if (error) {

@@ -218,7 +218,8 @@ static int begin_write_log(struct resources *resources, const struct stack *stac
     return write_logging_begin(&resources->write_logging, stack, loop, failure);
 }
 
-/* A store has one mark, for a journal or for a log. So the last run's mark is dealt with before the log sets its own.
+/*
+ * A store has one mark, for a journal or for a log. So the last run's mark is dealt with before the log sets its own.
  */
 static int recover(struct resources *resources, uint64_t memory_bytes, struct failure *failure)
 {

@@ -414,7 +414,8 @@ int sync_store_run(struct sync_store *sync, enum store_op op, uint64_t offset, u
 /* As sync_io_run_batch, but it sets each `store` itself. After a failure the store may only be closed. */
 int sync_store_run_batch(struct sync_store *sync, struct sync_io *ios, size_t count, struct failure *failure);
 
-/* Asks for one extent, whose length is 0 if the store cannot tell. It fails only if the store does not answer in time.
+/*
+ * Asks for one extent, whose length is 0 if the store cannot tell. It fails only if the store does not answer in time.
  */
 int sync_store_extent(struct sync_store *sync, uint64_t offset, uint64_t length, struct extent *extent,
                       struct failure *failure);

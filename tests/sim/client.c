@@ -145,7 +145,8 @@ static void check_success(const struct client_request *client)
         check_flush(client);
 }
 
-/* A write log retries a member that has failed only once its checkpoint has ended at the others, however slow they are.
+/*
+ * A write log retries a member that has failed only once its checkpoint has ended at the others, however slow they are.
  */
 static uint64_t trouble_ended_ns(const struct host *host, const struct fault_layer *store)
 {

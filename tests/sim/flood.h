@@ -18,7 +18,8 @@ double flood_share_over(struct bed_disk *disk, uint64_t duration_ns);
 /* A cloud disk's share while one ten times slower is flooded too. 0 gives each its own window. */
 double flood_fast_share(uint64_t shared_window_bytes, uint64_t seed);
 
-/* A stream's share of a volume's bandwidth over some seconds, through a cache whose frames random reads have shuffled.
+/*
+ * A stream's share of a volume's bandwidth over some seconds, through a cache whose frames random reads have shuffled.
  */
 double flood_volume_share(struct store_timing model, uint64_t seed);
 

@@ -143,7 +143,8 @@ static bool contains(const struct change *change, uint64_t offset)
 /* Changes to this byte that ended before the moment returned are superseded. */
 static uint64_t horizon(const struct oracle *oracle, struct view view, uint64_t offset)
 {
-    /* The list has the latest beginning first, so the first change that the view is sure to see is the one that counts.
+    /*
+     * The list has the latest beginning first, so the first change that the view is sure to see is the one that counts.
      */
     for (const struct cover *cover = oracle->pages[offset / ORACLE_PAGE_BYTES]; cover; cover = cover->older) {
         const struct change *change = cover->change;

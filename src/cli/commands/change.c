@@ -10,7 +10,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
-/* The server parses the values again, since a percentage is of its own limit. Here, a mistake is found as wrong usage.
+/*
+ * The server parses the values again, since a percentage is of its own limit. Here, a mistake is found as wrong usage.
  */
 static int take_option(void *options, const char *name, const char *value, struct failure *failure)
 {

@@ -131,7 +131,8 @@ void arena_discard(int fd);
 /* Gives whole pages of the mapping back to the system. They read as zeroes afterwards. */
 void arena_punch(const struct arena *arena, const void *start, uint64_t bytes);
 
-/* It changes at each rebuild, and is odd during one. Acquire: a rebuild's writes come before the number that ends it.
+/*
+ * It changes at each rebuild, and is odd during one. Acquire: a rebuild's writes come before the number that ends it.
  */
 static inline uint64_t arena_generation(const struct arena *arena)
 {

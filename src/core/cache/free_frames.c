@@ -15,7 +15,8 @@
 #include <unistd.h>
 
 enum {
-    /* Frames are faulted in this many at a time, which is about twice as quick. A nearly empty disk may not need them.
+    /*
+     * Frames are faulted in this many at a time, which is about twice as quick. A nearly empty disk may not need them.
      */
     POPULATE_FRAMES = 64,
     HUGE_FRAMES = HUGE_PAGE_BYTES / FRAME_BYTES,

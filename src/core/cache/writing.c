@@ -10,7 +10,8 @@ enum {
     EXPECTED_FRAMES = 16,
 };
 
-/* The first line of the bytes is enough to have their address translated. memcpy does not read the lines it replaces.
+/*
+ * The first line of the bytes is enough to have their address translated. memcpy does not read the lines it replaces.
  */
 static void expect_frames(const struct cache *cache, uint32_t first, uint32_t count, uint32_t within)
 {

@@ -30,7 +30,8 @@ uint32_t disk_review_memory(struct disk *disk, uint64_t now_ns)
     return MAX(allowance.keep_frames, MIN(needed_frames, cache_granted_frames(disk->cache)));
 }
 
-/* Gives back memory that is owed to the budget, or is due for release. Returns when to do more, apart from release_ns.
+/*
+ * Gives back memory that is owed to the budget, or is due for release. Returns when to do more, apart from release_ns.
  */
 static uint64_t manage_memory(struct disk *disk, uint64_t now_ns)
 {

@@ -15,7 +15,8 @@ enum {
     MEMORY_DIVISOR = 16,
     /* A window is at most this many times what its stream has read. */
     MOST_GAIN = 2,
-    /* Whatever other streams did, a stream may risk this fraction of what it has read. So a long one always speeds up.
+    /*
+     * Whatever other streams did, a stream may risk this fraction of what it has read. So a long one always speeds up.
      */
     LEAST_GAIN_DIVISOR = 16,
 

@@ -36,7 +36,8 @@ struct readahead {
     } lengths[READAHEAD_LENGTHS];
 };
 
-/* The pages between this read and the last that was heard of in the stream which it would carry on. They may be none.
+/*
+ * The pages between this read and the last that was heard of in the stream which it would carry on. They may be none.
  */
 struct span readahead_gap_before(const struct readahead *readahead, struct span pages);
 

@@ -52,7 +52,8 @@ static bool read_spilled(struct snapshot *snapshot, int spill_fd, uint64_t offse
     return is_whole;
 }
 
-/* Returns 1 if it copied kept bytes, 0 if the page is not kept, or a negative errno. A negative `spill_fd` is unused.
+/*
+ * Returns 1 if it copied kept bytes, 0 if the page is not kept, or a negative errno. A negative `spill_fd` is unused.
  */
 static int copy_kept(struct snapshot *snapshot, int spill_fd, uint64_t offset, size_t length, void *to)
 {

@@ -217,7 +217,8 @@ void snapshot_note_clone_frames(struct snapshot *snapshot, uint64_t frames)
     snapshot->header->clone_frames = frames;
 }
 
-/* Whether one more slot or node may be used. A ring has been paid for, and its map is a thousandth of what it spills.
+/*
+ * Whether one more slot or node may be used. A ring has been paid for, and its map is a thousandth of what it spills.
  */
 static bool may_grow(struct snapshot *snapshot)
 {

@@ -150,7 +150,8 @@ bool snapshot_keep(struct snapshot *snapshot, uint64_t page, const char *bytes, 
 
 /* ---- The reader's side ---- */
 
-/* For the only reader of a snapshot: it will read nothing before this offset again, so the source need not keep that.
+/*
+ * For the only reader of a snapshot: it will read nothing before this offset again, so the source need not keep that.
  */
 void snapshot_give_up_before(struct snapshot *snapshot, uint64_t offset);
 

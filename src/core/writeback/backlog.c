@@ -127,7 +127,8 @@ uint64_t backlog_delay_ns(const struct pipeline *pipeline, uint64_t now_ns)
     uint64_t level_ns = backlog_is_bounded(writeback, now_ns) ? backlog_ns(pipeline, now_ns) : 0;
     if (level_ns <= THROTTLE_NS)
         return 0;
-    /* The members of a stripe work side by side, so each frame costs the disk only a part of what it costs its store.
+    /*
+     * The members of a stripe work side by side, so each frame costs the disk only a part of what it costs its store.
      */
     double frame_ns = (double)level_ns / pipeline->unsent.count;
     uint64_t delay_ns = throttle_curve_ns(level_ns, THROTTLE_NS, LIMIT_NS, frame_ns / writeback->pipeline_count);

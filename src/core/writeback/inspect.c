@@ -41,7 +41,8 @@ struct writeback_store_stats writeback_member_stats(const struct writeback *writ
     return stats;
 }
 
-/* Frames that have been sent but are not yet durable may still be in the store's own cache, so their bytes count too.
+/*
+ * Frames that have been sent but are not yet durable may still be in the store's own cache, so their bytes count too.
  */
 static uint64_t writing_ns(const struct writeback *writeback, uint64_t now_ns)
 {

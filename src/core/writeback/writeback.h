@@ -71,7 +71,8 @@ uint64_t writeback_admits_at_ns(const struct writeback *writeback, uint64_t now_
 /* When to wake a writer that waits for that. It is a little later, so that the writer then dirties many frames. */
 uint64_t writeback_wakes_writers_at_ns(const struct writeback *writeback, uint64_t now_ns);
 
-/* With orders_writes: whether the disk is so far behind that even a write to a frame that is dirty already must wait.
+/*
+ * With orders_writes: whether the disk is so far behind that even a write to a frame that is dirty already must wait.
  */
 bool writeback_is_late(const struct writeback *writeback, uint64_t now_ns);
 
@@ -111,11 +112,13 @@ void writeback_range_added(struct writeback *writeback, uint32_t slot, uint32_t 
 
 /* ---- Flushes and drains ---- */
 
-/* With orders_writes: says that a client has flushed, so that no later write may survive a crash without the earlier.
+/*
+ * With orders_writes: says that a client has flushed, so that no later write may survive a crash without the earlier.
  */
 void writeback_note_flush(struct writeback *writeback, uint64_t now_ns);
 
-/* Says that a client has sent a flush that waits for the stores. While such flushes are frequent, little stays dirty.
+/*
+ * Says that a client has sent a flush that waits for the stores. While such flushes are frequent, little stays dirty.
  */
 void writeback_saw_client_flush(struct writeback *writeback, uint64_t now_ns);
 
@@ -142,7 +145,8 @@ void writeback_saw_read(struct writeback *writeback, unsigned member, uint64_t n
 /* Says that a read which complete_frame asked for has failed, so that the frame cannot be written yet. */
 void writeback_read_failed(struct writeback *writeback, unsigned member, int error, uint64_t now_ns);
 
-/* Says that a read is overdue. Write-back may need that very page, or its buffer, so it times out too if it has work.
+/*
+ * Says that a read is overdue. Write-back may need that very page, or its buffer, so it times out too if it has work.
  */
 void writeback_read_timed_out(struct writeback *writeback, unsigned member);
 

@@ -7,7 +7,8 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-/* ---- memory.c: the client's files, and the guest's addresses in them. They change only while every queue rests. ----
+/*
+ * ---- memory.c: the client's files, and the guest's addresses in them. They change only while every queue rests. ----
  */
 
 enum { VHOST_MAX_REGIONS = 256 };

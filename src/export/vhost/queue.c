@@ -60,7 +60,8 @@ static void ask_for_attention(struct vhost_queue *queue)
     loop_post(queue->shared->control_loop, &queue->shared->attention);
 }
 
-/* Nothing more is taken or answered. What is unanswered stays in the in-flight log, for whoever serves the guest next.
+/*
+ * Nothing more is taken or answered. What is unanswered stays in the in-flight log, for whoever serves the guest next.
  */
 static bool is_cut_off(const struct vhost_queue *queue)
 {

@@ -37,7 +37,8 @@ int run_folder_find(struct run_folder *folder, bool create, struct failure *fail
 /* The path of one of a disk's files. The suffix has at most 12 characters. */
 struct run_path run_folder_path(const struct run_folder *folder, const char *name, const char *suffix);
 
-/* Returns how many disks are running, and their names in natural order (weir2 before weir10), for the caller to free.
+/*
+ * Returns how many disks are running, and their names in natural order (weir2 before weir10), for the caller to free.
  */
 int run_folder_list(const struct run_folder *folder, struct disk_name **names, struct failure *failure);
 

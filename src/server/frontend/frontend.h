@@ -37,7 +37,8 @@ struct frontends;
  */
 int frontends_take(const struct disk_table *table, struct frontends **result, struct failure *failure);
 
-/* The same for a disk that has been added to the table since. Whatever it returns, frontends_release_disk may follow.
+/*
+ * The same for a disk that has been added to the table since. Whatever it returns, frontends_release_disk may follow.
  */
 int frontends_take_disk(struct frontends *frontends, const struct disk_entry *entry, struct failure *failure);
 

@@ -1,4 +1,5 @@
-/* The frontend for NBD. The keeper holds the listening sockets, which all disks share; connections end with a worker.
+/*
+ * The frontend for NBD. The keeper holds the listening sockets, which all disks share; connections end with a worker.
  */
 #include "export/nbd/nbd.h"
 #include "config/config.h"

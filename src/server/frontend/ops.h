@@ -98,7 +98,8 @@ struct driver_ops {
     void (*halt)(struct frontend *frontend);
     void (*close)(struct frontend *frontend);
 
-    /* `check_growth` is optional. `grow` runs in a helper, is given whole sectors, and returns 0 or a negative errno.
+    /*
+     * `check_growth` is optional. `grow` runs in a helper, is given whole sectors, and returns 0 or a negative errno.
      */
     int (*check_growth)(const struct frontend *frontend, struct failure *failure);
     int (*grow)(struct frontend *frontend, uint64_t size_bytes);

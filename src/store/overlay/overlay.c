@@ -163,7 +163,8 @@ static void read_changes(struct operation *operation)
     end(operation, 0);
 }
 
-/* The base may be slow, so it gets one read, from the first of its pages to the last, however many changes lie between.
+/*
+ * The base may be slow, so it gets one read, from the first of its pages to the last, however many changes lie between.
  */
 static void start_read(struct operation *operation)
 {
@@ -318,7 +319,8 @@ static int overlay_fence(struct store *store)
     return error ? error : store_try_fence(config->base);
 }
 
-/* A base whose file was deleted can still be read, and an overlay promises to keep nothing. So that is no error here.
+/*
+ * A base whose file was deleted can still be read, and an overlay promises to keep nothing. So that is no error here.
  */
 static int overlay_permanent_error(const struct store *store)
 {

@@ -35,7 +35,8 @@
 #define LONGEST_WRITE_ALONE_NS (40 * MILLISECOND_NS)
 #define LONGEST_WRITE_WITH_READERS_NS (12 * MILLISECOND_NS)
 
-/* Even where requests are free for the store they cost CPU time, so a write is a part of the window, in these bounds.
+/*
+ * Even where requests are free for the store they cost CPU time, so a write is a part of the window, in these bounds.
  */
 #define SHORT_WRITE_BYTES (64 * KIB)
 #define LONG_WRITE_BYTES MIB
@@ -160,7 +161,8 @@ uint64_t pacer_admit_bytes(struct pacer *pacer, uint64_t now_ns)
 {
     if (pacer->probing || wants_probe(pacer, now_ns))
         return pacer->in_flight_writes ? 0 : PROBE_BYTES;
-    /* A trial has as many bytes in flight as usual, or it would take a store that idles for one with costly requests.
+    /*
+     * A trial has as many bytes in flight as usual, or it would take a store that idles for one with costly requests.
      */
     uint64_t usual_bytes = usual_write_bytes(pacer, now_ns);
     uint64_t bytes = is_in_trial(pacer, now_ns) ? MIN(pacer->trial_bytes, usual_bytes) : usual_bytes;

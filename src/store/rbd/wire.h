@@ -99,7 +99,8 @@ __attribute__((visibility("default"))) void RBD_MODULE_ENTRY(struct rbd_remote *
 /* How long a client may take to let go of the image, once the control socket is shut. */
 enum { RBD_RELEASE_MS = 5000 };
 
-/* For a child that has just been forked, with every signal blocked. It closes all descriptors but the control socket.
+/*
+ * For a child that has just been forked, with every signal blocked. It closes all descriptors but the control socket.
  */
 _Noreturn void rbd_supervisor_run(struct rbd_remote *remote, int control_fd);
 

@@ -37,7 +37,8 @@
 /* Whether a STORE, as the user writes it, is only the path of a file or a block device, which is then raw. */
 bool source_is_path(const char *text);
 
-/* The file or device that a STORE lies in, in any format: `text` less a prefix such as "qcow2:". NULL if it is remote.
+/*
+ * The file or device that a STORE lies in, in any format: `text` less a prefix such as "qcow2:". NULL if it is remote.
  */
 const char *source_path_of(const char *text);
 

@@ -75,7 +75,8 @@ struct write_log_host {
     void (*health_changed)(struct write_log_host *host, const struct store *member, int error);
     /* The log has failed with this error, and will not be used again. */
     void (*log_failed)(struct write_log_host *host, int error);
-    /* Durably clears the members' marks, so that the run is never replayed. It may block, and is tried until it works.
+    /*
+     * Durably clears the members' marks, so that the run is never replayed. It may block, and is tried until it works.
      */
     int (*clear_marks)(struct write_log_host *host);
 };
@@ -109,7 +110,8 @@ int write_log_open(const struct write_log_config *config, struct write_log **res
  */
 struct store *write_log_attach(struct write_log *log, unsigned index, struct store *below);
 
-/* Does all the layer's work, and returns when it next wants to run, or NEVER_NS. Call it then, and after each `wake`.
+/*
+ * Does all the layer's work, and returns when it next wants to run, or NEVER_NS. Call it then, and after each `wake`.
  */
 uint64_t write_log_poll(struct write_log *log);
 

@@ -238,7 +238,8 @@ static uint64_t abandon(struct write_log *log, const struct log_demand *demand, 
     return now_ns;
 }
 
-/* If the fast store works again, it is told that it holds nothing, so that the next start does not refuse it as stale.
+/*
+ * If the fast store works again, it is told that it holds nothing, so that the next start does not refuse it as stale.
  */
 static uint64_t empty_abandoned_log(struct write_log *log, const struct log_demand *demand, uint64_t now_ns)
 {
