@@ -168,6 +168,21 @@ static void an_overlay_whose_changes_exceed_a_new_budget_can_still_be_read(void 
     stop(rig);
 }
 
+static void an_overlay_can_use_a_larger_budget_before_its_next_poll(void **state)
+{
+    struct rig *rig = *state;
+    rig->settings.disks[0].stack.is_overlay = true;
+    start(rig);
+    change_budget(&rig->machine, MIB / 2);
+    machine_run_for(&rig->machine, MOMENT_NS);
+    change_budget(&rig->machine, MIB);
+    int outcome;
+    client_submit(rig->host, (struct order){DISK_WRITE, .length = 3 * MIB / 4, .outcome = &outcome});
+    machine_drain(&rig->machine);
+    assert_int_equal(outcome, 0);
+    stop(rig);
+}
+
 int main(void)
 {
     const struct CMUnitTest cases[] = {
@@ -181,6 +196,7 @@ int main(void)
         CASE(a_store_that_is_making_room_fails_no_request),
         CASE(memory_that_was_given_back_waits_for_the_disk_that_is_short),
         CASE(an_overlay_whose_changes_exceed_a_new_budget_can_still_be_read),
+        CASE(an_overlay_can_use_a_larger_budget_before_its_next_poll),
     };
     return cmocka_run_group_tests(cases, NULL, NULL);
 }

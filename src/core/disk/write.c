@@ -66,6 +66,14 @@ static enum step admit_to_compress(struct disk *disk, struct disk_request *reque
     return request_park(disk, request, WAIT_ROOM);
 }
 
+/* Whether a disk with holds_changes may dirty one more frame. Its budget may have grown since its last poll. */
+static bool can_hold_change(struct disk *disk, uint64_t now_ns)
+{
+    if (writeback_is_at_limit(disk->writeback))
+        disk_review_memory(disk, now_ns);
+    return !writeback_is_at_limit(disk->writeback) && outer_limit_admits_frame(disk);
+}
+
 /* Gives the writer a frame of its own in place of one that must not change. Returns NO_FRAME if there is no room. */
 static uint32_t copy_for_writer(struct disk *disk, uint32_t original, uint64_t now_ns)
 {
@@ -136,8 +144,7 @@ static enum step write_fragment(struct disk *disk, struct disk_request *request,
     bool is_new = frame == NO_FRAME, retains = !is_new && cache_must_retain(cache, frame);
     bool zeroed = is_new && fragment.length != FRAME_BYTES && cache_absent_is_zero(cache, fragment.page);
     bool adds_dirty_frame = is_new || retains || !cache_stage(cache, frame);
-    if (disk->config.policy.holds_changes && adds_dirty_frame &&
-        (writeback_is_at_limit(disk->writeback) || !outer_limit_admits_frame(disk)))
+    if (disk->config.policy.holds_changes && adds_dirty_frame && !can_hold_change(disk, now_ns))
         return request_fail(request, -ENOSPC);
     enum step step =
         disk->config.policy.may_fill && adds_dirty_frame ? admit_to_compress(disk, request, fragment.page) : STEP_AGAIN;
