@@ -395,6 +395,14 @@ void passing_close(struct passed_fds *fds);
  */
 int descriptor_reopen(int fd, int flags);
 
+/* ---- Files in RAM ---- */
+
+/* Returns a sparse memfd of that size, or a negative errno. It starts with the header, which may be empty. */
+int memfd_make(const char *name, uint64_t size_bytes, const void *header, size_t header_bytes);
+
+/* The same, with a size that nobody can change, so that no holder can cut it short under another's mapping. */
+int memfd_make_sealed(const char *name, uint64_t size_bytes, const void *header, size_t header_bytes);
+
 /* ---- Memory that is shared with forked processes, and that a hand-over can carry ---- */
 
 /* Returns zeroed memory, or NULL with errno set. */

@@ -39,14 +39,10 @@ void *shared_memory_map(int fd, size_t bytes)
 
 void *shared_memory_create(size_t bytes)
 {
-    int fd = memfd_create("weir.shared", MFD_CLOEXEC);
-    if (fd < 0)
-        return NULL;
-    if (ftruncate(fd, (off_t)bytes) == 0)
+    int fd = memfd_make("weir.shared", bytes, NULL, 0);
+    if (fd >= 0)
         return shared_memory_map(fd, bytes);
-    int code = errno;
-    close(fd);
-    errno = code;
+    errno = -fd;
     return NULL;
 }
 

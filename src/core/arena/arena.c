@@ -43,15 +43,10 @@ int arena_create(const char *name, uint64_t size_bytes, uint32_t memory_frames, 
     char label[128];
     (void)snprintf(label, sizeof label, "weir-%s", name);
 
-    int fd = memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd >= 0 && !fchmod(fd, 0600) && !ftruncate(fd, (off_t)geometry_of(header.capacity_frames).total_bytes) &&
-        pwrite(fd, &header, header_bytes, 0) == (ssize_t)header_bytes &&
-        !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
-        return fd;
-    int code = errno;
-    if (fd >= 0)
-        close(fd);
-    return fail(failure, code, "cannot create the memory of the disk \"%s\": %s", name, strerror(code));
+    int fd = memfd_make_sealed(label, geometry_of(header.capacity_frames).total_bytes, &header, header_bytes);
+    if (fd < 0)
+        return fail(failure, -fd, "cannot create the memory of the disk \"%s\": %s", name, strerror(-fd));
+    return fd;
 }
 
 /* Maps the file on a huge page boundary, without which the kernel cannot use huge pages for it. */

@@ -22,15 +22,7 @@ struct quota {
 
 int quota_create(uint64_t limit_bytes)
 {
-    int fd = memfd_create("weir-quota", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd >= 0 && !ftruncate(fd, sizeof(struct quota_file)) &&
-        pwrite(fd, &limit_bytes, sizeof limit_bytes, 0) == sizeof limit_bytes &&
-        !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
-        return fd;
-    int error = -errno;
-    if (fd >= 0)
-        close(fd);
-    return error;
+    return memfd_make_sealed("weir-quota", sizeof(struct quota_file), &limit_bytes, sizeof limit_bytes);
 }
 
 int quota_open(int fd, struct quota **result)

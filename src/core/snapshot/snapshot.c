@@ -2,7 +2,6 @@
 #include "core/snapshot/state.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -51,15 +50,7 @@ int snapshot_create(const struct snapshot_shape *shape)
     lay_out(&layout);
     const struct snapshot_header header = {.magic = SNAPSHOT_MAGIC, .shape = *shape};
     const size_t header_bytes = offsetof(struct snapshot_header, error);
-    int fd = memfd_create("weir-snapshot", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd >= 0 && !ftruncate(fd, (off_t)layout.mapped_bytes) &&
-        pwrite(fd, &header, header_bytes, 0) == (ssize_t)header_bytes &&
-        !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
-        return fd;
-    int error = -errno;
-    if (fd >= 0)
-        close(fd);
-    return error;
+    return memfd_make_sealed("weir-snapshot", layout.mapped_bytes, &header, header_bytes);
 }
 
 int snapshot_open(int fd, struct snapshot **result)

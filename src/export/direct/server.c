@@ -218,15 +218,12 @@ static bool has_address_limit(pid_t client)
     return client && prlimit(client, RLIMIT_AS, NULL, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
 }
 
-/* The seals keep the client from cutting the file short under the server's mapping. */
 static int greet(const struct direct_offer *offer, int socket_fd, struct direct_mailbox **mailbox)
 {
-    int fd = memfd_create("weir-mailbox", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    int fd = memfd_make_sealed("weir-mailbox", sizeof **mailbox, NULL, 0);
     if (fd < 0)
-        return -errno;
-    void *memory = MAP_FAILED;
-    if (!ftruncate(fd, sizeof **mailbox) && !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
-        memory = mmap(NULL, sizeof **mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+        return fd;
+    void *memory = mmap(NULL, sizeof **mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     int fds[DIRECT_FDS] = {[DIRECT_MAILBOX_FD] = fd};
     unsigned fd_count = 1;
     if (offer->arena_fd >= 0) {

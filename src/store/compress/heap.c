@@ -67,14 +67,10 @@ int compress_create_heap(uint64_t ceiling_bytes, struct failure *failure)
     /* A slab of large slots has no memory behind its end, and each class has a slab that is partly used. */
     const struct heap_header header = {HEAP_FORMAT,
                                        (ceiling_bytes + ceiling_bytes / 16) / SLAB_BYTES + CLASS_COUNT + 8};
-    int fd = memfd_create("weir-compressed", MFD_CLOEXEC);
-    if (fd >= 0 && ftruncate(fd, (off_t)(header.slab_count * SLAB_BYTES)) == 0 &&
-        pwrite(fd, &header, sizeof header, 0) == sizeof header)
-        return fd;
-    int code = errno;
-    if (fd >= 0)
-        close(fd);
-    return fail(failure, ENOMEM, "--compress: cannot make memory for compressed data: %s", strerror(code));
+    int fd = memfd_make("weir-compressed", header.slab_count * SLAB_BYTES, &header, sizeof header);
+    if (fd < 0)
+        return fail(failure, ENOMEM, "--compress: cannot make memory for compressed data: %s", strerror(-fd));
+    return fd;
 }
 
 /* An entry that names a slot, and no pages yet. */

@@ -32,13 +32,10 @@ uint64_t overlay_map_bytes(uint64_t size_bytes)
 
 int overlay_create_map(uint64_t size_bytes, struct failure *failure)
 {
-    int fd = memfd_create("weir-overlay-map", MFD_CLOEXEC);
-    if (fd >= 0 && ftruncate(fd, (off_t)overlay_map_bytes(size_bytes)) == 0)
-        return fd;
-    int code = errno;
-    if (fd >= 0)
-        close(fd);
-    return fail(failure, EIO, "--overlay: cannot make the map of changed pages: %s", strerror(code));
+    int fd = memfd_make("weir-overlay-map", overlay_map_bytes(size_bytes), NULL, 0);
+    if (fd < 0)
+        return fail(failure, EIO, "--overlay: cannot make the map of changed pages: %s", strerror(-fd));
+    return fd;
 }
 
 /* Acquire: a table is filled in before its chunk's byte leads to it. */

@@ -66,14 +66,7 @@ int index_create(struct ssd_geometry geometry, uint64_t run_id)
         .magic = INDEX_MAGIC, .version = INDEX_VERSION, .geometry = geometry, .save_id = run_id};
     for (unsigned member = 0; member < LAYOUT_MAX_MEMBERS; member++)
         header.unconfirmed_from[member] = NO_POSITION;
-    int fd = memfd_create("weir-read-cache", MFD_CLOEXEC);
-    if (fd < 0)
-        return -errno;
-    if (ftruncate(fd, (off_t)index_bytes(geometry)) == 0 && pwrite(fd, &header, sizeof header, 0) == sizeof header)
-        return fd;
-    int error = -errno;
-    close(fd);
-    return error;
+    return memfd_make("weir-read-cache", index_bytes(geometry), &header, sizeof header);
 }
 
 static int read_header(int fd, struct index_header *header)

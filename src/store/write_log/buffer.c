@@ -31,14 +31,7 @@ int buffer_create(const struct log_header *header)
         .sealed = header->tail,
         .guarded_witnesses = header->known_witnesses,
     };
-    int fd = memfd_create("weir-write-log", MFD_CLOEXEC);
-    if (fd < 0)
-        return -errno;
-    if (ftruncate(fd, (off_t)memfd_bytes(header->reach_blocks)) == 0 && pwrite(fd, &state, sizeof state, 0) > 0)
-        return fd;
-    int error = -errno;
-    close(fd);
-    return error;
+    return memfd_make("weir-write-log", memfd_bytes(header->reach_blocks), &state, sizeof state);
 }
 
 static int read_state(int fd, struct buffer_state *state)
