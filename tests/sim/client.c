@@ -156,6 +156,21 @@ static uint64_t trouble_ended_ns(const struct host *host, const struct fault_lay
     return ended_ns;
 }
 
+/*
+ * A write log's checkpoint fails while any member does. So if one member begins to fail as another stops, the disk sees
+ * one unbroken failure.
+ */
+static uint64_t trouble_began_ns(const struct host *host, const struct fault_layer *store)
+{
+    uint64_t began_ns = store->trouble_began_ns;
+    unsigned count = host->stack.log ? host->settings.store_count : 0;
+    for (unsigned pass = 0; pass < count; pass++)
+        for (const struct fault_layer *other = host->layers; other < host->layers + count; other++)
+            if (other->trouble_ended_ns && began_ns <= trouble_ended_ns(host, other) + TROUBLE_GAP_NS)
+                began_ns = MIN(began_ns, other->trouble_began_ns);
+    return began_ns;
+}
+
 /* Time for which a store was slow on purpose is no trouble, so it is no excuse for a failed request. */
 static bool store_has_timed_out(const struct host *host)
 {
@@ -168,7 +183,7 @@ static bool store_has_timed_out(const struct host *host)
         /* A caller times a hang from the submission, which is a little before the layer notices it. */
         uint64_t early_ns = store->hung_until_ns >= store->trouble_began_ns ? SECOND_NS / 2 : 0;
         if (store->trouble_ended_ns && now_ns <= trouble_ended_ns(host, store) + TROUBLE_GAP_NS &&
-            now_ns + early_ns >= store->trouble_began_ns + host->least_timeout_ns)
+            now_ns + early_ns >= trouble_began_ns(host, store) + host->least_timeout_ns)
             return true;
     }
     return false;
