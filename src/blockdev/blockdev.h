@@ -54,6 +54,7 @@ struct attachment {
     uint32_t fuse_connection;            /* its number in fusectl */
     char disk_options[DISK_OPTIONS_MAX]; /* as in struct device_settings */
     uint32_t partition;                  /* the one that has the file system; 0 for the whole device */
+    uint32_t is_unthrottled;             /* Weir turned the kernel's write-back throttle off, and must turn it on */
 };
 
 struct device_path {
@@ -164,6 +165,7 @@ struct loopdev_config {
     bool partitioned; /* the device may have partitions */
     bool direct;      /* pass on whole requests, many at a time; attaching fails if the kernel declines */
     bool needs_flushes;
+    bool never_waits; /* no request waits for a store, so writes cannot hold reads up */
     struct tuning_limits limits;
 };
 

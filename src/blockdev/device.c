@@ -26,6 +26,7 @@
 
 #define REQUEST_LIMIT "queue/max_sectors_kb"
 #define WRITE_CACHE "queue/write_cache"
+#define THROTTLE_TARGET "queue/wbt_lat_usec"
 #define STRICT_LIMIT "bdi/strict_limit"
 
 /*
@@ -87,6 +88,17 @@ bool tuning_pass_flushes(const char *device)
 {
     write_attribute(device, WRITE_CACHE, &(struct attribute){"write back"});
     return strcmp(tuning_read(device, WRITE_CACHE).text, "write back\n") == 0;
+}
+
+bool tuning_is_throttled(const char *device)
+{
+    return strtol(tuning_read(device, THROTTLE_TARGET).text, NULL, 10) > 0;
+}
+
+void tuning_set_throttle(const char *device, bool is_on)
+{
+    /* -1 stands for the kernel's default. */
+    write_attribute(device, THROTTLE_TARGET, is_on ? &(struct attribute){"-1"} : &(struct attribute){"0"});
 }
 
 struct tuning_state tuning_save(const char *device)

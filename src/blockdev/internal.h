@@ -15,6 +15,13 @@ struct attribute tuning_read(const char *device, const char *name);
  */
 bool tuning_pass_flushes(const char *device);
 
+/*
+ * The kernel's write-back throttle keeps few buffered writes in flight, to leave room for reads. That slows a disk
+ * which is as quick as RAM, and gains it nothing. Each change takes the kernel some tens of milliseconds.
+ */
+bool tuning_is_throttled(const char *device);
+void tuning_set_throttle(const char *device, bool is_on);
+
 struct tuning_state tuning_save(const char *device);
 void tuning_restore(const char *device, const struct tuning_state *state);
 

@@ -86,6 +86,9 @@ int loopdev_attach(struct attachment *attachment, const struct loopdev_config *c
                     attachment->device, basename(attachment->device));
     attachment->usual_tuning = tuning_save(attachment->device);
     tuning_apply(attachment->device, &config->limits);
+    attachment->is_unthrottled = config->never_waits && tuning_is_throttled(attachment->device);
+    if (attachment->is_unthrottled)
+        tuning_set_throttle(attachment->device, false);
     return 0;
 }
 
@@ -134,6 +137,8 @@ static int ask_to_detach(const struct attachment *attachment, struct tuning_stat
         return fd;
     *own_tuning = tuning_save(attachment->device);
     tuning_restore(attachment->device, &attachment->usual_tuning);
+    if (attachment->is_unthrottled)
+        tuning_set_throttle(attachment->device, true);
     int error = ioctl(fd, LOOP_CLR_FD) < 0 ? -errno : 0;
     close(fd);
     return error;
@@ -150,6 +155,8 @@ static int call_off_detach(const struct attachment *attachment, const struct tun
     int error = ioctl(fd, LOOP_SET_STATUS64, &status) < 0 ? -errno : 0;
     if (!error)
         tuning_restore(attachment->device, own_tuning);
+    if (!error && attachment->is_unthrottled)
+        tuning_set_throttle(attachment->device, false);
     close(fd);
     return error;
 }

@@ -55,6 +55,7 @@ static int attach_fuse(struct frontend *frontend, const struct disk_entry *entry
         .partitioned = device_shows_partitions(disk_table_settings(frontend->table)->device),
         .direct = true,
         .needs_flushes = !settings_policy(disk).flushes_are_free && !disk->read_only,
+        .never_waits = settings_is_plain(disk),
         .limits = {.request_bytes = settings_is_plain(disk) ? 0 : FUSE_PARKABLE_REQUEST_BYTES,
                    .dirty_bytes = disk_table_settings(frontend->table)->device->dirty_limit_bytes},
     };

@@ -88,6 +88,22 @@ def test_a_store_far_larger_than_the_cache(rig):
     assert image.read_bytes()[512:1024] == b"last" * 128
 
 
+def test_only_a_plain_memory_disk_goes_without_the_write_back_throttle(rig):
+    def throttle_of(disk):
+        return Path("/sys/block") / Path(disk.device).name / "queue/wbt_lat_usec"
+
+    stored = attach(rig, rig.image("disk.img", MIB), "--via", "fuse")
+    before = {path: path.read_text() for path in Path("/sys/block").glob("loop*/queue/wbt_lat_usec")}
+    if not os.access(throttle_of(stored), os.W_OK) or before[throttle_of(stored)] == "0\n":
+        pytest.skip("this kernel does not throttle loop devices, or /sys cannot be written")
+    disk = attach(rig, "--size", "1M", "--via", "fuse")
+    assert throttle_of(disk).read_text() == "0\n"
+    # While the device is open, no other test can take it.
+    with open(disk.device, "rb"):
+        weir("stop", "--force", disk.name)
+        assert throttle_of(disk).read_text() != "0\n" or before.get(throttle_of(disk)) == "0\n"
+
+
 def test_sync_covers_buffered_writes_to_the_device(rig):
     image = rig.image("disk.img", MIB)
     disk = attach(rig, image, "--delay", "1h")
@@ -139,7 +155,7 @@ def test_an_open_device_is_refused_and_outlives_its_opener(rig):
 
 
 def test_clearing_up_spares_a_device_that_has_since_become_anothers(rig):
-    disk = attach(rig, "--size", "1M")
+    disk = attach(rig, "--size", "1M", "--via", "kernel")
     disk.kill()
     run("losetup", "--detach", disk.device)
     wait_until(lambda: not loop_devices(disk.name), "the device to go")

@@ -84,7 +84,7 @@ def test_an_earlier_users_error_is_not_blamed_on_the_next(rig):
 
 
 def test_the_record_of_a_released_server_still_loads(rig):
-    disk = mount(rig, "--size", "8M")
+    disk = mount(rig, "--size", "8M", "--spill", rig.folder)
     disk.kill()
     (record,) = rig.run_dir.glob("*.device")
     os.truncate(record, 6801)
