@@ -37,6 +37,10 @@ static void health_changed(struct disk_host *hooks, const struct store *store, i
     world_trace(host->world, "%s reports health %d", store->name, error);
     bool has_failed = host_is_stacked(host) ? host_has_had_trouble(host)
                                             : CONTAINER_OF(store, struct fault_layer, store)->trouble_ended_ns != 0;
+    /* A compressed store really is full if its budget has fallen below what it holds. */
+    const struct compress_gauge *gauge = &host->stack.gauge;
+    has_failed |= error == -ENOSPC && host->stack.compressed && host->limit_bytes < host->memory_bytes &&
+                  gauge->held_bytes >= gauge->limit_bytes;
     REQUIRE(host->world, !error || has_failed, "store %s is reported as failing, but never failed", store->name);
 }
 

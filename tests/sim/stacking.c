@@ -247,6 +247,7 @@ static void cancel(void *context, struct loop_task *task)
 static void before_heap_store(void *context)
 {
     struct host *host = ((struct posted_task *)context)->host;
+    host->world->activity++;
     host->hooks.before_arena_store(&host->hooks);
 }
 
