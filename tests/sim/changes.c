@@ -55,6 +55,7 @@ void change_pace_at_random(struct host *host)
     settings->delay_ns = RANDOM_PICK(world, 0, 1, 50, 5000) * MILLISECOND_NS;
     settings->max_rate = RANDOM_PICK(world, 0, 0, MIB, 20 * MIB);
     settings->store_timeout_ns = RANDOM_PICK(world, 4, 10, 30) * SECOND_NS;
+    host->retuned_ns = world->now_ns;
     host->least_timeout_ns = MIN(host->least_timeout_ns, settings->store_timeout_ns);
     world_trace(world, "%s takes delay %" PRIu64 " ns, max rate %" PRIu64 ", timeout %" PRIu64 " ns", host->name,
                 settings->delay_ns, settings->max_rate, settings->store_timeout_ns);

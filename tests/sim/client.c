@@ -16,7 +16,7 @@ struct client_request {
     struct order order;
     uint64_t number, began_ns;
     bool began_held;
-    bool began_full; /* a write in steps may be refused room at its first, and end when there is room again */
+    bool found_full; /* a write in steps may be refused room at one, and end when there is room again */
     struct view view;
     struct change *change;
     struct iovec segments[MAX_SEGMENTS];
@@ -158,16 +158,19 @@ static uint64_t trouble_ended_ns(const struct host *host, const struct fault_lay
 
 /*
  * A write log's checkpoint fails while any member does. So if one member begins to fail as another stops, the disk sees
- * one unbroken failure.
+ * one unbroken failure. Nor can the disk learn that a member has recovered while the log itself is silent.
  */
 static uint64_t trouble_began_ns(const struct host *host, const struct fault_layer *store)
 {
     uint64_t began_ns = store->trouble_began_ns;
-    unsigned count = host->stack.log ? host->settings.store_count : 0;
-    for (unsigned pass = 0; pass < count; pass++)
-        for (const struct fault_layer *other = host->layers; other < host->layers + count; other++)
+    unsigned count = host->settings.store_count;
+    for (unsigned pass = 0; host->stack.log && pass <= count; pass++) {
+        for (unsigned i = 0; i <= count; i++) {
+            const struct fault_layer *other = i < count ? &host->layers[i] : host->stack.fast[FAST_WRITE_LOG];
             if (other->trouble_ended_ns && began_ns <= trouble_ended_ns(host, other) + TROUBLE_GAP_NS)
                 began_ns = MIN(began_ns, other->trouble_began_ns);
+        }
+    }
     return began_ns;
 }
 
@@ -186,7 +189,7 @@ static bool store_has_timed_out(const struct host *host)
             now_ns + early_ns >= trouble_began_ns(host, store) + host->least_timeout_ns)
             return true;
     }
-    return false;
+    return host_was_retuned_behind_slow_log(host);
 }
 
 static bool is_full(const struct host *host)
@@ -209,7 +212,7 @@ static void check_error(const struct client_request *client)
         return;
     }
     require(client, client->change && client->request.error == -ENOSPC, "failed on a memory disk");
-    require(client, client->began_full || is_full(host), "failed, though the memory disk is not full");
+    require(client, client->found_full || is_full(host), "failed, though the memory disk is not full");
 }
 
 static void forget(struct client_request *client, int outcome)
@@ -329,6 +332,12 @@ static void prepare(struct client_request *client)
     free(bytes);
 }
 
+static void writer_claimed(struct writer *writer)
+{
+    struct client_request *client = CONTAINER_OF(writer, struct client_request, writer);
+    client->found_full = client->request.error && host_may_fill(client->host) && is_full(client->host);
+}
+
 static void writer_ended(struct writer *writer)
 {
     finish(CONTAINER_OF(writer, struct client_request, writer));
@@ -339,7 +348,7 @@ static bool submit_in_steps(struct client_request *client)
 {
     struct host *host = client->host;
     client->writer.ended = writer_ended;
-    client->began_full = host->stepped_percent && client->change && host_may_fill(host) && is_full(host);
+    client->writer.claimed = writer_claimed;
     return host->stepped_percent && is_inside(host, &client->order) &&
            random_chance(host->world, host->stepped_percent) && writer_submit(&client->writer, host, &client->request);
 }

@@ -41,6 +41,7 @@ static void health_changed(struct disk_host *hooks, const struct store *store, i
     const struct compress_gauge *gauge = &host->stack.gauge;
     has_failed |= error == -ENOSPC && host->stack.compressed && host->limit_bytes < host->memory_bytes &&
                   gauge->held_bytes >= gauge->limit_bytes;
+    has_failed |= error == -ETIMEDOUT && host_was_retuned_behind_slow_log(host);
     REQUIRE(host->world, !error || has_failed, "store %s is reported as failing, but never failed", store->name);
 }
 
@@ -419,6 +420,12 @@ bool host_has_had_trouble(const struct host *host)
         if (host->layers[i].trouble_ended_ns)
             return true;
     return false;
+}
+
+bool host_was_retuned_behind_slow_log(const struct host *host)
+{
+    uint64_t now_ns = host->world->now_ns;
+    return host->stack.log && host->retuned_ns == now_ns && host->stack.fast[FAST_WRITE_LOG]->pressed_until_ns > now_ns;
 }
 
 uint64_t host_hindered_ns(const struct host *host)

@@ -24,6 +24,7 @@ struct host {
     uint64_t size_bytes, memory_bytes;
     uint64_t limit_bytes;      /* the budget now; its arena has room for memory_bytes */
     uint64_t least_timeout_ns; /* of the store timeouts that it has had */
+    uint64_t retuned_ns;       /* when it was last given a store timeout */
     uint64_t sure_bytes;       /* the memory that it can count on, whatever other disks do */
     struct layout layout;
     struct model_store stores[HOST_MAX_MODELS]; /* the members, any journal, and then any fast stores */
@@ -146,6 +147,12 @@ uint8_t *host_durable_image(const struct host *host);
 
 /* Whether any of its stores has ever failed or hung. */
 bool host_has_had_trouble(const struct host *host);
+
+/*
+ * A new store timeout also applies to what already waits. So an operation that waits for a slow log can time out at
+ * that moment, before the log has been given up.
+ */
+bool host_was_retuned_behind_slow_log(const struct host *host);
 
 /* When the simulator last hindered the disk in any way. It may be in the future. */
 uint64_t host_hindered_ns(const struct host *host);

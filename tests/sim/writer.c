@@ -13,6 +13,7 @@ static void claim_slice(struct writer *writer)
     writer->has_parked = step == STEP_PARKED;
     world_trace(host->world, "%s claims %u runs for the write at %ju", host->name, writer->claim.run_count,
                 (uintmax_t)writer->request->offset);
+    writer->claimed(writer);
 }
 
 static void pause_writer(struct writer *writer)

@@ -5,10 +5,11 @@
 
 #include "core/disk/writers.h"
 
-/* A client's request embeds one, zeroed but for `ended`. */
+/* A client's request embeds one, zeroed but for `claimed` and `ended`. */
 struct writer {
-    void (*ended)(struct writer *writer); /* it is called where disk_submit would have returned true */
-    struct host *host;                    /* NULL unless it is between steps */
+    void (*claimed)(struct writer *writer); /* it is called after each attempt to claim frames */
+    void (*ended)(struct writer *writer);   /* it is called where disk_submit would have returned true */
+    struct host *host;                      /* NULL unless it is between steps */
     struct disk_request *request;
     struct claim claim;
     struct event next_step;
