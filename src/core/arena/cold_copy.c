@@ -4,6 +4,7 @@
  */
 #include "core/arena/cold_copy.h"
 
+#include <stdbool.h>
 #include <string.h>
 
 #ifdef __x86_64__
@@ -11,7 +12,7 @@
 
 enum {
     LONG_AHEAD_BYTES = 640,
-    /* On AMD's processors, memcpy is the quicker for more than this. */
+    /* On AMD's processors, prefetching slows a copy of more than this. */
     AMD_MOST_BYTES = 32768,
 };
 
@@ -41,12 +42,14 @@ WITH_AVX static void copy_inwards(char *to, const char *from, size_t length)
 }
 
 /* A prefetch never faults, so it may run past the end. */
-WITH_AVX static void copy_in_halves(char *to, const char *from, size_t length)
+WITH_AVX static inline void copy_in_halves(char *to, const char *from, size_t length, bool prefetches)
 {
     size_t half = length / 2 / COLD_LINE_BYTES * COLD_LINE_BYTES;
     for (size_t at = 0; at < half; at += COLD_LINE_BYTES) {
-        __builtin_prefetch(from + at + LONG_AHEAD_BYTES);
-        __builtin_prefetch(from + half + at + LONG_AHEAD_BYTES);
+        if (prefetches) {
+            __builtin_prefetch(from + at + LONG_AHEAD_BYTES);
+            __builtin_prefetch(from + half + at + LONG_AHEAD_BYTES);
+        }
         copy_line(to + at, from + at);
         copy_line(to + half + at, from + half + at);
     }
@@ -56,13 +59,15 @@ WITH_AVX static void copy_in_halves(char *to, const char *from, size_t length)
 
 void cold_copy(void *to, const void *from, size_t length)
 {
-    if (length < (size_t)2 * COLD_AHEAD_BYTES || !__builtin_cpu_supports("avx") ||
-        (length > AMD_MOST_BYTES && __builtin_cpu_is("amd")))
-        memcpy(to, from, length);
-    else if (length < COLD_LONG_BYTES)
+    bool can_use_lines = length >= (size_t)2 * COLD_AHEAD_BYTES && __builtin_cpu_supports("avx");
+    if (can_use_lines && length < COLD_LONG_BYTES)
         copy_inwards(to, from, length);
+    else if (can_use_lines && (length <= AMD_MOST_BYTES || !__builtin_cpu_is("amd")))
+        copy_in_halves(to, from, length, true);
+    else if (can_use_lines && __builtin_cpu_is("znver3")) /* its own prefetcher follows two streams well */
+        copy_in_halves(to, from, length, false);
     else
-        copy_in_halves(to, from, length);
+        memcpy(to, from, length);
 }
 #else
 void cold_copy(void *to, const void *from, size_t length)
