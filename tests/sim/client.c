@@ -163,13 +163,18 @@ static uint64_t trouble_ended_ns(const struct host *host, const struct fault_lay
 static uint64_t trouble_began_ns(const struct host *host, const struct fault_layer *store)
 {
     uint64_t began_ns = store->trouble_began_ns;
+    if (!host->stack.log)
+        return began_ns;
+    const struct fault_layer *log = host->stack.fast[FAST_WRITE_LOG];
+    uint64_t silent_until_ns =
+        MIN(log->hung_until_ns, host->stack.has_log_failed ? host->stack.log_failed_ns : NEVER_NS);
     unsigned count = host->settings.store_count;
-    for (unsigned pass = 0; host->stack.log && pass <= count; pass++) {
-        for (unsigned i = 0; i <= count; i++) {
-            const struct fault_layer *other = i < count ? &host->layers[i] : host->stack.fast[FAST_WRITE_LOG];
+    for (unsigned pass = 0; pass <= count; pass++) {
+        if (log->trouble_ended_ns && silent_until_ns && began_ns <= silent_until_ns + TROUBLE_GAP_NS)
+            began_ns = MIN(began_ns, log->trouble_began_ns);
+        for (const struct fault_layer *other = host->layers; other < host->layers + count; other++)
             if (other->trouble_ended_ns && began_ns <= trouble_ended_ns(host, other) + TROUBLE_GAP_NS)
                 began_ns = MIN(began_ns, other->trouble_began_ns);
-        }
     }
     return began_ns;
 }
@@ -189,7 +194,7 @@ static bool store_has_timed_out(const struct host *host)
             now_ns + early_ns >= trouble_began_ns(host, store) + host->least_timeout_ns)
             return true;
     }
-    return host_was_retuned_behind_slow_log(host);
+    return false;
 }
 
 static bool is_full(const struct host *host)
@@ -207,6 +212,8 @@ static void check_error(const struct client_request *client)
     host->world->tally.request_errors++;
     if (client->change)
         oracle_abandon(&host->oracle, client->change);
+    if (client->request.error == -ETIMEDOUT && host_was_retuned_behind_slow_log(host))
+        return;
     if (!host_may_fill(host) || (host->settings.store_count && store_has_timed_out(host))) {
         require(client, store_has_timed_out(host), "failed, though no store has kept failing for the timeout");
         return;

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_IDLE_POLLS_PER_SECOND = 1000 };
+enum { MAX_IDLE_POLLS_PER_SECOND = 1000, POLLS_PER_HEAP_STEP = 4 };
 
 static uint64_t now_ns(struct disk_host *hooks)
 {
@@ -63,9 +63,12 @@ static void check_not_spinning(struct host *host)
     if (host->polled_activity != world->activity || world->now_ns > host->idle_since_ns + SECOND_NS) {
         host->polled_activity = world->activity;
         host->idle_since_ns = world->now_ns;
-        host->idle_polls = 0;
+        host->idle_polls = host->heap_steps = 0;
     }
-    REQUIRE(world, ++host->idle_polls <= MAX_IDLE_POLLS_PER_SECOND, "disk %s spins: its polls do nothing", host->name);
+    /* Compressing is work that no model store sees, but there is only so much of it to do. */
+    uint64_t working_polls = MIN(host->heap_steps, host->size_bytes / FRAME_BYTES) * POLLS_PER_HEAP_STEP;
+    REQUIRE(world, ++host->idle_polls <= MAX_IDLE_POLLS_PER_SECOND + working_polls,
+            "disk %s spins: its polls do nothing", host->name);
 }
 
 void host_allow_submissions(struct host *host, bool allow)

@@ -41,6 +41,7 @@ struct host {
     struct event poll;
     bool fenced; /* the last worker's I/O may still land, so there has been no disk_poll yet */
     uint64_t polled_activity, idle_polls, idle_since_ns;
+    unsigned heap_steps; /* changes to the compressed heap during those polls */
 
     int commit_error;              /* what before_commit answers */
     unsigned recovery_cut_percent; /* the chance that each recovery is set to be interrupted */

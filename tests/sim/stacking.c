@@ -81,6 +81,7 @@ static void log_failed(struct write_log_host *hooks, int error)
     REQUIRE(host->world, ssd->trouble_ended_ns || ssd->pressed_until_ns, "a log that never failed is given up");
     host->world->tally.failed_logs += !host->stack.has_log_failed;
     host->stack.has_log_failed = true;
+    host->stack.log_failed_ns = host->world->now_ns;
 }
 
 static int clear_marks(struct write_log_host *hooks)
@@ -247,7 +248,7 @@ static void cancel(void *context, struct loop_task *task)
 static void before_heap_store(void *context)
 {
     struct host *host = ((struct posted_task *)context)->host;
-    host->world->activity++;
+    host->heap_steps++;
     host->hooks.before_arena_store(&host->hooks);
 }
 

@@ -26,6 +26,7 @@ struct stacking {
     /* These outlast a power cut. */
     uint64_t last_run, marked_run;
     bool has_log_failed; /* the user has been told so, and knows what to do about a refusal */
+    uint64_t log_failed_ns;
 
     /* These belong to one worker. */
     struct store *tops[SIM_MAX_STORES]; /* what the disk is given */
