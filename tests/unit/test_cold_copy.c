@@ -27,8 +27,24 @@ static void copies_exactly_its_range_at_every_length(void **state)
     }
 }
 
+static void copies_long_runs(void **state)
+{
+    (void)state;
+    static char from[8 * COLD_LONG_BYTES], to[sizeof from];
+    unsigned seed = 1;
+    for (size_t at = 0; at < sizeof from; at++)
+        from[at] = (char)(rand_r(&seed) | 1);
+    for (size_t length = COLD_LONG_BYTES; length < sizeof from - 1; length += 1021) {
+        memset(to, 0, sizeof to);
+        cold_copy(to, from + 1, length);
+        assert_int_equal(memcmp(to, from + 1, length), 0);
+        assert_int_equal(to[length], 0);
+    }
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(copies_exactly_its_range_at_every_length)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(copies_exactly_its_range_at_every_length),
+                                       cmocka_unit_test(copies_long_runs)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

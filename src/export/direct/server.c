@@ -223,7 +223,6 @@ static int greet(const struct direct_offer *offer, int socket_fd, struct direct_
     int fd = memfd_make_sealed("weir-mailbox", sizeof **mailbox, NULL, 0);
     if (fd < 0)
         return fd;
-    void *memory = mmap(NULL, sizeof **mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     int fds[DIRECT_FDS] = {[DIRECT_MAILBOX_FD] = fd};
     unsigned fd_count = 1;
     if (offer->arena_fd >= 0) {
@@ -233,6 +232,7 @@ static int greet(const struct direct_offer *offer, int socket_fd, struct direct_
     }
     struct direct_greeting greeting = offer->greeting;
     greeting.size_bytes = disk_size(offer->disk);
+    void *memory = mmap(NULL, sizeof **mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     ssize_t sent = memory == MAP_FAILED
                        ? -errno
                        : passing_send(socket_fd, &greeting, sizeof greeting, MSG_DONTWAIT, fds, fd_count);
