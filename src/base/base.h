@@ -395,6 +395,9 @@ void passing_close(struct passed_fds *fds);
  */
 int descriptor_reopen(int fd, int flags);
 
+/* Closes the descriptor after a call has failed. Returns that call's errno, as a negative number. */
+int close_after_error(int fd);
+
 /* ---- Files in RAM ---- */
 
 /* Returns a sparse memfd of that size, or a negative errno. It starts with the header, which may be empty. */

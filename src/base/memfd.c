@@ -7,13 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static int close_after_error(int fd)
-{
-    int error = -errno;
-    close(fd);
-    return error;
-}
-
 int memfd_make(const char *name, uint64_t size_bytes, const void *header, size_t header_bytes)
 {
     int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);

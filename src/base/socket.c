@@ -151,6 +151,13 @@ int descriptor_reopen(int fd, int flags)
     return reopened < 0 ? -errno : reopened;
 }
 
+int close_after_error(int fd)
+{
+    int error = -errno;
+    close(fd);
+    return error;
+}
+
 bool socket_address_is_local(const struct sockaddr *address)
 {
     const void *whole = address;

@@ -140,9 +140,7 @@ int fuse_channel_open_queue(const struct fuse_channel *channel)
     uint32_t original = (uint32_t)channel->device_fd;
     if (channel->can_resend || ioctl(fd, FUSE_DEV_IOC_CLONE, &original) == 0)
         return fd;
-    int error = -errno;
-    close(fd);
-    return error;
+    return close_after_error(fd);
 }
 
 int fuse_channel_resend(const struct fuse_channel *channel)

@@ -16,13 +16,6 @@ static struct sockaddr_un unix_address(const char *path)
     return address;
 }
 
-static int close_after_error(int fd)
-{
-    int error = -errno;
-    close(fd);
-    return error;
-}
-
 int listener_connect_unix(const char *path, int flags)
 {
     if (strlen(path) > SOCKET_PATH_MAX)

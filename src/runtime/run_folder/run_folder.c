@@ -164,11 +164,8 @@ static int lock_name(const char *path)
             return -errno;
         struct flock lock = {.l_type = F_WRLCK};
         struct stat file;
-        if (fcntl(fd, F_OFD_SETLK, &lock) < 0 || fstat(fd, &file) < 0 || ftruncate(fd, 0) < 0) {
-            int error = -errno;
-            close(fd);
-            return error;
-        }
+        if (fcntl(fd, F_OFD_SETLK, &lock) < 0 || fstat(fd, &file) < 0 || ftruncate(fd, 0) < 0)
+            return close_after_error(fd);
         if (file.st_nlink > 0)
             return fd;
         close(fd); /* its last holder removed it between our open and our lock */

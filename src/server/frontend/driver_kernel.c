@@ -8,7 +8,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 struct kernel_memory {
@@ -24,10 +23,10 @@ static int take_kernel(struct frontend *frontend, struct failure *failure)
     struct kernel_memory *memory = frontend->held = malloc(sizeof *memory);
     if (!memory)
         return fail_out_of_memory(failure);
-    memory->fd = memfd_create(attachment->tag, MFD_CLOEXEC);
-    if (memory->fd < 0 ||
-        ftruncate(memory->fd, (off_t)disk_entry_settings(disk_table_first(frontend->table))->size_bytes) < 0)
-        return fail(failure, EIO, "cannot make a file in memory: %s", strerror(errno));
+    uint64_t size_bytes = disk_entry_settings(disk_table_first(frontend->table))->size_bytes;
+    memory->fd = memfd_make(attachment->tag, size_bytes, NULL, 0);
+    if (memory->fd < 0)
+        return fail(failure, EIO, "cannot make a file in memory: %s", strerror(-memory->fd));
     return 0;
 }
 

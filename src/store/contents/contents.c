@@ -11,7 +11,6 @@
 #include "store/label/label.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #define PAGE_BYTES (4 * KIB)
@@ -169,14 +168,14 @@ static int examine_members(struct sync_store *const *members, const struct layou
         .name = sync_store_source(members[0])->options.text,
         .layout = layout,
         .buffer = aligned_alloc(PAGE_BYTES, END_BYTES),
-        .copy = {memfd_create("signatures", MFD_CLOEXEC), layout->size_bytes},
+        .copy = {memfd_make("signatures", layout->size_bytes, NULL, 0), layout->size_bytes},
         .failure = failure,
     };
     int error;
     if (!examination.buffer)
         error = fail_out_of_memory(failure);
-    else if (examination.copy.fd < 0 || ftruncate(examination.copy.fd, (off_t)layout->size_bytes) < 0)
-        error = fail(failure, EIO, "cannot tell what %s holds: %s", examination.name, strerror(errno));
+    else if (examination.copy.fd < 0)
+        error = fail(failure, EIO, "cannot tell what %s holds: %s", examination.name, strerror(-examination.copy.fd));
     else
         error = examine(&examination, is_journal, signature);
     if (examination.copy.fd >= 0)
