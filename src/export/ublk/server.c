@@ -258,6 +258,13 @@ static int start_queue(struct ublk_queue *queue, int channel_fd)
 /* The kernel takes some tens of milliseconds to let go of a dead server, and tells nobody when it has. */
 enum { RECOVERY_PAUSE_US = 5000 };
 
+/*
+ * Before Linux 6.15, a kernel thread cancels a dead server's fetches, and may still be about to when a recovery has
+ * begun. It would then cancel the new server's, and the device would hang. No command waits for that thread, so the new
+ * server gives it this long to finish.
+ */
+enum { CANCELLATION_PAUSE_US = 250000 };
+
 struct ublk_server {
     struct ublk_server_config config;
     struct ublk_queue *queues[UBLK_QUEUES_MAX];
@@ -296,6 +303,11 @@ static void *recover(void *context)
     int wanted, error = 0;
     while ((wanted = check_wanted(server)) > 0 && (error = ublk_control_begin_recovery(device)) == -EBUSY)
         usleep(RECOVERY_PAUSE_US);
+    /* A kernel that can grow a device is new enough to need no pause. */
+    if (wanted > 0 && !error && !ublk_control_can_grow(device)) {
+        usleep(CANCELLATION_PAUSE_US);
+        wanted = check_wanted(server);
+    }
     if (wanted == 0)
         return NULL;
     if (wanted < 0)
